@@ -1,0 +1,5 @@
+"""The one exception type of simdrt's own."""
+
+
+class SimdrtError(Exception):
+    """A file, a model or this machine cannot be used. The message says why."""

@@ -1,0 +1,83 @@
+"""Every operation of the SIMD layer. Each one writes LLVM IR, and states its lane formula."""
+
+from simdrt.vector.operations.arithmetic import (
+    as_float,
+    as_int,
+    fma,
+    maximum,
+    minimum,
+    select,
+    sqrt,
+    to_float,
+    to_int,
+)
+from simdrt.vector.operations.atomics import (
+    atomic_add,
+    atomic_load,
+    atomic_swap,
+    call,
+    compare_and_swap,
+    pause,
+)
+from simdrt.vector.operations.byte_dot import dot_add, dot_begin, dot_end
+from simdrt.vector.operations.elementary import absolute, exp, round_to_int
+from simdrt.vector.operations.lanes import (
+    broadcast,
+    first_lane,
+    lane_ids,
+    lane_mask,
+    lowest_bit,
+    part,
+    reduce_add,
+    reduce_max,
+    swap_pairs,
+    transpose,
+    zeros,
+)
+from simdrt.vector.operations.memory import load, prefetch, stack, store, store_first
+from simdrt.vector.operations.pointers import address, along_n, along_t, at, cast
+
+__all__ = [
+    "absolute",
+    "address",
+    "along_n",
+    "along_t",
+    "as_float",
+    "as_int",
+    "at",
+    "atomic_add",
+    "atomic_load",
+    "atomic_swap",
+    "broadcast",
+    "call",
+    "cast",
+    "compare_and_swap",
+    "dot_add",
+    "dot_begin",
+    "dot_end",
+    "exp",
+    "first_lane",
+    "fma",
+    "lane_ids",
+    "lane_mask",
+    "load",
+    "lowest_bit",
+    "maximum",
+    "minimum",
+    "part",
+    "pause",
+    "prefetch",
+    "reduce_add",
+    "reduce_max",
+    "round_to_int",
+    "select",
+    "sqrt",
+    "stack",
+    "store",
+    "store_first",
+    "swap_pairs",
+    "to_float",
+    "to_int",
+    "transpose",
+    "zeros",
+]

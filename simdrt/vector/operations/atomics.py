@@ -1,0 +1,71 @@
+"""What threads need to work together: atomic 64-bit words, a spin hint and calls to C functions."""
+
+from llvmlite import ir
+from llvmlite.ir import IRBuilder, Value
+from numba.core import types
+
+from simdrt.vector.operations.pointers import Pointers
+from simdrt.vector.operations.tiles import INT32, INT64, Lowering, convert, intrinsic, operation
+from simdrt.vector.targets import is_x86
+
+
+@operation
+def atomic_load(word: Pointers) -> Lowering:
+    """word[0], and with it all that was written before the word was."""
+    return types.int64, lambda builder, p: builder.load_atomic(
+        word.typed(builder, p, INT64), "acquire", 8
+    )
+
+
+@operation
+def atomic_add(word: Pointers, amount: types.Type) -> Lowering:
+    """Adds to word[0] and returns its old value."""
+    return types.int64, lambda builder, p, value: builder.atomic_rmw(
+        "add", word.typed(builder, p, INT64), value, "acq_rel"
+    )
+
+
+@operation
+def atomic_swap(word: Pointers, new: types.Type) -> Lowering:
+    """Sets word[0] and returns its old value."""
+    return types.int64, lambda builder, p, value: builder.atomic_rmw(
+        "xchg", word.typed(builder, p, INT64), value, "acq_rel"
+    )
+
+
+@operation
+def compare_and_swap(word: Pointers, old: types.Type, new: types.Type) -> Lowering:
+    """Sets word[0] to `new` if it is still `old`, and says whether it was."""
+
+    def emit(builder: IRBuilder, p: Value, expected: Value, value: Value) -> Value:
+        outcome = builder.cmpxchg(
+            word.typed(builder, p, INT64), expected, value, "acq_rel", "acquire"
+        )
+        return builder.extract_value(outcome, 1)
+
+    return types.boolean, emit
+
+
+@operation
+def pause() -> Lowering:
+    """Tells the core that this is a spin loop."""
+    if is_x86():
+        return types.void, lambda builder: intrinsic(builder, "llvm.x86.sse2.pause", ir.VoidType())
+    return types.void, lambda builder: intrinsic(
+        builder, "llvm.aarch64.hint", ir.VoidType(), INT32(1)
+    )
+
+
+@operation
+def call(function: types.Type, args: types.BaseTuple) -> Lowering:
+    """Calls the C function at an address with a tuple of integers, and ignores its result."""
+
+    def emit(builder: IRBuilder, entry: Value, packed: Value) -> None:
+        values = [
+            convert(builder, builder.extract_value(packed, index), arg, types.int64)
+            for index, arg in enumerate(args)
+        ]
+        signature = ir.FunctionType(ir.VoidType(), [INT64] * len(values))
+        builder.call(builder.inttoptr(entry, signature.as_pointer()), values)
+
+    return types.void, emit

@@ -1,0 +1,39 @@
+"""Functions built from the basic operations, so that no maths library decides their bits."""
+
+from simdrt.vector.jit import inline
+from simdrt.vector.operations.arithmetic import as_float, as_int, fma, minimum, select
+from simdrt.vector.structs import Tile
+
+# A float32 this large has no bits left for a fraction, so adding it rounds to an integer.
+ROUNDER = 1.5 * 2**23
+ROUNDER_BITS = 0x4B400000
+
+LOG2_E = 1.4426950408889634
+LN2_HIGH, LN2_LOW = 0.693359375, -2.12194440e-4  # ln 2 in two parts; k * LN2_HIGH is exact
+EXP_MIN, EXP_MAX = -87.0, 88.0  # e**x is a normal float32 between these
+
+
+@inline
+def absolute(x: Tile) -> Tile:
+    """out[i] = |x[i]|"""
+    return as_float(as_int(x) & 0x7FFFFFFF)
+
+
+@inline
+def round_to_int(x: Tile) -> Tile:
+    """out[i] = the integer nearest to x[i], ties to even, for |x[i]| < 2**22"""
+    return as_int(x + ROUNDER) - ROUNDER_BITS
+
+
+@inline
+def exp(x: Tile) -> Tile:
+    """out[i] = e**x[i] within 2 ulp; 0 below -87, e**88 above 88, and NaN for NaN."""
+    # e**x = 2**k * e**r, where k is the integer nearest to x / ln 2, and so |r| <= ln 2 / 2.
+    x = minimum(EXP_MAX, x)
+    shifted = fma(x, LOG2_E, ROUNDER)
+    k = shifted - ROUNDER
+    r = fma(k, -LN2_LOW, fma(k, -LN2_HIGH, x))
+    series = fma(fma(fma(r, 1 / 5040, 1 / 720), r, 1 / 120), r, 1 / 24)
+    series = fma(fma(fma(fma(series, r, 1 / 6), r, 1 / 2), r, 1.0), r, 1.0)
+    two_to_the_k = as_float((as_int(shifted) + 127) << 23)
+    return select(x < EXP_MIN, 0.0, series * two_to_the_k)

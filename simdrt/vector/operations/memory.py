@@ -1,0 +1,126 @@
+"""Loads and stores. The pointer's element type says how values are widened and narrowed."""
+
+from llvmlite import ir
+from llvmlite.ir import IRBuilder, Value
+from numba.core import errors, types
+
+from simdrt.vector.operations import half_floats
+from simdrt.vector.operations.pointers import ADDRESS, NUMBERS, ElementName, Pointers
+from simdrt.vector.operations.tiles import (
+    INT8,
+    INT32,
+    INTS,
+    SIMD,
+    Emitter,
+    Lowering,
+    convert,
+    intrinsic,
+    literal,
+    operation,
+    splat,
+)
+from simdrt.vector.structs import BF16, BYTE, F16, F32, I32, LANES, Element
+
+
+def _unchanged(builder: IRBuilder, vector: Value) -> Value:
+    return vector
+
+
+# element -> its type in registers, how it is widened, how it is narrowed
+CONVERSIONS: dict[Element, tuple[types.Type, Emitter, Emitter]] = {
+    F32: (types.float32, _unchanged, _unchanged),
+    F16: (types.float32, half_floats.widen_f16, half_floats.narrow_f16),
+    BF16: (types.float32, half_floats.widen_bf16, half_floats.narrow_bf16),
+    I32: (types.int32, _unchanged, _unchanged),
+    BYTE: (
+        types.int32,
+        lambda builder, vector: builder.zext(vector, INTS),
+        lambda builder, vector: builder.trunc(vector, ir.VectorType(INT8, LANES)),
+    ),
+}
+
+
+def _stored_vector(p: Pointers) -> ir.VectorType:
+    return ir.VectorType(NUMBERS[p.element][1], LANES)  # type: ignore[index]
+
+
+@operation
+def load(p: Pointers) -> Lowering:
+    """out[i] = p[i], for each pointer of the tile. No alignment is needed."""
+    dtype, widen, _ = CONVERSIONS[p.element]
+    out, stored = SIMD(dtype, p.n, p.t), _stored_vector(p)
+    return out, lambda builder, tile: out.build(
+        builder,
+        lambda n, t: widen(builder, builder.load(p.typed(builder, tile, stored, n, t), align=1)),
+    )
+
+
+def _narrowing(p: Pointers, x: SIMD) -> Emitter:
+    dtype, _, narrow = CONVERSIONS[p.element]
+    if (x.dtype, x.n, x.t) != (dtype, p.n, p.t):
+        raise errors.TypingError(f"cannot store {x} through {p}")
+    return narrow
+
+
+@operation
+def store(p: Pointers, x: SIMD) -> Lowering:
+    """p[i] = x[i], for each cell. Floats round to nearest even; integers keep their low bits."""
+    narrow = _narrowing(p, x)
+
+    def emit(builder: IRBuilder, pointers: Value, tile: Value) -> None:
+        for at in x.positions():
+            vector = narrow(builder, x.cell(builder, tile, *at))
+            builder.store(vector, p.typed(builder, pointers, vector.type, *at), align=1)
+
+    return types.void, emit
+
+
+@operation
+def store_first(p: Pointers, x: SIMD, count: types.Type) -> Lowering:
+    """p[i] = x[i] for i < count, of one float32 vector. Memory past that is not touched."""
+    if p != Pointers(F32) or x != SIMD(types.float32):
+        raise errors.TypingError(f"cannot store part of {x} through {p}")
+
+    def emit(builder: IRBuilder, pointers: Value, tile: Value, n_lanes: Value) -> None:
+        vector = x.cell(builder, tile)
+        to = p.typed(builder, pointers, vector.type)
+        n_lanes = convert(builder, n_lanes, count, types.int32)
+        is_whole = builder.icmp_signed(">=", n_lanes, INT32(LANES))
+        with builder.if_else(is_whole, likely=True) as (whole, partial):
+            with whole:  # a masked store is many times slower on AMD's AVX2
+                builder.store(vector, to, align=1)
+            with partial:
+                mask = builder.icmp_signed("<", INTS(list(range(LANES))), splat(builder, n_lanes))
+                name = f"llvm.masked.store.v{LANES}f32.p0"
+                intrinsic(builder, name, ir.VoidType(), vector, to, INT32(1), mask)
+
+    return types.void, emit
+
+
+@operation
+def prefetch(p: Pointers) -> Lowering:
+    """Asks for the cache line at each pointer. Any address is safe."""
+    for_reading, into_every_level, as_data = INT32(0), INT32(3), INT32(1)
+
+    def emit(builder: IRBuilder, pointers: Value) -> None:
+        for at in p.positions():
+            line = p.cell(builder, pointers, *at)
+            hints = for_reading, into_every_level, as_data
+            intrinsic(builder, "llvm.prefetch.p0", ir.VoidType(), line, *hints)
+
+    return types.void, emit
+
+
+@operation
+def stack(element: ElementName, count: types.Type) -> Lowering:
+    """Room for `count` elements, valid until the calling function returns."""
+    out = Pointers(element.element)
+    room = ir.ArrayType(INT8, literal(count) * element.element.dtype.itemsize)
+
+    def emit(builder: IRBuilder, *_: Value) -> Value:
+        with builder.goto_entry_block():
+            slot = builder.alloca(room)
+        slot.align = 64
+        return out.build(builder, lambda n, t: builder.bitcast(slot, ADDRESS))
+
+    return out, emit

@@ -1,0 +1,100 @@
+"""x86's overrides of the byte dot product."""
+
+from llvmlite import ir
+from llvmlite.ir import IRBuilder, Value
+
+from simdrt.vector.operations.portable import PortableDot, constant
+from simdrt.vector.operations.tiles import INT8, INT16, INT32, INTS, intrinsic, shuffle
+from simdrt.vector.structs import LANES
+from simdrt.vector.targets import Target
+
+BYTES, SHORTS = ir.VectorType(INT8, 4 * LANES), ir.VectorType(INT16, 2 * LANES)
+
+# instruction -> LLVM's names for 256 and 512 bits, the operands' elements, the result's element
+INSTRUCTIONS = {
+    "vpdpbusd": ("avx512.vpdpbusd.256", "avx512.vpdpbusd.512", (INT32, INT32, INT32), INT32),
+    "vpmaddubsw": ("avx2.pmadd.ub.sw", "avx512.pmaddubs.w.512", (INT8, INT8), INT16),
+    "vpmaddwd": ("avx2.pmadd.wd", "avx512.pmaddw.d.512", (INT16, INT16), INT32),
+    "vpsignb": ("avx2.psign.b", None, (INT8, INT8), INT8),
+}
+
+
+class X86Dot(PortableDot):
+    def __init__(self, bits: int, register_bits: int) -> None:
+        super().__init__(bits)
+        self.register_bits = register_bits
+
+    def run(self, builder: IRBuilder, instruction: str, *operands: Value) -> Value:
+        """One instruction on a 512-bit register, or one on each half of the vector."""
+        name_256, name_512, elements, result = INSTRUCTIONS[instruction]
+
+        def filled_with(element: ir.IntType) -> ir.VectorType:
+            return ir.VectorType(element, self.register_bits // element.width)
+
+        def on_register(name: str | None, registers: list[Value]) -> Value:
+            args = map(builder.bitcast, registers, map(filled_with, elements))
+            out = intrinsic(builder, f"llvm.x86.{name}", filled_with(result), *args)
+            return builder.bitcast(out, filled_with(INT32))
+
+        if self.register_bits == 512:
+            return on_register(name_512, list(operands))
+        low, high = (
+            on_register(name_256, [shuffle(builder, x, x, lanes) for x in operands])
+            for lanes in (range(LANES // 2), range(LANES // 2, LANES))
+        )
+        return shuffle(builder, low, high, range(LANES))
+
+    def widen(self, builder: IRBuilder, pairs: Value) -> Value:
+        """Adds each lane's two 16-bit halves."""
+        return self.run(builder, "vpmaddwd", pairs, constant(0x00010001))
+
+
+class VnniDot(X86Dot):
+    """VNNI has the whole of `add` as one instruction."""
+
+    def add(self, builder: IRBuilder, total: Value, weights: Value, inputs: Value) -> Value:
+        return self.run(builder, "vpdpbusd", total, weights, inputs)
+
+
+class NibbleDot(X86Dot):
+    """Sums in 16-bit halves and widens once a block: 16 products of 15 * 127 cannot overflow."""
+
+    def begin(self, builder: IRBuilder, input_sum: Value) -> Value:
+        return constant(0)
+
+    def add(self, builder: IRBuilder, total: Value, weights: Value, inputs: Value) -> Value:
+        pairs = self.run(builder, "vpmaddubsw", weights, inputs)
+        halves = builder.add(builder.bitcast(total, SHORTS), builder.bitcast(pairs, SHORTS))
+        return builder.bitcast(halves, INTS)
+
+    def end(self, builder: IRBuilder, total: Value, input_sum: Value) -> Value:
+        return builder.add(self.widen(builder, total), self.offset(builder, input_sum))
+
+
+class SignedDot(X86Dot):
+    """Two products of 255 * 127 would saturate, so the weight's sign moves onto the input."""
+
+    def begin(self, builder: IRBuilder, input_sum: Value) -> Value:
+        return constant(0)
+
+    def add(self, builder: IRBuilder, total: Value, weights: Value, inputs: Value) -> Value:
+        signed = builder.xor(weights, constant(-0x7F7F7F80))  # 0x80 in every byte
+        sizes = self.with_sign_of(builder, signed, signed)
+        pairs = self.run(builder, "vpmaddubsw", sizes, self.with_sign_of(builder, inputs, signed))
+        return builder.add(total, self.widen(builder, pairs))
+
+    def with_sign_of(self, builder: IRBuilder, x: Value, signs: Value) -> Value:
+        if self.register_bits == 256:
+            return self.run(builder, "vpsignb", x, signs)
+        x, signs = builder.bitcast(x, BYTES), builder.bitcast(signs, BYTES)
+        is_negative = builder.icmp_signed("<", signs, BYTES(None))
+        return builder.bitcast(builder.select(is_negative, builder.sub(BYTES(None), x), x), INTS)
+
+
+def byte_dot_for(target: Target, bits: int) -> PortableDot | None:
+    if "avx2" not in target.features:
+        return None
+    register_bits = 512 if "avx512bw" in target.features else 256
+    if target.features & {"avx512vnni", "avxvnni"}:
+        return VnniDot(bits, register_bits)
+    return NibbleDot(bits, register_bits) if bits == 4 else SignedDot(bits, register_bits)

@@ -1,0 +1,106 @@
+"""Memory layouts that Python and kernels share: declared once, read by name on both sides.
+
+    class Span(Struct):
+        start = scalar(I64)
+        stop = scalar(I64)
+
+In Python, `Span(start=0, stop=8)` owns such a record, and `np.zeros(n, Span.dtype)` is a table
+of them. In a kernel, a `Span` is a pointer to one: `span.stop` loads the field.
+"""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias
+
+import numpy as np
+
+LANES = 16  # the width of every vector, whatever the CPU's registers hold
+
+# These name what a kernel's arguments are. Numba infers the real types, shapes included.
+Tile: TypeAlias = Any
+Pointer: TypeAlias = Any
+
+
+@dataclass(frozen=True)
+class Scalar:
+    name: str
+    dtype: np.dtype
+
+
+F32 = Scalar("f32", np.dtype(np.float32))
+F16 = Scalar("f16", np.dtype(np.float16))
+BF16 = Scalar("bf16", np.dtype(np.uint16))  # NumPy has no bfloat16, so it holds the raw bits
+BYTE = Scalar("byte", np.dtype(np.uint8))
+I32 = Scalar("i32", np.dtype(np.int32))
+I64 = Scalar("i64", np.dtype(np.int64))
+
+Element: TypeAlias = "Scalar | type[Struct]"
+
+
+class Field:
+    """A member of a struct: one `element`, an array of `count` of them, or a pointer to some."""
+
+    def __init__(self, element: Element, count: int | None = None, is_pointer: bool = False):
+        self.element, self.count, self.is_pointer = element, count, is_pointer
+        stored = np.dtype(np.int64) if is_pointer else element.dtype
+        self.dtype = stored if count is None else np.dtype((stored, count))
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, struct: "Struct", owner: type) -> Any:
+        return struct.record[self.name][()]
+
+    def __set__(self, struct: "Struct", value: Any) -> None:
+        if self.is_pointer:
+            struct.referents[self.name] = value
+            value = self._address_of(value)
+        struct.record[self.name] = value
+
+    def _address_of(self, value: "np.ndarray | Struct | None") -> int:
+        if value is None:
+            return 0
+        if self.element is not BYTE and value.dtype != self.element.dtype:
+            raise TypeError(f"{self.name} points to {self.element.dtype}, not {value.dtype}")
+        return address_of(value)
+
+
+def scalar(element: Scalar) -> Any:
+    return Field(element)
+
+
+def array(element: Scalar, count: int) -> Any:
+    return Field(element, count)
+
+
+def pointer(element: Element) -> Any:
+    """A pointer, which keeps what it points to alive. One to BYTE may point to anything."""
+    return Field(element, is_pointer=True)
+
+
+class StructClass(type):
+    """Lets Numba tell a struct class from any other, so that a kernel can name one."""
+
+
+class Struct(metaclass=StructClass):
+    fields: ClassVar[dict[str, Field]]
+    dtype: ClassVar[np.dtype]
+
+    def __init_subclass__(cls) -> None:
+        cls.fields = {name: field for name, field in vars(cls).items() if isinstance(field, Field)}
+        cls.dtype = np.dtype(
+            [(name, field.dtype) for name, field in cls.fields.items()], align=True
+        )
+
+    def __init__(self, **values: Any) -> None:
+        self.record = np.zeros((), self.dtype)
+        self.referents: dict[str, Any] = {}
+        for name, value in values.items():
+            self.fields[name].__set__(self, value)
+
+    if TYPE_CHECKING:  # pointer arithmetic, which only kernels do
+
+        def __add__(self, count: int) -> Self: ...
+
+
+def address_of(value: np.ndarray | Struct) -> int:
+    return (value.record if isinstance(value, Struct) else value).ctypes.data

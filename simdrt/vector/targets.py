@@ -1,0 +1,73 @@
+"""The instruction sets that kernels compile for, and which of them this CPU runs."""
+
+import functools
+import os
+from collections.abc import Set
+from dataclasses import dataclass
+
+import llvmlite.binding as llvm
+
+from simdrt.errors import SimdrtError
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    cpu: str  # LLVM's name of the processor to schedule for
+    features: frozenset[str]  # LLVM's names of the extensions that the code may use
+    n_accumulators: int  # 16-lane sums that fit in registers beside their operands
+
+    @property
+    def llvm_features(self) -> str:
+        return ",".join(f"+{feature}" for feature in sorted(self.features))
+
+
+_AVX2 = frozenset({"avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe"})
+_AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
+
+# Best first. AVX-512 has 32 registers of 16 lanes and AVX2 16 of 8 lanes; a quarter of
+# either is kept for operands.
+X86_TARGETS = (
+    Target("avx512vnni", "x86-64-v4", _AVX512 | {"avx512vnni"}, n_accumulators=24),
+    Target("avx512", "x86-64-v4", _AVX512, n_accumulators=24),
+    Target("avxvnni", "x86-64-v3", _AVX2 | {"avxvnni"}, n_accumulators=6),
+    Target("avx2", "x86-64-v3", _AVX2, n_accumulators=6),
+)
+TARGET_NAMES = (*(target.name for target in X86_TARGETS), "portable")
+
+
+def is_x86() -> bool:
+    return llvm.get_process_triple().startswith("x86_64")
+
+
+@functools.cache
+def host_features() -> frozenset[str]:
+    """The extensions that this CPU has and its operating system has turned on."""
+    if not is_x86():
+        return frozenset()
+    return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
+
+
+def targets_within(features: Set[str]) -> list[Target]:
+    """The targets that a CPU with these extensions runs, best first."""
+    # Portable code names no instruction, but it needs a hardware FMA to give the same bits.
+    basics = frozenset(features & {"avx", "fma"})
+    portable = Target("portable", "x86-64" if is_x86() else "generic", basics, n_accumulators=6)
+    return [*(target for target in X86_TARGETS if target.features <= features), portable]
+
+
+def host_targets() -> list[Target]:
+    return targets_within(host_features())
+
+
+def choose_target(name: str | None = None) -> Target:
+    """The target of that name, else the one in SIMDRT_TARGET, else this CPU's best."""
+    name = name or os.environ.get("SIMDRT_TARGET")
+    available = {target.name: target for target in host_targets()}
+    if not name:
+        return next(iter(available.values()))
+    if name not in TARGET_NAMES:
+        raise ValueError(f"unknown target {name!r}; choose from {', '.join(TARGET_NAMES)}")
+    if name not in available:
+        raise SimdrtError(f"this CPU cannot run the {name} target; it runs {', '.join(available)}")
+    return available[name]
