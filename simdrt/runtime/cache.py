@@ -1,0 +1,85 @@
+"""The kernel cache: object code on disk, under a hash of all that decides it. It is disposable."""
+
+import contextlib
+import functools
+import hashlib
+import importlib.util
+import os
+import sys
+import threading
+from pathlib import Path
+
+import llvmlite
+import llvmlite.binding as llvm
+
+from simdrt.runtime.kernel import Kernel
+from simdrt.vector.targets import Target
+
+KERNEL_PACKAGES = ("vector", "runtime", "formats", "kernels")
+CHECKSUM_BYTES = hashlib.sha256().digest_size
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("SIMDRT_CACHE_DIR"):
+        return Path(chosen).expanduser()
+    import platformdirs
+
+    return platformdirs.user_cache_path("simdrt")
+
+
+@functools.cache
+def _toolchain_hash() -> str:
+    package = Path(__file__).parents[1]
+    files = sorted(file for name in KERNEL_PACKAGES for file in (package / name).rglob("*.py"))
+    numba = importlib.util.find_spec("numba")  # its version, without the cost of importing it
+    if numba and numba.origin:
+        files.append(Path(numba.origin).with_name("_version.py"))
+    versions = sys.version_info[:2], llvmlite.__version__, llvm.get_process_triple()
+    return hashlib.sha256(
+        b"".join([repr(versions).encode(), *map(Path.read_bytes, files)])
+    ).hexdigest()
+
+
+def symbol_of(kernel: Kernel, target: Target) -> str:
+    """The kernel's name in its object file, and that file's name in the cache."""
+    parts = (
+        _toolchain_hash(),
+        kernel.factory.__module__,
+        str(kernel),
+        target.cpu,
+        target.llvm_features,
+    )
+    return f"{kernel.factory.__name__}_{hashlib.sha256(repr(parts).encode()).hexdigest()[:32]}"
+
+
+def _entry(symbol: str) -> Path:
+    return cache_folder() / "kernels" / f"{symbol}.o"
+
+
+def _checksum(symbol: str, code: bytes) -> bytes:
+    return hashlib.sha256(symbol.encode() + code).digest()
+
+
+def read(symbol: str) -> bytes | None:
+    """The stored code, unless it is missing or damaged."""
+    try:
+        stored = _entry(symbol).read_bytes()
+    except OSError:
+        return None
+    code, checksum = stored[:-CHECKSUM_BYTES], stored[-CHECKSUM_BYTES:]
+    return code if checksum == _checksum(symbol, code) else None
+
+
+def write(symbol: str, code: bytes) -> bool:
+    """Stores the code atomically, and says whether the folder allowed it."""
+    entry = _entry(symbol)
+    partial = entry.with_suffix(f".{os.getpid()}-{threading.get_ident()}.part")
+    try:
+        entry.parent.mkdir(parents=True, exist_ok=True)
+        partial.write_bytes(code + _checksum(symbol, code))
+        partial.replace(entry)
+    except OSError:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+        return False
+    return True

@@ -1,0 +1,95 @@
+"""Kernel -> object code with one C symbol. This is the main module of the compiling process."""
+
+import base64
+import inspect
+import pickle
+import sys
+import traceback
+
+import llvmlite.binding as llvm
+import numpy as np
+from numba import types
+
+from simdrt.runtime.kernel import Kernel
+from simdrt.runtime.native import C_FUNCTIONS, target_machine
+from simdrt.vector.operations.pointers import Pointers
+from simdrt.vector.targets import Target
+
+ELF_SYMBOL = np.dtype([("name", "<u4"), ("info", "<u2"), ("section", "<u2"), ("place", "V16")])
+
+
+def build_module(kernel: Kernel, symbol: str) -> llvm.ModuleRef:
+    """The kernel's IR, behind `void symbol(void *args, int64_t, ...)`."""
+    compiled = kernel.factory(*kernel.constants)
+    args, *integers = inspect.signature(compiled.function).parameters.values()
+    signature = (Pointers(args.annotation), *[types.int64] * len(integers))
+    compiled.dispatcher.compile(signature)
+    name = compiled.dispatcher.overloads[signature].fndesc.mangled_name
+    module = llvm.parse_assembly(compiled.dispatcher.inspect_llvm(signature))
+
+    # Numba's functions first take places for a result and an exception. Kernels have neither.
+    parameters = ", ".join(["[1 x ptr] %args", *(f"i64 %{p.name}" for p in integers)])
+    entry = f"""
+        declare i32 @"{name}"(ptr, ptr, {parameters})
+        define void @{symbol}({parameters}) nounwind {{
+          %unused = alloca ptr
+          call i32 @"{name}"(ptr %unused, ptr %unused, {parameters})
+          ret void
+        }}"""
+    module.link_in(llvm.parse_assembly(entry))
+    for value in (*module.functions, *module.global_variables):
+        if not value.is_declaration and value.name != symbol:
+            value.linkage = "internal"
+    return module
+
+
+def optimise(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
+    options = llvm.create_pipeline_tuning_options(speed_level=3)
+    options.loop_vectorization = options.slp_vectorization = False  # kernels are vectors already
+    passes = llvm.create_pass_builder(machine, options)
+    passes.getModulePassManager().run(module, passes)
+
+
+def undefined_symbols(module: llvm.ModuleRef, code: bytes) -> set[str]:
+    """What the IR declares and, in an ELF object, any call that the code generator added."""
+    values = (*module.functions, *module.global_variables)
+    names = {v.name for v in values if v.is_declaration and not v.name.startswith("llvm.")}
+    if code.startswith(b"\x7fELF"):
+        sections = {
+            section.name(): section.data()
+            for section in llvm.ObjectFileRef.from_data(code).sections()
+            if section.name() in (b".symtab", b".strtab")
+        }
+        symbols = np.frombuffer(sections[b".symtab"], ELF_SYMBOL)[1:]
+        for start in symbols["name"][symbols["section"] == 0]:
+            names.add(sections[b".strtab"][start:].partition(b"\0")[0].decode())
+    return names
+
+
+def export(kernel: Kernel, symbol: str, target: Target, as_assembly: bool) -> bytes:
+    module, machine = build_module(kernel, symbol), target_machine(target)
+    optimise(module, machine)
+    if as_assembly:
+        return machine.emit_assembly(module).encode()
+    code = machine.emit_object(module)
+    # The loader would leave such a symbol unresolved, in silence, and its first call would crash.
+    if foreign := undefined_symbols(module, code) - C_FUNCTIONS:
+        raise RuntimeError(f"{kernel} needs {', '.join(sorted(foreign))}, outside the C library")
+    return code
+
+
+def main() -> None:
+    """Answers each request with its code as bytes, or with a traceback as text."""
+    requests, target, as_assembly = pickle.loads(base64.b64decode(sys.argv[1]))
+    for kernel, symbol in requests:
+        answer: bytes | str
+        try:
+            answer = export(kernel, symbol, target, as_assembly)
+        except Exception:
+            answer = traceback.format_exc()
+        pickle.dump(answer, sys.stdout.buffer)
+        sys.stdout.flush()
+
+
+if __name__ == "__main__":
+    main()

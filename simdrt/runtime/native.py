@@ -1,0 +1,90 @@
+"""Brings kernels into this process, from the cache or else from the compiler, without Numba."""
+
+import ctypes
+import functools
+import logging
+import threading
+from collections.abc import Callable, Iterable
+
+import llvmlite.binding as llvm
+
+from simdrt.progress import progress_bar
+from simdrt.runtime import cache, system
+from simdrt.runtime.kernel import Kernel
+from simdrt.vector.targets import Target, host_targets
+
+logger = logging.getLogger(__name__)
+
+C_FUNCTIONS = frozenset({"memcpy", "memmove", "memset"})  # LLVM turns loops into calls of these
+
+_addresses: dict[tuple[Kernel, Target], int] = {}
+_link_lock = threading.Lock()
+system.around_fork(_link_lock.acquire, _link_lock.release)
+
+
+def target_machine(target: Target) -> llvm.TargetMachine:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
+        target.cpu, target.llvm_features, opt=3, jit=True
+    )
+
+
+def load_kernels(kernels: Iterable[Kernel], target: Target, *, progress: bool = False) -> None:
+    """Makes the kernels callable. Ask for many at once, and they compile side by side."""
+    missing = []
+    for kernel in dict.fromkeys(kernels):
+        if (kernel, target) not in _addresses:
+            symbol = cache.symbol_of(kernel, target)
+            if code := cache.read(symbol):
+                _link(kernel, target, symbol, code)
+            else:
+                missing.append((kernel, symbol))
+    if missing:
+        _compile(missing, target, progress)
+
+
+def entry_address(kernel: Kernel, target: Target) -> int:
+    if (kernel, target) not in _addresses:
+        load_kernels([kernel], target)
+    return _addresses[kernel, target]
+
+
+def entry_point(kernel: Kernel, target: Target, n_integers: int = 0) -> Callable[..., None]:
+    """The kernel as a function of its struct's address and of its integers. A call frees the GIL."""
+    prototype = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * (1 + n_integers))
+    return prototype(entry_address(kernel, target))
+
+
+def _compile(requests: list[tuple[Kernel, str]], target: Target, progress: bool) -> None:
+    from simdrt.runtime.compiler import compile_kernels
+
+    all_stored = True
+    title = f"Compiling kernels for {target.name} (first use only)"
+    with progress_bar(title, len(requests), shown=progress) as advance:
+        for (kernel, symbol), code in zip(requests, compile_kernels(requests, target), strict=True):
+            all_stored &= cache.write(symbol, code)
+            _link(kernel, target, symbol, code)
+            advance(1)
+    if not all_stored:
+        logger.warning(
+            "cannot write to %s, so the next start compiles again; SIMDRT_CACHE_DIR moves the cache",
+            cache.cache_folder(),
+        )
+
+
+def _link(kernel: Kernel, target: Target, symbol: str, code: bytes) -> None:
+    with _link_lock:
+        if (kernel, target) not in _addresses:
+            linker = _linker()
+            linker.add_object_file(llvm.ObjectFileRef.from_data(code))
+            linker.finalize_object()
+            _addresses[kernel, target] = linker.get_function_address(symbol)
+
+
+@functools.cache
+def _linker() -> llvm.ExecutionEngine:
+    for name in C_FUNCTIONS:
+        llvm.add_symbol(name, system.c_function(name))
+    linker = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine(host_targets()[-1]))
+    return linker

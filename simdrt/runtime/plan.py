@@ -1,0 +1,56 @@
+"""A plan: the steps that a team runs in order, each one finished before the next begins."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from simdrt.runtime import native
+from simdrt.runtime.kernel import Kernel
+from simdrt.runtime.protocol import StepEntry, TaskEntry
+from simdrt.vector.structs import Struct, address_of
+from simdrt.vector.targets import Target
+
+
+@dataclass(frozen=True)
+class Task:
+    """The calls `kernel(args, chunk, n_chunks, thread)`, one for each chunk, in any order."""
+
+    kernel: Kernel
+    args: Struct
+    n_chunks: int = 1
+
+
+@dataclass(frozen=True)
+class Step:
+    """Tasks that do not depend on each other."""
+
+    name: str
+    tasks: Sequence[Task]
+    setup: Sequence[Task] = ()  # what each thread runs for itself, before its first chunk
+
+
+def kernels_of(steps: Iterable[Step]) -> Iterator[Kernel]:
+    return (task.kernel for step in steps for task in (*step.setup, *step.tasks))
+
+
+class Plan:
+    """Steps, as the tables that native code reads."""
+
+    def __init__(self, steps: Sequence[Step], target: Target) -> None:
+        native.load_kernels(kernels_of(steps), target)
+        self.steps = steps  # these keep every buffer alive
+        self._tasks = np.array(
+            [
+                (native.entry_address(task.kernel, target), address_of(task.args), task.n_chunks)
+                for step in steps
+                for task in (*step.setup, *step.tasks)
+            ],
+            TaskEntry.dtype,
+        )
+        entries, first_task = [], address_of(self._tasks)
+        for step in steps:
+            entries.append((first_task, len(step.setup), sum(task.n_chunks for task in step.tasks)))
+            first_task += (len(step.setup) + len(step.tasks)) * TaskEntry.dtype.itemsize
+        self._entries = np.array(entries, StepEntry.dtype)
+        self.address = address_of(self._entries)

@@ -1,0 +1,163 @@
+"""All that depends on the operating system, for Linux, macOS and Windows."""
+
+import contextlib
+import ctypes
+import math
+import mmap
+import os
+import platform
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from simdrt.errors import SimdrtError
+
+# --- Memory
+
+
+def allocate(n_bytes: int, *, huge_pages: bool = False) -> np.ndarray:
+    """Zeroed, page-aligned bytes, which cost nothing until used and go straight back when freed."""
+    try:
+        if sys.platform == "win32":
+            mapping = mmap.mmap(-1, max(n_bytes, 1))
+        else:  # private, so that a forked child gets a copy
+            mapping = mmap.mmap(-1, max(n_bytes, 1), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except (OSError, OverflowError) as error:
+        raise SimdrtError(f"not enough memory for {n_bytes / 1e6:,.0f} MB more") from error
+    if huge_pages and sys.platform == "linux":
+        with contextlib.suppress(OSError):  # only a hint, which some kernels lack
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(mapping, np.uint8, n_bytes)
+
+
+def available_memory() -> int:
+    """The bytes that this process can still use without swapping or passing a container's limit."""
+    import psutil
+
+    limits = [*_cgroup_values("memory.max"), *_cgroup_values("memory.limit_in_bytes", "memory")]
+    return min([psutil.virtual_memory().available, *(int(n) for n in limits if n.isdigit())])
+
+
+def require_memory(n_bytes: int, purpose: str, advice: str) -> None:
+    """Refuses now what the system would otherwise kill the process for later."""
+    if n_bytes > (available := available_memory()):
+        raise SimdrtError(
+            f"not enough memory: {purpose} needs {n_bytes / 1e6:,.0f} MB and "
+            f"{available / 1e6:,.0f} MB is available; {advice}"
+        )
+
+
+# --- Processors
+
+
+def cpu_name() -> str:
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
+
+
+def allowed_cpus() -> int:
+    """How many logical CPUs this process may run on."""
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def physical_cores() -> int:
+    import psutil
+
+    return psutil.cpu_count(logical=False) or allowed_cpus()
+
+
+def cpu_quota() -> int | None:
+    """A container's share of CPU time, in whole CPUs."""
+    quotas = [line.split() for line in _cgroup_values("cpu.max")]
+    version_1 = (_cgroup_values(f"cpu.cfs_{name}_us", "cpu") for name in ("quota", "period"))
+    quotas += [list(pair) for pair in zip(*version_1, strict=False)]
+    shares = [int(quota) / int(period) for quota, period in quotas if quota.isdigit()]
+    return max(1, math.floor(min(shares))) if shares else None
+
+
+CGROUP_ROOT, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+
+
+def _cgroup_values(name: str, controller: str = "") -> Iterator[str]:
+    """A setting of this process's control group and each one above it. Version 2 has no controller."""
+    for line in OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else []:
+        _, controllers, group = line.split(":", 2)
+        if controller in controllers.split(","):
+            relative = Path(group.lstrip("/"))
+            for folder in relative, *relative.parents:
+                with contextlib.suppress(OSError):
+                    yield (CGROUP_ROOT / controller / folder / name).read_text().strip()
+
+
+def after_fork(in_child: Callable[[], object]) -> None:
+    if sys.platform != "win32":
+        os.register_at_fork(after_in_child=in_child)
+
+
+def around_fork(before: Callable[[], object], after: Callable[[], object]) -> None:
+    if sys.platform != "win32":
+        os.register_at_fork(before=before, after_in_parent=after, after_in_child=after)
+
+
+# --- C functions that native code calls
+
+
+def c_function(name: str, windows_library: str = "msvcrt") -> int:
+    """The address of a function of the C library."""
+    library = ctypes.CDLL(windows_library if sys.platform == "win32" else None)
+    return ctypes.cast(getattr(library, name), ctypes.c_void_p).value or 0
+
+
+@dataclass(frozen=True)
+class SystemCall:
+    """A C function, and a plain function that lays out its arguments; the team compiles that."""
+
+    name: str
+    arguments: Callable[..., tuple[int, ...]]
+    windows_library: str = ""
+
+    @property
+    def address(self) -> int:
+        return c_function(self.name, self.windows_library)
+
+
+# SLEEP(word, value, copy) blocks while the 32 bits at `word` hold `value`; `copy` is the address
+# of a copy of that value. WAKE(word) wakes all who sleep there. CLOCK(out) writes two int64s,
+# which `clock_ticks` turns into a count that grows by `ticks_per_second()`.
+if sys.platform == "win32":
+    _SYNCH, _FOREVER = "api-ms-win-core-synch-l1-2-0", 0xFFFFFFFF
+    SLEEP = SystemCall("WaitOnAddress", lambda word, value, copy: (word, copy, 4, _FOREVER), _SYNCH)
+    WAKE = SystemCall("WakeByAddressAll", lambda word: (word,), _SYNCH)
+    CLOCK = SystemCall("QueryPerformanceCounter", lambda out: (out,), "kernel32")
+
+    def clock_ticks(first: int, second: int) -> int:
+        return first
+
+    def ticks_per_second() -> int:
+        frequency = ctypes.c_int64()
+        ctypes.windll.kernel32.QueryPerformanceFrequency(ctypes.byref(frequency))
+        return frequency.value
+
+else:
+    if sys.platform == "darwin":
+        _COMPARE, _WAKE_ALL, _MONOTONIC = 1, 0x101, 8  # the last is CLOCK_UPTIME_RAW
+        SLEEP = SystemCall("__ulock_wait", lambda word, value, copy: (_COMPARE, word, value, 0))
+        WAKE = SystemCall("__ulock_wake", lambda word: (_WAKE_ALL, word, 0))
+    else:
+        _FUTEX = 202 if platform.machine() == "x86_64" else 98
+        _WAIT, _WAKE, _EVERYONE, _MONOTONIC = 128, 129, 2**31 - 1, 1
+        SLEEP = SystemCall("syscall", lambda word, value, copy: (_FUTEX, word, _WAIT, value, 0))
+        WAKE = SystemCall("syscall", lambda word: (_FUTEX, word, _WAKE, _EVERYONE))
+    CLOCK = SystemCall("clock_gettime", lambda out: (_MONOTONIC, out))
+
+    def clock_ticks(first: int, second: int) -> int:
+        return first * 1_000_000_000 + second
+
+    def ticks_per_second() -> int:
+        return 1_000_000_000

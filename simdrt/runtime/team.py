@@ -1,0 +1,101 @@
+"""The persistent threads that run plans. `protocol` is what they do; this is their life cycle."""
+
+import os
+import threading
+import weakref
+from collections.abc import Callable
+
+import numpy as np
+
+from simdrt.runtime import native, system
+from simdrt.runtime.kernel import Kernel
+from simdrt.runtime.plan import Plan
+from simdrt.runtime.protocol import WORDS_PER_LINE, Board, StepEntry, team_loop
+from simdrt.vector.structs import address_of
+from simdrt.vector.targets import Target
+
+# Long enough to stay awake while Python handles a token. Not spinning costs a quarter of the
+# speed, and spinning for a millisecond starves a team that shares its cores.
+SPIN_SECONDS = 50e-6
+
+TEAM_KERNEL = Kernel(team_loop, (False,))
+HOOKED_TEAM_KERNEL = Kernel(team_loop, (True,))
+
+_teams: "weakref.WeakSet[Team]" = weakref.WeakSet()
+
+
+class Team:
+    """The calling thread and `n_threads - 1` helpers, which sleep when there is no work.
+
+    A caller holds `lock` from filling a plan's inputs until it has read the outputs.
+    `hook` is the address of a C function for the protocol to call; only tests pass one.
+    """
+
+    def __init__(self, n_threads: int, target: Target, hook: int = 0) -> None:
+        self.n_threads, self._hook = n_threads, hook
+        self._serve = native.entry_point(HOOKED_TEAM_KERNEL if hook else TEAM_KERNEL, target, 3)
+        self.reset()
+        _teams.add(self)
+
+    def reset(self) -> None:
+        """Starts from nothing. A forked child must: it has no helpers, and may be in mid-step."""
+        self.lock = threading.Lock()
+        self._board_address = 0
+
+    def run(self, plan: Plan, steps_per_call: int | None = None) -> None:
+        """Runs every step. Python, and so Ctrl-C, gets a turn after each `steps_per_call`."""
+        board = self._board_address or self._start()
+        n_steps = len(plan.steps)
+        if steps_per_call is None:
+            self._serve(board, 0, plan.address, n_steps)
+            return
+        for first in range(0, n_steps, steps_per_call):
+            steps = plan.address + first * StepEntry.dtype.itemsize
+            self._serve(board, 0, steps, min(steps_per_call, n_steps - first))
+
+    def _start(self) -> int:
+        words = system.allocate((1 + self.n_threads) * WORDS_PER_LINE * 8).view(np.int64)
+        self.board = board = Board(
+            state=words,
+            queues=words[WORDS_PER_LINE:],
+            n_threads=self.n_threads,
+            spin_ticks=int(SPIN_SECONDS * system.ticks_per_second()),
+            sleep=system.SLEEP.address,
+            wake=system.WAKE.address,
+            clock=system.CLOCK.address,
+            hook=self._hook,
+        )
+        helpers: list[threading.Thread] = []
+        # At exit another thread may be in mid-run, so the helpers are left to end with the process.
+        weakref.finalize(self, _dismiss, self._serve, board, helpers, os.getpid()).atexit = False
+        for thread in range(1, self.n_threads):
+            args = self._serve, board, thread
+            helper = threading.Thread(target=_help, args=args, name=f"simdrt-{thread}", daemon=True)
+            try:
+                helper.start()
+            except RuntimeError:  # the system allows no more threads; the others take their chunks
+                break
+            helpers.append(helper)
+        self._board_address = address_of(board)
+        return self._board_address
+
+
+def _help(serve: Callable[..., None], board: Board, thread: int) -> None:
+    serve(address_of(board), thread, 0, 0)
+
+
+def _dismiss(
+    serve: Callable[..., None], board: Board, helpers: list[threading.Thread], pid: int
+) -> None:
+    serve(address_of(board), 0, 0, 0)
+    for helper in helpers if pid == os.getpid() else []:
+        if helper is not threading.current_thread():
+            helper.join()
+
+
+def _reset_teams() -> None:
+    for team in _teams:
+        team.reset()
+
+
+system.after_fork(_reset_teams)
