@@ -1,0 +1,41 @@
+"""f32, f16 and bf16, which differ only in what a load widens.
+
+| column 0 of rows 0..15 | column 1 of rows 0..15 | column 2 ... | column 3 ... |
+"""
+
+from simdrt.formats.format import LARGEST_F16, Format
+from simdrt.formats.inputs import FLOAT_COLUMNS, FLOATS, FloatInput
+from simdrt.vector import simd
+from simdrt.vector.jit import inline
+from simdrt.vector.structs import BF16, F16, F32, LANES, Pointer, Scalar, Struct, Tile, array
+
+
+@inline
+def pack(block: Pointer, columns: Pointer) -> None:
+    for start in range(0, FLOAT_COLUMNS * LANES, LANES):
+        simd.store(block.values + start, simd.load(columns + start))
+
+
+@inline
+def unpack(block: Pointer, columns: Pointer) -> None:
+    for start in range(0, FLOAT_COLUMNS * LANES, LANES):
+        simd.store(columns + start, simd.load(block.values + start))
+
+
+@inline
+def accumulate(sums: Tile, weights: Pointer, x: FloatInput) -> Tile:
+    for column in range(FLOAT_COLUMNS):
+        sums = simd.fma(simd.load(weights.values + column * LANES), x.values[column], sums)
+    return sums
+
+
+def _float_format(element: Scalar, largest: float) -> Format:
+    class Block(Struct):
+        values = array(element, FLOAT_COLUMNS * LANES)
+
+    return Format(element.name, Block, FLOATS, pack, unpack, accumulate, largest)
+
+
+FLOAT32 = _float_format(F32, largest=2.0**128 - 2.0**104)
+FLOAT16 = _float_format(F16, largest=LARGEST_F16)
+BFLOAT16 = _float_format(BF16, largest=2.0**128 - 2.0**120)

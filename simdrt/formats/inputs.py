@@ -1,0 +1,54 @@
+"""The two forms of a matrix's input. One is prepared once for every matrix that shares it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from simdrt.vector import simd
+from simdrt.vector.jit import inline
+from simdrt.vector.structs import BYTE, F32, I32, LANES, Struct, Tile, array, scalar
+
+FLOAT_COLUMNS = 4  # a few cache lines of weights, so that prefetches are spread evenly
+TINY = np.float32(1e-30)  # keeps an all-zero block from dividing by zero
+
+
+@dataclass(frozen=True, eq=False)
+class InputForm:
+    name: str
+    block: type[Struct]
+    columns: int  # values in a block
+    write: Callable[..., None]  # write(blocks, 2 x 1 tile) stores 32 values
+    is_quantized: bool
+
+
+class FloatInput(Struct):
+    values = array(F32, FLOAT_COLUMNS)
+
+
+class ByteInput(Struct):
+    """32 values, each `scale` times a signed byte."""
+
+    quads = array(I32, 8)  # the bytes, four to a word as the dot product takes them
+    scale = scalar(F32)
+    sum = scalar(I32)  # of the bytes, for formats to take their weights' offset out
+
+
+@inline
+def write_floats(out: FloatInput, x: Tile) -> None:
+    simd.store(simd.along_n(out.values, 2, LANES), x)
+
+
+@inline
+def write_bytes(out: ByteInput, x: Tile) -> None:
+    # Compared as integers, a NaN is the largest magnitude: it reaches the scale, and is not lost.
+    peak = simd.first_lane(simd.as_float(simd.reduce_max(simd.as_int(simd.absolute(x)))))
+    values = simd.round_to_int(x * (np.float32(127) / max(peak, TINY)))
+    simd.store(simd.along_n(simd.cast(out.quads, BYTE), 2, LANES), values)
+    out.scale = peak / np.float32(127)
+    out.sum = simd.first_lane(simd.reduce_add(values))
+
+
+FLOATS = InputForm("floats", FloatInput, FLOAT_COLUMNS, write_floats, is_quantized=False)
+BYTES = InputForm("bytes", ByteInput, 32, write_bytes, is_quantized=True)
+INPUT_FORMS = {form.name: form for form in (FLOATS, BYTES)}

@@ -1,0 +1,198 @@
+"""Grouped-query attention over the paged cache, for a tile of t queries that share a KV head.
+
+Each page is reduced on its own, to its largest score, its sum of weights and its weighted
+values, and the pages are merged in order. So a query's result has the same bits whichever
+queries share its tile, and however the prompt was cut up.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from simdrt.formats.format import round_up
+from simdrt.kernels import tuning
+from simdrt.kernels.batch import CACHE_ELEMENTS, PAGE, Heads, Page
+from simdrt.kernels.buffers import Activations, Launch, Span, row_of
+from simdrt.kernels.prepare import THREAD_GAP
+from simdrt.kernels.rope import HeadArgs, cached_head, rotate_and_store
+from simdrt.runtime.kernel import Kernel
+from simdrt.runtime.plan import Task
+from simdrt.runtime.protocol import share
+from simdrt.vector import simd
+from simdrt.vector.jit import inline, native
+from simdrt.vector.structs import (
+    BYTE,
+    F32,
+    I64,
+    LANES,
+    Pointer,
+    Struct,
+    Tile,
+    array,
+    pointer,
+    scalar,
+)
+
+MAX_HEAD_DIM = 512
+PAGE_VECTORS = PAGE // LANES
+
+
+class Query(Struct):
+    """The state of one query of a tile."""
+
+    q = array(F32, MAX_HEAD_DIM)
+    mixed = array(F32, MAX_HEAD_DIM)  # the values of the pages so far, times their weights
+    page_mixed = array(F32, MAX_HEAD_DIM)
+    weights = array(F32, PAGE)  # the page's scores, then e ** (score - page_peak)
+    peak = scalar(F32)  # the largest score so far, to which `mixed` and `total` are relative
+    total = scalar(F32)  # the sum of the weights so far
+    page_peak = scalar(F32)
+    page_total = scalar(F32)
+    length = scalar(I64)  # positions that it attends to
+    out = pointer(F32)
+    padding = array(BYTE, 32)  # to a whole cache line
+
+
+class AttentionArgs(Struct):
+    heads = pointer(HeadArgs)
+    out = pointer(Activations)
+    span = pointer(Span)
+    scale = scalar(F32)
+    scratch = pointer(BYTE)
+    thread_stride = scalar(I64)
+
+
+@inline
+def weighted_sum(sums: Tile, vectors: Pointer, stride: int, weights: Pointer, count: int) -> Tile:
+    """The sum over i of vectors[i * stride] * weights[i]: both of attention's products."""
+    for i in range(count):
+        sums = simd.fma(simd.load(vectors + i * stride), weights[i], sums)
+    return sums
+
+
+@inline
+def begin(query: Query, args: AttentionArgs, row: int, head: int) -> None:
+    heads, start = args.heads, head * args.heads.head_dim
+    for i in range(0, heads.head_dim, LANES):
+        simd.store(query.q + i, simd.load(row_of(heads.q, row) + (start + i)) * args.scale)
+        simd.store(query.mixed + i, simd.zeros(1, 1))
+    query.peak, query.total = -np.inf, 0.0
+    query.length = (heads.rows + row).position + 1
+    query.out = row_of(args.out, row) + start
+
+
+@inline
+def softmax_page(query: Query, n_visible: int) -> None:
+    """Turns the page's scores into weights, which are 0 for positions after the query's own."""
+    for i in range(max(n_visible, 0) & -LANES, PAGE, LANES):
+        is_visible = simd.lane_ids() < n_visible - i
+        simd.store(
+            query.weights + i, simd.select(is_visible, simd.load(query.weights + i), -np.inf)
+        )
+    weights = simd.along_n(query.weights, PAGE_VECTORS, LANES)
+    peak = simd.maximum(simd.reduce_max(simd.load(weights)), -3e38)
+    total = simd.zeros(1, 1)
+    for i in range(0, min(n_visible, PAGE), LANES):
+        exponentials = simd.exp(simd.load(query.weights + i) - peak)
+        simd.store(query.weights + i, exponentials)
+        total += exponentials
+    for i in range((max(n_visible, 0) + LANES - 1) & -LANES, PAGE, LANES):
+        simd.store(query.weights + i, simd.zeros(1, 1))
+    query.page_peak, query.page_total = (
+        simd.first_lane(peak),
+        simd.first_lane(simd.reduce_add(total)),
+    )
+
+
+@inline
+def merge_page(query: Query, head_dim: int) -> None:
+    """Scales the side with the smaller peak down to the other's, and adds them."""
+    gap = query.page_peak - query.peak
+    shrink = simd.first_lane(simd.exp(simd.zeros(1, 1) - abs(gap)))
+    old, new = (shrink, np.float32(1)) if gap > 0 else (np.float32(1), shrink)
+    for i in range(0, head_dim, LANES):
+        mixed = simd.fma(simd.load(query.page_mixed + i), new, simd.load(query.mixed + i) * old)
+        simd.store(query.mixed + i, mixed)
+    query.total = query.page_total * new + query.total * old
+    query.peak = query.page_peak if gap > 0 else query.peak
+
+
+def attention(
+    element_name: str, t: int, n_keys: int, n_values: int, with_rope: bool
+) -> Callable[..., None]:
+    element = CACHE_ELEMENTS[element_name]
+
+    @inline
+    def attend(heads: HeadArgs, pages: Page, kv_head: int, queries: Query, n_queries: int) -> None:
+        tile, head_dim, longest = simd.along_t(queries, t, 1), heads.head_dim, 0
+        for j in range(n_queries):
+            longest = max(longest, (queries + j).length)
+        for start in range(0, longest, PAGE):
+            keys, values = cached_head(
+                heads, simd.cast((pages + start // PAGE).cache, element), kv_head
+            )
+            n_used = min(longest - start, PAGE)
+            for i in range(0, n_used, n_keys * LANES):
+                columns = simd.along_n(keys + i, n_keys, LANES)
+                scores = weighted_sum(simd.zeros(n_keys, t), columns, PAGE, tile.q, head_dim)
+                simd.store(simd.along_n(tile.weights + i, n_keys, LANES), scores)
+            for j in range(n_queries):
+                softmax_page(queries + j, (queries + j).length - start)
+            for i in range(0, head_dim, n_values * LANES):
+                columns = simd.along_n(values + i, n_values, LANES)
+                mixed = weighted_sum(
+                    simd.zeros(n_values, t), columns, heads.head_stride, tile.weights, n_used
+                )
+                simd.store(simd.along_n(tile.page_mixed + i, n_values, LANES), mixed)
+            for j in range(n_queries):
+                if start < (queries + j).length:
+                    merge_page(queries + j, head_dim)
+        for j in range(n_queries):
+            query = queries + j
+            for i in range(0, head_dim, LANES):
+                simd.store_first(
+                    query.out + i, simd.load(query.mixed + i) / query.total, head_dim - i
+                )
+
+    @native
+    def kernel(args: AttentionArgs, chunk: int, n_chunks: int, thread: int) -> None:
+        """A job is one KV head for up to t rows."""
+        heads, span = args.heads, args.span
+        queries = simd.cast(args.scratch + thread * args.thread_stride, Query)
+        n_runs = (span.stop - span.start + t - 1) // t
+        for job in range(*share(heads.n_kv_heads * n_runs, chunk, n_chunks)):
+            kv_head, row = job // n_runs, span.start + job % n_runs * t
+            if with_rope:
+                rotate_and_store(heads, element, row, kv_head)
+            index, stop = row * heads.group, min(row + t, span.stop) * heads.group
+            while index < stop:  # fill a tile with queries of one sequence
+                pages, n_queries = (heads.rows + index // heads.group).pages, 0
+                while index < stop and n_queries < t:
+                    row, member = divmod(index, heads.group)
+                    if simd.address((heads.rows + row).pages) != simd.address(pages):
+                        break
+                    begin(queries + n_queries, args, row, kv_head * heads.group + member)
+                    index, n_queries = index + 1, n_queries + 1
+                attend(heads, pages, kv_head, queries, n_queries)
+
+    return kernel
+
+
+def attention_task(
+    launch: Launch, heads: Heads, args: HeadArgs, out: Activations, span: Span, with_rope: bool
+) -> Task:
+    """`with_rope` is for one row only: later rows need the keys of earlier ones to be stored."""
+    assert launch.is_matvec or not with_rope
+    tile = tuning.attention_tile(launch, heads)
+    thread_stride = round_up(tile.t * Query.dtype.itemsize, THREAD_GAP)
+    attention_args = AttentionArgs(
+        heads=args,
+        out=out,
+        span=span,
+        scale=heads.head_dim**-0.5,
+        scratch=launch.scratch("attention", launch.n_threads * thread_stride),
+        thread_stride=thread_stride,
+    )
+    n_jobs = heads.n_kv_heads * -(-launch.max_rows // tile.t)
+    n_chunks = min(n_jobs, launch.n_threads * tuning.MAX_CHUNKS_PER_THREAD)
+    return Task(Kernel(attention, (heads.element.name, *tile, with_rope)), attention_args, n_chunks)

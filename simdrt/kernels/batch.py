@@ -1,0 +1,56 @@
+"""What a pass is told about its input rows, and the layout of the KV cache that they point into.
+
+Each row carries its own position and page table, so a prompt, a single token and the tokens of
+several sequences are all the same call.
+"""
+
+from dataclasses import dataclass
+
+from simdrt.formats.format import round_up
+from simdrt.vector.structs import BYTE, F16, F32, I64, LANES, Scalar, Struct, pointer, scalar
+
+PAGE = 64  # positions
+CACHE_ELEMENTS = {element.name: element for element in (F32, F16)}
+
+
+class Page(Struct):
+    """An entry of a page table."""
+
+    cache = pointer(BYTE)  # laid out as `Heads` says
+    rotations = pointer(F32)  # for each position, `head_stride` cosines and as many signed sines
+
+
+class Row(Struct):
+    token = scalar(I64)
+    position = scalar(I64)
+    pages = pointer(Page)
+
+
+@dataclass(frozen=True)
+class Heads:
+    """Attention's shape. For each layer and then each KV head, a page holds
+
+    keys[head_stride][64], so that a lane is a position and scores need no horizontal sum;
+    values[64][head_stride], so that a lane is an element of the output.
+    """
+
+    n_heads: int
+    n_kv_heads: int
+    head_dim: int
+    element: Scalar
+
+    @property
+    def group(self) -> int:
+        """Query heads for each KV head."""
+        return self.n_heads // self.n_kv_heads
+
+    @property
+    def head_stride(self) -> int:
+        return round_up(self.head_dim, LANES)
+
+    @property
+    def layer_elements(self) -> int:
+        return self.n_kv_heads * 2 * PAGE * self.head_stride
+
+    def page_bytes(self, n_layers: int) -> int:
+        return n_layers * self.layer_elements * self.element.dtype.itemsize

@@ -1,0 +1,79 @@
+"""What kernels read and write, and the setting in which their tasks are made."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from simdrt.formats.format import GROUP, round_up
+from simdrt.runtime import system
+from simdrt.runtime.protocol import share
+from simdrt.vector.jit import inline
+from simdrt.vector.structs import F32, I64, LANES, Pointer, Struct, pointer, scalar
+from simdrt.vector.targets import Target
+
+MAX_TILE_ROWS = 16  # a tile may read past the last input row, so this many more are allocated
+
+
+class Span(Struct):
+    """The input rows to work on. It is read as a step runs, so one plan serves any count."""
+
+    start = scalar(I64)
+    stop = scalar(I64)
+
+
+@inline
+def rows_of_chunk(span: Span, chunk: int, n_chunks: int) -> tuple[int, int]:
+    start, stop = share(span.stop - span.start, chunk, n_chunks)
+    return span.start + start, span.start + stop
+
+
+class Activations(Struct):
+    """Rows of float32, each followed by zeros up to a whole group and one vector more."""
+
+    values = pointer(F32)
+    stride = scalar(I64)
+    width = scalar(I64)
+
+    def __init__(self, n_rows: int, width: int) -> None:
+        # The extra vector also keeps rows of a power of two from sharing cache sets.
+        stride = round_up(width, GROUP) + LANES
+        memory = system.allocate((n_rows + MAX_TILE_ROWS) * stride * 4).view(np.float32)
+        super().__init__(values=memory, stride=stride, width=width)
+        self.array = memory.reshape(-1, stride)[:n_rows, :width]
+
+
+@inline
+def row_of(x: Activations, row: int) -> Pointer:
+    return x.values + row * x.stride
+
+
+def padded_vector(values: np.ndarray) -> np.ndarray:
+    """A gain or a bias, as kernels read it."""
+    out = np.zeros(round_up(len(values), GROUP), np.float32)
+    out[: len(values)] = values
+    return out
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What the tasks of one plan have in common."""
+
+    target: Target
+    n_threads: int
+    max_rows: int
+    _scratch: dict[tuple[str, int], np.ndarray] = field(default_factory=dict)
+
+    @property
+    def is_matvec(self) -> bool:
+        return self.max_rows == 1
+
+    @property
+    def row_chunks(self) -> int:
+        """Chunks for light work that is cut up by row."""
+        return min(self.max_rows, self.n_threads)
+
+    def scratch(self, purpose: str, n_bytes: int) -> np.ndarray:
+        """Memory that the steps of the plan use in turn."""
+        if (purpose, n_bytes) not in self._scratch:
+            self._scratch[purpose, n_bytes] = system.allocate(n_bytes)
+        return self._scratch[purpose, n_bytes]

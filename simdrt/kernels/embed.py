@@ -1,0 +1,51 @@
+"""Looks tokens up in a packed matrix, so that a tied classifier needs no second copy."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from simdrt.formats import FORMATS
+from simdrt.formats.format import GROUP
+from simdrt.formats.matrix import Matrix
+from simdrt.kernels.batch import Row
+from simdrt.kernels.buffers import Activations, Launch, Span, row_of, rows_of_chunk
+from simdrt.runtime.kernel import Kernel
+from simdrt.runtime.plan import Task
+from simdrt.vector import simd
+from simdrt.vector.jit import native
+from simdrt.vector.structs import BYTE, F32, I64, LANES, Struct, pointer, scalar
+
+STAGED = GROUP * LANES
+
+
+class EmbedArgs(Struct):
+    table = pointer(BYTE)
+    n_blocks = scalar(I64)
+    rows = pointer(Row)
+    out = pointer(Activations)
+    span = pointer(Span)
+
+
+def embed(format_name: str) -> Callable[..., None]:
+    format = FORMATS[format_name]
+    Block, unpack, block_columns = format.block, format.unpack, format.input.columns
+
+    @native
+    def kernel(args: EmbedArgs, chunk: int, n_chunks: int, thread: int) -> None:
+        columns = simd.stack(F32, STAGED)
+        for row in range(*rows_of_chunk(args.span, chunk, n_chunks)):
+            token, out = (args.rows + row).token, row_of(args.out, row)
+            panel = simd.cast(args.table, Block) + token // LANES * args.n_blocks
+            for block in range(args.n_blocks):
+                unpack(panel + block, columns)
+                for column in range(block_columns):
+                    out[block * block_columns + column] = columns[column * LANES + token % LANES]
+
+    return kernel
+
+
+def embed_task(
+    launch: Launch, table: Matrix, rows: np.ndarray, out: Activations, span: Span
+) -> Task:
+    args = EmbedArgs(table=table.panels, n_blocks=table.n_blocks, rows=rows, out=out, span=span)
+    return Task(Kernel(embed, (table.format.name,)), args, launch.row_chunks)

@@ -1,0 +1,77 @@
+"""Packs a row-major matrix into a format's panels, quantising on the way."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from simdrt.formats import FORMATS
+from simdrt.formats.format import GROUP, Format
+from simdrt.formats.matrix import Matrix
+from simdrt.runtime import native as loader
+from simdrt.runtime.kernel import Kernel
+from simdrt.vector import simd
+from simdrt.vector.jit import native
+from simdrt.vector.structs import (
+    BF16,
+    BYTE,
+    F16,
+    F32,
+    I64,
+    LANES,
+    Struct,
+    address_of,
+    pointer,
+    scalar,
+)
+from simdrt.vector.targets import Target
+
+SOURCES = {element.name: element for element in (F32, F16, BF16)}
+STAGED = GROUP * LANES
+
+
+class PackArgs(Struct):
+    source = pointer(BYTE)
+    out = pointer(BYTE)
+    n_panels = scalar(I64)
+    n_columns = scalar(I64)
+    peak = scalar(F32)  # a result: the largest magnitude, or NaN if there was one
+
+
+def pack(format_name: str, source_name: str) -> Callable[..., None]:
+    format, source_element = FORMATS[format_name], SOURCES[source_name]
+    Block, pack_block, block_columns = format.block, format.pack, format.input.columns
+
+    @native
+    def kernel(args: PackArgs) -> None:
+        source, block = simd.cast(args.source, source_element), simd.cast(args.out, Block)
+        columns, peak_bits = simd.stack(F32, STAGED), simd.to_int(simd.zeros(1, 1))
+        for panel in range(args.n_panels):
+            rows = simd.along_n(source + panel * LANES * args.n_columns, LANES, args.n_columns)
+            for group in range(0, args.n_columns, GROUP):
+                for column in range(0, GROUP, LANES):
+                    square = simd.transpose(simd.load(rows + (group + column)))
+                    simd.store(simd.along_n(columns + column * LANES, LANES, LANES), square)
+                for column in range(GROUP):
+                    values = simd.load(columns + column * LANES)
+                    peak_bits = simd.maximum(peak_bits, simd.as_int(simd.absolute(values)))
+                for column in range(0, GROUP, block_columns):
+                    pack_block(block, columns + column * LANES)
+                    block += 1
+        args.peak = simd.first_lane(simd.as_float(simd.reduce_max(peak_bits)))
+
+    return kernel
+
+
+def pack_kernel(format: Format, source: np.dtype) -> Kernel:
+    names = {element.dtype: name for name, element in SOURCES.items()}
+    return Kernel(pack, (format.name, names[source]))
+
+
+def pack_rows(matrix: Matrix, first_row: int, rows: np.ndarray, target: Target) -> float:
+    """Fills the panels from `first_row`, a multiple of 16. Returns the rows' largest magnitude."""
+    padding = (0, -len(rows) % LANES), (0, -matrix.n_columns % GROUP)
+    rows = np.pad(rows, padding) if np.any(padding) else np.ascontiguousarray(rows)
+    panels = matrix.panels[first_row // LANES :][: len(rows) // LANES]
+    args = PackArgs(source=rows, out=panels, n_panels=len(panels), n_columns=rows.shape[1])
+    loader.entry_point(pack_kernel(matrix.format, rows.dtype), target)(address_of(args))
+    return float(args.peak)

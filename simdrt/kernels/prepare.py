@@ -1,0 +1,108 @@
+"""Puts input rows in the form that a format multiplies, with RMSNorm on the way if asked."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from simdrt.formats.format import GROUP, round_up
+from simdrt.formats.inputs import FLOATS, INPUT_FORMS, InputForm
+from simdrt.kernels.buffers import MAX_TILE_ROWS, Activations, Launch, Span, row_of, rows_of_chunk
+from simdrt.runtime.kernel import Kernel
+from simdrt.runtime.plan import Task
+from simdrt.vector import simd
+from simdrt.vector.jit import inline, native
+from simdrt.vector.structs import BYTE, F32, I64, LANES, Pointer, Struct, pointer, scalar
+
+CACHE_LINE = 64
+THREAD_GAP = 4096  # a core's prefetcher runs to the end of a page, taking lines from other cores
+
+
+@dataclass(frozen=True)
+class Norm:
+    gain: np.ndarray  # from `padded_vector`
+    epsilon: float
+
+
+class Prepared(Struct):
+    """Input rows as blocks of some form. Strides are in bytes."""
+
+    blocks = pointer(BYTE)
+    row_stride = scalar(I64)
+    thread_stride = scalar(I64)  # 0 where all threads share one copy
+
+
+class PrepareArgs(Struct):
+    x = pointer(Activations)
+    out = pointer(Prepared)
+    gain = pointer(F32)  # null for no norm
+    epsilon = scalar(F32)
+    span = pointer(Span)
+
+
+@inline
+def prepared_row(x: Prepared, row: int, thread: int) -> Pointer:
+    return x.blocks + (row * x.row_stride + thread * x.thread_stride)
+
+
+@inline
+def inverse_rms(x: Pointer, width: int, epsilon: float) -> np.float32:
+    squares = simd.zeros(2, 1)
+    for start in range(0, width, GROUP):
+        values = simd.load(simd.along_n(x + start, 2, LANES))
+        squares = simd.fma(values, values, squares)
+    mean = simd.first_lane(simd.reduce_add(squares)) / np.float32(width)
+    # An overflow must not pass for a row of zeros: mean - mean is 0, or NaN if mean is infinite.
+    return np.float32(1) / simd.first_lane(simd.sqrt(mean + epsilon)) + (mean - mean)
+
+
+def prepare(form_name: str) -> Callable[..., None]:
+    form = INPUT_FORMS[form_name]
+    Block, write, blocks_per_group = form.block, form.write, GROUP // form.columns
+
+    @native
+    def kernel(args: PrepareArgs, chunk: int, n_chunks: int, thread: int) -> None:
+        width, gain = args.x.width, args.gain
+        has_norm = simd.address(gain) != 0
+        for row in range(*rows_of_chunk(args.span, chunk, n_chunks)):
+            x, out = row_of(args.x, row), simd.cast(prepared_row(args.out, row, thread), Block)
+            scale = inverse_rms(x, width, args.epsilon) if has_norm else np.float32(1)
+            for start in range(0, width, GROUP):
+                values = simd.load(simd.along_n(x + start, 2, LANES))
+                if has_norm:
+                    values = values * scale * simd.load(simd.along_n(gain + start, 2, LANES))
+                write(out, values)
+                out += blocks_per_group
+
+    return kernel
+
+
+def in_place(x: Activations) -> Prepared:
+    """Rows of floats are already the form that float formats multiply."""
+    return Prepared(blocks=x.referents["values"], row_stride=x.stride * 4)
+
+
+def prepared_buffer(launch: Launch, form: InputForm, width: int) -> Prepared:
+    """A matvec has a row for each thread: preparing it again is cheaper than one more step."""
+    n_bytes = round_up(width, GROUP) // form.columns * form.block.dtype.itemsize
+    row_stride = round_up(n_bytes, CACHE_LINE) + CACHE_LINE
+    if launch.is_matvec:
+        thread_stride = round_up(row_stride, THREAD_GAP)
+        blocks = launch.scratch(form.name, launch.n_threads * thread_stride)
+        return Prepared(blocks=blocks, thread_stride=thread_stride)
+    blocks = launch.scratch(form.name, (launch.max_rows + MAX_TILE_ROWS) * row_stride)
+    return Prepared(blocks=blocks, row_stride=row_stride)
+
+
+def prepare_task(
+    launch: Launch, x: Activations, norm: Norm | None, form: InputForm, out: Prepared, span: Span
+) -> Task:
+    args = PrepareArgs(x=x, out=out, span=span)
+    if norm:
+        args.gain, args.epsilon = norm.gain, norm.epsilon
+    return Task(Kernel(prepare, (form.name,)), args, launch.row_chunks)
+
+
+def norm_task(launch: Launch, x: Activations, norm: Norm, out: Activations, span: Span) -> Task:
+    """RMSNorm on its own."""
+    return prepare_task(launch, x, norm, FLOATS, in_place(out), span)
