@@ -1,0 +1,48 @@
+"""simdrt: a SIMD runtime for language models on CPUs, in pure Python."""
+
+import importlib
+import logging
+from typing import TYPE_CHECKING
+
+from simdrt.errors import SimdrtError as SimdrtError
+
+if TYPE_CHECKING:
+    from simdrt.generation.loading import load as load
+    from simdrt.generation.loading import load_tokenizer as load_tokenizer
+    from simdrt.generation.model import Model as Model
+    from simdrt.generation.results import Completion as Completion
+    from simdrt.generation.results import Piece as Piece
+    from simdrt.generation.results import Score as Score
+    from simdrt.generation.results import TokenLogprob as TokenLogprob
+    from simdrt.generation.session import Session as Session
+    from simdrt.tokenizer.base import Tokenizer as Tokenizer
+    from simdrt.transformer.config import Config as Config
+
+__version__ = "0.1.0"
+
+# Each name is imported on first use, so that the command can catch Ctrl-C from its first moment.
+_HOMES = {
+    "load": "generation.loading",
+    "load_tokenizer": "generation.loading",
+    "Model": "generation.model",
+    "Completion": "generation.results",
+    "Piece": "generation.results",
+    "Score": "generation.results",
+    "TokenLogprob": "generation.results",
+    "Session": "generation.session",
+    "Tokenizer": "tokenizer.base",
+    "Config": "transformer.config",
+}
+__all__ = ["SimdrtError", *_HOMES]
+
+logging.getLogger(__name__).addHandler(logging.NullHandler())
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

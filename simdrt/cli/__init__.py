@@ -1,0 +1,1 @@
+"""The `simdrt` command: parsing and printing only."""

@@ -1,0 +1,108 @@
+"""simdrt info: describe this machine, or a model and how it would run here."""
+
+import argparse
+import dataclasses
+import json
+import math
+from collections import Counter
+from typing import Any
+
+import simdrt
+from simdrt.cli import flags
+from simdrt.cli.terminal import printable
+from simdrt.generation.loading import Blueprint, draw_up
+from simdrt.kernels.batch import PAGE
+from simdrt.runtime import system
+from simdrt.runtime.cache import cache_folder
+from simdrt.runtime.threads import ThreadChoice, machine_threads
+from simdrt.vector.targets import Target, choose_target, host_targets
+
+RUNTIME_BYTES = (
+    200 * 10**6
+)  # Python, the libraries and the buffers stay under this: bench/memory.py
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", nargs="?", metavar="MODEL", help=flags.MODEL_HELP)
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    flags.add_footprint(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    if args.model is None:
+        if args.quantize or args.pure or args.threads is not None or args.context is not None:
+            raise ValueError("-q, --pure, -j and -c describe a model; name one")
+        facts = _machine_facts(choose_target(), machine_threads())
+        lines = _machine_lines(facts)
+    else:
+        blueprint = draw_up(
+            args.model,
+            quantize=args.quantize,
+            pure=args.pure,
+            threads=args.threads,
+            context=args.context,
+            target=None,
+            progress=True,
+        )
+        facts = _model_facts(blueprint) | _machine_facts(blueprint.target, blueprint.threads)
+        lines = _model_lines(facts) | _machine_lines(facts)
+    table = "\n".join(f"{label:<11}{printable(text)}" for label, text in lines.items())
+    print(json.dumps(facts) if args.json else table)
+
+
+def _machine_facts(target: Target, threads: ThreadChoice) -> dict[str, Any]:
+    return {
+        "cpu": system.cpu_name(),
+        "target": target.name,
+        "targets": [target.name for target in host_targets()],
+        "n_threads": threads.count,
+        "threads_reason": threads.reason,
+        "available_memory_bytes": system.available_memory(),
+        "cache_dir": str(cache_folder()),
+        "version": simdrt.__version__,
+    }
+
+
+def _model_facts(blueprint: Blueprint) -> dict[str, Any]:
+    config, tensors = blueprint.checkpoint.config, blueprint.checkpoint.tensors
+    kv_cache_bytes = math.ceil(config.context_length / PAGE) * blueprint.page_bytes
+    return {
+        "model": str(blueprint.source.path),
+        "kind": blueprint.source.kind,
+        "config": dataclasses.asdict(config),
+        "n_parameters": sum(math.prod(tensor.shape) for tensor in tensors.values()),
+        "formats": dict(
+            Counter(format.name for format in blueprint.formats.values()).most_common()
+        ),
+        "weight_bytes": blueprint.weight_bytes,
+        "kv_cache_bytes": kv_cache_bytes,
+        "memory_bytes": blueprint.weight_bytes + kv_cache_bytes + RUNTIME_BYTES,
+    }
+
+
+def _machine_lines(facts: dict[str, Any]) -> dict[str, str]:
+    return {
+        "cpu": facts["cpu"],
+        "target": f"{facts['target']} (this CPU runs {', '.join(facts['targets'])})",
+        "threads": f"{facts['n_threads']} ({facts['threads_reason']})",
+        "available": f"{_megabytes(facts['available_memory_bytes'])} of memory",
+        "cache": facts["cache_dir"],
+        "version": facts["version"],
+    }
+
+
+def _model_lines(facts: dict[str, Any]) -> dict[str, str]:
+    formats = ", ".join(f"{count} in {name}" for name, count in facts["formats"].items())
+    return {
+        "model": f"{facts['model']} ({facts['kind']})",
+        "shape": "{n_layers} layers, dim {dim}, hidden {hidden_dim}, {n_heads} heads of {head_dim}, "
+        "{n_kv_heads} KV heads, vocabulary {vocab_size}".format(**facts["config"]),
+        "weights": f"{facts['n_parameters']:,} in {_megabytes(facts['weight_bytes'])} (matrices: {formats})",
+        "KV cache": f"grows to {_megabytes(facts['kv_cache_bytes'])} "
+        f"at {facts['config']['context_length']} positions",
+        "memory": f"at most {_megabytes(facts['memory_bytes'])}, with the context full",
+    }
+
+
+def _megabytes(n_bytes: int) -> str:
+    return f"{n_bytes / 1e6:,.1f} MB"

@@ -1,0 +1,50 @@
+"""The entry point: runs a command, and turns each way it can end into a message and an exit code."""
+
+import io
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+from simdrt.cli.terminal import printable
+from simdrt.errors import SimdrtError
+
+FAILURE, USAGE, INTERRUPTED = 1, 2, 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        return _run(argv)
+    except KeyboardInterrupt:
+        print(file=sys.stderr)
+        return INTERRUPTED
+    except BrokenPipeError:  # the reader has all it wants; keep Python's last flush quiet too
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except (SimdrtError, OSError) as error:
+        return _report(error, FAILURE)
+    except MemoryError:
+        return _report("out of memory", FAILURE)
+    except ValueError as error:
+        return _report(error, USAGE)
+
+
+def _run(argv: Sequence[str] | None) -> int:
+    # simdrt calls no BLAS, whose threads would spin beside ours for a while after NumPy's import.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    from simdrt.cli.parser import build_parser
+
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+    logger = logging.getLogger("simdrt")
+    logger.setLevel(logging.INFO)
+    logger.handlers = [logging.StreamHandler()]
+    args = build_parser().parse_args(argv)
+    args.run(args)
+    sys.stdout.flush()
+    return 0
+
+
+def _report(problem: object, exit_code: int) -> int:
+    print(printable(f"simdrt: error: {problem}"), file=sys.stderr)
+    return exit_code

@@ -1,0 +1,28 @@
+"""The command line's grammar."""
+
+import argparse
+from typing import Any, NoReturn
+
+import simdrt
+from simdrt.cli import generate, info
+from simdrt.cli.terminal import printable
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(allow_abbrev=False, **settings)
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, printable(f"simdrt: error: {message} (see `{self.prog} --help`)\n"))
+
+
+def build_parser() -> Parser:
+    parser = Parser(prog="simdrt", description="Runs small language models on the CPU.")
+    parser.add_argument("--version", action="version", version=f"simdrt {simdrt.__version__}")
+    commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
+    for name, module in {"generate": generate, "info": info}.items():
+        summary = (module.__doc__ or "").partition(": ")[2]
+        command = commands.add_parser(name, help=summary, description=summary)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    return parser

@@ -1,0 +1,1 @@
+"""From logits to text: the model object, the loop, sampling and stop text."""

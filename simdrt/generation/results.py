@@ -1,0 +1,44 @@
+"""What generating and scoring return."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenLogprob:
+    """Natural logarithms, from the model's own logits: before temperature, penalty and bias."""
+
+    token_id: int
+    logprob: float
+    top: dict[int, float]  # the likeliest tokens at that position, likeliest first
+
+
+@dataclass(slots=True)
+class Piece:
+    """A stream gives one for each token, and a last one that says why it ended."""
+
+    text: str  # whole characters; empty while a character or a possible stop text is incomplete
+    token_id: int | None  # None in the last piece
+    logprob: TokenLogprob | None = None
+    finish_reason: FinishReason | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Completion:
+    text: str  # without the prompt or the stop text
+    token_ids: list[int]  # the new ones, without an end-of-text token
+    prompt_ids: list[int]
+    finish_reason: FinishReason
+    seed: int
+    logprobs: list[TokenLogprob] | None  # one for each of `token_ids`, if asked for
+    prefill_tps: float  # prompt tokens a second, up to the choice of the first new token
+    decode_tps: float  # tokens a second after that; 0 if there were none
+
+
+@dataclass(frozen=True, kw_only=True)
+class Score:
+    logprob: float  # of the whole continuation
+    token_logprobs: list[float]
+    token_ids: list[int]

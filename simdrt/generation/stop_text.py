@@ -1,0 +1,27 @@
+"""Ends a stream at a stop text, which may arrive split over several pieces."""
+
+from collections.abc import Sequence
+
+
+class StopText:
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops, self._held = stops, ""
+        self.found = False
+
+    def add(self, piece: str) -> str:
+        """The text that is safe to show: all before a stop, and nothing that may be the start of one."""
+        if not self._stops:
+            return piece
+        text = self._held + piece
+        if starts := [text.index(stop) for stop in self._stops if stop in text]:
+            self.found, self._held = True, ""
+            return text[: min(starts)]
+        safe = 0
+        while not any(stop.startswith(text[safe:]) for stop in self._stops):
+            safe += 1
+        self._held = text[safe:]
+        return text[:safe]
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held

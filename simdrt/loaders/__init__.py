@@ -1,0 +1,1 @@
+"""From a name or a path to a checkpoint and its tokenizer."""

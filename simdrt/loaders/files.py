@@ -1,0 +1,98 @@
+"""Reading parts of files, and saying what a file is when it is not what was expected."""
+
+import contextlib
+import json
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from simdrt.errors import SimdrtError
+from simdrt.transformer.tensors import Tensor
+from simdrt.vector.structs import BF16, F16, F32
+
+MAX_JSON_BYTES = 100 * 10**6  # safetensors' own limit for a header
+ELEMENTS = {element.name: element for element in (F32, F16, BF16)}
+
+SIGNATURES = {
+    b"version https://git-lfs": "a Git LFS pointer, not the file itself; run `git lfs pull`",
+    b"<": "a web page, not the file itself; download it from the page's raw or download link",
+    b"GGUF": "a GGUF file, which simdrt does not read; use the model's safetensors",
+    b"PK\x03\x04": "a zip archive or a PyTorch pickle, which simdrt does not read; use safetensors",
+    b"\x1f\x8b": "a gzip archive; unpack it first",
+}
+
+
+@contextlib.contextmanager
+def reading(path: Path | str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise SimdrtError(
+            f"cannot read {error.filename or path}: {error.strerror or error}"
+        ) from error
+
+
+def read_start(path: Path, n_bytes: int) -> bytes:
+    with reading(path):
+        if path.exists() and not path.is_file():  # a pipe would block, and cannot be read twice
+            raise SimdrtError(f"{path} is not a regular file")
+        with path.open("rb") as file:
+            return file.read(n_bytes)
+
+
+def not_a(kind: str, path: Path, reason: str) -> SimdrtError:
+    """The error for a file that is not a `kind`: what it is instead if that shows, else `reason`."""
+    start = read_start(path, 64)
+    if not start:
+        return SimdrtError(f"{path} is empty")
+    for signature, description in SIGNATURES.items():
+        if start.lstrip().startswith(signature) and (len(signature) > 1 or b"\0" not in start):
+            return SimdrtError(f"{path} is {description}")
+    return SimdrtError(f"{path} is not a {kind}: {reason}")
+
+
+def parse_json_object(text: bytes, path: Path, kind: str) -> dict[str, Any]:
+    try:
+        parsed = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise not_a(kind, path, f"bad JSON ({error})") from error
+    if not isinstance(parsed, dict):
+        raise not_a(kind, path, "its JSON is not an object")
+    return parsed
+
+
+def read_json_object(path: Path, *, optional: bool = False) -> dict[str, Any]:
+    if optional and not path.exists():
+        return {}
+    with reading(path):
+        if (size := path.stat().st_size) > MAX_JSON_BYTES:
+            raise SimdrtError(f"{path} is over the limit of {MAX_JSON_BYTES:,} bytes")
+    return parse_json_object(read_start(path, size), path, "settings file")
+
+
+def read_array(path: Path, offset: int, dtype: np.dtype, count: int) -> np.ndarray:
+    """A copy: unlike a mapping it holds no pages, and survives the file being cut short."""
+    values = np.empty(count, dtype)
+    with reading(path), path.open("rb") as file:
+        file.seek(offset)
+        if file.readinto(values.data) != values.nbytes:
+            raise SimdrtError(f"{path} was cut short while it was being read")
+    return values
+
+
+def stored_tensor(
+    name: str, path: Path, offset: int, shape: tuple[int, ...], format: str
+) -> Tensor:
+    """A row-major tensor of f32, f16 or bf16."""
+    dtype, width = ELEMENTS[format].dtype, math.prod(shape[1:])
+
+    def read(start: int, stop: int) -> np.ndarray:
+        values = read_array(
+            path, offset + start * width * dtype.itemsize, dtype, (stop - start) * width
+        )
+        return values.reshape(-1, *shape[1:])
+
+    return Tensor(name, shape, format, dtype, read)

@@ -1,0 +1,163 @@
+"""llama2.c's checkpoints (legacy, version 1 and version 2) and its `tokenizer.bin`."""
+
+import math
+import struct
+from pathlib import Path
+
+import numpy as np
+
+from simdrt.errors import SimdrtError
+from simdrt.loaders.files import not_a, read_array, read_start, stored_tensor
+from simdrt.tokenizer.scored import FIRST_PIECE, ScoredTokenizer
+from simdrt.transformer.config import Config
+from simdrt.transformer.tensors import Checkpoint, Tensor, layer_shapes
+
+MAGIC = b"24ka"
+FIELDS = struct.Struct("<7i")
+VERSIONED_HEADER = struct.Struct("<4si28s?i215x")  # magic, version, fields, tied, group size
+
+LEGACY_ORDER = (
+    "embedding attention_norm q k v output ffn_norm gate down up final_norm unused classifier"
+)
+VERSIONED_ORDER = (
+    "attention_norm ffn_norm final_norm embedding q k v output gate down up classifier"
+)
+
+TOKEN_HEADER = struct.Struct("<fI")  # score, length
+MAX_TOKENIZER_BYTES = 64 * 2**20  # Llama 2's has 0.4 MB
+
+
+def open_checkpoint(path: Path) -> Checkpoint:
+    header = read_start(path, VERSIONED_HEADER.size)
+    is_legacy, group_size = not header.startswith(MAGIC), 0
+    offset = FIELDS.size if is_legacy else VERSIONED_HEADER.size
+    if len(header) < offset:
+        raise not_a("model", path, f"it has only {len(header)} bytes")
+    if is_legacy:
+        fields = FIELDS.unpack_from(header)
+        is_tied = fields[5] > 0
+    else:
+        _, version, packed_fields, is_tied, stored_group_size = VERSIONED_HEADER.unpack(header)
+        fields = FIELDS.unpack(packed_fields)
+        if version not in (1, 2):
+            raise SimdrtError(
+                f"{path} is a llama2.c checkpoint of version {version}; simdrt reads 1 and 2"
+            )
+        if version == 2 and (group_size := stored_group_size) < 1:
+            raise SimdrtError(f"{path} has an impossible header: its group size is {group_size}")
+    try:
+        config = _config(*fields)
+    except SimdrtError as error:
+        raise not_a("llama2.c checkpoint or a safetensors file", path, str(error)) from error
+
+    tensors = {}
+    for name, shape in _stored_shapes(
+        config, LEGACY_ORDER if is_legacy else VERSIONED_ORDER, is_tied
+    ):
+        size, label = math.prod(shape), f"{name} in {path.name}"
+        if group_size and len(shape) == 2:
+            if size % group_size:
+                raise SimdrtError(
+                    f"{path} has an impossible header: groups of {group_size} do not fit {name}"
+                )
+            tensors[name] = _grouped_tensor(label, path, offset, shape, group_size)
+            offset += size + size // group_size * 4
+        else:
+            tensors[name] = stored_tensor(label, path, offset, shape, "f32")
+            offset += size * 4
+    # A legacy file has no magic number, so its exact size is the check that it is one.
+    if (actual := path.stat().st_size) != offset:
+        problem = "truncated" if actual < offset else "too long"
+        raise SimdrtError(
+            f"{path} is {problem}: its header calls for {offset:,} bytes, and it has {actual:,}"
+        )
+    tensors.pop("unused", None)
+    return Checkpoint(config, tensors)
+
+
+def _config(
+    dim: int,
+    hidden_dim: int,
+    n_layers: int,
+    n_heads: int,
+    n_kv_heads: int,
+    vocab_size: int,
+    seq_len: int,
+) -> Config:
+    config = Config(
+        dim=dim,
+        hidden_dim=hidden_dim,
+        n_layers=n_layers,
+        n_heads=n_heads,
+        n_kv_heads=n_kv_heads,
+        head_dim=dim // max(n_heads, 1),
+        vocab_size=abs(vocab_size),
+        context_length=seq_len,
+    )
+    if dim % n_heads:
+        raise SimdrtError(f"impossible model shape: dim {dim} does not divide into {n_heads} heads")
+    return config
+
+
+def _stored_shapes(config: Config, order: str, is_tied: bool) -> list[tuple[str, tuple[int, ...]]]:
+    """Every tensor in file order: one kind for all the layers, then the next kind."""
+    per_layer = layer_shapes(config)
+    once = {
+        "embedding": (config.vocab_size, config.dim),
+        "final_norm": (config.dim,),
+        "unused": (config.context_length * config.head_dim,),  # old RoPE tables
+        "classifier": (config.vocab_size, config.dim),
+    }
+    shapes: list[tuple[str, tuple[int, ...]]] = []
+    for kind in order.split():
+        if kind in per_layer:
+            shapes += [(f"{layer}.{kind}", per_layer[kind]) for layer in range(config.n_layers)]
+        elif kind != "classifier" or not is_tied:
+            shapes.append((kind, once[kind]))
+    return shapes
+
+
+def _grouped_tensor(
+    name: str, path: Path, offset: int, shape: tuple[int, ...], group_size: int
+) -> Tensor:
+    """All its int8 values, then a float32 scale a group. Groups run on from row to row."""
+    n_rows, width = shape
+
+    def read(start: int, stop: int) -> np.ndarray:
+        first, last = start * width // group_size, -(-stop * width // group_size)
+        values = read_array(
+            path, offset + first * group_size, np.dtype(np.int8), (last - first) * group_size
+        )
+        scales = read_array(
+            path, offset + n_rows * width + first * 4, np.dtype(np.float32), last - first
+        )
+        with np.errstate(all="ignore"):  # a damaged scale is reported when the rows are packed
+            floats = (values.reshape(-1, group_size) * scales[:, np.newaxis]).ravel()
+        return floats[start * width - first * group_size :][: (stop - start) * width].reshape(
+            -1, width
+        )
+
+    return Tensor(name, shape, "q8_0", np.dtype(np.float32), read)
+
+
+def open_tokenizer(path: Path) -> ScoredTokenizer:
+    """The length of the longest token, then a score, a length and the bytes for each."""
+    size = path.stat().st_size if path.is_file() else 0
+    data = read_start(path, min(size, MAX_TOKENIZER_BYTES))
+    longest, offset = int.from_bytes(data[:4], "little"), 4
+    pieces, scores = [], []
+    while offset + TOKEN_HEADER.size <= len(data):
+        score, length = TOKEN_HEADER.unpack_from(data, offset)
+        if not 0 < length <= longest:
+            break
+        offset += TOKEN_HEADER.size + length
+        pieces.append(data[offset - length : offset])
+        scores.append(score)
+    if offset != size or len(pieces) < FIRST_PIECE:
+        reason = (
+            f"it is cut short or damaged after {len(pieces):,} tokens"
+            if pieces
+            else "it starts with no token"
+        )
+        raise not_a("tokenizer.bin or a tokenizer.json", path, reason)
+    return ScoredTokenizer(path, pieces, scores)

@@ -1,0 +1,102 @@
+"""What every vocabulary offers, and decoding, which is the same for all of them."""
+
+import codecs
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from pathlib import Path
+
+
+class Tokenizer(ABC):
+    """Encodes and decodes text. Get one from `model.tokenizer` or `simdrt.load_tokenizer`."""
+
+    vocab_size: int
+    bos_id: int | None
+    _path: Path
+    _adds_bos: bool
+    _adds_space: bool  # before the first word, so that it is spelled like any other
+    _control_ids: frozenset[int]
+    _end_ids: frozenset[int]
+
+    def encode(self, text: str, *, bos: bool | None = None, special: bool = False) -> list[int]:
+        """`bos=None` follows the model's rule. Control markers stay text unless `special`."""
+        ids = self._encode(checked_text(text), special)
+        if bos is None:
+            bos = self._adds_bos and ids[:1] != [self.bos_id]
+        if not bos:
+            return ids
+        if self.bos_id is None:
+            raise ValueError("this vocabulary has no BOS token")
+        return [self.bos_id, *ids]
+
+    def decode(self, token_ids: Iterable[int], *, special: bool = False) -> str:
+        """Control tokens are left out unless `special`. Broken UTF-8 becomes U+FFFD."""
+        decoder = StreamDecoder(self, special)
+        pieces = [decoder.add(token) for token in checked_ids(token_ids, self.vocab_size)]
+        return "".join(pieces) + decoder.flush()
+
+    def _encode_continuation(self, text: str) -> list[int]:
+        """The ids of text that follows other text: no BOS, and no space that it does not have."""
+        if not self._adds_space:
+            return self.encode(text, bos=False)
+        # The added space goes before the newline, which merges with nothing in such a vocabulary.
+        return self.encode("\n" + checked_text(text), bos=False)[
+            len(self.encode("\n", bos=False)) :
+        ]
+
+    @abstractmethod
+    def _encode(self, text: str, special: bool) -> list[int]: ...
+
+    @abstractmethod
+    def _piece(self, token: int) -> bytes:
+        """A token's bytes, which need not be whole characters."""
+
+
+class StreamDecoder:
+    """Turns tokens into text one at a time, holding a character back until it is whole."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, special: bool = False, previous: int | None = None
+    ) -> None:
+        self._tokenizer, self._previous = tokenizer, previous
+        self._hidden = frozenset() if special else tokenizer._control_ids
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    def add(self, token: int) -> str:
+        tokenizer, previous, self._previous = self._tokenizer, self._previous, token
+        # A model's embedding may be padded past the vocabulary.
+        if token in self._hidden or token >= tokenizer.vocab_size:
+            return ""
+        piece = tokenizer._piece(token)
+        if tokenizer._adds_space and previous == tokenizer.bos_id:
+            piece = piece.removeprefix(b" ")
+        return self._utf8.decode(piece)
+
+    def flush(self) -> str:
+        return self._utf8.decode(b"", final=True)
+
+
+def checked_text(text: str) -> str:
+    if not isinstance(text, str):
+        raise TypeError(f"expected text, not {type(text).__name__}")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"the text is not valid Unicode at character {error.start}") from None
+    return text
+
+
+def checked_ids(token_ids: Iterable[int], vocab_size: int) -> list[int]:
+    """Native code checks no bounds, so every id from outside comes through here."""
+    if isinstance(token_ids, str | bytes | bytearray) or not isinstance(token_ids, Iterable):
+        raise TypeError(f"expected a sequence of token ids, not {type(token_ids).__name__}")
+    try:
+        ids = list(map(operator.index, token_ids))
+    except TypeError as error:
+        raise TypeError(f"token ids must be integers: {error}") from None
+    for token in (min(ids), max(ids)) if ids else ():
+        if not 0 <= token < vocab_size:
+            raise ValueError(
+                f"token id {token} is out of range: ids run from 0 to {vocab_size - 1}"
+            )
+    return ids

@@ -1,0 +1,46 @@
+"""A model's shape."""
+
+from dataclasses import dataclass
+
+from simdrt.errors import SimdrtError
+from simdrt.kernels.attention import MAX_HEAD_DIM
+
+# Far above any real model, and low enough that a damaged header cannot ask for endless work.
+LIMITS = {
+    "dim": 2**17,
+    "hidden_dim": 2**19,
+    "n_layers": 2**10,
+    "n_heads": 2**10,
+    "n_kv_heads": 2**10,
+    "head_dim": MAX_HEAD_DIM,
+    "vocab_size": 2**22,
+    "context_length": 2**24,
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    dim: int
+    hidden_dim: int
+    n_layers: int
+    n_heads: int
+    n_kv_heads: int
+    head_dim: int
+    vocab_size: int
+    context_length: int
+    norm_epsilon: float = 1e-5
+    rope_theta: float = 10000.0
+
+    def __post_init__(self) -> None:
+        for name, limit in LIMITS.items():
+            size = getattr(self, name)
+            if type(size) is not int or not 1 <= size <= limit:
+                raise SimdrtError(f"impossible model shape: {name} is {size!r}, not 1 to {limit:,}")
+        if self.n_heads % self.n_kv_heads:
+            raise SimdrtError(
+                f"impossible model shape: {self.n_heads} heads cannot share {self.n_kv_heads} KV heads"
+            )
+        if self.head_dim % 2:
+            raise SimdrtError(
+                f"impossible model shape: RoPE needs an even head_dim, not {self.head_dim}"
+            )

@@ -1,0 +1,118 @@
+"""Runs the forward pass: tokens in, logits out."""
+
+import os
+from collections.abc import Collection, Iterable, Iterator, Sequence
+
+import numpy as np
+
+from simdrt.formats.format import Format
+from simdrt.kernels.batch import Heads
+from simdrt.kernels.buffers import Launch
+from simdrt.runtime import native
+from simdrt.runtime.kernel import Kernel
+from simdrt.runtime.plan import Plan, Step, kernels_of
+from simdrt.runtime.team import TEAM_KERNEL, Team
+from simdrt.transformer.config import Config
+from simdrt.transformer.forward import State, forward
+from simdrt.transformer.fusion import fuse
+from simdrt.transformer.kv_cache import KVCache, PagePool
+from simdrt.transformer.tensors import Checkpoint
+from simdrt.transformer.weights import Weights
+from simdrt.vector.structs import F16, F32
+from simdrt.vector.targets import Target
+
+# A prompt is read this many rows at a time: enough to hide reading the weights from memory, few
+# enough for the activations to stay in cache, and a multiple of every tile's height.
+MAX_ROWS = int(os.environ.get("ROWS", 132))
+
+# Native code never sees Ctrl-C, and a large model takes seconds over MAX_ROWS rows.
+PROMPT_STEPS_PER_CALL = 4
+
+
+def heads_of(config: Config, formats: Iterable[Format]) -> Heads:
+    """A float16 cache moves logits by about 0.02: nothing beside quantisation, but not exact."""
+    element = F16 if any(format.is_quantized for format in formats) else F32
+    return Heads(config.n_heads, config.n_kv_heads, config.head_dim, element)
+
+
+class Engine:
+    """One model's weights, plans and threads. Hold `team.lock` to use it."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        formats: dict[str, Format],
+        target: Target,
+        n_threads: int,
+        *,
+        no_fuse: Collection[str] = (),
+        other_kernels: Iterable[Kernel] = (),
+        progress: bool = False,
+    ) -> None:
+        """`other_kernels` are the caller's, which a first run then compiles along with these."""
+        self.config, self.target = checkpoint.config, target
+        weights, heads = Weights(checkpoint, formats), heads_of(self.config, formats.values())
+        self._token_state, self._prompt_state = State(self.config, 1), State(self.config, MAX_ROWS)
+        self._token_logits = self._token_state.logits.array[0, : self.config.vocab_size]
+        self._pages = PagePool(heads, self.config.n_layers, checkpoint.rope_frequencies())
+
+        def steps_for(state: State) -> list[Step]:
+            launch = Launch(target, n_threads, max_rows=len(state.rows))
+            operations = fuse(forward(weights, heads, state), launch, no_fuse)
+            return [step for operation in operations for step in operation.steps(launch)]
+
+        for_token, for_prompt = steps_for(self._token_state), steps_for(self._prompt_state)
+        kernels = (
+            *kernels_of(for_token + for_prompt),
+            *weights.kernels(),
+            TEAM_KERNEL,
+            *other_kernels,
+        )
+        native.load_kernels(kernels, target, progress=progress)
+        weights.fill(target, n_threads, progress)
+        self.token_plan, self.prompt_plan = Plan(for_token, target), Plan(for_prompt, target)
+        self.team = Team(n_threads, target)
+
+    def new_cache(self) -> KVCache:
+        return KVCache(self._pages, self.config.context_length)
+
+    def step(self, cache: KVCache, token: int) -> np.ndarray:
+        """Appends a token. Its logits are valid until the next call."""
+        position = len(cache.tokens)
+        if position == cache.capacity:
+            cache.reserve(position + 1)
+        self._token_state.rows[0] = token, position, cache.table_address
+        self.team.run(self.token_plan)
+        cache.tokens.append(token)
+        return self._token_logits
+
+    def feed(self, cache: KVCache, tokens: Sequence[int]) -> np.ndarray:
+        """Appends one token or more, and gives the last one's logits as `step` does."""
+        *earlier, last = _batches(tokens)
+        for batch in earlier:
+            self._run(cache, batch, n_wanted=0)
+        return self._run(cache, last, n_wanted=1)[0]
+
+    def feed_for_every_logit(self, cache: KVCache, tokens: Sequence[int]) -> Iterator[np.ndarray]:
+        """Appends tokens, and gives the logits of each in turn."""
+        for batch in _batches(tokens):
+            yield from self._run(cache, batch, n_wanted=len(batch))
+
+    def _run(self, cache: KVCache, tokens: Sequence[int], n_wanted: int) -> np.ndarray:
+        """One pass, which gives the logits of its last `n_wanted` tokens."""
+        if len(tokens) == 1:
+            return self.step(cache, tokens[0])[np.newaxis]
+        state, position, n_rows = self._prompt_state, len(cache.tokens), len(tokens)
+        cache.reserve(position + n_rows)
+        rows = state.rows[:n_rows]
+        rows["token"], rows["pages"] = tokens, cache.table_address
+        rows["position"] = np.arange(position, position + n_rows)
+        state.every_row.stop = state.wanted_rows.stop = n_rows
+        state.wanted_rows.start = n_rows - n_wanted
+        self.team.run(self.prompt_plan, PROMPT_STEPS_PER_CALL)
+        cache.tokens += tokens
+        return state.logits.array[n_rows - n_wanted : n_rows, : self.config.vocab_size]
+
+
+def _batches(tokens: Sequence[int]) -> list[Sequence[int]]:
+    return [tokens[start : start + MAX_ROWS] for start in range(0, len(tokens), MAX_ROWS)]

@@ -1,0 +1,69 @@
+"""The KV cache: pages of 64 positions, allocated as a sequence reaches them."""
+
+import numpy as np
+
+from simdrt.kernels.batch import PAGE, Heads, Page
+from simdrt.kernels.rope import rotation_table
+from simdrt.runtime import system
+from simdrt.vector.structs import address_of
+
+# A fresh page costs a fault for every 4 KB, which a small model would notice. So this much is
+# kept for the next sequence, and free memory is checked each time a sequence grows by as much.
+SPARE_BYTES = 32 * 2**20
+
+
+class PagePool:
+    """The pages and the RoPE table of one model."""
+
+    def __init__(self, heads: Heads, n_layers: int, rope_frequencies: np.ndarray) -> None:
+        self._page_bytes, self._head_stride = heads.page_bytes(n_layers), heads.head_stride
+        self._max_spare = SPARE_BYTES // self._page_bytes
+        self._spare: list[np.ndarray] = []
+        self._frequencies = rope_frequencies
+        self._rotations: dict[int, np.ndarray] = {}
+
+    def take(self, index: int) -> np.ndarray:
+        """Memory for a sequence's page number `index`. What it holds at first is never used."""
+        if self._spare:
+            return self._spare.pop()
+        if (index + 1) % (self._max_spare + 1) == 0:
+            purpose = f"the KV cache past position {index * PAGE:,}"
+            system.require_memory(self._page_bytes + SPARE_BYTES, purpose, "use a shorter text")
+        return system.allocate(self._page_bytes)
+
+    def give_back(self, pages: list[np.ndarray]) -> None:
+        self._spare += pages[: max(0, self._max_spare - len(self._spare))]
+
+    def rotations(self, index: int) -> np.ndarray:
+        if index not in self._rotations:
+            self._rotations[index] = rotation_table(self._frequencies, index, self._head_stride)
+        return self._rotations[index]
+
+
+class KVCache:
+    """One sequence: its tokens, and the pages that hold their keys and values."""
+
+    def __init__(self, pool: PagePool, context_length: int) -> None:
+        self.tokens: list[int] = []
+        self.capacity = 0  # positions that have a page
+        self._pool, self._pages = pool, list[np.ndarray]()
+        n_entries = -(-context_length // PAGE)
+        self._table = system.allocate(n_entries * Page.dtype.itemsize).view(Page.dtype)
+        self.table_address = address_of(self._table)
+
+    def reserve(self, n_positions: int) -> None:
+        while self.capacity < n_positions:
+            index = self.capacity // PAGE
+            self._pages[index:] = [self._pool.take(index)]
+            self._table[index] = (
+                address_of(self._pages[index]),
+                address_of(self._pool.rotations(index)),
+            )
+            self.capacity += PAGE
+
+    def truncate(self, n_positions: int) -> None:
+        del self.tokens[n_positions:]
+        n_kept = -(-n_positions // PAGE)
+        self.capacity = n_kept * PAGE
+        unused, self._pages = self._pages[n_kept:], self._pages[:n_kept]
+        self._pool.give_back(unused)
