@@ -31,7 +31,7 @@ class ByteInput(Struct):
 
     quads = array(I32, 8)  # the bytes, four to a word as the dot product takes them
     scale = scalar(F32)
-    sum = scalar(I32)  # of the bytes, for formats to take their weights' offset out
+    sums = scalar(I32)  # two int16s, of 16 bytes each, for formats to take their offset out
 
 
 @inline
@@ -46,7 +46,9 @@ def write_bytes(out: ByteInput, x: Tile) -> None:
     values = simd.round_to_int(x * (np.float32(127) / max(peak, TINY)))
     simd.store(simd.along_n(simd.cast(out.quads, BYTE), 2, LANES), values)
     out.scale = peak / np.float32(127)
-    out.sum = simd.first_lane(simd.reduce_add(values))
+    # One reduction makes both sums; a negative low half has borrowed 1 from the high half.
+    sums = simd.first_lane(simd.reduce_add(simd.part(values, 0) + (simd.part(values, 1) << 16)))
+    out.sums = sums + (sums & 0x8000) * 2
 
 
 FLOATS = InputForm("floats", FloatInput, FLOAT_COLUMNS, write_floats, is_quantized=False)

@@ -56,12 +56,12 @@ def unpack(block: Block, columns: Pointer) -> None:
 
 @inline
 def accumulate(sums: Tile, weights: Block, x: ByteInput) -> Tile:
-    total = simd.dot_begin(BITS, simd.broadcast(x.sum, sums))
+    total = simd.dot_begin(BITS, simd.broadcast(x.sums, sums))
     for k in range(4):
         words = simd.load(weights.words + k * LANES)
         total = simd.dot_add(BITS, total, words & LOW_NIBBLES, x.quads[k])
         total = simd.dot_add(BITS, total, words >> 4 & LOW_NIBBLES, x.quads[4 + k])
-    products = simd.to_float(simd.dot_end(BITS, total, x.sum))
+    products = simd.to_float(simd.dot_end(BITS, total))
     return simd.fma(products, simd.load(weights.scales) * x.scale, sums)
 
 

@@ -49,10 +49,10 @@ def unpack(block: Block, columns: Pointer) -> None:
 
 @inline
 def accumulate(sums: Tile, weights: Block, x: ByteInput) -> Tile:
-    total = simd.dot_begin(BITS, simd.broadcast(x.sum, sums))
+    total = simd.dot_begin(BITS, simd.broadcast(x.sums, sums))
     for k in range(8):
         total = simd.dot_add(BITS, total, simd.load(weights.words + k * LANES), x.quads[k])
-    products = simd.to_float(simd.dot_end(BITS, total, x.sum))
+    products = simd.to_float(simd.dot_end(BITS, total))
     return simd.fma(products, simd.load(weights.scales) * x.scale, sums)
 
 

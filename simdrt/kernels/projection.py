@@ -75,8 +75,8 @@ def _matmul_task(launch: Launch, x: Prepared, products: Sequence[Product], span:
         rows_per_pass=max(tiles_in_cache, 1) * tile.t,
     )
     args.referents["products"] = products  # the tables hold only their addresses
-    work = sum(product.matrix.panels.nbytes for product in products) * launch.max_rows
-    n_chunks = min(_n_chunks(work, launch.n_threads), len(bundles))
+    weight_bytes = sum(product.matrix.panels.nbytes for product in products)
+    n_chunks = min(tuning.matmul_chunks(launch, weight_bytes), len(bundles))
     return Task(Kernel(matmul, (first.format.name, *tile)), args, n_chunks)
 
 
@@ -104,11 +104,3 @@ def _panels(matrix: Matrix, sink: int) -> np.ndarray:
     table["weights"] = address_of(matrix.panels) + index * panel_bytes
     table["sink"], table["first_output"] = sink, index * LANES
     return table
-
-
-def _n_chunks(work_bytes: int, n_threads: int) -> int:
-    """The same number for every thread, unless there is too little work for them all."""
-    wanted = max(1, round(work_bytes / tuning.CHUNK_BYTES))
-    if n_threads == 1:
-        return 1
-    return n_threads * min(max(1, wanted // n_threads), tuning.MAX_CHUNKS_PER_THREAD)

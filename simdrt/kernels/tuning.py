@@ -1,4 +1,7 @@
-"""Tile shapes and sizes of work. None of them can change a bit of any result."""
+"""Tile shapes and sizes of work. None of them can change a bit of any result.
+
+The AVX2 values were measured on Zen 3. The AVX-512 ones fill its registers as the AVX2 ones do.
+"""
 
 from typing import NamedTuple
 
@@ -6,26 +9,59 @@ from simdrt.formats.format import Format
 from simdrt.kernels.batch import PAGE, Heads
 from simdrt.kernels.buffers import Launch
 from simdrt.vector.structs import LANES
-import os
+from simdrt.vector.targets import Target
 
 # Small enough that a thread which falls behind can be helped out, and large enough that claiming
 # a chunk costs under 1% of running it.
-CHUNK_BYTES = int(os.environ.get("CHUNK", 64)) * 1024
-MAX_CHUNKS_PER_THREAD = int(os.environ.get("MAXC", 32))
+CHUNK_BYTES = 64 * 1024
+MAX_CHUNKS_PER_THREAD = 32
 
-INPUT_CACHE_BYTES = int(os.environ.get("ICB", 256)) * 1024  # half of a small L2 cache
+INPUT_CACHE_BYTES = 256 * 1024  # half of a small L2 cache, which the weights pass through too
+
+# Six queries keep both FMA units busy with one vector of keys; three read a prompt 15% slower.
+MAX_QUERIES = 6
 
 
 class MatmulTile(NamedTuple):
     n: int  # panels
     t: int  # input rows
-    prefetch_bytes: int
+    prefetch_bytes: int  # how far ahead of each panel; 0 leaves it to the hardware
 
 
 def matmul_tile(launch: Launch, format: Format, n_matrices: int) -> MatmulTile:
     if launch.is_matvec:
-        return MatmulTile(*eval(os.environ.get("MV", "2,1,4096")))
-    return MatmulTile(*eval(os.environ.get("MM", "1,4,0" if format.is_quantized else "1,6,0")))
+        return _matvec_tile(launch.target, format, n_matrices)
+    # Many rows reuse each weight, so arithmetic is the limit and the tile fills the registers.
+    # A quantised cell has two sums: the block's integers, and the row's floats.
+    if _has_wide_registers(launch.target):
+        return MatmulTile(2, 6 if format.is_quantized else 8, 0)
+    # AVX2 keeps only the integer sums in registers: the floats, used once a block, spill cheaply.
+    return MatmulTile(1, 4 if format.is_quantized else 6, 0)
+
+
+def _matvec_tile(target: Target, format: Format, n_matrices: int) -> MatmulTile:
+    """One row uses each weight once, so memory is the limit, and each panel is a stream from it."""
+    # Four streams of floats run 10% faster than two. Unpacking needs registers, and a third
+    # quantised stream gains nothing.
+    n_streams = 2 if format.is_quantized else 4
+    most_panels = target.n_accumulators // 3 if format.is_quantized else target.n_accumulators
+    n = min(n_matrices * max(1, n_streams // n_matrices), most_panels)
+    if _has_wide_registers(target):
+        return MatmulTile(n, 1, 4096 // n_streams)  # these cores read about 4 KB in one miss's time
+    # Prefetching gains 10% on quantised weights, and loses as much on floats.
+    return MatmulTile(n, 1, 1024 if format.is_quantized else 0)
+
+
+def _has_wide_registers(target: Target) -> bool:
+    return target.n_accumulators >= 24
+
+
+def matmul_chunks(launch: Launch, weight_bytes: int) -> int:
+    """The same number for every thread."""
+    if launch.n_threads == 1:
+        return 1
+    per_thread = round(weight_bytes * launch.max_rows / CHUNK_BYTES) // launch.n_threads
+    return launch.n_threads * min(max(1, per_thread), MAX_CHUNKS_PER_THREAD)
 
 
 class AttentionTile(NamedTuple):
@@ -35,11 +71,11 @@ class AttentionTile(NamedTuple):
 
 
 def attention_tile(launch: Launch, heads: Heads) -> AttentionTile:
-    budget = launch.target.n_accumulators
     # One row offers only the query heads that share a KV head; a prompt offers many rows.
-    t = _largest_divisor(heads.group, 6) if launch.is_matvec else int(os.environ.get("AT", 6))
-    n_keys = _largest_divisor(PAGE // LANES, budget // t)
-    return AttentionTile(t, n_keys, _largest_divisor(heads.head_stride // LANES, budget // t))
+    t = _largest_divisor(heads.group, MAX_QUERIES) if launch.is_matvec else MAX_QUERIES
+    most_vectors = launch.target.n_accumulators // t
+    n_keys = _largest_divisor(PAGE // LANES, most_vectors)
+    return AttentionTile(t, n_keys, _largest_divisor(heads.head_stride // LANES, most_vectors))
 
 
 def _largest_divisor(number: int, limit: int) -> int:

@@ -15,6 +15,9 @@ from simdrt.runtime.native import C_FUNCTIONS, target_machine
 from simdrt.vector.operations.pointers import Pointers
 from simdrt.vector.targets import Target
 
+# A loop over one block's words must unroll even for the largest tile; LLVM's limit is 300.
+UNROLL_THRESHOLD = 1500
+
 ELF_SYMBOL = np.dtype([("name", "<u4"), ("info", "<u2"), ("section", "<u2"), ("place", "V16")])
 
 
@@ -28,10 +31,11 @@ def build_module(kernel: Kernel, symbol: str) -> llvm.ModuleRef:
     module = llvm.parse_assembly(compiled.dispatcher.inspect_llvm(signature))
 
     # Numba's functions first take places for a result and an exception. Kernels have neither.
+    # An aligned stack keeps a spilled register within one cache line.
     parameters = ", ".join(["[1 x ptr] %args", *(f"i64 %{p.name}" for p in integers)])
     entry = f"""
         declare i32 @"{name}"(ptr, ptr, {parameters})
-        define void @{symbol}({parameters}) nounwind {{
+        define void @{symbol}({parameters}) nounwind alignstack(64) {{
           %unused = alloca ptr
           call i32 @"{name}"(ptr %unused, ptr %unused, {parameters})
           ret void
@@ -44,6 +48,7 @@ def build_module(kernel: Kernel, symbol: str) -> llvm.ModuleRef:
 
 
 def optimise(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
+    llvm.set_option("", f"-unroll-threshold={UNROLL_THRESHOLD}")
     options = llvm.create_pipeline_tuning_options(speed_level=3)
     options.loop_vectorization = options.slp_vectorization = False  # kernels are vectors already
     passes = llvm.create_pass_builder(machine, options)

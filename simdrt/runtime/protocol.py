@@ -147,6 +147,20 @@ def team_loop(with_hook: bool) -> Callable[..., None]:
                 return n_front if is_own else size - 1 - n_back
 
     @inline
+    def report(board: Board, n_done: int, n_chunks: int) -> bool:
+        """Counts finished chunks, and says whether they were the step's last.
+
+        Each write takes the word from every waiting core. So a thread reports once a queue, and
+        not at all when it can see that it is the last.
+        """
+        before = simd.atomic_load(board.state)
+        hook(board)
+        if (before >> N_DONE & COUNT_MASK) + n_done < n_chunks:
+            before = simd.atomic_add(board.state, n_done << N_DONE)
+            hook(board)
+        return (before >> N_DONE & COUNT_MASK) + n_done == n_chunks
+
+    @inline
     def work(board: Board, thread: int, epoch: int, n_chunks: int) -> None:
         n_workers, is_first = min(board.n_threads, n_chunks), True
         for turn in range(n_workers if thread < n_workers else 0):
@@ -163,16 +177,10 @@ def team_loop(with_hook: bool) -> Callable[..., None]:
                 run_chunk(board.steps + index, start + chunk, thread, is_first)
                 is_first = False
                 n_done += 1
-            # One report a queue, not one a chunk: every waiting thread watches this word.
-            if n_done > 0:
-                before = simd.atomic_add(board.state, n_done << N_DONE)
-                hook(board)
-                if (before >> N_DONE & COUNT_MASK) + n_done == n_chunks:
-                    is_last = index + 1 == board.n_steps
-                    open_step(
-                        board, epoch + 1, IDLE if is_last else (board.steps + index + 1).n_chunks
-                    )
-                    return
+            if n_done > 0 and report(board, n_done, n_chunks):
+                is_last = index + 1 == board.n_steps
+                open_step(board, epoch + 1, IDLE if is_last else (board.steps + index + 1).n_chunks)
+                return
 
     @native
     def serve(board: Board, thread: int, steps: int, n_steps: int) -> None:

@@ -1,6 +1,5 @@
 """Runs the forward pass: tokens in, logits out."""
 
-import os
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import numpy as np
@@ -23,7 +22,7 @@ from simdrt.vector.targets import Target
 
 # A prompt is read this many rows at a time: enough to hide reading the weights from memory, few
 # enough for the activations to stay in cache, and a multiple of every tile's height.
-MAX_ROWS = int(os.environ.get("ROWS", 132))
+MAX_ROWS = 264
 
 # Native code never sees Ctrl-C, and a large model takes seconds over MAX_ROWS rows.
 PROMPT_STEPS_PER_CALL = 4

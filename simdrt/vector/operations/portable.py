@@ -3,37 +3,39 @@
 from llvmlite import ir
 from llvmlite.ir import IRBuilder, Value
 
-from simdrt.vector.operations.tiles import INTS
+from simdrt.vector.operations.tiles import INT16, INTS
 from simdrt.vector.structs import LANES
+
+SHORTS = ir.VectorType(INT16, 2 * LANES)  # a vector's bits, as twice as many 16-bit lanes
 
 
 def constant(value: int) -> Value:
     return INTS([value] * LANES)
 
 
+def _add_halves(builder: IRBuilder, x: Value) -> Value:
+    """The sum of each lane's two signed 16-bit halves."""
+    low = builder.ashr(builder.shl(x, constant(16)), constant(16))
+    return builder.add(low, builder.ashr(x, constant(16)))
+
+
 class PortableDot:
     """Multiplies the weights as they are stored, and takes their offset out at the start."""
 
     def __init__(self, bits: int) -> None:
-        self.bits = bits
+        self.offset = 2 ** (bits - 1)
 
-    def offset(self, builder: IRBuilder, input_sum: Value) -> Value:
-        return builder.neg(builder.shl(input_sum, constant(self.bits - 1)))
-
-    def begin(self, builder: IRBuilder, input_sum: Value) -> Value:
-        return self.offset(builder, input_sum)
+    def begin(self, builder: IRBuilder, input_sums: Value) -> Value:
+        return builder.mul(_add_halves(builder, input_sums), constant(-self.offset))
 
     def add(self, builder: IRBuilder, total: Value, weights: Value, inputs: Value) -> Value:
         # A product fits in 16 bits, where every CPU has a fast multiply: even bytes, then odd.
-        shorts = ir.VectorType(ir.IntType(16), 2 * LANES)
-        eight = shorts([8] * shorts.count)
-        weights, inputs = builder.bitcast(weights, shorts), builder.bitcast(inputs, shorts)
+        eight = SHORTS([8] * SHORTS.count)
+        weights, inputs = builder.bitcast(weights, SHORTS), builder.bitcast(inputs, SHORTS)
         for w, x in (builder.shl(weights, eight), builder.shl(inputs, eight)), (weights, inputs):
             products = builder.mul(builder.lshr(w, eight), builder.ashr(x, eight))
-            high = builder.bitcast(products, INTS)
-            for half in builder.shl(high, constant(16)), high:
-                total = builder.add(total, builder.ashr(half, constant(16)))
+            total = builder.add(total, _add_halves(builder, builder.bitcast(products, INTS)))
         return total
 
-    def end(self, builder: IRBuilder, total: Value, input_sum: Value) -> Value:
+    def end(self, builder: IRBuilder, total: Value) -> Value:
         return total

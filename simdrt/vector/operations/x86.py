@@ -3,12 +3,12 @@
 from llvmlite import ir
 from llvmlite.ir import IRBuilder, Value
 
-from simdrt.vector.operations.portable import PortableDot, constant
-from simdrt.vector.operations.tiles import INT8, INT16, INT32, INTS, intrinsic, shuffle
+from simdrt.vector.operations.portable import SHORTS, PortableDot, constant
+from simdrt.vector.operations.tiles import INT8, INT16, INT32, INTS, Emitter, intrinsic, shuffle
 from simdrt.vector.structs import LANES
 from simdrt.vector.targets import Target
 
-BYTES, SHORTS = ir.VectorType(INT8, 4 * LANES), ir.VectorType(INT16, 2 * LANES)
+BYTES = ir.VectorType(INT8, 4 * LANES)
 
 # instruction -> LLVM's names for 256 and 512 bits, the operands' elements, the result's element
 INSTRUCTIONS = {
@@ -24,25 +24,41 @@ class X86Dot(PortableDot):
         super().__init__(bits)
         self.register_bits = register_bits
 
+    def by_register(self, builder: IRBuilder, emit: Emitter, *operands: Value) -> Value:
+        """Runs `emit` on one 512-bit register, or on each half of the vector."""
+        if self.register_bits == 512:
+            return emit(*operands)
+        low, high = (
+            emit(*(shuffle(builder, x, x, lanes) for x in operands))
+            for lanes in (range(LANES // 2), range(LANES // 2, LANES))
+        )
+        return shuffle(builder, low, high, range(LANES))
+
     def run(self, builder: IRBuilder, instruction: str, *operands: Value) -> Value:
-        """One instruction on a 512-bit register, or one on each half of the vector."""
         name_256, name_512, elements, result = INSTRUCTIONS[instruction]
+        name = f"llvm.x86.{name_512 if self.register_bits == 512 else name_256}"
 
         def filled_with(element: ir.IntType) -> ir.VectorType:
             return ir.VectorType(element, self.register_bits // element.width)
 
-        def on_register(name: str | None, registers: list[Value]) -> Value:
+        def emit(*registers: Value) -> Value:
             args = map(builder.bitcast, registers, map(filled_with, elements))
-            out = intrinsic(builder, f"llvm.x86.{name}", filled_with(result), *args)
-            return builder.bitcast(out, filled_with(INT32))
+            return builder.bitcast(intrinsic(builder, name, filled_with(result), *args), filled_with(INT32))
 
-        if self.register_bits == 512:
-            return on_register(name_512, list(operands))
-        low, high = (
-            on_register(name_256, [shuffle(builder, x, x, lanes) for x in operands])
-            for lanes in (range(LANES // 2), range(LANES // 2, LANES))
-        )
-        return shuffle(builder, low, high, range(LANES))
+        return self.by_register(builder, emit, *operands)
+
+    def in_order(self, builder: IRBuilder, total: Value) -> Value:
+        """An empty piece of assembly that LLVM cannot see through or move.
+
+        It would otherwise regroup a chain of integer additions into a tree, and run out of
+        registers to hold the branches.
+        """
+
+        def emit(register: Value) -> Value:
+            signature = ir.FunctionType(register.type, [register.type])
+            return builder.asm(signature, "", "=v,0", [register], side_effect=True)
+
+        return self.by_register(builder, emit, total)
 
     def widen(self, builder: IRBuilder, pairs: Value) -> Value:
         """Adds each lane's two 16-bit halves."""
@@ -52,36 +68,41 @@ class X86Dot(PortableDot):
 class VnniDot(X86Dot):
     """VNNI has the whole of `add` as one instruction."""
 
+    def begin(self, builder: IRBuilder, input_sums: Value) -> Value:
+        minus_offset = builder.bitcast(SHORTS([-self.offset] * SHORTS.count), INTS)
+        return self.run(builder, "vpmaddwd", input_sums, minus_offset)
+
     def add(self, builder: IRBuilder, total: Value, weights: Value, inputs: Value) -> Value:
         return self.run(builder, "vpdpbusd", total, weights, inputs)
 
 
 class NibbleDot(X86Dot):
-    """Sums in 16-bit halves and widens once a block: 16 products of 15 * 127 cannot overflow."""
+    """Sums in 16-bit halves and widens once a block: no half can pass 16 * 15 * 127."""
 
-    def begin(self, builder: IRBuilder, input_sum: Value) -> Value:
-        return constant(0)
+    def begin(self, builder: IRBuilder, input_sums: Value) -> Value:
+        minus_offset = SHORTS([-self.offset] * SHORTS.count)
+        return builder.bitcast(builder.mul(builder.bitcast(input_sums, SHORTS), minus_offset), INTS)
 
     def add(self, builder: IRBuilder, total: Value, weights: Value, inputs: Value) -> Value:
         pairs = self.run(builder, "vpmaddubsw", weights, inputs)
         halves = builder.add(builder.bitcast(total, SHORTS), builder.bitcast(pairs, SHORTS))
-        return builder.bitcast(halves, INTS)
+        return self.in_order(builder, builder.bitcast(halves, INTS))
 
-    def end(self, builder: IRBuilder, total: Value, input_sum: Value) -> Value:
-        return builder.add(self.widen(builder, total), self.offset(builder, input_sum))
+    def end(self, builder: IRBuilder, total: Value) -> Value:
+        return self.widen(builder, total)
 
 
 class SignedDot(X86Dot):
     """Two products of 255 * 127 would saturate, so the weight's sign moves onto the input."""
 
-    def begin(self, builder: IRBuilder, input_sum: Value) -> Value:
+    def begin(self, builder: IRBuilder, input_sums: Value) -> Value:
         return constant(0)
 
     def add(self, builder: IRBuilder, total: Value, weights: Value, inputs: Value) -> Value:
         signed = builder.xor(weights, constant(-0x7F7F7F80))  # 0x80 in every byte
         sizes = self.with_sign_of(builder, signed, signed)
         pairs = self.run(builder, "vpmaddubsw", sizes, self.with_sign_of(builder, inputs, signed))
-        return builder.add(total, self.widen(builder, pairs))
+        return self.in_order(builder, builder.add(total, self.widen(builder, pairs)))
 
     def with_sign_of(self, builder: IRBuilder, x: Value, signs: Value) -> Value:
         if self.register_bits == 256:

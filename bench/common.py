@@ -1,0 +1,78 @@
+"""What the benchmark scripts share: their models, and alternating runs."""
+
+import statistics
+import struct
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+
+from simdrt.runtime.cache import cache_folder
+from simdrt.runtime.system import cpu_name
+
+SHARED = Path(__file__).resolve().parents[2] / "shared"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-{size}-Instruct"
+
+Side = TypeVar("Side", bound=Hashable)
+
+
+def alternate(
+    sides: Mapping[Side, Callable[[], dict[str, float]]], rounds: int
+) -> dict[Side, dict[str, float]]:
+    """Each side's median figures. Taking turns spreads a noisy machine's moods over them all."""
+    samples: dict[Side, dict[str, list[float]]] = {side: defaultdict(list) for side in sides}
+    for index in range(rounds):
+        for side in reversed(list(sides)) if index % 2 else sides:
+            for figure, value in sides[side]().items():
+                samples[side][figure].append(value)
+    return {
+        side: {figure: statistics.median(values) for figure, values in figures.items()}
+        for side, figures in samples.items()
+    }
+
+
+def print_header(*columns: str) -> None:
+    print(f"CPU: {cpu_name()}\n")
+    print_row(*columns)
+    print_row(*["---"] * len(columns))
+
+
+def print_row(*cells: object) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def stories15m_shape() -> Path:
+    """A llama2.c checkpoint of random weights with a context of 1024, and a tokenizer beside it.
+
+    The final norm's gain spreads the logits as training does: top-p 0.9 keeps tens of tokens,
+    where flat logits would keep nearly all 32,000.
+    """
+    path = cache_folder() / "bench" / "stories15M-shape.bin"
+    if path.exists():
+        return path
+    dim, hidden, layers, heads, vocab, context = 288, 768, 6, 6, 32000, 1024
+    rng = np.random.default_rng(0)
+
+    def matrices(n_weights: int) -> np.ndarray:
+        return rng.standard_normal(n_weights, np.float32) * 0.02
+
+    norms = np.ones(layers * dim, np.float32)
+    tensors = [
+        matrices(vocab * dim),
+        norms,
+        matrices(4 * layers * dim * dim),
+        norms,
+        matrices(3 * layers * dim * hidden),
+        np.full(dim, 14, np.float32),
+        np.zeros(context * dim // heads, np.float32),
+    ]
+    pieces = [f" w{token}".encode() for token in range(vocab)]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.with_name("tokenizer.bin").write_bytes(
+        struct.pack("<I", 8) + b"".join(struct.pack("<fI", 0, len(p)) + p for p in pieces)
+    )
+    header = struct.pack("<7i", dim, hidden, layers, heads, heads, vocab, context)
+    path.write_bytes(header + np.concatenate(tensors).tobytes())
+    return path
