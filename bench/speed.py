@@ -74,12 +74,20 @@ def main() -> None:
             commands = {"simdrt": [__file__, "--side", path, format, args.threads]}
             if args.prototype.exists() and target in PROTOTYPE_TARGETS:
                 prototype_format = format.removesuffix("_0")
-                commands["prototype"] = [args.prototype, prototype_model, prototype_format, args.threads]
+                commands["prototype"] = [
+                    args.prototype,
+                    prototype_model,
+                    prototype_format,
+                    args.threads,
+                ]
             sides = {side: partial(run_side, command, target) for side, command in commands.items()}
             medians, cells = alternate(sides, args.rounds), []
             for work, ours in medians["simdrt"].items():
                 theirs = medians.get("prototype", {}).get(work)
-                cells += [f"{ours:,.0f}", *([f"{theirs:,.0f}", f"{ours / theirs:.2f}"] if theirs else "--")]
+                cells += [
+                    f"{ours:,.0f}",
+                    *([f"{theirs:,.0f}", f"{ours / theirs:.2f}"] if theirs else "--"),
+                ]
             print_row(f"{name}, {format}", target, *cells)
 
 

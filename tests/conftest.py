@@ -1,0 +1,95 @@
+"""Fixtures. Tests that need outside data skip by name without it, and fail under --require-data."""
+
+import json
+import logging
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import simdrt
+from simdrt.loaders.downloads import hub_model
+from simdrt.loaders.sources import DEFAULT_MODEL
+from simdrt.vector.targets import host_targets
+from tests.builders import TinyLlama
+
+SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-data", action="store_true", help="fail where test data is missing")
+
+
+def missing(request, what):
+    (pytest.fail if request.config.getoption("--require-data") else pytest.skip)(f"needs {what}")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def kernel_cache(tmp_path_factory):
+    """Empty at first. Set SIMDRT_CACHE_DIR to keep kernels from one run to the next."""
+    os.environ.pop("SIMDRT_TARGET", None)
+    return Path(os.environ.setdefault("SIMDRT_CACHE_DIR", str(tmp_path_factory.mktemp("cache"))))
+
+
+@pytest.fixture(autouse=True)
+def restore_logging():
+    """The command sets up logging for its process, which here is ours."""
+    yield
+    logging.getLogger("simdrt").handlers = []
+    logging.getLogger("simdrt").setLevel(logging.NOTSET)
+
+
+@pytest.fixture(scope="session", params=host_targets(), ids=lambda target: target.name)
+def target(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def llama2c_data(request):
+    if not (SHARED_DATA / "llama2c").is_dir():
+        missing(request, "../shared/data/llama2c (stories260K and llama2.c's tokenizers)")
+    return SHARED_DATA / "llama2c"
+
+
+@pytest.fixture(scope="session")
+def llama2c_expected(llama2c_data):
+    return json.loads((llama2c_data / "expected.json").read_text("utf-8"))
+
+
+@pytest.fixture(scope="session")
+def stories(llama2c_data):
+    return simdrt.load(llama2c_data / "stories260K.bin", progress=False)
+
+
+@pytest.fixture(scope="session")
+def smollm2_folder(request):
+    try:
+        return hub_model(DEFAULT_MODEL, progress=False)
+    except simdrt.SimdrtError as error:
+        return missing(request, f"{DEFAULT_MODEL}: {error}")
+
+
+@pytest.fixture(scope="session")
+def tiny_path(tmp_path_factory):
+    """A llama2.c checkpoint of `TinyLlama()`, with its tokenizer beside it."""
+    return TinyLlama().save_llama2c(tmp_path_factory.mktemp("tiny") / "tiny.bin")
+
+
+@pytest.fixture(scope="session")
+def tiny(tiny_path):
+    return simdrt.load(tiny_path, progress=False)
+
+
+@pytest.fixture(scope="session")
+def python():
+    """Runs Python in a new process. The time limit only turns a hang into a failure."""
+
+    def run(*args, env=None, **options):
+        command, env = [sys.executable, *map(str, args)], os.environ | (env or {})
+        return subprocess.run(
+            command, env=env, capture_output=True, encoding="utf-8", timeout=300, **options
+        )
+
+    return run

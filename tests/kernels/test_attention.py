@@ -1,0 +1,85 @@
+import numpy as np
+import pytest
+
+from simdrt.kernels.attention import attention_task
+from simdrt.kernels.batch import Heads, Row
+from simdrt.kernels.buffers import Activations, Launch
+from simdrt.kernels.rope import head_args, rope_task
+from simdrt.transformer.kv_cache import KVCache, PagePool
+from simdrt.vector.structs import F16, F32
+from tests import reference
+from tests.kernels.helpers import activations, all_rows, run
+
+LENGTH = 150  # two whole pages and part of a third
+
+
+class Sequence:
+    def __init__(self, heads, seed):
+        rng = np.random.default_rng(seed)
+        counts = heads.n_heads, heads.n_kv_heads, heads.n_kv_heads
+        self.qkv = [
+            rng.standard_normal((LENGTH, n, heads.head_dim), np.float32) * 2 for n in counts
+        ]
+        self.frequencies = reference.rope_frequencies(heads.head_dim, 10000.0)
+        pool = PagePool(heads, 2, self.frequencies)
+        pool.give_back([np.full(heads.page_bytes(2), 0xFF, np.uint8) for _ in range(3)])  # NaNs
+        self.cache = KVCache(pool, LENGTH)
+        self.cache.reserve(LENGTH)
+
+    def expected(self, cache_dtype):
+        q, k, v = (x.astype(float) for x in self.qkv)
+        q, k = (
+            reference.rope(np.dstack([x[..., ::2], x[..., 1::2]]), self.frequencies) for x in (q, k)
+        )
+        return reference.attention(q, k.astype(cache_dtype), v.astype(cache_dtype))
+
+
+def attend(heads, target, places, with_rope=False):
+    """One pass over rows given as (sequence, position)."""
+    launch = Launch(target, 3, len(places))
+    rows = np.array([(0, position, s.cache.table_address) for s, position in places], Row.dtype)
+    qkv = [
+        activations(np.array([s.qkv[i][position].ravel() for s, position in places]))
+        for i in range(3)
+    ]
+    args, out = (
+        head_args(heads, 1, qkv, rows, all_rows(launch)),
+        Activations(len(places), qkv[0].array.shape[1]),
+    )
+    attention = attention_task(launch, heads, args, out, all_rows(launch), with_rope)
+    run(launch, *([] if with_rope else [rope_task(launch, heads, args)]), attention)
+    return out.array
+
+
+@pytest.mark.parametrize(
+    "heads",
+    [
+        Heads(8, 2, 8, F32),
+        Heads(7, 1, 2, F32),
+        Heads(2, 2, 100, F32),
+        Heads(9, 3, 64, F16),
+        Heads(2, 2, 48, F16),
+    ],
+    ids=lambda heads: f"{heads.n_heads}/{heads.n_kv_heads}x{heads.head_dim}-{heads.element.name}",
+)
+def test_rope_and_attention_match_numpy_with_the_same_bits_in_any_batch(heads, target):
+    whole = Sequence(heads, seed=0)
+    at_once = attend(heads, target, [(whole, position) for position in range(LENGTH)])
+    # A key that float32 and float64 round to neighbouring float16 values moves its score.
+    tolerance = 1e-2 if heads.element is F16 else 3e-5
+    np.testing.assert_allclose(at_once, whole.expected(heads.element.dtype), atol=tolerance)
+
+    single = Sequence(heads, seed=0)
+    for position in range(LENGTH):
+        assert np.array_equal(
+            attend(heads, target, [(single, position)], with_rope=True)[0], at_once[position]
+        )
+
+    ours, other = Sequence(heads, seed=0), Sequence(heads, seed=1)
+    for start in range(0, LENGTH, 25):
+        places = [
+            (sequence, position)
+            for sequence in (other, ours)
+            for position in range(start, start + 25)
+        ]
+        assert np.array_equal(attend(heads, target, places)[25:], at_once[start : start + 25])

@@ -1,0 +1,152 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from simdrt.formats import FORMATS
+from simdrt.kernels.buffers import Activations, Launch, Span, padded_vector
+from simdrt.kernels.epilogues import Epilogue, combine_task
+from simdrt.kernels.prepare import Norm, norm_task
+from simdrt.kernels.projection import Product, projection_steps
+from tests import reference
+from tests.kernels.helpers import (
+    RAGGED,
+    activations,
+    all_rows,
+    packed,
+    rounded_inputs,
+    rounded_weights,
+    run,
+)
+
+ROUNDING = 2.0**-24
+
+
+def assert_product(actual, x, weights, format, slack=0):
+    """Within the worst case of a float32 sum: one rounding for each term."""
+    x, weights = (
+        rounded_inputs(x, format).astype(float),
+        rounded_weights(weights, format).astype(float),
+    )
+    bound = (x.shape[1] + 4) * ROUNDING * (np.abs(x) @ np.abs(weights).T + slack)
+    assert np.all(np.abs(actual - x @ weights.T) <= bound)
+
+
+def project(launch, x, products, norm=None, span=None):
+    steps = projection_steps(
+        launch, "test", activations(x), norm, products, span or all_rows(launch)
+    )
+    run(launch, *steps)
+    return steps
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("many_rows", [False, True])
+def test_fused_products_match_numpy(format, many_rows, target):
+    rng = np.random.default_rng(1)
+    for case, n_columns in enumerate(RAGGED * 2):
+        launch = Launch(
+            target, n_threads=case % 3 + 1, max_rows=int(rng.integers(2, 70)) if many_rows else 1
+        )
+        x = rng.standard_normal((launch.max_rows, n_columns), np.float32)
+        x[0, 32:64] = 0
+        products, checks = [], []
+        for n_rows in rng.choice(RAGGED[:-1], case % 4 + 1):
+            weights = rng.standard_normal((n_rows, n_columns), np.float32)
+            bias = rng.standard_normal(n_rows, np.float32) * rng.integers(2)
+            old = rng.standard_normal((len(x), n_rows), np.float32)
+            epilogue = Epilogue(rng.integers(2))
+            padded_bias = padded_vector(bias) if bias.any() else None
+            products.append(
+                Product(packed(weights, format, target), activations(old), padded_bias, epilogue)
+            )
+            checks.append(
+                (weights, bias.astype(float) + old * (epilogue is Epilogue.RESIDUAL), abs(bias))
+            )
+        project(launch, x, products)
+        for product, (weights, offset, bias_size) in zip(products, checks, strict=True):
+            assert_product(
+                product.out.array - offset, x, weights, format, slack=np.abs(offset) + 2 * bias_size
+            )
+
+
+@pytest.mark.parametrize("format", ["q8_0", "q4_0"])
+@pytest.mark.parametrize("n_inputs", [1, 5])
+def test_extreme_blocks_do_not_saturate(format, n_inputs, target):
+    signs = np.random.default_rng(0).choice([-1, 1], (64, 64)).astype(np.float32)
+    signs[0], signs[1], signs[2] = 1, -1, np.tile([1, 1, -1, -1], 16)
+    for x in signs[:n_inputs], signs[2 : 2 + n_inputs]:
+        product = Product(packed(signs, format, target), Activations(n_inputs, 64))
+        project(Launch(target, 1, n_inputs), x, [product])
+        assert_product(product.out.array, x, signs, format)
+
+
+@pytest.mark.parametrize("n_inputs", [1, 7])
+def test_mixed_formats_are_one_step_with_one_preparation_a_form(n_inputs, target):
+    rng, formats = np.random.default_rng(2), ["q4_0", "f16", "q8_0"]
+    x, weights = (
+        rng.standard_normal((n_inputs, 96), np.float32),
+        rng.standard_normal((3, 50, 96), np.float32),
+    )
+    products = [
+        Product(packed(w, f, target), Activations(n_inputs, 50))
+        for w, f in zip(weights, formats, strict=True)
+    ]
+    steps = project(Launch(target, 2, n_inputs), x, products)
+    assert [len(step.setup) + len(step.tasks) for step in steps] == (
+        [4] if n_inputs == 1 else [1, 3]
+    )
+    for product, w, format in zip(products, weights, formats, strict=True):
+        assert_product(product.out.array, x, w, format)
+
+
+@pytest.mark.parametrize("n_inputs", [1, 9])
+@pytest.mark.parametrize("n_rows", [1, 33, 172])
+def test_swiglu_as_an_epilogue_and_as_a_step(n_inputs, n_rows, target):
+    rng, launch = np.random.default_rng(3), Launch(target, 3, n_inputs)
+    x, weights = (
+        rng.standard_normal((n_inputs, 40), np.float32),
+        rng.standard_normal((2, n_rows, 40), np.float32),
+    )
+    weights[0] *= 10  # gates far into both of exp's tails
+    gate, up = (Product(packed(w, "f32", target), Activations(n_inputs, n_rows)) for w in weights)
+    project(launch, x, [gate, up])
+    expected = reference.silu(gate.out.array.astype(float)) * up.out.array
+    run(launch, combine_task(launch, Epilogue.SWIGLU, up.out, gate.out, all_rows(launch)))
+    separate = gate.out.array.copy()
+    np.testing.assert_allclose(separate, expected, rtol=1e-6, atol=1e-12)
+
+    project(launch, x, [gate, replace(up, out=gate.out, epilogue=Epilogue.SWIGLU)])
+    assert np.array_equal(gate.out.array, separate)
+
+
+def test_rms_norm_matches_numpy(target):
+    rng, launch = np.random.default_rng(4), Launch(target, 2, 5)
+    for width in RAGGED:
+        x = (rng.standard_normal((5, width)) * [[0], [1e-4], [1], [30], [1e10]]).astype(np.float32)
+        gain, out = rng.standard_normal(width, np.float32), Activations(5, width)
+        run(
+            launch,
+            norm_task(
+                launch, activations(x), Norm(padded_vector(gain), 1e-5), out, all_rows(launch)
+            ),
+        )
+        np.testing.assert_allclose(
+            out.array, reference.rms_norm(x.astype(float), gain, 1e-5), rtol=1e-6
+        )
+
+
+def test_rows_outside_the_span_are_untouched(target):
+    ones = np.ones((20, 32), np.float32)
+    product = Product(packed(ones, "f32", target), activations(np.full((20, 20), -1)))
+    project(Launch(target, 2, 20), ones, [product], span=Span(start=3, stop=10))
+    assert product.out.array[:, 0].tolist() == [-1] * 3 + [32] * 7 + [-1] * 10
+
+
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+def test_a_bad_input_is_not_quantised_away(poison, target):
+    x = np.ones((1, 64), np.float32)
+    x[0, 40] = poison
+    product = Product(packed(np.ones((16, 64), np.float32), "q4_0", target), Activations(1, 16))
+    project(Launch(target, 1, 1), x, [product])
+    assert not np.isfinite(product.out.array).any()

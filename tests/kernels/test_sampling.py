@@ -1,0 +1,83 @@
+import numpy as np
+import pytest
+
+from simdrt import SimdrtError
+from simdrt.generation.options import Options
+from simdrt.generation.sampler import Coins, Sampler
+from tests import reference
+
+
+def choose(logits, target, history=(), **options):
+    roomy = np.concatenate([logits, np.full(64, 1e9)]).astype(np.float32)[: len(logits)]
+    return Sampler(Options(**options), len(logits), target).choose(roomy, list(history))
+
+
+@pytest.mark.parametrize("top_p", [1.0, 0.9, 0.3])
+@pytest.mark.parametrize(("top_k", "min_p"), [(0, 0.0), (1, 0.0), (40, 0.0), (0, 0.02), (40, 0.1)])
+def test_draws_match_numpy(top_p, top_k, min_p, target):
+    rng = np.random.default_rng(0)
+    for seed in range(1, 61):
+        logits = rng.standard_normal(
+            rng.choice([1, 2, 63, 65, 500, 3001]), np.float32
+        ) * rng.choice([0.1, 3, 30])
+        logits = (np.round(logits) if seed % 3 == 0 else logits).astype(
+            np.float32
+        )  # with many ties
+        options = {
+            "temperature": rng.choice([0.5, 1.0, 2.0]),
+            "top_p": top_p,
+            "top_k": top_k,
+            "min_p": min_p,
+        }
+        # Equal weights can sum to exactly p, where float32 and float64 may part: step aside.
+        options["top_p"] += 1e-5 * (top_p < 1)
+        coin = Coins(seed * 7919).toss() / 2**24
+        assert choose(logits, target, seed=seed * 7919, **options) == reference.sample(
+            logits, coin, **options
+        )
+
+
+@pytest.mark.parametrize("temperature", [0, 1e-40])
+def test_greedy_takes_the_first_largest(temperature, target):
+    rng = np.random.default_rng(0)
+    for size in 1, 17, 64, 65, 1000:
+        logits = rng.integers(-9, -1, size)
+        assert choose(logits, target, temperature=temperature) == logits.argmax()
+
+
+@pytest.mark.parametrize(
+    "off", [{"top_p": 1}, {"top_p": 0}, {"top_p": 1, "top_k": 10**30}, {"temperature": 1e30}]
+)
+def test_off_values_stay_random(off, target):
+    assert {choose(np.zeros(5), target, seed=seed * 7919, **off) for seed in range(99)} == {
+        0,
+        1,
+        2,
+        3,
+        4,
+    }
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+def test_a_bad_logit_is_an_error(temperature, poison, target):
+    for place in 0, 70, 199:
+        logits = -np.arange(200.0)
+        logits[place] = poison
+        with pytest.raises(SimdrtError, match="NaN or infinite"):
+            choose(logits, target, temperature=temperature)
+
+
+def test_the_repeat_penalty_lowers_recent_tokens_of_either_sign(target):
+    options = {"temperature": 0, "repeat_penalty": 1.5}
+    assert choose(np.array([4, 3, 0]), target, [0, 0], **options) == 1
+    assert (
+        choose(np.array([4, 2, 0]), target, [0, 0], **options) == 0
+    )  # once, however often it came
+    assert choose(np.array([-3, -4, -9]), target, [0], **options) == 1
+    assert choose(np.array([4, 3, 0]), target, [0] + [2] * 64, **options) == 0
+
+
+def test_seed_zero_is_not_stuck():
+    coins = Coins(0)
+    assert len({coins.toss() for _ in range(10)}) == 10

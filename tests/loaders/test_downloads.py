@@ -1,0 +1,131 @@
+"""Downloads, from a stand-in for the hub on this machine."""
+
+import hashlib
+import json
+import shutil
+import threading
+from dataclasses import replace
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+import simdrt
+from simdrt.loaders import catalogue
+from tests.builders import TinyLlama
+
+COMMIT = "0123456789" * 4
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        self.server.requests.append(self.path)
+        body = self.server.files.get(self.path.replace(COMMIT, "main"))
+        self.send_response(404 if body is None else 200)
+        self.send_header("X-Repo-Commit", COMMIT)
+        if body is None:
+            self.send_header("X-Error-Code", "EntryNotFound")
+        self.send_header("ETag", hashlib.sha256(body or b"").hexdigest())
+        self.send_header("Content-Length", len(body or b""))
+        self.end_headers()
+        return body or b""
+
+    def do_GET(self):
+        self.wfile.write(self.do_HEAD())
+
+    def log_message(self, *args):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path, kernel_cache, tiny, python):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    server.files, server.requests, server.url = {}, [], f"http://127.0.0.1:{server.server_port}"
+    server.cache = shutil.copytree(kernel_cache / "kernels", tmp_path / "cache" / "kernels").parent
+    environment = {
+        "HF_ENDPOINT": server.url,
+        "HF_HOME": str(tmp_path / "hf"),
+        "HF_HUB_OFFLINE": "0",
+    }
+    environment["SIMDRT_CACHE_DIR"] = str(server.cache)
+    server.simdrt = lambda *args: python("-m", "simdrt", *args, env=environment, cwd=tmp_path)
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+@pytest.fixture
+def tinyllamas(hub, llama2c_data):
+    for name in "stories260K.bin", "tok512.bin":
+        hub.files[f"/karpathy/tinyllamas/resolve/main/stories260K/{name}"] = (
+            llama2c_data / name
+        ).read_bytes()
+    return hub
+
+
+def test_a_catalogue_name_downloads_once_with_progress(tinyllamas, llama2c_expected):
+    case = llama2c_expected["generate"][0]
+    first = tinyllamas.simdrt("generate", "stories260K.bin", *case["args"])
+    assert first.stdout == case["stdout"], first.stderr
+    assert "stories260K.bin: 100%" in first.stderr and "tok512.bin: 100%" in first.stderr
+    tinyllamas.requests.clear()
+    assert tinyllamas.simdrt("generate", "stories260K", *case["args"]).stdout == case["stdout"]
+    assert tinyllamas.requests == []
+
+
+def test_a_lone_checkpoint_downloads_only_its_tokenizer(tinyllamas, llama2c_data, tmp_path):
+    shutil.copyfile(llama2c_data / "stories260K.bin", tmp_path / "stories260K.bin")
+    result = tinyllamas.simdrt("generate", "stories260K.bin", "-t", 0, "-n", 4)
+    assert result.stdout == "Once upon a time\n" and "using the tokenizer" in result.stderr
+    assert not any(path.endswith("stories260K.bin") for path in tinyllamas.requests)
+
+
+def test_a_download_with_the_wrong_hash_is_not_kept(hub):
+    hub.files["/karpathy/tinyllamas/resolve/main/stories15M.bin"] = b"something else"
+    result = hub.simdrt("generate", "stories15M")
+    assert result.returncode == 1 and "does not match its SHA-256" in result.stderr
+    assert not [path for path in (hub.cache / "downloads").rglob("*") if path.is_file()]
+
+
+def test_llama_2s_tokenizer_comes_from_its_url(hub, llama2c_data, tmp_path, monkeypatch):
+    entry = replace(catalogue.tokenizers()[32000], url=f"{hub.url}/tokenizer.bin")
+    monkeypatch.setattr(catalogue, "tokenizers", lambda: {32000: entry})
+    monkeypatch.setenv("SIMDRT_CACHE_DIR", str(hub.cache))
+    monkeypatch.chdir(tmp_path)
+    path = TinyLlama(vocab_size=32000).save_llama2c(tmp_path / "stories15M.bin")
+    (tmp_path / "tokenizer.bin").unlink()
+    with pytest.raises(simdrt.SimdrtError, match=r"cannot download tokenizer\.bin .*not found"):
+        simdrt.load(path, progress=False)
+    hub.files["/tokenizer.bin"] = (llama2c_data / "tokenizer.bin").read_bytes()
+    assert simdrt.load(path, progress=False).tokenizer.encode("Once") == [1, 9038]
+
+
+def publish(hub, folder):
+    hub.files |= {
+        f"/owner/tiny/resolve/main/{path.name}": path.read_bytes() for path in folder.iterdir()
+    }
+
+
+@pytest.mark.parametrize("n_shards", [1, 3])
+def test_a_hub_name_downloads_once(n_shards, hub, tmp_path):
+    publish(hub, folder := TinyLlama().save_hugging_face(tmp_path / "source", n_shards))
+    expected = simdrt.load(folder, progress=False).generate("a", seed=1, max_tokens=9).token_ids
+    for is_first in True, False:
+        hub.requests.clear()
+        result = hub.simdrt(
+            "generate", "owner/tiny", "-i", "a", "-s", 1, "--max-tokens", 9, "--json"
+        )
+        assert json.loads(result.stdout or "{}").get("token_ids") == expected, result.stderr
+        assert bool(hub.requests) == is_first == ("safetensors: 100%" in result.stderr)
+
+
+def test_another_architecture_is_refused_before_its_weights_download(hub, tmp_path):
+    publish(hub, TinyLlama(model_type="gpt2").save_hugging_face(tmp_path / "source"))
+    assert "'gpt2' is not supported" in hub.simdrt("generate", "owner/tiny").stderr
+    assert not any(path.endswith(".safetensors") for path in hub.requests)
+
+
+def test_a_name_that_the_hub_lacks(hub):
+    result = hub.simdrt("generate", "owner/nothing")
+    assert result.returncode == 1 and result.stderr.count("\n") == 1
+    assert "cannot download owner/nothing" in result.stderr

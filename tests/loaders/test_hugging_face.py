@@ -1,0 +1,152 @@
+import json
+import random
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import simdrt
+from simdrt import SimdrtError
+from tests.builders import TinyLlama
+from tests.transformer.test_forward import LLAMA3_ROPE
+
+
+def load(path, **options):
+    return simdrt.load(path, progress=False, **options)
+
+
+def assert_loads_as(tiny, path):
+    tokens = tiny.tokens(201)
+    np.testing.assert_allclose(load(path).logits(tokens), tiny.logits(tokens), atol=5e-5)
+
+
+def test_shards_and_a_single_file_by_its_own_name(tmp_path):
+    tiny = TinyLlama()
+    sharded = tiny.save_hugging_face(tmp_path / "sharded", n_shards=3)
+    assert_loads_as(tiny, sharded)
+    assert_loads_as(tiny, sharded / "model-00002-of-00003.safetensors")
+    single = tiny.save_hugging_face(tmp_path / "single")
+    assert_loads_as(tiny, (single / "model.safetensors").rename(single / "model.bin"))
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_half_precision_files(dtype, tmp_path):
+    tiny = TinyLlama(attention_bias=True)
+    tiny.weights = {name: values.astype(dtype) for name, values in tiny.weights.items()}
+    tiny.save_hugging_face(tmp_path)
+    tiny.weights = {name: values.astype(np.float32) for name, values in tiny.weights.items()}
+    assert_loads_as(tiny, tmp_path)
+
+
+def test_settings_may_be_left_out_null_or_typed_as_floats(tmp_path):
+    tiny = TinyLlama(num_key_value_heads=8)
+    settings = tiny.settings | {"head_dim": None, "rope_scaling": None, "hidden_size": 64.0}
+    for key in "num_key_value_heads", "rope_theta", "tie_word_embeddings":
+        del settings[key]
+    assert_loads_as(tiny, tiny.save_hugging_face(tmp_path, settings=settings))
+
+
+def test_rope_parameters_as_newer_transformers_writes_them(tmp_path):
+    tiny = TinyLlama(rope_theta=500.0, rope_scaling=LLAMA3_ROPE)
+    settings = {key: value for key, value in tiny.settings.items() if not key.startswith("rope")}
+    settings["rope_parameters"] = LLAMA3_ROPE | {"rope_theta": 500}
+    assert_loads_as(tiny, tiny.save_hugging_face(tmp_path, settings=settings))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_as_windows_saves_it(encoding, tmp_path):
+    tiny = TinyLlama()
+    text = json.dumps(tiny.settings, indent=2)
+    (tiny.save_hugging_face(tmp_path) / "config.json").write_text(text, encoding, newline="\r\n")
+    assert_loads_as(tiny, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "gpt2"}, "model_type 'gpt2' is not supported"),
+        ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"rope_scaling": {"type": "yarn", "factor": 2}}, "'yarn' is not supported"),
+        ({"rope_scaling": {"rope_type": "llama3"}}, "low_freq_factor is missing"),
+        ({"hidden_size": None}, "hidden_size is missing"),
+        ({"hidden_size": "64"}, "hidden_size is '64'"),
+        ({"rms_norm_eps": float("nan")}, "rms_norm_eps is nan"),
+        ({"head_dim": 7}, "even head_dim"),
+        ({"intermediate_size": 32}, r"has shape \[96, 64\], but config.json calls for \[32, 64\]"),
+        ({"num_hidden_layers": 3}, "no tensor model.layers.2"),
+        ({"num_hidden_layers": 1}, r"model.layers.1.* no place"),
+        ({"eos_token_id": "</s>"}, "eos_token_id"),
+    ],
+)
+def test_a_config_that_would_run_wrongly_is_refused_by_name(changes, message, tmp_path):
+    tiny = TinyLlama()
+    with pytest.raises(SimdrtError, match=message):
+        load(tiny.save_hugging_face(tmp_path, settings=tiny.settings | changes))
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "message"),
+    [
+        ("config.json", None, "no config.json"),
+        ("config.json", lambda data: data[:-1], "bad JSON"),
+        ("config.json", lambda data: b"[" * 10**5, "bad JSON"),
+        ("tokenizer.json", None, "no tokenizer.json"),
+        ("model.safetensors", None, "model.safetensors"),
+        ("model.safetensors", lambda data: data[:-1], "truncated"),
+        ("model.safetensors", lambda data: data[:99], "truncated"),
+        ("model.safetensors", lambda data: b"", "is empty"),
+        (
+            "model.safetensors",
+            lambda data: b"version https://git-lfs.github.com/spec/v1",
+            "Git LFS",
+        ),
+        ("model.safetensors", lambda data: data.replace(b"F32", b"I32", 1), "is I32"),
+    ],
+)
+def test_a_missing_or_damaged_file_is_named(name, damage, message, tmp_path):
+    path = TinyLlama().save_hugging_face(tmp_path) / name
+    path.write_bytes(damage(path.read_bytes())) if damage else path.unlink()
+    with pytest.raises(SimdrtError, match=message):
+        load(tmp_path)
+
+
+def test_shards_stay_inside_their_folder(tmp_path):
+    folder = TinyLlama().save_hugging_face(tmp_path / "model", n_shards=2)
+    (folder / "model.safetensors.index.json").write_text('{"weight_map": {"a": "../elsewhere"}}')
+    with pytest.raises(SimdrtError, match="file names in its folder"):
+        load(folder)
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors"])
+def test_a_mutated_file_loads_or_is_refused(name, tmp_path):
+    rng, path = random.Random(0), TinyLlama().save_hugging_face(tmp_path) / name
+    intact, n_refused = path.read_bytes(), 0
+    for _ in range(300):
+        data = bytearray(intact)
+        data[rng.randrange(min(len(data), 2000))] = rng.choice(b'0019-.e"[{, \xff')
+        path.write_bytes(data)
+        try:
+            assert load(tmp_path).logits([1]).shape == (1, 300)
+        except SimdrtError:
+            n_refused += 1
+    assert 0 < n_refused < 300
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("generation_config.json", {"eos_token_id": [7, 2]}),
+        ("tokenizer_config.json", {"eos_token": {"content": "<eos>"}}),
+    ],
+)
+def test_an_end_token_stops_wherever_it_is_listed(name, settings, tmp_path):
+    options = {"max_tokens": 3, "logit_bias": {2: 100}}
+    assert load(TinyLlama().save_hugging_face(tmp_path)).generate("a", **options).token_ids == [
+        2,
+        2,
+        2,
+    ]
+    (tmp_path / name).write_text(json.dumps(settings))
+    done = load(tmp_path).generate("a", **options)
+    assert (done.token_ids, done.finish_reason) == ([], "stop")

@@ -1,0 +1,83 @@
+import shutil
+from pathlib import Path
+
+import pytest
+
+import simdrt
+from simdrt.runtime import cache, native
+from simdrt.runtime.kernel import Kernel
+from simdrt.runtime.team import TEAM_KERNEL
+from simdrt.vector.targets import X86_TARGETS, choose_target
+from tests.vector import probes
+
+GENERATE = """
+import sys, simdrt
+print(simdrt.load(sys.argv[1]).generate("a", seed=1, max_tokens=9).token_ids, "numba" in sys.modules)
+"""
+
+
+@pytest.fixture(scope="module")
+def first_run(tiny_path, python, tmp_path_factory):
+    """The cache that a cold start leaves, and that run. The user's Numba settings do not reach it."""
+    folder = tmp_path_factory.mktemp("cold")
+    (folder / ".numba_config.yaml").write_text("disable_jit: 1\n")
+    hostile = {"NUMBA_DISABLE_JIT": "1", "NUMBA_CPU_NAME": "nonsense", "NUMBA_BOUNDSCHECK": "1"}
+    return folder, python(
+        "-c", GENERATE, tiny_path, env={"SIMDRT_CACHE_DIR": str(folder)} | hostile, cwd=folder
+    )
+
+
+def test_a_first_run_says_that_it_compiles_and_builds_only_its_own_formats(first_run, tiny):
+    folder, cold = first_run
+    assert cold.stdout == f"{tiny.generate('a', seed=1, max_tokens=9).token_ids} False\n"
+    assert "Compiling kernels" in cold.stderr and "100%" in cold.stderr
+    kinds = sorted(entry.name.rpartition("_")[0] for entry in (folder / "kernels").iterdir())
+    assert (
+        kinds
+        == "attention attention embed matmul matmul matmul pack prepare rope sample team_loop".split()
+    )
+
+
+def test_a_warm_start_is_silent_and_never_imports_numba(first_run, tiny_path, python):
+    folder, cold = first_run
+    warm = python("-c", GENERATE, tiny_path, env={"SIMDRT_CACHE_DIR": str(folder)})
+    assert (warm.stdout, warm.stderr) == (cold.stdout, "")
+
+
+def test_damaged_entries_are_rebuilt(first_run, tiny_path, python, tmp_path):
+    folder, cold = first_run
+    entries = sorted(shutil.copytree(folder / "kernels", tmp_path / "kernels").iterdir())
+    flipped = bytearray(entries[2].read_bytes())
+    flipped[200] ^= 1
+    damages = [b"", entries[1].read_bytes()[:500], flipped, entries[4].read_bytes()]
+    for entry, damage in zip(entries, damages, strict=False):
+        entry.write_bytes(damage)
+    environment = {"SIMDRT_CACHE_DIR": str(tmp_path)}
+    mended, warm = (python("-c", GENERATE, tiny_path, env=environment) for _ in range(2))
+    assert mended.stdout == warm.stdout == cold.stdout
+    assert "4/4" in mended.stderr and warm.stderr == ""
+
+
+def test_with_no_writable_folder_the_code_stays_in_memory(first_run, tiny_path, python, tmp_path):
+    (tmp_path / "a file").touch()  # not even root can make a folder inside it
+    result = python("-c", GENERATE, tiny_path, env={"SIMDRT_CACHE_DIR": str(tmp_path / "a file")})
+    assert result.stdout == first_run[1].stdout
+
+
+def test_the_name_depends_on_the_constants_the_target_and_the_source(tmp_path, python):
+    kernels = TEAM_KERNEL, Kernel(TEAM_KERNEL.factory, (True,))
+    assert (
+        len({cache.symbol_of(kernel, target) for kernel in kernels for target in X86_TARGETS}) == 8
+    )
+
+    copy = shutil.copytree(Path(simdrt.__file__).parent, tmp_path / "simdrt")
+    script = "from simdrt.runtime.cache import _toolchain_hash; print(_toolchain_hash())"
+    before = python("-c", script, cwd=tmp_path).stdout
+    with (copy / "vector" / "operations" / "elementary.py").open("a") as file:
+        file.write("# changed\n")
+    assert before == cache._toolchain_hash() + "\n" != python("-c", script, cwd=tmp_path).stdout
+
+
+def test_code_that_needs_another_library_is_refused():
+    with pytest.raises(simdrt.SimdrtError, match=r"needs erff?, outside the C library"):
+        native.load_kernels([Kernel(probes.needs_the_maths_library)], choose_target())

@@ -1,0 +1,115 @@
+"""What has been released keeps working. Add to these lists; never change or remove a line."""
+
+import dataclasses
+import inspect
+import json
+
+import pytest
+
+import simdrt
+from simdrt.cli.main import main
+from simdrt.cli.parser import build_parser
+
+REQUIRED = inspect.Parameter.empty
+SAMPLING = {
+    "max_tokens": None,
+    "steps": None,
+    "temperature": 1.0,
+    "top_p": 0.9,
+    "top_k": 0,
+    "min_p": 0.0,
+    "repeat_penalty": 1.0,
+    "seed": None,
+    "stop": None,
+    "ignore_eos": False,
+    "logprobs": None,
+    "logit_bias": None,
+}
+LOADING = {
+    "quantize": None,
+    "pure": False,
+    "threads": None,
+    "tokenizer": None,
+    "context": None,
+    "no_fuse": None,
+    "target": None,
+    "progress": True,
+}
+
+# function -> its positional parameters in order, and its keyword-only ones, with their defaults
+FUNCTIONS = {
+    simdrt.load: ({"model": "HuggingFaceTB/SmolLM2-135M-Instruct"}, LOADING),
+    simdrt.load_tokenizer: ({"path": REQUIRED}, {"progress": True}),
+    simdrt.Model.generate: ({"prompt": ""}, SAMPLING),
+    simdrt.Model.stream: ({"prompt": ""}, SAMPLING),
+    simdrt.Model.score: ({"prefix": REQUIRED, "continuations": REQUIRED}, {}),
+    simdrt.Model.logits: ({"prompt": REQUIRED}, {}),
+    simdrt.Model.session: ({}, {}),
+    simdrt.Session.feed: ({"token_ids": REQUIRED}, {}),
+    simdrt.Session.truncate: ({"n_tokens": REQUIRED}, {}),
+    simdrt.Tokenizer.encode: ({"text": REQUIRED}, {"bos": None, "special": False}),
+    simdrt.Tokenizer.decode: ({"token_ids": REQUIRED}, {"special": False}),
+}
+
+FIELDS = {
+    simdrt.Completion: "text token_ids prompt_ids finish_reason seed logprobs prefill_tps decode_tps",
+    simdrt.Piece: "text token_id logprob finish_reason",
+    simdrt.TokenLogprob: "token_id logprob top",
+    simdrt.Score: "logprob token_logprobs token_ids",
+    simdrt.Config: "dim hidden_dim n_layers n_heads n_kv_heads head_dim vocab_size context_length norm_epsilon rope_theta",
+}
+
+COMMAND_LINES = [
+    "generate m -i a -n 1 -t 0 -p 1 -s 1 -q f32 -j 1 -z t -c 1 -m generate",
+    "generate m --prompt a --steps 1 --temperature 0 --top-p 1 --seed 1 --mode generate",
+    "generate --quantize f16 --threads 1 --tokenizer t --context 1 --pure --json",
+    "generate -f p --max-tokens 1 --top-k 1 --min-p 0 --repeat-penalty 1 --ignore-eos -q bf16",
+    "generate --prompt-file p --stop a --stop b --no-fuse all -q q8_0",
+    "info m --json -q q4_0 --pure -j 1 -c 1",
+    "info",
+]
+
+JSON_KEYS = {
+    "generate": "text token_ids prompt_ids finish_reason seed n_threads target prefill_tps decode_tps",
+    "info": "model kind config n_parameters formats weight_bytes kv_cache_bytes memory_bytes cpu target targets n_threads threads_reason available_memory_bytes cache_dir version",
+}
+
+
+@pytest.mark.parametrize("function", FUNCTIONS, ids=lambda function: function.__qualname__)
+def test_signatures(function):
+    positional, keywords = FUNCTIONS[function]
+    parameters = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
+    assert [(p.name, p.default) for p in parameters if p.kind != p.KEYWORD_ONLY] == list(
+        positional.items()
+    )
+    assert {p.name: p.default for p in parameters}.items() >= keywords.items()
+
+
+@pytest.mark.parametrize("result", FIELDS)
+def test_fields(result):
+    assert {field.name for field in dataclasses.fields(result)} >= set(FIELDS[result].split())
+
+
+def test_attributes(tiny):
+    assert {"config", "tokenizer", "n_threads", "target"} <= set(dir(tiny))
+    assert (tiny.tokenizer.vocab_size, tiny.tokenizer.bos_id, tiny.session().token_ids) == (
+        300,
+        1,
+        [],
+    )
+    assert issubclass(simdrt.SimdrtError, Exception) and isinstance(simdrt.__version__, str)
+
+
+def test_fusion_names(tiny_path):
+    assert simdrt.load(tiny_path, no_fuse="qkv,gate_up,swiglu,residual,norm,rope", progress=False)
+
+
+@pytest.mark.parametrize("line", COMMAND_LINES)
+def test_flags(line):
+    assert build_parser().parse_args(line.split()).run
+
+
+@pytest.mark.parametrize("command", JSON_KEYS)
+def test_json_keys(command, tiny_path, capsys):
+    assert main([command, str(tiny_path), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out).keys() >= set(JSON_KEYS[command].split())

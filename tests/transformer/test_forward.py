@@ -1,0 +1,181 @@
+import json
+from dataclasses import replace
+
+import ml_dtypes  # noqa: F401 (teaches NumPy the type of SmolLM2's weights)
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+import simdrt
+from simdrt.formats import FORMATS
+from simdrt.generation import loading
+from simdrt.transformer.fusion import FUSIONS
+from simdrt.vector.targets import X86_TARGETS, choose_target, host_targets
+from tests import reference
+from tests.builders import TinyLlama
+from tests.kernels.helpers import rounded_weights
+
+TEXT = "The 3 quick foxes jumped over 12 lazy dogs, then wrote `print('hello')` on a wall. " * 12
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 128,
+}
+VARIANTS = {
+    "plain": {},
+    "ragged": {"hidden_size": 50, "intermediate_size": 33, "head_dim": 8, "vocab_size": 261},
+    "biases": {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": False},
+    "wide heads": {"head_dim": 24, "num_key_value_heads": 8, "num_hidden_layers": 1},
+    "llama 3 rope": {"rope_scaling": LLAMA3_ROPE, "rope_theta": 500.0},
+    "linear rope": {"rope_scaling": {"rope_type": "linear", "factor": 4.0}, "rms_norm_eps": 1e-2},
+}
+
+
+def load(path, **options):
+    return simdrt.load(path, progress=False, **options)
+
+
+def in_pieces(model, tokens, cuts):
+    """The logits at the end of each piece."""
+    session = model.session()
+    return np.array([session.feed(piece) for piece in np.split(tokens, cuts[:-1])])
+
+
+@pytest.mark.parametrize("changes", VARIANTS.values(), ids=VARIANTS)
+def test_logits_match_the_reference(changes, tmp_path):
+    tiny = TinyLlama(**changes)
+    model, tokens = load(tiny.save_hugging_face(tmp_path)), tiny.tokens(300)
+    logits = model.logits(tokens)
+    assert logits.dtype == np.float32
+    np.testing.assert_allclose(logits, tiny.logits(tokens), atol=5e-5)
+    assert np.array_equal(in_pieces(model, tokens[:70], range(1, 71)), logits[:70])
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_each_format_matches_the_reference_on_its_own_weights(format, tmp_path):
+    tiny = TinyLlama()
+    model, tokens = (
+        load(tiny.save_hugging_face(tmp_path), quantize=format, pure=True),
+        tiny.tokens(100),
+    )
+    tiny.weights = {
+        name: rounded_weights(w, format) if w.ndim == 2 else w for name, w in tiny.weights.items()
+    }
+    error = np.sqrt(np.mean((model.logits(tokens) - tiny.logits(tokens)) ** 2))
+    # Rounding an input to 8 bits adds noise of 0.5%, nine times over; the logits' own size is 1.
+    assert error < (0.03 if FORMATS[format].is_quantized else 1e-5)
+
+
+@pytest.fixture(scope="module", params=["f32", "q4_0"])
+def same_bits(request, tmp_path_factory):
+    """Checks a way of running a model against one thread, all fused, on the best target."""
+    tiny = TinyLlama(attention_bias=True, mlp_bias=True)
+    folder, tokens = tiny.save_hugging_face(tmp_path_factory.mktemp("bits")), tiny.tokens(340)
+    expected = load(folder, quantize=request.param, threads=1).logits(tokens)
+
+    def check(cuts=(61, 62, 63, 64, 65, 66, 340), **options):
+        model = load(folder, quantize=request.param, **{"threads": 2} | options)
+        assert np.array_equal(model.logits(tokens), expected)
+        assert np.array_equal(in_pieces(model, tokens, cuts), expected[np.array(cuts) - 1])
+
+    return check
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3, 17])
+def test_the_same_bits_for_any_thread_count(threads, same_bits):
+    same_bits(threads=threads)
+
+
+def test_the_same_bits_for_any_split(same_bits):
+    rng = np.random.default_rng(0)
+    for n_cuts in 0, 1, 2, 5, 20, 100, 339:
+        same_bits(cuts=[*sorted(rng.choice(np.arange(1, 340), n_cuts, replace=False)), 340])
+
+
+def test_the_same_bits_for_every_choice_of_fusions(same_bits):
+    for choice in range(2 ** len(FUSIONS)):
+        same_bits(no_fuse=[name for bit, name in enumerate(FUSIONS) if choice >> bit & 1])
+
+
+def test_the_same_bits_on_every_target(same_bits, target):
+    same_bits(target=target.name)
+
+
+def test_the_same_bits_with_the_tile_shapes_of_avx512(same_bits, monkeypatch):
+    wide = replace(choose_target(), n_accumulators=X86_TARGETS[0].n_accumulators)
+    monkeypatch.setattr(loading, "choose_target", lambda name: wide)
+    same_bits()
+
+
+def layer_steps(model):
+    names = [step.name for step in model._engine.token_plan.steps[1:]]
+    return names[: len(names) // model.config.n_layers]
+
+
+def test_a_fused_layer_is_five_steps(tiny):
+    assert layer_steps(tiny) == [
+        "norm + q + k + v",
+        "rope + attention",
+        "output + residual",
+        "norm + gate + up + swiglu",
+        "down + residual",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("no_fuse", "n_more"),
+    [
+        ("qkv", 4),
+        ("gate_up", 2),
+        ("swiglu", 2),
+        ("residual", 4),
+        ("norm", 5),
+        ("rope", 2),
+        ("qkv, rope", 6),
+        ("all", 19),
+    ],
+)
+def test_turning_a_fusion_off_adds_its_steps(no_fuse, n_more, tiny, tiny_path):
+    unfused = load(tiny_path, no_fuse=no_fuse)
+    assert len(unfused._engine.token_plan.steps) == len(tiny._engine.token_plan.steps) + n_more
+
+
+def test_a_huge_context_costs_nothing_until_it_is_used(tmp_path):
+    tiny = TinyLlama(max_position_embeddings=2**20)
+    session = load(tiny.save_hugging_face(tmp_path)).session()
+    session.feed(tiny.tokens(65))
+    assert session._cache.capacity == 128
+
+
+def test_real_weights_match_the_reference(smollm2_folder):
+    model = load(smollm2_folder, quantize="f32")
+    tokens = model.tokenizer.encode(TEXT)[:200]
+    settings = json.loads((smollm2_folder / "config.json").read_text())
+    weights = {
+        name: w.astype(np.float32)
+        for name, w in load_file(smollm2_folder / "model.safetensors").items()
+    }
+    logits = model.logits(tokens)
+    assert (
+        len(tokens) == 200
+        and np.abs(logits - reference.logits(settings, weights, tokens)).max() < 1e-3
+    )
+    assert np.array_equal(load(smollm2_folder).logits(tokens), logits)  # bf16 widens exactly
+
+
+def test_real_weights_in_four_bits_have_the_same_bits_everywhere(smollm2_folder):
+    model = load(smollm2_folder, quantize="q4_0", threads=1)
+    counted = model.generate("one, two, three, four,", temperature=0, max_tokens=4)
+    assert counted.text == " five, six,"
+    tokens, cuts = model.tokenizer.encode(TEXT)[:80], [63, 64, 65, 80]
+    expected = model.logits(tokens)[np.array(cuts) - 1]
+    ways = [
+        {"threads": 3, "no_fuse": "all"},
+        *({"threads": 2, "target": t.name} for t in host_targets()),
+    ]
+    for options in ways:
+        assert np.array_equal(
+            in_pieces(load(smollm2_folder, quantize="q4_0", **options), tokens, cuts), expected
+        )

@@ -1,0 +1,129 @@
+"""Small kernels that apply one operation to arrays. The compiling process imports this file."""
+
+from simdrt.vector import simd
+from simdrt.vector.jit import native
+from simdrt.vector.structs import BF16, BYTE, F16, F32, I32, I64, LANES, Struct, pointer, scalar
+from simdrt.vector.targets import X86_TARGETS
+
+
+class Arrays(Struct):
+    x = pointer(BYTE)
+    y = pointer(BYTE)
+    out = pointer(BYTE)
+    size = scalar(I64)
+
+
+def exp():
+    @native
+    def kernel(args: Arrays):
+        for i in range(0, args.size, LANES):
+            simd.store(
+                simd.cast(args.out, F32) + i, simd.exp(simd.load(simd.cast(args.x, F32) + i))
+            )
+
+    return kernel
+
+
+def convert(source_name, result_name):
+    source, result = (
+        {"f32": F32, "f16": F16, "bf16": BF16}[name] for name in (source_name, result_name)
+    )
+
+    @native
+    def kernel(args: Arrays):
+        for i in range(0, args.size, LANES):
+            simd.store(simd.cast(args.out, result) + i, simd.load(simd.cast(args.x, source) + i))
+
+    return kernel
+
+
+def outer_product():
+    @native
+    def kernel(args: Arrays):
+        vectors = simd.load(simd.along_n(simd.cast(args.x, F32), 2, LANES))
+        numbers = simd.along_t(simd.cast(args.y, F32), 3, 1)[0]
+        simd.store(
+            simd.along_t(simd.along_n(simd.cast(args.out, F32), 2, LANES), 3, 32), vectors * numbers
+        )
+
+    return kernel
+
+
+def mismatched_shapes():
+    @native
+    def kernel(args: Arrays):
+        simd.store(simd.cast(args.out, F32), simd.zeros(2, 1) + simd.zeros(3, 1))
+
+    return kernel
+
+
+def needs_the_maths_library():
+    import math
+
+    @native
+    def kernel(args: Arrays):
+        simd.cast(args.out, F32)[0] = math.erf(simd.cast(args.x, F32)[0])
+
+    return kernel
+
+
+def byte_dot(bits, emulated_target):
+    """x is (blocks, 8, 16) words of weights, and y is (blocks, 9) words: inputs, then their sums."""
+    if emulated_target:
+        _emulate(next(target for target in X86_TARGETS if target.name == emulated_target))
+
+    @native
+    def kernel(args: Arrays):
+        for block in range(args.size // LANES):
+            weights, inputs = (
+                simd.cast(args.x, I32) + block * 8 * LANES,
+                simd.cast(args.y, I32) + block * 9,
+            )
+            total = simd.dot_begin(bits, inputs[8])
+            for k in range(8):
+                total = simd.dot_add(bits, total, simd.load(weights + k * LANES), inputs[k])
+            simd.store(simd.cast(args.out, I32) + block * LANES, simd.dot_end(bits, total))
+
+    return kernel
+
+
+def _emulate(target):
+    """Makes the dot product use a target's code, with each instruction spelled out in plain IR."""
+    from llvmlite import ir
+
+    from simdrt.vector.operations import byte_dot, x86
+    from simdrt.vector.operations.tiles import INT8, INT16, INT32, intrinsic, shuffle
+
+    def sums_of_products(builder, x, y, element, group, widen_x):
+        count = x.type.count * x.type.element.width // element.width
+        narrow, wide = ir.VectorType(element, count), ir.VectorType(INT32, count)
+        products = builder.mul(
+            widen_x(builder.bitcast(x, narrow), wide),
+            builder.sext(builder.bitcast(y, narrow), wide),
+        )
+        total, *others = (
+            shuffle(builder, products, products, range(i, count, group)) for i in range(group)
+        )
+        for other in others:
+            total = builder.add(total, other)
+        return total
+
+    def instruction(builder, name, result, *args):
+        if "vpdpbusd" in name:
+            return builder.add(args[0], sums_of_products(builder, *args[1:], INT8, 4, builder.zext))
+        if "psign" in name:
+            x, signs, zero = *args, result(None)
+            kept = builder.select(builder.icmp_signed(">", signs, zero), x, zero)
+            return builder.select(builder.icmp_signed("<", signs, zero), builder.sub(zero, x), kept)
+        if args[0].type.element == INT16:  # vpmaddwd
+            return sums_of_products(builder, *args, INT16, 2, builder.sext)
+        pairs = sums_of_products(
+            builder, *args, INT8, 2, builder.zext
+        )  # vpmaddubsw, which saturates
+        for clamp, limit in ("smin", 32767), ("smax", -32768):
+            name = f"llvm.{clamp}.v{result.count}i32"
+            pairs = intrinsic(builder, name, pairs.type, pairs, pairs.type([limit] * result.count))
+        return builder.trunc(pairs, result)
+
+    byte_dot.compile_target, x86.intrinsic = lambda: target, instruction
+    x86.X86Dot.in_order = lambda self, builder, total: total

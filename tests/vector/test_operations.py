@@ -1,0 +1,98 @@
+import ml_dtypes
+import numpy as np
+import pytest
+
+from simdrt import SimdrtError
+from simdrt.runtime import native
+from simdrt.runtime.kernel import Kernel
+from simdrt.vector.structs import address_of
+from simdrt.vector.targets import X86_TARGETS, host_targets, is_x86, targets_within
+from tests.vector import probes
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path, monkeypatch):
+    """The cache's hash does not cover the probes' source."""
+    monkeypatch.setenv("SIMDRT_CACHE_DIR", str(tmp_path))
+
+
+def apply(kernel, target, out, x, y=None):
+    args = probes.Arrays(x=x, y=y, out=out, size=out.size)
+    native.entry_point(kernel, target)(address_of(args))
+    return out
+
+
+def test_tiles_broadcast(target):
+    x, y = np.arange(32, dtype=np.float32), np.array([1, -2, 0.5], np.float32)
+    assert np.array_equal(
+        apply(Kernel(probes.outer_product), target, np.empty((3, 32), np.float32), x, y),
+        np.outer(y, x),
+    )
+
+
+def test_shapes_that_do_not_broadcast_do_not_compile():
+    with pytest.raises(SimdrtError, match="do not broadcast"):
+        native.load_kernels([Kernel(probes.mismatched_shapes)], host_targets()[0])
+
+
+def test_exp_is_within_two_ulp(target):
+    x = np.linspace(-87, 88, 2**20, dtype=np.float32)
+    actual, exact = apply(Kernel(probes.exp), target, np.empty_like(x), x), np.exp(x.astype(float))
+    assert np.all(np.abs(actual - exact) <= 2 * np.spacing(exact.astype(np.float32)))
+
+    edges = np.array([0, -87.01, -1e30, -np.inf, np.nan, 89, np.inf, 88] * 2, np.float32)
+    out = apply(Kernel(probes.exp), target, np.empty_like(edges), edges)
+    assert np.array_equal(out[:7], [1, 0, 0, 0, np.nan, out[7], out[7]], equal_nan=True)
+
+
+def test_exp_works_on_a_cpu_with_no_extensions():
+    x = np.linspace(-20, 20, 1024, dtype=np.float32)
+    actual = apply(Kernel(probes.exp), targets_within(set())[0], np.empty_like(x), x)
+    np.testing.assert_allclose(actual, np.exp(x.astype(float)), rtol=3e-7)
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("f16", np.float16), ("bf16", ml_dtypes.bfloat16)])
+def test_every_half_float_converts_as_in_numpy(name, dtype, target):
+    halves = np.arange(2**16, dtype=np.uint16).view(dtype)
+    with np.errstate(all="ignore"):
+        exact = halves.astype(np.float32)
+        widened = apply(Kernel(probes.convert, (name, "f32")), target, np.empty_like(exact), halves)
+        assert np.array_equal(widened, exact, equal_nan=True)
+
+        ties = exact / 2 + np.roll(exact, 1) / 2
+        near = [np.nextafter(ties, np.float32(side)) for side in (-np.inf, np.inf)]
+        floats = np.nan_to_num(np.concatenate([exact, ties, *near, exact * 1.0004, exact * 3]))
+        narrowed = apply(
+            Kernel(probes.convert, ("f32", name)), target, np.empty(len(floats), np.uint16), floats
+        )
+        assert np.array_equal(narrowed, floats.astype(dtype).view(np.uint16))
+
+
+def check_byte_dot(bits, target, emulated_target=""):
+    rng, top = np.random.default_rng(bits), 2**bits - 1
+    weights, inputs = (
+        rng.integers(top + 1, size=(400, 8, 16, 4)),
+        rng.integers(-127, 128, (400, 8, 4)),
+    )
+    weights[:200], inputs[:200] = (
+        rng.choice([0, top], (200, 1, 16, 4)),
+        rng.choice([-127, 127], (200, 1, 4)),
+    )
+    inputs[:100, 4:] *= -1
+    sums = inputs.reshape(-1, 2, 16).sum(-1).astype(np.int16)
+    words = np.hstack([inputs.astype(np.int8).reshape(-1, 32).view(np.int32), sums.view(np.int32)])
+    kernel, out = Kernel(probes.byte_dot, (bits, emulated_target)), np.empty((400, 16), np.int32)
+    apply(kernel, target, out, weights.astype(np.uint8), words)
+    assert np.array_equal(out, np.einsum("bklj,bkj->bl", weights - 2 ** (bits - 1), inputs))
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_the_byte_dot_product_is_exact(bits, target):
+    check_byte_dot(bits, target)
+
+
+@pytest.mark.skipif(not is_x86(), reason="the overrides are x86's")
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("emulated", [target.name for target in X86_TARGETS])
+def test_each_override_is_exact_with_its_instructions_emulated(bits, emulated):
+    check_byte_dot(bits, host_targets()[-1], emulated)

@@ -1,0 +1,89 @@
+import re
+
+import pytest
+
+from simdrt import SimdrtError
+from simdrt.generation.loading import draw_up
+from simdrt.generation.sampler import SAMPLE_KERNEL
+from simdrt.runtime import native
+from simdrt.runtime.compiler import compile_kernels
+from simdrt.transformer.engine import Engine
+from simdrt.vector import targets
+from simdrt.vector.targets import X86_TARGETS, choose_target, host_targets, is_x86, targets_within
+
+HASWELL = {"avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe", "sse4.2"}
+SKYLAKE = HASWELL | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
+
+BYTE_PRODUCTS = {
+    "avx512vnni": r"\tvpdpbusd\t.*%zmm",
+    "avx512": r"\tvpmaddubsw\t.*%zmm",
+    "avxvnni": r"\{vex\}\s+vpdpbusd\t.*%ymm",
+    "avx2": r"\tvpmaddubsw\t.*%ymm",
+}
+
+
+@pytest.mark.parametrize(
+    ("features", "names"),
+    [
+        (set(), "portable"),
+        (HASWELL - {"fma"}, "portable"),
+        (HASWELL, "avx2 portable"),
+        (HASWELL | {"avxvnni"}, "avxvnni avx2 portable"),
+        (HASWELL | {"avx512f", "avx512cd"}, "avx2 portable"),
+        (SKYLAKE, "avx512 avx2 portable"),
+        (SKYLAKE | {"avx512vnni", "avxvnni"}, "avx512vnni avx512 avxvnni avx2 portable"),
+    ],
+)
+def test_targets_follow_the_features(features, names):
+    assert [target.name for target in targets_within(features)] == names.split()
+
+
+def test_a_target_is_chosen_by_argument_then_environment_then_cpu(monkeypatch):
+    monkeypatch.setattr(targets, "host_features", lambda: HASWELL)
+    assert choose_target().name == "avx2"
+    monkeypatch.setenv("SIMDRT_TARGET", "portable")
+    assert (choose_target().name, choose_target("avx2").name) == ("portable", "avx2")
+    with pytest.raises(SimdrtError, match="cannot run the avx512 target; it runs avx2, portable"):
+        choose_target("avx512")
+    with pytest.raises(ValueError, match="unknown target 'sse'"):
+        choose_target("sse")
+
+
+class Collected(Exception):
+    pass
+
+
+def kernels_for(path, format, target, monkeypatch):
+    """All that loading this model asks the compiler for."""
+
+    def collect(kernels, target, progress):
+        raise Collected(list(dict.fromkeys(kernels)))
+
+    monkeypatch.setattr(native, "load_kernels", collect)
+    plan = draw_up(
+        path, quantize=format, pure=False, threads=2, context=None, target=None, progress=False
+    )
+    with pytest.raises(Collected) as collected:
+        Engine(plan.checkpoint, plan.formats, target, 2, other_kernels=[SAMPLE_KERNEL])
+    return collected.value.args[0]
+
+
+@pytest.mark.skipif(not is_x86(), reason="Numba compiles only for this machine's architecture")
+@pytest.mark.parametrize("x86", X86_TARGETS, ids=lambda target: target.name)
+def test_every_target_compiles_to_its_own_instructions(x86, tiny_path, monkeypatch):
+    kernels = {
+        k for format in ("f32", "q4_0") for k in kernels_for(tiny_path, format, x86, monkeypatch)
+    }
+    if x86 not in host_targets():  # the other tests build the rest as objects
+        assert all(compile_kernels([(kernel, "entry") for kernel in kernels], x86))
+    matmuls = [(kernel, "entry") for kernel in kernels if kernel.factory.__name__ == "matmul"]
+    assert {kernel.constants[0] for kernel, _ in matmuls} == {"f32", "q8_0", "q4_0"}
+    register = "zmm" if "512" in x86.name else "ymm"
+    for (kernel, _), code in zip(
+        matmuls, compile_kernels(matmuls, x86, as_assembly=True), strict=True
+    ):
+        assembly = code.decode()
+        assert re.search(rf"vfmadd\d+ps\t.*%{register}", assembly), kernel
+        assert kernel.constants[0] == "f32" or re.search(BYTE_PRODUCTS[x86.name], assembly), kernel
+        assert register == "zmm" or "zmm" not in assembly, kernel
+        assert "vnni" in x86.name or "vpdpbusd" not in assembly, kernel
