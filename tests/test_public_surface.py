@@ -52,11 +52,13 @@ FUNCTIONS = {
 }
 
 FIELDS = {
-    simdrt.Completion: "text token_ids prompt_ids finish_reason seed logprobs prefill_tps decode_tps",
+    simdrt.Completion: "text token_ids prompt_ids finish_reason seed logprobs "
+    "prefill_tps decode_tps",
     simdrt.Piece: "text token_id logprob finish_reason",
     simdrt.TokenLogprob: "token_id logprob top",
     simdrt.Score: "logprob token_logprobs token_ids",
-    simdrt.Config: "dim hidden_dim n_layers n_heads n_kv_heads head_dim vocab_size context_length norm_epsilon rope_theta",
+    simdrt.Config: "dim hidden_dim n_layers n_heads n_kv_heads head_dim vocab_size "
+    "context_length norm_epsilon rope_theta",
 }
 
 COMMAND_LINES = [
@@ -70,8 +72,10 @@ COMMAND_LINES = [
 ]
 
 JSON_KEYS = {
-    "generate": "text token_ids prompt_ids finish_reason seed n_threads target prefill_tps decode_tps",
-    "info": "model kind config n_parameters formats weight_bytes kv_cache_bytes memory_bytes cpu target targets n_threads threads_reason available_memory_bytes cache_dir version",
+    "generate": "text token_ids prompt_ids finish_reason seed n_threads target "
+    "prefill_tps decode_tps",
+    "info": "model kind config n_parameters formats weight_bytes kv_cache_bytes memory_bytes "
+    "cpu target targets n_threads threads_reason available_memory_bytes cache_dir version",
 }
 
 

@@ -95,9 +95,10 @@ def _model_lines(facts: dict[str, Any]) -> dict[str, str]:
     formats = ", ".join(f"{count} in {name}" for name, count in facts["formats"].items())
     return {
         "model": f"{facts['model']} ({facts['kind']})",
-        "shape": "{n_layers} layers, dim {dim}, hidden {hidden_dim}, {n_heads} heads of {head_dim}, "
-        "{n_kv_heads} KV heads, vocabulary {vocab_size}".format(**facts["config"]),
-        "weights": f"{facts['n_parameters']:,} in {_megabytes(facts['weight_bytes'])} (matrices: {formats})",
+        "shape": "{n_layers} layers, dim {dim}, hidden {hidden_dim}, {n_heads} heads of "
+        "{head_dim}, {n_kv_heads} KV heads, vocabulary {vocab_size}".format(**facts["config"]),
+        "weights": f"{facts['n_parameters']:,} in {_megabytes(facts['weight_bytes'])} "
+        f"(matrices: {formats})",
         "KV cache": f"grows to {_megabytes(facts['kv_cache_bytes'])} "
         f"at {facts['config']['context_length']} positions",
         "memory": f"at most {_megabytes(facts['memory_bytes'])}, with the context full",

@@ -1,4 +1,4 @@
-"""The entry point: runs a command, and turns each way it can end into a message and an exit code."""
+"""The entry point: runs a command, and turns each ending into a message and an exit code."""
 
 import io
 import logging

@@ -46,9 +46,9 @@ def write_bytes(out: ByteInput, x: Tile) -> None:
     values = simd.round_to_int(x * (np.float32(127) / max(peak, TINY)))
     simd.store(simd.along_n(simd.cast(out.quads, BYTE), 2, LANES), values)
     out.scale = peak / np.float32(127)
-    # One reduction makes both sums; a negative low half has borrowed 1 from the high half.
-    sums = simd.first_lane(simd.reduce_add(simd.part(values, 0) + (simd.part(values, 1) << 16)))
-    out.sums = sums + (sums & 0x8000) * 2
+    first = simd.first_lane(simd.reduce_add(simd.part(values, 0)))
+    last = simd.first_lane(simd.reduce_add(simd.part(values, 1)))
+    out.sums = (last << 16) | (first & 0xFFFF)
 
 
 FLOATS = InputForm("floats", FloatInput, FLOAT_COLUMNS, write_floats, is_quantized=False)

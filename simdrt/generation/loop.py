@@ -14,7 +14,7 @@ from simdrt.transformer.engine import Engine
 
 
 class Generation:
-    """One continuation of a prompt: tokens, then pieces of text, then the whole, each built on the last."""
+    """One continuation: tokens, then pieces of text, then the whole, each built on the last."""
 
     def __init__(
         self,

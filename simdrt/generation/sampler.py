@@ -8,7 +8,7 @@ from simdrt.errors import SimdrtError
 from simdrt.formats.format import round_up
 from simdrt.generation.options import MAX_FACTOR, Options
 from simdrt.kernels.sampling import NOT_FINITE, STRIDE, SampleArgs, sample
-from simdrt.runtime import native
+from simdrt.runtime import linker
 from simdrt.runtime.kernel import Kernel
 from simdrt.tokenizer.base import checked_ids
 from simdrt.vector.structs import address_of
@@ -58,7 +58,7 @@ class Sampler:
             token=self._token,
         )
         self._address = address_of(self._args)
-        self._sample = native.entry_point(SAMPLE_KERNEL, target, n_integers=1)
+        self._sample = linker.entry_point(SAMPLE_KERNEL, target, n_integers=1)
 
     def choose(self, logits: np.ndarray, history: Sequence[int]) -> int:
         """Changes `logits`, which must have room behind them up to a multiple of STRIDE."""

@@ -44,8 +44,8 @@ def fitting_ids(token_ids: Iterable[int], config: Config, n_before: int = 0) -> 
     ids = checked_ids(token_ids, config.vocab_size)
     if not ids:
         raise ValueError("expected at least one token")
-    if n_before + len(ids) > config.context_length:
+    if (n_tokens := n_before + len(ids)) > config.context_length:
         raise ValueError(
-            f"the text has {n_before + len(ids)} tokens, and the context holds {config.context_length}"
+            f"the text has {n_tokens} tokens, and the context holds {config.context_length}"
         )
     return ids

@@ -9,7 +9,7 @@ class StopText:
         self.found = False
 
     def add(self, piece: str) -> str:
-        """The text that is safe to show: all before a stop, and nothing that may be the start of one."""
+        """What is safe to show: all before a stop, and nothing that may be the start of one."""
         if not self._stops:
             return piece
         text = self._held + piece

@@ -1,1 +1,1 @@
-"""The kernels. Each file holds one's arguments, its native code, and a function that makes its task."""
+"""The kernels. A file holds one's arguments, its native code, and what makes its task."""

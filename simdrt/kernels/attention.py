@@ -11,7 +11,7 @@ import numpy as np
 
 from simdrt.formats.format import round_up
 from simdrt.kernels import tuning
-from simdrt.kernels.batch import CACHE_ELEMENTS, PAGE, Heads, Page
+from simdrt.kernels.batch import CACHE_ELEMENTS, PAGE, Heads, Page, Row
 from simdrt.kernels.buffers import Activations, Launch, Span, row_of
 from simdrt.kernels.prepare import THREAD_GAP
 from simdrt.kernels.rope import HeadArgs, cached_head, rotate_and_store
@@ -71,6 +71,11 @@ def weighted_sum(sums: Tile, vectors: Pointer, stride: int, weights: Pointer, co
 
 
 @inline
+def same_sequence(a: Row, b: Row) -> bool:
+    return simd.address(a.pages) == simd.address(b.pages)
+
+
+@inline
 def begin(query: Query, args: AttentionArgs, row: int, head: int) -> None:
     heads, start = args.heads, head * args.heads.head_dim
     for i in range(0, heads.head_dim, LANES):
@@ -84,24 +89,19 @@ def begin(query: Query, args: AttentionArgs, row: int, head: int) -> None:
 @inline
 def softmax_page(query: Query, n_visible: int) -> None:
     """Turns the page's scores into weights, which are 0 for positions after the query's own."""
-    for i in range(max(n_visible, 0) & -LANES, PAGE, LANES):
-        is_visible = simd.lane_ids() < n_visible - i
-        simd.store(
-            query.weights + i, simd.select(is_visible, simd.load(query.weights + i), -np.inf)
-        )
     weights = simd.along_n(query.weights, PAGE_VECTORS, LANES)
-    peak = simd.maximum(simd.reduce_max(simd.load(weights)), -3e38)
-    total = simd.zeros(1, 1)
-    for i in range(0, min(n_visible, PAGE), LANES):
-        exponentials = simd.exp(simd.load(query.weights + i) - peak)
-        simd.store(query.weights + i, exponentials)
-        total += exponentials
-    for i in range((max(n_visible, 0) + LANES - 1) & -LANES, PAGE, LANES):
-        simd.store(query.weights + i, simd.zeros(1, 1))
-    query.page_peak, query.page_total = (
-        simd.first_lane(peak),
-        simd.first_lane(simd.reduce_add(total)),
-    )
+    scores = simd.select(simd.lane_ids(PAGE_VECTORS) < n_visible, simd.load(weights), -np.inf)
+    peak = simd.reduce_max(scores)
+    exponentials = simd.exp(scores - peak)
+    simd.store(weights, exponentials)
+    query.page_peak = simd.first_lane(peak)
+    query.page_total = simd.first_lane(simd.reduce_add(exponentials))
+
+
+@inline
+def end(query: Query, head_dim: int) -> None:
+    for i in range(0, head_dim, LANES):
+        simd.store_first(query.out + i, simd.load(query.mixed + i) / query.total, head_dim - i)
 
 
 @inline
@@ -124,56 +124,59 @@ def attention(
 
     @inline
     def attend(heads: HeadArgs, pages: Page, kv_head: int, queries: Query, n_queries: int) -> None:
-        tile, head_dim, longest = simd.along_t(queries, t, 1), heads.head_dim, 0
+        """The tile's places past `n_queries` compute on leftovers, which nobody reads."""
+        tile, head_dim, stride = simd.along_t(queries, t, 1), heads.head_dim, heads.head_stride
+        longest = 0
         for j in range(n_queries):
             longest = max(longest, (queries + j).length)
         for start in range(0, longest, PAGE):
-            keys, values = cached_head(
-                heads, simd.cast((pages + start // PAGE).cache, element), kv_head
-            )
+            cache = simd.cast((pages + start // PAGE).cache, element)
+            keys, values = cached_head(heads, cache, kv_head)
             n_used = min(longest - start, PAGE)
             for i in range(0, n_used, n_keys * LANES):
-                columns = simd.along_n(keys + i, n_keys, LANES)
-                scores = weighted_sum(simd.zeros(n_keys, t), columns, PAGE, tile.q, head_dim)
+                vectors = simd.along_n(keys + i, n_keys, LANES)
+                scores = weighted_sum(simd.zeros(n_keys, t), vectors, PAGE, tile.q, head_dim)
                 simd.store(simd.along_n(tile.weights + i, n_keys, LANES), scores)
             for j in range(n_queries):
                 softmax_page(queries + j, (queries + j).length - start)
             for i in range(0, head_dim, n_values * LANES):
-                columns = simd.along_n(values + i, n_values, LANES)
-                mixed = weighted_sum(
-                    simd.zeros(n_values, t), columns, heads.head_stride, tile.weights, n_used
-                )
+                vectors = simd.along_n(values + i, n_values, LANES)
+                mixed = weighted_sum(simd.zeros(n_values, t), vectors, stride, tile.weights, n_used)
                 simd.store(simd.along_n(tile.page_mixed + i, n_values, LANES), mixed)
             for j in range(n_queries):
                 if start < (queries + j).length:
                     merge_page(queries + j, head_dim)
         for j in range(n_queries):
-            query = queries + j
-            for i in range(0, head_dim, LANES):
-                simd.store_first(
-                    query.out + i, simd.load(query.mixed + i) / query.total, head_dim - i
-                )
+            end(queries + j, head_dim)
+
+    @inline
+    def attend_rows(
+        args: AttentionArgs, kv_head: int, start: int, stop: int, queries: Query
+    ) -> None:
+        """Deals the rows' queries into tiles. A tile's queries all belong to one sequence."""
+        heads, n_queries = args.heads, 0
+        for row in range(start, stop):
+            pages = (heads.rows + row).pages
+            is_last_row = row + 1 == stop or not same_sequence(
+                heads.rows + row, heads.rows + row + 1
+            )
+            for member in range(heads.group):
+                begin(queries + n_queries, args, row, kv_head * heads.group + member)
+                n_queries += 1
+                if n_queries == t or (is_last_row and member + 1 == heads.group):
+                    attend(heads, pages, kv_head, queries, n_queries)
+                    n_queries = 0
 
     @native
     def kernel(args: AttentionArgs, chunk: int, n_chunks: int, thread: int) -> None:
-        """A job is one KV head for up to t rows."""
-        heads, span = args.heads, args.span
-        queries = simd.cast(args.scratch + thread * args.thread_stride, Query)
+        """A job is one KV head for a run of up to t rows."""
+        span, queries = args.span, simd.cast(args.scratch + thread * args.thread_stride, Query)
         n_runs = (span.stop - span.start + t - 1) // t
-        for job in range(*share(heads.n_kv_heads * n_runs, chunk, n_chunks)):
+        for job in range(*share(args.heads.n_kv_heads * n_runs, chunk, n_chunks)):
             kv_head, row = job // n_runs, span.start + job % n_runs * t
             if with_rope:
-                rotate_and_store(heads, element, row, kv_head)
-            index, stop = row * heads.group, min(row + t, span.stop) * heads.group
-            while index < stop:  # fill a tile with queries of one sequence
-                pages, n_queries = (heads.rows + index // heads.group).pages, 0
-                while index < stop and n_queries < t:
-                    row, member = divmod(index, heads.group)
-                    if simd.address((heads.rows + row).pages) != simd.address(pages):
-                        break
-                    begin(queries + n_queries, args, row, kv_head * heads.group + member)
-                    index, n_queries = index + 1, n_queries + 1
-                attend(heads, pages, kv_head, queries, n_queries)
+                rotate_and_store(args.heads, element, row, kv_head)
+            attend_rows(args, kv_head, row, min(row + t, span.stop), queries)
 
     return kernel
 

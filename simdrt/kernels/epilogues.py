@@ -1,4 +1,4 @@
-"""The ways a new value can meet the one already in its place: in a matmul, or in a step of its own."""
+"""How a new value meets the one already in its place: in a matmul, or in a step of its own."""
 
 from collections.abc import Callable
 from enum import IntEnum

@@ -7,7 +7,7 @@ import numpy as np
 from simdrt.formats import FORMATS
 from simdrt.formats.format import GROUP, Format
 from simdrt.formats.matrix import Matrix
-from simdrt.runtime import native as loader
+from simdrt.runtime import linker
 from simdrt.runtime.kernel import Kernel
 from simdrt.vector import simd
 from simdrt.vector.jit import native
@@ -70,8 +70,8 @@ def pack_kernel(format: Format, source: np.dtype) -> Kernel:
 def pack_rows(matrix: Matrix, first_row: int, rows: np.ndarray, target: Target) -> float:
     """Fills the panels from `first_row`, a multiple of 16. Returns the rows' largest magnitude."""
     padding = (0, -len(rows) % LANES), (0, -matrix.n_columns % GROUP)
-    rows = np.pad(rows, padding) if np.any(padding) else np.ascontiguousarray(rows)
+    rows = np.ascontiguousarray(np.pad(rows, padding) if np.any(padding) else rows)
     panels = matrix.panels[first_row // LANES :][: len(rows) // LANES]
     args = PackArgs(source=rows, out=panels, n_panels=len(panels), n_columns=rows.shape[1])
-    loader.entry_point(pack_kernel(matrix.format, rows.dtype), target)(address_of(args))
+    linker.entry_point(pack_kernel(matrix.format, rows.dtype), target)(address_of(args))
     return float(args.peak)

@@ -12,7 +12,7 @@ from simdrt.runtime.kernel import Kernel
 from simdrt.runtime.plan import Task
 from simdrt.vector import simd
 from simdrt.vector.jit import inline, native
-from simdrt.vector.structs import BYTE, F32, I64, LANES, Pointer, Struct, pointer, scalar
+from simdrt.vector.structs import BYTE, F32, I64, LANES, Float, Pointer, Struct, pointer, scalar
 
 CACHE_LINE = 64
 THREAD_GAP = 4096  # a core's prefetcher runs to the end of a page, taking lines from other cores
@@ -46,7 +46,7 @@ def prepared_row(x: Prepared, row: int, thread: int) -> Pointer:
 
 
 @inline
-def inverse_rms(x: Pointer, width: int, epsilon: float) -> np.float32:
+def inverse_rms(x: Pointer, width: int, epsilon: Float) -> Float:
     squares = simd.zeros(2, 1)
     for start in range(0, width, GROUP):
         values = simd.load(simd.along_n(x + start, 2, LANES))

@@ -86,6 +86,11 @@ def _bundles(products: Sequence[Product], n: int) -> np.ndarray:
     The matrices are laid end to end and cut into equal streams, and a bundle takes the next panel
     of each stream. So every place in a tile walks straight through memory, whatever the sizes.
     With SwiGLU, a stream's items are pairs: a gate's panel, then the one that it gates.
+
+        Q, K and V, n = 3     one matrix, n = 2     gate and up, n = 4
+        | q0 k0 v0 |          | w0 w3 |             | g0 u0 g2 u2 |
+        | q1 k1 v1 |          | w1 w4 |             | g1 u1 g3 u3 |
+        | q2 k2 v2 |          | w2 -- |
     """
     panels = [_panels(product.matrix, sink) for sink, product in enumerate(products)]
     is_gated = products[-1].epilogue is Epilogue.SWIGLU

@@ -11,7 +11,7 @@ from simdrt.runtime.plan import Task
 from simdrt.runtime.protocol import share
 from simdrt.vector import simd
 from simdrt.vector.jit import inline, native
-from simdrt.vector.structs import I64, LANES, Pointer, Struct, Tile, pointer, scalar
+from simdrt.vector.structs import I64, LANES, Pointer, Scalar, Struct, Tile, pointer, scalar
 
 
 class HeadArgs(Struct):
@@ -72,7 +72,7 @@ def cached_head(args: HeadArgs, cache: Pointer, kv_head: int) -> tuple[Pointer, 
 
 
 @inline
-def rotate_and_store(args: HeadArgs, element: Pointer, row: int, kv_head: int) -> None:
+def rotate_and_store(args: HeadArgs, element: Scalar, row: int, kv_head: int) -> None:
     head_dim, position = args.head_dim, (args.rows + row).position
     page, slot = (args.rows + row).pages + position // PAGE, position % PAGE
     keys, values = cached_head(args, simd.cast(page.cache, element), kv_head)

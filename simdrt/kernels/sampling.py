@@ -6,7 +6,18 @@ import numpy as np
 
 from simdrt.vector import simd
 from simdrt.vector.jit import inline, native
-from simdrt.vector.structs import F32, I32, I64, LANES, Pointer, Struct, Tile, pointer, scalar
+from simdrt.vector.structs import (
+    F32,
+    I32,
+    I64,
+    LANES,
+    Float,
+    Pointer,
+    Struct,
+    Tile,
+    pointer,
+    scalar,
+)
 
 STRIDE = 4 * LANES  # logits are scanned this many at a time
 NOT_FINITE = -1
@@ -39,7 +50,7 @@ def scan(values: Pointer, start: int) -> Tile:
 
 
 @inline
-def largest(logits: Pointer, size: int) -> tuple[int, float]:
+def largest(logits: Pointer, size: int) -> tuple[int, Float]:
     """The first largest logit's id and value, or NOT_FINITE where there is a NaN or +inf."""
     best_start, peak = 0, np.float32(-np.inf)
     for start in range(0, size, STRIDE):
@@ -54,7 +65,7 @@ def largest(logits: Pointer, size: int) -> tuple[int, float]:
 
 
 @inline
-def weigh(args: SampleArgs, peak: float) -> float:
+def weigh(args: SampleArgs, peak: Float) -> Float:
     """Softmax without its division: the largest weight is 1. Returns their sum."""
     logits, weights, inverse = args.logits, args.weights, np.float32(1) / args.temperature
     total = simd.zeros(1, 1)
@@ -66,7 +77,7 @@ def weigh(args: SampleArgs, peak: float) -> float:
 
 
 @inline
-def gather(weights: Pointer, size: int, low: float, high: float, out: Pointer) -> int:
+def gather(weights: Pointer, size: int, low: Float, high: Float, out: Pointer) -> int:
     """Lists the tokens with low <= weight < high, each as its weight's bits above its id."""
     bits, count = simd.cast(weights, I32), 0
     for start in range(0, size, STRIDE):
@@ -99,12 +110,12 @@ def sort_by_weight(tokens: Pointer, spare: Pointer, count: int) -> None:
 
 
 @inline
-def weight_at(args: SampleArgs, rank: int) -> float:
+def weight_at(args: SampleArgs, rank: int) -> Float:
     return args.weights[args.ranked[rank] & TOKEN_BITS]
 
 
 @inline
-def take(args: SampleArgs, n_ranked: int, mass: float) -> tuple[int, float]:
+def take(args: SampleArgs, n_ranked: int, mass: Float) -> tuple[int, Float]:
     """How many ranked tokens it takes for their sum to pass `mass`, or all; and that sum."""
     total = np.float32(0)
     for rank in range(n_ranked):
@@ -115,7 +126,7 @@ def take(args: SampleArgs, n_ranked: int, mass: float) -> tuple[int, float]:
 
 
 @inline
-def rank_tokens(args: SampleArgs, count: int, mass: float, floor: float) -> int:
+def rank_tokens(args: SampleArgs, count: int, mass: Float, floor: Float) -> int:
     """Ranks tokens of at least `floor` until there are `count`, or their sum passes `mass`."""
     n_ranked, high, low = 0, np.float32(np.inf), np.float32(1)
     while high > floor and n_ranked < count and take(args, n_ranked, mass)[1] <= mass:
@@ -127,7 +138,7 @@ def rank_tokens(args: SampleArgs, count: int, mass: float, floor: float) -> int:
 
 
 @inline
-def draw_from_nucleus(args: SampleArgs, total: float, coin: float) -> int:
+def draw_from_nucleus(args: SampleArgs, total: Float, coin: Float) -> int:
     """Top-k first, then top-p of the mass that it leaves, then min-p."""
     everything = np.float32(np.inf)
     if args.top_k > 0:
@@ -143,7 +154,7 @@ def draw_from_nucleus(args: SampleArgs, total: float, coin: float) -> int:
 
 
 @inline
-def draw_from_all(args: SampleArgs, total: float, coin: float) -> int:
+def draw_from_all(args: SampleArgs, total: Float, coin: Float) -> int:
     """Walks the ids in order. If rounding leaves the coin unspent, the last possible token wins."""
     weights, mass, passed, last = args.weights, coin * total, 0.0, 0
     for token in range(args.size):

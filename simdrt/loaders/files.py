@@ -44,7 +44,7 @@ def read_start(path: Path, n_bytes: int) -> bytes:
 
 
 def not_a(kind: str, path: Path, reason: str) -> SimdrtError:
-    """The error for a file that is not a `kind`: what it is instead if that shows, else `reason`."""
+    """The error for a file that is not a `kind`: what it is if that shows, else `reason`."""
     start = read_start(path, 64)
     if not start:
         return SimdrtError(f"{path} is empty")

@@ -42,7 +42,7 @@ def open_checkpoint(folder: Path, weights: Path | None = None) -> Checkpoint:
     """`weights` is a safetensors file to take, unless it is one of the folder's shards."""
     config, rope_divisors, is_tied = read_config(folder)
     files = weight_files(folder)
-    entries = {}
+    entries: dict[str, safetensors.Entry] = {}
     for path in files if weights is None or weights in files else [weights]:
         entries |= safetensors.read_entries(path)
 

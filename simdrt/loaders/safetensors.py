@@ -47,7 +47,8 @@ class Entry:
             )
         if tuple(stored) != shape:
             raise SimdrtError(
-                f"{self.name} in {self.path} has shape {stored}, but config.json calls for {list(shape)}"
+                f"{self.name} in {self.path} has shape {stored}, "
+                f"but config.json calls for {list(shape)}"
             )
         if start < 0 or stop - start != math.prod(shape) * ELEMENTS[format].dtype.itemsize:
             raise SimdrtError(f"{self.path} has a damaged header entry for {self.name}")

@@ -1,7 +1,6 @@
 """The kernel cache: object code on disk, under a hash of all that decides it. It is disposable."""
 
 import contextlib
-import functools
 import hashlib
 import importlib.util
 import os
@@ -27,7 +26,6 @@ def cache_folder() -> Path:
     return platformdirs.user_cache_path("simdrt")
 
 
-@functools.cache
 def _toolchain_hash() -> str:
     package = Path(__file__).parents[1]
     files = sorted(file for name in KERNEL_PACKAGES for file in (package / name).rglob("*.py"))
@@ -40,10 +38,13 @@ def _toolchain_hash() -> str:
     ).hexdigest()
 
 
+TOOLCHAIN_HASH = _toolchain_hash()  # taken now, while the files are still what was imported
+
+
 def symbol_of(kernel: Kernel, target: Target) -> str:
     """The kernel's name in its object file, and that file's name in the cache."""
     parts = (
-        _toolchain_hash(),
+        TOOLCHAIN_HASH,
         kernel.factory.__module__,
         str(kernel),
         target.cpu,

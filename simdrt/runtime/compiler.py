@@ -14,31 +14,31 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from simdrt.errors import SimdrtError
+from simdrt.runtime.cache import symbol_of
 from simdrt.runtime.kernel import Kernel
 from simdrt.runtime.threads import machine_threads
 from simdrt.vector.targets import Target
 
 MAX_PROCESSES = 4  # each one imports Numba, which takes about as long as two kernels
+ANSWER = "simdrt-kernel"  # starts a child's line of "symbol base64"; other lines are its remarks
 
 
 def compile_kernels(
-    requests: Sequence[tuple[Kernel, str]], target: Target, *, as_assembly: bool = False
+    kernels: Sequence[Kernel], target: Target, *, as_assembly: bool = False
 ) -> Iterator[bytes]:
-    """The object code of each (kernel, symbol), in order. The target need not be this CPU's."""
-    n_processes = min(len(requests), machine_threads().count, MAX_PROCESSES)
+    """Each kernel's object code, in order. The target need not be this CPU's."""
+    n_processes = min(len(kernels), machine_threads().count, MAX_PROCESSES)
     with contextlib.ExitStack() as cleanup:
         children = []
         for first in range(n_processes):
-            child = cleanup.enter_context(_start(requests[first::n_processes], target, as_assembly))
+            child = cleanup.enter_context(_start(kernels[first::n_processes], target, as_assembly))
             cleanup.callback(child.kill)
             children.append(child)
-        for index, (kernel, _) in enumerate(requests):
-            yield _receive(children[index % n_processes], kernel)
+        for index, kernel in enumerate(kernels):
+            yield _receive(children[index % n_processes], kernel, target)
 
 
-def _start(
-    requests: Sequence[tuple[Kernel, str]], target: Target, as_assembly: bool
-) -> subprocess.Popen[bytes]:
+def _start(kernels: Sequence[Kernel], target: Target, as_assembly: bool) -> subprocess.Popen[bytes]:
     environment = {
         name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")
     }
@@ -49,24 +49,26 @@ def _start(
         "OPENBLAS_NUM_THREADS": "1",
         "PYTHONPATH": os.pathsep.join(os.path.abspath(folder) for folder in sys.path),
     }
-    message = base64.b64encode(pickle.dumps((requests, target, as_assembly))).decode()
+    message = base64.b64encode(pickle.dumps((kernels, target, as_assembly))).decode()
     return subprocess.Popen(
         [sys.executable, "-P", "-Wignore", "-m", "simdrt.runtime.export", message],
         cwd=Path(__file__).parent,  # Numba would read a .numba_config.yaml in the user's folder
         env=environment,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
     )
 
 
-def _receive(child: subprocess.Popen[bytes], kernel: Kernel) -> bytes:
-    assert child.stdout and child.stderr
-    try:
-        answer = pickle.load(child.stdout)
-    except (EOFError, pickle.UnpicklingError):
-        child.kill()
-        answer = child.stderr.read().decode(errors="replace") or "the compiler was stopped"
-    if not isinstance(answer, bytes):
-        raise SimdrtError(f"could not compile the kernel {kernel}:\n{answer.strip()}")
-    return answer
+def _receive(child: subprocess.Popen[bytes], kernel: Kernel, target: Target) -> bytes:
+    remarks = []
+    for line in child.stdout or ():
+        remark, _, answer = line.decode(errors="replace").partition(f"{ANSWER} ")
+        if answer.endswith("\n"):
+            symbol, code = answer.split()
+            if symbol != symbol_of(kernel, target):
+                raise SimdrtError("simdrt changed on disk while it was running; start it again")
+            return base64.b64decode(code)
+        remarks.append(remark)
+    reason = "".join(remarks).strip() or f"the compiler ended with code {child.wait()}"
+    raise SimdrtError(f"could not compile the kernel {kernel}: {reason}")

@@ -4,14 +4,16 @@ import base64
 import inspect
 import pickle
 import sys
-import traceback
 
 import llvmlite.binding as llvm
 import numpy as np
 from numba import types
 
+from simdrt.runtime.cache import symbol_of
+from simdrt.runtime.compiler import ANSWER
 from simdrt.runtime.kernel import Kernel
-from simdrt.runtime.native import C_FUNCTIONS, target_machine
+from simdrt.runtime.linker import target_machine
+from simdrt.runtime.system import COMPILER_CALLS
 from simdrt.vector.operations.pointers import Pointers
 from simdrt.vector.targets import Target
 
@@ -78,22 +80,17 @@ def export(kernel: Kernel, symbol: str, target: Target, as_assembly: bool) -> by
         return machine.emit_assembly(module).encode()
     code = machine.emit_object(module)
     # The loader would leave such a symbol unresolved, in silence, and its first call would crash.
-    if foreign := undefined_symbols(module, code) - C_FUNCTIONS:
+    if foreign := undefined_symbols(module, code) - set(COMPILER_CALLS):
         raise RuntimeError(f"{kernel} needs {', '.join(sorted(foreign))}, outside the C library")
     return code
 
 
 def main() -> None:
-    """Answers each request with its code as bytes, or with a traceback as text."""
-    requests, target, as_assembly = pickle.loads(base64.b64decode(sys.argv[1]))
-    for kernel, symbol in requests:
-        answer: bytes | str
-        try:
-            answer = export(kernel, symbol, target, as_assembly)
-        except Exception:
-            answer = traceback.format_exc()
-        pickle.dump(answer, sys.stdout.buffer)
-        sys.stdout.flush()
+    kernels, target, as_assembly = pickle.loads(base64.b64decode(sys.argv[1]))
+    for kernel in kernels:
+        symbol = symbol_of(kernel, target)
+        code = base64.b64encode(export(kernel, symbol, target, as_assembly)).decode()
+        print(ANSWER, symbol, code, flush=True)
 
 
 if __name__ == "__main__":

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from simdrt.runtime import native
+from simdrt.runtime import linker
+from simdrt.runtime.board import DISMISSED, StepEntry, TaskEntry
 from simdrt.runtime.kernel import Kernel
-from simdrt.runtime.protocol import StepEntry, TaskEntry
 from simdrt.vector.structs import Struct, address_of
 from simdrt.vector.targets import Target
 
@@ -38,11 +38,11 @@ class Plan:
     """Steps, as the tables that native code reads."""
 
     def __init__(self, steps: Sequence[Step], target: Target) -> None:
-        native.load_kernels(kernels_of(steps), target)
+        linker.load_kernels(kernels_of(steps), target)
         self.steps = steps  # these keep every buffer alive
         self._tasks = np.array(
             [
-                (native.entry_address(task.kernel, target), address_of(task.args), task.n_chunks)
+                (linker.entry_address(task.kernel, target), address_of(task.args), task.n_chunks)
                 for step in steps
                 for task in (*step.setup, *step.tasks)
             ],
@@ -50,7 +50,9 @@ class Plan:
         )
         entries, first_task = [], address_of(self._tasks)
         for step in steps:
-            entries.append((first_task, len(step.setup), sum(task.n_chunks for task in step.tasks)))
+            n_chunks = sum(task.n_chunks for task in step.tasks)
+            assert 0 < n_chunks < DISMISSED, "the state word cannot hold this step"
+            entries.append((first_task, len(step.setup), n_chunks))
             first_task += (len(step.setup) + len(step.tasks)) * TaskEntry.dtype.itemsize
         self._entries = np.array(entries, StepEntry.dtype)
         self.address = address_of(self._entries)

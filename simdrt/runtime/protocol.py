@@ -6,81 +6,41 @@ for a thread, only for a chunk that it holds:
 - Each thread has a queue: its share of the step's chunks. It takes its own from the front, and
   then other threads' from the back. Whoever finishes the last chunk opens the next step.
 - A thread reads nothing of the plan until it holds a chunk, as only then can the step not end.
-- Nothing is ever reset. Every word carries the epoch, which counts steps and may wrap.
-
-    state:  | sleeper: 1 | n_chunks: 15     | n_done: 15        | epoch: 32 |
-    queue:               | n_from_back: 15  | n_from_front: 15  | epoch: 32 |
+- Nothing is ever reset: every word of the `board` carries the epoch that it belongs to.
 """
 
 from collections.abc import Callable
 
-from simdrt.runtime import system
+from simdrt.runtime.board import (
+    DISMISSED,
+    IDLE,
+    ONE_CHUNK,
+    ONE_DONE,
+    ONE_FROM_BACK,
+    ONE_FROM_FRONT,
+    SLEEPER,
+    WORDS_PER_LINE,
+    Board,
+    StepEntry,
+    count_of,
+    epoch_of,
+    now,
+    open_step,
+    sleep_through,
+)
 from simdrt.vector import simd
 from simdrt.vector.jit import inline, native
-from simdrt.vector.structs import BYTE, I64, Pointer, Struct, pointer, scalar
+from simdrt.vector.structs import Pointer
 
-EPOCH_MASK, COUNT_MASK = 2**32 - 1, 2**15 - 1
-N_DONE, N_CHUNKS, SLEEPER = 32, 47, 1 << 62  # the state's fields, by their lowest bit
-N_FROM_FRONT, N_FROM_BACK = 32, 47  # a queue's
-IDLE, DISMISSED = 0, COUNT_MASK  # values of n_chunks that are no step
-NO_CHUNK = -1
-
-WORDS_PER_LINE = 16  # 128 bytes: cores fetch cache lines in pairs
+CALLER = 0  # the thread that starts a run, and returns when it is over
+NO_CHUNK = NO_EPOCH = -1
 SPINS_PER_CLOCK_READING = 16
-
-
-class TaskEntry(Struct):
-    kernel = scalar(I64)
-    args = pointer(BYTE)
-    n_chunks = scalar(I64)
-
-
-class StepEntry(Struct):
-    tasks = pointer(TaskEntry)  # the setup tasks, then the shared ones
-    n_setup_tasks = scalar(I64)
-    n_chunks = scalar(I64)
-
-
-class Board(Struct):
-    """All that the threads of a team share."""
-
-    state = pointer(I64)
-    queues = pointer(I64)  # WORDS_PER_LINE apart
-    steps = pointer(StepEntry)
-    n_steps = scalar(I64)
-    first_epoch = scalar(I64)
-    n_threads = scalar(I64)
-    spin_ticks = scalar(I64)
-    sleep = scalar(I64)  # the addresses of C functions
-    wake = scalar(I64)
-    clock = scalar(I64)
-    hook = scalar(I64)
-
-
-sleep_arguments = inline(system.SLEEP.arguments)
-wake_arguments = inline(system.WAKE.arguments)
-clock_arguments = inline(system.CLOCK.arguments)
-clock_ticks = inline(system.clock_ticks)
 
 
 @inline
 def share(total: int, index: int, n_shares: int) -> tuple[int, int]:
     """Where share `index` of `total` items starts and stops."""
     return total * index // n_shares, total * (index + 1) // n_shares
-
-
-@inline
-def now(board: Board) -> int:
-    time = simd.stack(I64, 2)
-    simd.call(board.clock, clock_arguments(simd.address(time)))
-    return clock_ticks(time[0], time[1])
-
-
-@inline
-def open_step(board: Board, epoch: int, n_chunks: int) -> None:
-    before = simd.atomic_swap(board.state, n_chunks << N_CHUNKS | epoch & EPOCH_MASK)
-    if before & SLEEPER:
-        simd.call(board.wake, wake_arguments(simd.address(board.state)))
 
 
 @inline
@@ -96,7 +56,7 @@ def run_chunk(step: StepEntry, chunk: int, thread: int, is_first: bool) -> None:
 
 
 def team_loop(with_hook: bool) -> Callable[..., None]:
-    """`with_hook` calls the board's hook wherever a delay matters, so that tests can sleep there."""
+    """`with_hook` calls the board's hook wherever a delay matters, so tests can sleep there."""
 
     @inline
     def hook(board: Board) -> None:
@@ -109,7 +69,7 @@ def team_loop(with_hook: bool) -> Callable[..., None]:
         word, spins, deadline = board.state, 0, 0
         while True:
             state = simd.atomic_load(word)
-            if state & EPOCH_MASK != seen:
+            if epoch_of(state) != seen:
                 return state
             simd.pause()
             spins += 1
@@ -119,11 +79,7 @@ def team_loop(with_hook: bool) -> Callable[..., None]:
                 hook(board)
                 if simd.compare_and_swap(word, state, state | SLEEPER):
                     hook(board)
-                    copy = simd.stack(I64, 1)
-                    copy[0] = seen
-                    simd.call(
-                        board.sleep, sleep_arguments(simd.address(word), seen, simd.address(copy))
-                    )
+                    sleep_through(board, seen)
 
     @inline
     def claim(board: Board, queue: Pointer, epoch: int, size: int, is_own: bool) -> int:
@@ -131,19 +87,18 @@ def team_loop(with_hook: bool) -> Callable[..., None]:
         while True:
             old = taken = simd.atomic_load(queue)
             hook(board)
-            if old & EPOCH_MASK != epoch:
+            if epoch_of(old) != epoch:
                 # The queue is untouched in this step, unless the step is over. If it ends after
                 # this test, someone has emptied the queue, and the swap below fails.
-                if simd.atomic_load(board.state) & EPOCH_MASK != epoch:
+                if epoch_of(simd.atomic_load(board.state)) != epoch:
                     return NO_CHUNK
                 taken = epoch
-            n_front, n_back = taken >> N_FROM_FRONT & COUNT_MASK, taken >> N_FROM_BACK
+            n_front, n_back = count_of(taken, ONE_FROM_FRONT), count_of(taken, ONE_FROM_BACK)
             if n_front + n_back >= size:
                 return NO_CHUNK
             hook(board)
-            if simd.compare_and_swap(
-                queue, old, taken + (1 << (N_FROM_FRONT if is_own else N_FROM_BACK))
-            ):
+            new = taken + (ONE_FROM_FRONT if is_own else ONE_FROM_BACK)
+            if simd.compare_and_swap(queue, old, new):
                 return n_front if is_own else size - 1 - n_back
 
     @inline
@@ -155,10 +110,10 @@ def team_loop(with_hook: bool) -> Callable[..., None]:
         """
         before = simd.atomic_load(board.state)
         hook(board)
-        if (before >> N_DONE & COUNT_MASK) + n_done < n_chunks:
-            before = simd.atomic_add(board.state, n_done << N_DONE)
+        if count_of(before, ONE_DONE) + n_done < n_chunks:
+            before = simd.atomic_add(board.state, n_done * ONE_DONE)
             hook(board)
-        return (before >> N_DONE & COUNT_MASK) + n_done == n_chunks
+        return count_of(before, ONE_DONE) + n_done == n_chunks
 
     @inline
     def work(board: Board, thread: int, epoch: int, n_chunks: int) -> None:
@@ -169,11 +124,11 @@ def team_loop(with_hook: bool) -> Callable[..., None]:
             start, stop = share(n_chunks, owner, n_workers)
             index, n_done = 0, 0
             while True:
-                chunk = claim(board, queue, epoch, stop - start, turn == 0)
+                chunk = claim(board, queue, epoch, stop - start, owner == thread)
                 if chunk == NO_CHUNK:
                     break
                 hook(board)
-                index = (epoch - board.first_epoch) & EPOCH_MASK
+                index = epoch_of(epoch - board.first_epoch)
                 run_chunk(board.steps + index, start + chunk, thread, is_first)
                 is_first = False
                 n_done += 1
@@ -184,17 +139,17 @@ def team_loop(with_hook: bool) -> Callable[..., None]:
 
     @native
     def serve(board: Board, thread: int, steps: int, n_steps: int) -> None:
-        """Thread 0 runs the steps at an address and returns; given none, it dismisses the rest."""
-        if thread == 0:
-            epoch = (simd.atomic_load(board.state) + 1) & EPOCH_MASK
+        """The caller runs the steps at an address; given none, it dismisses the other threads."""
+        if thread == CALLER:
+            epoch = epoch_of(simd.atomic_load(board.state) + 1)
             board.steps = simd.at(steps, StepEntry)
             board.n_steps, board.first_epoch = n_steps, epoch
             open_step(board, epoch, board.steps.n_chunks if n_steps else DISMISSED)
-        seen = -1
+        seen = NO_EPOCH
         while True:
             state = next_state(board, seen)
-            seen, n_chunks = state & EPOCH_MASK, state >> N_CHUNKS & COUNT_MASK
-            if n_chunks == DISMISSED or (n_chunks == IDLE and thread == 0):
+            seen, n_chunks = epoch_of(state), count_of(state, ONE_CHUNK)
+            if n_chunks == DISMISSED or (n_chunks == IDLE and thread == CALLER):
                 return
             hook(board)
             work(board, thread, seen, n_chunks)

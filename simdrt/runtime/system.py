@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import math
 import mmap
 import os
 import platform
@@ -34,11 +33,18 @@ def allocate(n_bytes: int, *, huge_pages: bool = False) -> np.ndarray:
 
 
 def available_memory() -> int:
-    """The bytes that this process can still use without swapping or passing a container's limit."""
+    """The bytes that can still be used without swapping or passing a container's limit."""
     import psutil
 
-    limits = [*_cgroup_values("memory.max"), *_cgroup_values("memory.limit_in_bytes", "memory")]
-    return min([psutil.virtual_memory().available, *(int(n) for n in limits if n.isdigit())])
+    room = [psutil.virtual_memory().available]
+    for controller, limit_file, used_key in CGROUP_MEMORY:
+        for group in _cgroups(controller):
+            if (limit := _setting(group / limit_file)).isdigit():
+                # Only the processes' own memory counts: cached files give way.
+                words = _setting(group / "memory.stat").split()
+                used = dict(zip(words[::2], words[1::2], strict=True)).get(used_key, 0)
+                room.append(max(0, int(limit) - int(used)))
+    return min(room)
 
 
 def require_memory(n_bytes: int, purpose: str, advice: str) -> None:
@@ -54,10 +60,9 @@ def require_memory(n_bytes: int, purpose: str, advice: str) -> None:
 
 
 def cpu_name() -> str:
-    with contextlib.suppress(OSError):
-        for line in Path("/proc/cpuinfo").read_text().splitlines():
-            if line.startswith("model name"):
-                return line.partition(":")[2].strip()
+    for line in _setting(Path("/proc/cpuinfo")).splitlines():
+        if line.startswith("model name"):
+            return line.partition(":")[2].strip()
     return platform.processor() or platform.machine()
 
 
@@ -74,25 +79,36 @@ def physical_cores() -> int:
 
 def cpu_quota() -> int | None:
     """A container's share of CPU time, in whole CPUs."""
-    quotas = [line.split() for line in _cgroup_values("cpu.max")]
-    version_1 = (_cgroup_values(f"cpu.cfs_{name}_us", "cpu") for name in ("quota", "period"))
-    quotas += [list(pair) for pair in zip(*version_1, strict=False)]
-    shares = [int(quota) / int(period) for quota, period in quotas if quota.isdigit()]
-    return max(1, math.floor(min(shares))) if shares else None
+    quotas = [_setting(group / "cpu.max").partition(" ")[::2] for group in _cgroups("")]
+    for group in _cgroups("cpu"):
+        quotas.append((_setting(group / "cpu.cfs_quota_us"), _setting(group / "cpu.cfs_period_us")))
+    shares = [int(quota) // int(period) for quota, period in quotas if quota.isdigit()]
+    return max(1, min(shares)) if shares else None
 
+
+# --- Linux's control groups. Version 1 has a tree for each controller, and version 2 one for all.
 
 CGROUP_ROOT, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+CGROUP_MEMORY = ("", "memory.max", "anon"), ("memory", "memory.limit_in_bytes", "total_rss")
 
 
-def _cgroup_values(name: str, controller: str = "") -> Iterator[str]:
-    """A setting of this process's control group and each one above it. Version 2 has no controller."""
-    for line in OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else []:
-        _, controllers, group = line.split(":", 2)
+def _cgroups(controller: str) -> Iterator[Path]:
+    """This process's group and each one above it."""
+    for line in _setting(OWN_CGROUPS).splitlines():
+        _, controllers, name = line.split(":", 2)
         if controller in controllers.split(","):
-            relative = Path(group.lstrip("/"))
-            for folder in relative, *relative.parents:
-                with contextlib.suppress(OSError):
-                    yield (CGROUP_ROOT / controller / folder / name).read_text().strip()
+            group = Path(name.lstrip("/"))
+            yield from (CGROUP_ROOT / controller / folder for folder in (group, *group.parents))
+
+
+def _setting(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""
+
+
+# --- Forks
 
 
 def after_fork(in_child: Callable[[], object]) -> None:
@@ -108,7 +124,15 @@ def around_fork(before: Callable[[], object], after: Callable[[], object]) -> No
 # --- C functions that native code calls
 
 
-def c_function(name: str, windows_library: str = "msvcrt") -> int:
+# LLVM calls these of its own accord. Each has the library that holds it on Windows.
+COMPILER_CALLS = dict.fromkeys(["memcpy", "memmove", "memset"], "msvcrt")
+if sys.platform == "win32":
+    COMPILER_CALLS["__chkstk"] = "ntdll"  # for a stack frame larger than a page
+elif sys.platform == "darwin":
+    COMPILER_CALLS["__bzero" if platform.machine() == "x86_64" else "bzero"] = ""
+
+
+def c_function(name: str, windows_library: str) -> int:
     """The address of a function of the C library."""
     library = ctypes.CDLL(windows_library if sys.platform == "win32" else None)
     return ctypes.cast(getattr(library, name), ctypes.c_void_p).value or 0

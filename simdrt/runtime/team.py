@@ -1,22 +1,25 @@
 """The persistent threads that run plans. `protocol` is what they do; this is their life cycle."""
 
-import os
 import threading
 import weakref
 from collections.abc import Callable
 
 import numpy as np
 
-from simdrt.runtime import native, system
+from simdrt.runtime import linker, system
+from simdrt.runtime.board import WORDS_PER_LINE, Board, StepEntry
 from simdrt.runtime.kernel import Kernel
 from simdrt.runtime.plan import Plan
-from simdrt.runtime.protocol import WORDS_PER_LINE, Board, StepEntry, team_loop
+from simdrt.runtime.protocol import CALLER, team_loop
 from simdrt.vector.structs import address_of
 from simdrt.vector.targets import Target
 
 # Long enough to stay awake while Python handles a token. Not spinning costs a quarter of the
 # speed, and spinning for a millisecond starves a team that shares its cores.
 SPIN_SECONDS = 50e-6
+
+JOIN_SECONDS = 0.1
+NO_STEPS = 0, 0
 
 TEAM_KERNEL = Kernel(team_loop, (False,))
 HOOKED_TEAM_KERNEL = Kernel(team_loop, (True,))
@@ -33,7 +36,7 @@ class Team:
 
     def __init__(self, n_threads: int, target: Target, hook: int = 0) -> None:
         self.n_threads, self._hook = n_threads, hook
-        self._serve = native.entry_point(HOOKED_TEAM_KERNEL if hook else TEAM_KERNEL, target, 3)
+        self._serve = linker.entry_point(HOOKED_TEAM_KERNEL if hook else TEAM_KERNEL, target, 3)
         self.reset()
         _teams.add(self)
 
@@ -47,11 +50,11 @@ class Team:
         board = self._board_address or self._start()
         n_steps = len(plan.steps)
         if steps_per_call is None:
-            self._serve(board, 0, plan.address, n_steps)
+            self._serve(board, CALLER, plan.address, n_steps)
             return
         for first in range(0, n_steps, steps_per_call):
             steps = plan.address + first * StepEntry.dtype.itemsize
-            self._serve(board, 0, steps, min(steps_per_call, n_steps - first))
+            self._serve(board, CALLER, steps, min(steps_per_call, n_steps - first))
 
     def _start(self) -> int:
         words = system.allocate((1 + self.n_threads) * WORDS_PER_LINE * 8).view(np.int64)
@@ -67,7 +70,7 @@ class Team:
         )
         helpers: list[threading.Thread] = []
         # At exit another thread may be in mid-run, so the helpers are left to end with the process.
-        weakref.finalize(self, _dismiss, self._serve, board, helpers, os.getpid()).atexit = False
+        weakref.finalize(self, _dismiss, self._serve, board, helpers).atexit = False
         for thread in range(1, self.n_threads):
             args = self._serve, board, thread
             helper = threading.Thread(target=_help, args=args, name=f"simdrt-{thread}", daemon=True)
@@ -81,16 +84,15 @@ class Team:
 
 
 def _help(serve: Callable[..., None], board: Board, thread: int) -> None:
-    serve(address_of(board), thread, 0, 0)
+    serve(address_of(board), thread, *NO_STEPS)
 
 
-def _dismiss(
-    serve: Callable[..., None], board: Board, helpers: list[threading.Thread], pid: int
-) -> None:
-    serve(address_of(board), 0, 0, 0)
-    for helper in helpers if pid == os.getpid() else []:
+def _dismiss(serve: Callable[..., None], board: Board, helpers: list[threading.Thread]) -> None:
+    serve(address_of(board), CALLER, *NO_STEPS)
+    # The collector may run this anywhere, even under a lock that a helper needs to end.
+    for helper in helpers:
         if helper is not threading.current_thread():
-            helper.join()
+            helper.join(JOIN_SECONDS)
 
 
 def _reset_teams() -> None:

@@ -33,7 +33,8 @@ class HuggingFaceTokenizer(Tokenizer):
         added = inner.get_added_tokens_decoder()
         self._added = {token: entry.content.encode() for token, entry in added.items()}
         self._control_ids = frozenset(token for token, entry in added.items() if entry.special)
-        self._end_ids = frozenset([inner.token_to_id(eos)] if eos else []) - {None}
+        eos_id = inner.token_to_id(eos) if eos else None
+        self._end_ids = frozenset() if eos_id is None else frozenset({eos_id})
 
         # A post-processor that writes BOS shows as a special token before the text's own.
         sample = inner.encode("a")

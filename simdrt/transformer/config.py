@@ -38,7 +38,8 @@ class Config:
                 raise SimdrtError(f"impossible model shape: {name} is {size!r}, not 1 to {limit:,}")
         if self.n_heads % self.n_kv_heads:
             raise SimdrtError(
-                f"impossible model shape: {self.n_heads} heads cannot share {self.n_kv_heads} KV heads"
+                f"impossible model shape: {self.n_heads} heads "
+                f"cannot share {self.n_kv_heads} KV heads"
             )
         if self.head_dim % 2:
             raise SimdrtError(

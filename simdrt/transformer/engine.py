@@ -7,7 +7,7 @@ import numpy as np
 from simdrt.formats.format import Format
 from simdrt.kernels.batch import Heads
 from simdrt.kernels.buffers import Launch
-from simdrt.runtime import native
+from simdrt.runtime import linker
 from simdrt.runtime.kernel import Kernel
 from simdrt.runtime.plan import Plan, Step, kernels_of
 from simdrt.runtime.team import TEAM_KERNEL, Team
@@ -67,7 +67,7 @@ class Engine:
             TEAM_KERNEL,
             *other_kernels,
         )
-        native.load_kernels(kernels, target, progress=progress)
+        linker.load_kernels(kernels, target, progress=progress)
         weights.fill(target, n_threads, progress)
         self.token_plan, self.prompt_plan = Plan(for_token, target), Plan(for_prompt, target)
         self.team = Team(n_threads, target)

@@ -47,29 +47,30 @@ class State:
 
 
 def forward(weights: Weights, heads: Heads, state: State) -> Iterator[Operation]:
-    def project(name: str, x: Activations, linear: Linear, out: Activations) -> Project:
-        return Project(span, x, (name,), (Product(linear.matrix, out, linear.bias),))
-
     span, x, normed, delta = state.every_row, state.x, state.normed, state.delta
     yield Embed(span, weights.embedding, state.rows, out=x)
     for index, layer in enumerate(weights.layers):
         yield Normalize(span, x, layer.attention_norm, out=normed)
-        yield project("q", normed, layer.q, out=state.q)
-        yield project("k", normed, layer.k, out=state.k)
-        yield project("v", normed, layer.v, out=state.v)
+        yield project(span, "q", normed, layer.q, out=state.q)
+        yield project(span, "k", normed, layer.k, out=state.k)
+        yield project(span, "v", normed, layer.v, out=state.v)
         qkv = head_args(heads, index, (state.q, state.k, state.v), state.rows, span)
         yield Rope(heads, qkv)
         if layer is weights.layers[-1]:
             span = state.wanted_rows  # the cache is complete, so other rows have no more to give
         yield Attend(span, heads, qkv, out=state.mixed)
-        yield project("output", state.mixed, layer.output, out=delta)
+        yield project(span, "output", state.mixed, layer.output, out=delta)
         yield Combine(span, Epilogue.RESIDUAL, delta, out=x)
 
         yield Normalize(span, x, layer.ffn_norm, out=normed)
-        yield project("gate", normed, layer.gate, out=state.hidden)
-        yield project("up", normed, layer.up, out=state.up)
+        yield project(span, "gate", normed, layer.gate, out=state.hidden)
+        yield project(span, "up", normed, layer.up, out=state.up)
         yield Combine(span, Epilogue.SWIGLU, state.up, out=state.hidden)
-        yield project("down", state.hidden, layer.down, out=delta)
+        yield project(span, "down", state.hidden, layer.down, out=delta)
         yield Combine(span, Epilogue.RESIDUAL, delta, out=x)
     yield Normalize(span, x, weights.final_norm, out=normed)
-    yield project("classifier", normed, weights.classifier, out=state.logits)
+    yield project(span, "classifier", normed, weights.classifier, out=state.logits)
+
+
+def project(span: Span, name: str, x: Activations, linear: Linear, out: Activations) -> Project:
+    return Project(span, x, (name,), (Product(linear.matrix, out, linear.bias),))

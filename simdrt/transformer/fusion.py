@@ -84,7 +84,7 @@ def fuse(
 ) -> list[Operation]:
     fused = list(operations)
     for name, rewrite in FUSIONS.items():
-        # With many rows, each attends to the keys of those before it: RoPE has to be a step earlier.
+        # With many rows, each attends to the keys of those before it: RoPE must be a step earlier.
         if name not in turned_off and (launch.is_matvec or name != "rope"):
             fused = rewrite(fused)
     return fused

@@ -1,4 +1,4 @@
-"""A model's weights: each matrix's format, its place in memory, and filling it from a checkpoint."""
+"""A model's weights: each matrix's format, its place in memory, and filling it."""
 
 import logging
 from collections.abc import Iterator
@@ -71,7 +71,7 @@ def packed_bytes(checkpoint: Checkpoint, formats: dict[str, Format]) -> dict[str
 
 
 class Weights:
-    """Matrices have their places at once, so that plans can be made, and their values after `fill`."""
+    """Matrices get their places at once, so that plans can be made, and their values in `fill`."""
 
     def __init__(self, checkpoint: Checkpoint, formats: dict[str, Format]) -> None:
         self._checkpoint, self._matrices = checkpoint, {}

@@ -18,6 +18,7 @@ LANES = 16  # the width of every vector, whatever the CPU's registers hold
 # These name what a kernel's arguments are. Numba infers the real types, shapes included.
 Tile: TypeAlias = Any
 Pointer: TypeAlias = Any
+Float: TypeAlias = np.float32  # a plain Python float would make a kernel's arithmetic float64
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,8 @@ class Field:
             return 0
         if self.element is not BYTE and value.dtype != self.element.dtype:
             raise TypeError(f"{self.name} points to {self.element.dtype}, not {value.dtype}")
+        if isinstance(value, np.ndarray) and not value.flags.c_contiguous:
+            raise ValueError(f"{self.name} must point to contiguous memory")
         return address_of(value)
 
 

@@ -43,7 +43,7 @@ def test_ties_round_as_in_ggml(format, target):
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
 def test_half_precision_sources_are_widened_exactly(dtype, target):
-    values = np.random.default_rng(0).standard_normal((33, 47)).astype(dtype)
+    values = np.random.default_rng(0).standard_normal((47, 33)).astype(dtype).T
     source = values if dtype is np.float16 else values.view(np.uint16)
     assert np.array_equal(
         unpacked(packed(source, "f32", target), target), values.astype(np.float32)

@@ -94,7 +94,7 @@ def test_llama_2s_tokenizer_comes_from_its_url(hub, llama2c_data, tmp_path, monk
     monkeypatch.chdir(tmp_path)
     path = TinyLlama(vocab_size=32000).save_llama2c(tmp_path / "stories15M.bin")
     (tmp_path / "tokenizer.bin").unlink()
-    with pytest.raises(simdrt.SimdrtError, match=r"cannot download tokenizer\.bin .*not found"):
+    with pytest.raises(simdrt.SimdrtError, match=r"cannot download tokenizer\.bin .*404"):
         simdrt.load(path, progress=False)
     hub.files["/tokenizer.bin"] = (llama2c_data / "tokenizer.bin").read_bytes()
     assert simdrt.load(path, progress=False).tokenizer.encode("Once") == [1, 9038]

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 import simdrt
-from simdrt.runtime import cache, native
+from simdrt.runtime import cache, linker
 from simdrt.runtime.kernel import Kernel
 from simdrt.runtime.team import TEAM_KERNEL
 from simdrt.vector.targets import X86_TARGETS, choose_target
@@ -12,16 +12,18 @@ from tests.vector import probes
 
 GENERATE = """
 import sys, simdrt
-print(simdrt.load(sys.argv[1]).generate("a", seed=1, max_tokens=9).token_ids, "numba" in sys.modules)
+done = simdrt.load(sys.argv[1]).generate("a", seed=1, max_tokens=9)
+print(done.token_ids, "numba" in sys.modules)
 """
 
 
 @pytest.fixture(scope="module")
 def first_run(tiny_path, python, tmp_path_factory):
-    """The cache that a cold start leaves, and that run. The user's Numba settings do not reach it."""
+    """The cache that a cold start leaves, and that run, which the user's settings do not upset."""
     folder = tmp_path_factory.mktemp("cold")
     (folder / ".numba_config.yaml").write_text("disable_jit: 1\n")
     hostile = {"NUMBA_DISABLE_JIT": "1", "NUMBA_CPU_NAME": "nonsense", "NUMBA_BOUNDSCHECK": "1"}
+    hostile["PYTHONVERBOSE"] = "1"  # more than a pipe holds
     return folder, python(
         "-c", GENERATE, tiny_path, env={"SIMDRT_CACHE_DIR": str(folder)} | hostile, cwd=folder
     )
@@ -32,10 +34,19 @@ def test_a_first_run_says_that_it_compiles_and_builds_only_its_own_formats(first
     assert cold.stdout == f"{tiny.generate('a', seed=1, max_tokens=9).token_ids} False\n"
     assert "Compiling kernels" in cold.stderr and "100%" in cold.stderr
     kinds = sorted(entry.name.rpartition("_")[0] for entry in (folder / "kernels").iterdir())
-    assert (
-        kinds
-        == "attention attention embed matmul matmul matmul pack prepare rope sample team_loop".split()
-    )
+    assert kinds == [
+        "attention",
+        "attention",
+        "embed",
+        "matmul",
+        "matmul",
+        "matmul",
+        "pack",
+        "prepare",
+        "rope",
+        "sample",
+        "team_loop",
+    ]
 
 
 def test_a_warm_start_is_silent_and_never_imports_numba(first_run, tiny_path, python):
@@ -71,13 +82,21 @@ def test_the_name_depends_on_the_constants_the_target_and_the_source(tmp_path, p
     )
 
     copy = shutil.copytree(Path(simdrt.__file__).parent, tmp_path / "simdrt")
-    script = "from simdrt.runtime.cache import _toolchain_hash; print(_toolchain_hash())"
+    script = "from simdrt.runtime.cache import TOOLCHAIN_HASH; print(TOOLCHAIN_HASH)"
     before = python("-c", script, cwd=tmp_path).stdout
     with (copy / "vector" / "operations" / "elementary.py").open("a") as file:
         file.write("# changed\n")
-    assert before == cache._toolchain_hash() + "\n" != python("-c", script, cwd=tmp_path).stdout
+    assert before == cache.TOOLCHAIN_HASH + "\n" != python("-c", script, cwd=tmp_path).stdout
+
+
+def test_code_from_changed_source_is_never_stored(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "TOOLCHAIN_HASH", "as it was at import")
+    monkeypatch.setenv("SIMDRT_CACHE_DIR", str(tmp_path))
+    with pytest.raises(simdrt.SimdrtError, match="changed on disk"):
+        linker.load_kernels([Kernel(probes.convert, ("f32", "f32"))], choose_target())
+    assert not list(tmp_path.iterdir())
 
 
 def test_code_that_needs_another_library_is_refused():
     with pytest.raises(simdrt.SimdrtError, match=r"needs erff?, outside the C library"):
-        native.load_kernels([Kernel(probes.needs_the_maths_library)], choose_target())
+        linker.load_kernels([Kernel(probes.needs_the_maths_library)], choose_target())

@@ -53,7 +53,14 @@ def test_a_tiny_model_gets_one_thread_unless_more_are_requested(machine):
 
 
 def test_a_containers_memory_limit_counts(machine):
-    machine(files={"pod/box/memory.max": "max", "pod/memory.max": "5000000"})
+    usage = "anon 995000000\nfile 4000000"
+    machine(
+        files={
+            "pod/box/memory.max": "max",
+            "pod/memory.max": "1000000000",
+            "pod/memory.stat": usage,
+        }
+    )
     system.require_memory(4_000_000, "it", "advice")
     with pytest.raises(SimdrtError, match="it needs 6 MB and 5 MB is available; advice"):
         system.require_memory(6_000_000, "it", "advice")

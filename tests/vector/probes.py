@@ -68,7 +68,7 @@ def needs_the_maths_library():
 
 
 def byte_dot(bits, emulated_target):
-    """x is (blocks, 8, 16) words of weights, and y is (blocks, 9) words: inputs, then their sums."""
+    """x is (blocks, 8, 16) words of weights; y is (blocks, 9) words: inputs, then their sums."""
     if emulated_target:
         _emulate(next(target for target in X86_TARGETS if target.name == emulated_target))
 

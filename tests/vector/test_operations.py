@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from simdrt import SimdrtError
-from simdrt.runtime import native
+from simdrt.runtime import linker
 from simdrt.runtime.kernel import Kernel
 from simdrt.vector.structs import address_of
 from simdrt.vector.targets import X86_TARGETS, host_targets, is_x86, targets_within
@@ -18,7 +18,7 @@ def own_cache(tmp_path, monkeypatch):
 
 def apply(kernel, target, out, x, y=None):
     args = probes.Arrays(x=x, y=y, out=out, size=out.size)
-    native.entry_point(kernel, target)(address_of(args))
+    linker.entry_point(kernel, target)(address_of(args))
     return out
 
 
@@ -32,7 +32,7 @@ def test_tiles_broadcast(target):
 
 def test_shapes_that_do_not_broadcast_do_not_compile():
     with pytest.raises(SimdrtError, match="do not broadcast"):
-        native.load_kernels([Kernel(probes.mismatched_shapes)], host_targets()[0])
+        linker.load_kernels([Kernel(probes.mismatched_shapes)], host_targets()[0])
 
 
 def test_exp_is_within_two_ulp(target):

@@ -5,7 +5,7 @@ import pytest
 from simdrt import SimdrtError
 from simdrt.generation.loading import draw_up
 from simdrt.generation.sampler import SAMPLE_KERNEL
-from simdrt.runtime import native
+from simdrt.runtime import linker
 from simdrt.runtime.compiler import compile_kernels
 from simdrt.transformer.engine import Engine
 from simdrt.vector import targets
@@ -59,7 +59,7 @@ def kernels_for(path, format, target, monkeypatch):
     def collect(kernels, target, progress):
         raise Collected(list(dict.fromkeys(kernels)))
 
-    monkeypatch.setattr(native, "load_kernels", collect)
+    monkeypatch.setattr(linker, "load_kernels", collect)
     plan = draw_up(
         path, quantize=format, pure=False, threads=2, context=None, target=None, progress=False
     )
@@ -75,13 +75,11 @@ def test_every_target_compiles_to_its_own_instructions(x86, tiny_path, monkeypat
         k for format in ("f32", "q4_0") for k in kernels_for(tiny_path, format, x86, monkeypatch)
     }
     if x86 not in host_targets():  # the other tests build the rest as objects
-        assert all(compile_kernels([(kernel, "entry") for kernel in kernels], x86))
-    matmuls = [(kernel, "entry") for kernel in kernels if kernel.factory.__name__ == "matmul"]
-    assert {kernel.constants[0] for kernel, _ in matmuls} == {"f32", "q8_0", "q4_0"}
+        assert all(compile_kernels(list(kernels), x86))
+    matmuls = [kernel for kernel in kernels if kernel.factory.__name__ == "matmul"]
+    assert {kernel.constants[0] for kernel in matmuls} == {"f32", "q8_0", "q4_0"}
     register = "zmm" if "512" in x86.name else "ymm"
-    for (kernel, _), code in zip(
-        matmuls, compile_kernels(matmuls, x86, as_assembly=True), strict=True
-    ):
+    for kernel, code in zip(matmuls, compile_kernels(matmuls, x86, as_assembly=True), strict=True):
         assembly = code.decode()
         assert re.search(rf"vfmadd\d+ps\t.*%{register}", assembly), kernel
         assert kernel.constants[0] == "f32" or re.search(BYTE_PRODUCTS[x86.name], assembly), kernel

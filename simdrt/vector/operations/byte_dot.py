@@ -8,7 +8,8 @@ A lane holds four bytes. Over one block of 32 values,
 
 gives each lane the exact sum of (weight - 2**(bits - 1)) * input, where weights are unsigned
 `bits`-bit numbers, inputs are signed bytes in -127..127, and `input_sums` holds, as two
-16-bit halves, the sums of the first and the last 16 inputs. What `total` holds on the way is the target's business.
+16-bit halves, the sums of the first and the last 16 inputs. What `total` holds on the way is the
+target's business.
 """
 
 from typing import Any

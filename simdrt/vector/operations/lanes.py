@@ -31,10 +31,11 @@ def zeros(n: types.Type, t: types.Type) -> Lowering:
 
 
 @operation
-def lane_ids() -> Lowering:
-    """out[i] = i"""
-    out = SIMD(types.int32)
-    return out, lambda builder: out.llvm_type([INTS(list(range(LANES)))])
+def lane_ids(n: types.Type) -> Lowering:
+    """An n x 1 tile that counts up from 0: lane i of vector n is 16 * n + i."""
+    out = SIMD(types.int32, literal(n))
+    ids = [INTS(list(range(start, start + LANES))) for start in range(0, out.n * LANES, LANES)]
+    return out, lambda builder, _: out.llvm_type(ids)
 
 
 @operation

@@ -62,7 +62,7 @@ class TiledModel(models.PrimitiveModel):
 
 # A definition takes the Numba types of an operation's arguments. It returns the result's type,
 # and a function that takes an IR builder and the arguments' values and emits the code.
-Emitter: TypeAlias = Callable[..., ir.Value | None]
+Emitter: TypeAlias = Callable[..., Any]
 Lowering: TypeAlias = tuple[types.Type, Emitter]
 Definition: TypeAlias = Callable[..., Lowering]
 

@@ -43,7 +43,9 @@ class X86Dot(PortableDot):
 
         def emit(*registers: Value) -> Value:
             args = map(builder.bitcast, registers, map(filled_with, elements))
-            return builder.bitcast(intrinsic(builder, name, filled_with(result), *args), filled_with(INT32))
+            return builder.bitcast(
+                intrinsic(builder, name, filled_with(result), *args), filled_with(INT32)
+            )
 
         return self.by_register(builder, emit, *operands)
 
@@ -77,7 +79,11 @@ class VnniDot(X86Dot):
 
 
 class NibbleDot(X86Dot):
-    """Sums in 16-bit halves and widens once a block: no half can pass 16 * 15 * 127."""
+    """Sums in 16-bit halves, and widens once a block.
+
+    A half takes 16 products and the offset of 16 inputs, 8 of which are among its own. So it
+    stays within 8 * 127 * (15 + 8 + 8) = 31,496, and has room for no larger weight.
+    """
 
     def begin(self, builder: IRBuilder, input_sums: Value) -> Value:
         minus_offset = SHORTS([-self.offset] * SHORTS.count)

@@ -15,8 +15,6 @@ from simdrt.vector.targets import Target, host_targets
 
 logger = logging.getLogger(__name__)
 
-C_FUNCTIONS = frozenset({"memcpy", "memmove", "memset"})  # LLVM turns loops into calls of these
-
 _addresses: dict[tuple[Kernel, Target], int] = {}
 _link_lock = threading.Lock()
 system.around_fork(_link_lock.acquire, _link_lock.release)
@@ -35,11 +33,10 @@ def load_kernels(kernels: Iterable[Kernel], target: Target, *, progress: bool = 
     missing = []
     for kernel in dict.fromkeys(kernels):
         if (kernel, target) not in _addresses:
-            symbol = cache.symbol_of(kernel, target)
-            if code := cache.read(symbol):
-                _link(kernel, target, symbol, code)
+            if code := cache.read(cache.symbol_of(kernel, target)):
+                _link(kernel, target, code)
             else:
-                missing.append((kernel, symbol))
+                missing.append(kernel)
     if missing:
         _compile(missing, target, progress)
 
@@ -51,40 +48,42 @@ def entry_address(kernel: Kernel, target: Target) -> int:
 
 
 def entry_point(kernel: Kernel, target: Target, n_integers: int = 0) -> Callable[..., None]:
-    """The kernel as a function of its struct's address and of its integers. A call frees the GIL."""
+    """The kernel as a function of its struct's address and its integers. A call frees the GIL."""
     prototype = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * (1 + n_integers))
     return prototype(entry_address(kernel, target))
 
 
-def _compile(requests: list[tuple[Kernel, str]], target: Target, progress: bool) -> None:
+def _compile(kernels: list[Kernel], target: Target, progress: bool) -> None:
     from simdrt.runtime.compiler import compile_kernels
 
     all_stored = True
     title = f"Compiling kernels for {target.name} (first use only)"
-    with progress_bar(title, len(requests), shown=progress) as advance:
-        for (kernel, symbol), code in zip(requests, compile_kernels(requests, target), strict=True):
-            all_stored &= cache.write(symbol, code)
-            _link(kernel, target, symbol, code)
+    with progress_bar(title, len(kernels), shown=progress) as advance:
+        for kernel, code in zip(kernels, compile_kernels(kernels, target), strict=True):
+            all_stored &= cache.write(cache.symbol_of(kernel, target), code)
+            _link(kernel, target, code)
             advance(1)
     if not all_stored:
         logger.warning(
-            "cannot write to %s, so the next start compiles again; SIMDRT_CACHE_DIR moves the cache",
+            "cannot write to %s, so the next start compiles again; set SIMDRT_CACHE_DIR",
             cache.cache_folder(),
         )
 
 
-def _link(kernel: Kernel, target: Target, symbol: str, code: bytes) -> None:
+def _link(kernel: Kernel, target: Target, code: bytes) -> None:
     with _link_lock:
         if (kernel, target) not in _addresses:
             linker = _linker()
             linker.add_object_file(llvm.ObjectFileRef.from_data(code))
             linker.finalize_object()
-            _addresses[kernel, target] = linker.get_function_address(symbol)
+            _addresses[kernel, target] = linker.get_function_address(
+                cache.symbol_of(kernel, target)
+            )
 
 
 @functools.cache
 def _linker() -> llvm.ExecutionEngine:
-    for name in C_FUNCTIONS:
-        llvm.add_symbol(name, system.c_function(name))
+    for name, windows_library in system.COMPILER_CALLS.items():
+        llvm.add_symbol(name, system.c_function(name, windows_library))
     linker = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine(host_targets()[-1]))
     return linker

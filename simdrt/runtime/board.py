@@ -1,0 +1,84 @@
+"""What the threads of a team share: the plan's tables, one state word, and a queue word each.
+
+    state:  | sleeper: 1 | n_chunks: 15    | n_done: 15       | epoch: 32 |
+    queue:               | n_from_back: 15 | n_from_front: 15 | epoch: 32 |
+
+The epoch counts steps, and may wrap. It is the low half, which is what a thread sleeps on.
+"""
+
+from simdrt.runtime import system
+from simdrt.vector import simd
+from simdrt.vector.jit import inline
+from simdrt.vector.structs import BYTE, I64, Struct, pointer, scalar
+
+EPOCHS, COUNTS = 2**32, 2**15
+ONE_DONE, ONE_CHUNK, SLEEPER = EPOCHS, EPOCHS * COUNTS, EPOCHS * COUNTS * COUNTS
+ONE_FROM_FRONT, ONE_FROM_BACK = EPOCHS, EPOCHS * COUNTS
+IDLE, DISMISSED = 0, COUNTS - 1  # values of n_chunks that are no step
+
+WORDS_PER_LINE = 16  # 128 bytes: cores fetch cache lines in pairs
+
+
+class TaskEntry(Struct):
+    kernel = scalar(I64)
+    args = pointer(BYTE)
+    n_chunks = scalar(I64)
+
+
+class StepEntry(Struct):
+    tasks = pointer(TaskEntry)  # the setup tasks, then the shared ones
+    n_setup_tasks = scalar(I64)
+    n_chunks = scalar(I64)
+
+
+class Board(Struct):
+    state = pointer(I64)
+    queues = pointer(I64)  # WORDS_PER_LINE apart
+    steps = pointer(StepEntry)
+    n_steps = scalar(I64)
+    first_epoch = scalar(I64)
+    n_threads = scalar(I64)
+    spin_ticks = scalar(I64)
+    sleep = scalar(I64)  # the addresses of C functions
+    wake = scalar(I64)
+    clock = scalar(I64)
+    hook = scalar(I64)
+
+
+@inline
+def epoch_of(word: int) -> int:
+    return word % EPOCHS
+
+
+@inline
+def count_of(word: int, one: int) -> int:
+    """The field of a word whose unit is `one`."""
+    return word // one % COUNTS
+
+
+sleep_arguments = inline(system.SLEEP.arguments)
+wake_arguments = inline(system.WAKE.arguments)
+clock_arguments = inline(system.CLOCK.arguments)
+clock_ticks = inline(system.clock_ticks)
+
+
+@inline
+def now(board: Board) -> int:
+    time = simd.stack(I64, 2)
+    simd.call(board.clock, clock_arguments(simd.address(time)))
+    return clock_ticks(time[0], time[1])
+
+
+@inline
+def sleep_through(board: Board, epoch: int) -> None:
+    """Blocks unless the epoch has passed. It may return early."""
+    copy = simd.stack(I64, 1)
+    copy[0] = epoch
+    simd.call(board.sleep, sleep_arguments(simd.address(board.state), epoch, simd.address(copy)))
+
+
+@inline
+def open_step(board: Board, epoch: int, n_chunks: int) -> None:
+    before = simd.atomic_swap(board.state, n_chunks * ONE_CHUNK + epoch_of(epoch))
+    if before & SLEEPER:
+        simd.call(board.wake, wake_arguments(simd.address(board.state)))
