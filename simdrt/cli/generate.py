@@ -22,7 +22,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", nargs="?", default=DEFAULT_MODEL, metavar="MODEL", help=model_help)
     prompt = parser.add_mutually_exclusive_group().add_argument
     prompt("-i", "--prompt", default="", metavar="TEXT", help="the text to continue")
-    prompt("-f", "--prompt-file", metavar="FILE", help="the same from a UTF-8 file; - is stdin")
+    prompt(
+        "-f",
+        "--prompt-file",
+        metavar="FILE",
+        help="the same from a UTF-8 file, less its last newline; - is stdin",
+    )
     parser.add_argument("-m", "--mode", choices=["generate"], help="accepted, as in llama2.c")
     parser.add_argument(
         "--json", action="store_true", help="print one JSON object instead of the text"
@@ -36,6 +41,10 @@ def run(args: argparse.Namespace) -> None:
     prompt = args.prompt if args.prompt_file is None else _read_prompt(args.prompt_file)
     model = flags.load_model(args)
     generation = model._start(prompt, options)
+    if options.steps and options.steps < len(generation.prompt_ids):
+        print(
+            "-n counts the prompt, which is longer; --max-tokens counts new tokens", file=sys.stderr
+        )
     pieces = []
     if args.json:
         pieces = list(generation.pieces())
@@ -54,7 +63,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _read_prompt(name: str) -> str:
-    source, label = (0, "stdin") if name == "-" else (name, name)
+    source, label = (0, "stdin") if name == "-" else (name, repr(name))
     try:
         with reading(label), open(source, encoding="utf-8-sig", closefd=name != "-") as file:
             text = file.read(MAX_PROMPT_CHARACTERS + 1)
@@ -64,7 +73,7 @@ def _read_prompt(name: str) -> str:
         raise SimdrtError(f"{label} is over the limit of {MAX_PROMPT_CHARACTERS:,} characters")
     if "\0" in text:
         raise SimdrtError(f"{label} is not UTF-8 text (it has NUL bytes); save it as UTF-8")
-    return text
+    return text.removesuffix("\n")  # editors add one, and it would change the story
 
 
 def _show(text: str) -> None:

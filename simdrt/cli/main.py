@@ -13,6 +13,8 @@ FAILURE, USAGE, INTERRUPTED = 1, 2, 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    # Python leaves a closed stream as None, and then prints what was meant for stderr on stdout.
+    sys.stdout, sys.stderr = sys.stdout or io.StringIO(), sys.stderr or io.StringIO()
     try:
         return _run(argv)
     except KeyboardInterrupt:

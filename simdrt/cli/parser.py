@@ -13,6 +13,10 @@ class Parser(argparse.ArgumentParser):
         super().__init__(allow_abbrev=False, **settings)
 
     def error(self, message: str) -> NoReturn:
+        if message.startswith("unrecognized arguments: ") and " -" not in message:
+            message += "; a prompt goes after -i, in quotes"
+        elif message.endswith("expected one argument"):
+            message += "; write one that starts with a dash as --flag=value"
         self.exit(2, printable(f"simdrt: error: {message} (see `{self.prog} --help`)\n"))
 
 

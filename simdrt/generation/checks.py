@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from typing import Any
 
 
 def integer(name: str, value: object, low: float = -math.inf, high: float = math.inf) -> int:
@@ -14,11 +15,17 @@ def integer(name: str, value: object, low: float = -math.inf, high: float = math
 def number(name: str, value: object, low: float = -math.inf, high: float = math.inf) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, not {value!r}")
-    _check_range(name, float(value), low, high)
+    _check_range(name, value, low, high)
     return float(value)
 
 
-def _check_range(name: str, value: float, low: float, high: float) -> None:
+def flag(name: str, value: object) -> bool:
+    if value not in (True, False):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
+
+
+def _check_range(name: str, value: Any, low: float, high: float) -> None:
     if not low <= value <= high:  # a NaN fails too
-        bounds = f"at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
+        bounds = f"at least {low}" if high == math.inf else f"from {low} to {high}"
         raise ValueError(f"{name} must be {bounds}, not {value}")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from simdrt.formats import FORMATS
 from simdrt.formats.format import Format
-from simdrt.generation.checks import integer
+from simdrt.generation.checks import flag, integer
 from simdrt.generation.model import Model
 from simdrt.generation.sampler import SAMPLE_KERNEL
 from simdrt.loaders.sources import DEFAULT_MODEL, Source, open_model, open_tokenizer, tokenizer_for
@@ -67,7 +67,7 @@ def draw_up(
                 f"context is {context}, and the model has {config.context_length} positions"
             )
         checkpoint = replace(checkpoint, config=replace(config, context_length=context))
-    formats = choose_formats(checkpoint, quantize, pure)
+    formats = choose_formats(checkpoint, quantize, flag("pure", pure))
     weight_bytes = sum(packed_bytes(checkpoint, formats).values())
     step_bytes = weight_bytes // (MATMUL_STEPS_PER_LAYER * config.n_layers + 1)
     return Blueprint(

@@ -24,12 +24,8 @@ class Generation:
         prompt_ids: list[int],
         options: Options,
     ) -> None:
-        self._engine, self._tokenizer, self._prompt_ids, self._options = (
-            engine,
-            tokenizer,
-            prompt_ids,
-            options,
-        )
+        self._engine, self._tokenizer = engine, tokenizer
+        self.prompt_ids, self._options = prompt_ids, options
         self._end_ids = frozenset() if options.ignore_eos else end_ids
         self._sampler = Sampler(options, engine.config.vocab_size, engine.target)
         self._finish_reason: FinishReason = "length"
@@ -39,13 +35,11 @@ class Generation:
         engine, options, cache = self._engine, self._options, self._engine.new_cache()
         token = None
         try:
-            for _ in range(
-                options.token_limit(len(self._prompt_ids), engine.config.context_length)
-            ):
+            for _ in range(options.token_limit(len(self.prompt_ids), engine.config.context_length)):
                 with engine.team.lock:
                     start = perf_counter()
                     logits = (
-                        engine.feed(cache, self._prompt_ids)
+                        engine.feed(cache, self.prompt_ids)
                         if token is None
                         else engine.step(cache, token)
                     )
@@ -63,7 +57,7 @@ class Generation:
             cache.truncate(0)
 
     def pieces(self) -> Iterator[Piece]:
-        decoder = StreamDecoder(self._tokenizer, previous=self._prompt_ids[-1])
+        decoder = StreamDecoder(self._tokenizer, after=self.prompt_ids)
         stop = StopText(self._options.stop)
         for token, logprob in self.tokens():
             yield Piece(stop.add(decoder.add(token)), token, logprob)
@@ -78,13 +72,13 @@ class Generation:
         return Completion(
             text="".join(piece.text for piece in pieces),
             token_ids=[piece.token_id for piece in pieces if piece.token_id is not None],
-            prompt_ids=self._prompt_ids,
+            prompt_ids=self.prompt_ids,
             finish_reason=pieces[-1].finish_reason,
             seed=self._options.seed,
             logprobs=None
             if self._options.logprobs is None
             else [p.logprob for p in pieces if p.logprob],
-            prefill_tps=len(self._prompt_ids) / self._prefill_seconds if self._n_passes else 0.0,
+            prefill_tps=len(self.prompt_ids) / self._prefill_seconds if self._n_passes else 0.0,
             decode_tps=(self._n_passes - 1) / self._decode_seconds if self._n_passes > 1 else 0.0,
         )
 

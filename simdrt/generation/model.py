@@ -98,20 +98,24 @@ class Model:
         return self._start(prompt, Options.among(locals())).pieces()
 
     def score(self, prefix: Prompt, continuations: Iterable[Prompt]) -> list[Score]:
-        """The log-probability of each continuation after the prefix, which runs once."""
+        """The log-probability of each continuation after the prefix, which runs once.
+
+        The two are encoded apart. Spaces at the end of a prefix count as the continuations'.
+        """
         if isinstance(continuations, str):
             raise TypeError("continuations must be a list of texts, not one text")
+        texts, spaces = list(continuations), ""
+        if isinstance(prefix, str) and all(isinstance(text, str) for text in texts):
+            prefix, spaces = prefix.rstrip(" "), prefix[len(prefix.rstrip(" ")) :]
         engine, prefix_ids = self._engine, self._prompt_ids(prefix)
-        endings = [
-            fitting_ids(
-                self._tokenizer._encode_continuation(self._short(text))
-                if isinstance(text, str)
-                else text,
-                self.config,
-                n_before=len(prefix_ids),
-            )
-            for text in continuations
-        ]
+        endings = []
+        for text in texts:
+            if isinstance(text, str):
+                starts_the_text = prefix_ids == [self._tokenizer.bos_id]
+                text = self._tokenizer._encode_continuation(
+                    self._short(spaces + text), starts_the_text
+                )
+            endings.append(fitting_ids(text, self.config, n_before=len(prefix_ids)))
         scores, cache = [], engine.new_cache()
         with engine.team.lock:
             after_prefix = log_softmax(engine.feed(cache, prefix_ids))

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from simdrt.generation.checks import integer, number
+from simdrt.generation.checks import flag, integer, number
 from simdrt.tokenizer.base import checked_text
 
 DEFAULT_MAX_TOKENS = 256
@@ -55,6 +55,7 @@ class Options:
         self.repeat_penalty = number("repeat_penalty", self.repeat_penalty, 0.01, 100)
         self.seed = _random_seed() if self.seed is None else integer("seed", self.seed)
         self.stop = _stop_texts(self.stop)
+        self.ignore_eos = flag("ignore_eos", self.ignore_eos)
         self.logit_bias = _biases(self.logit_bias)
 
     def token_limit(self, n_prompt: int, context_length: int) -> int:

@@ -42,6 +42,8 @@ class Sampler:
         self._coins, self._repeat_penalty = Coins(options.seed), options.repeat_penalty
         self._biased = checked_ids(options.logit_bias, vocab_size)
         self._biases = np.array([*options.logit_bias.values()]).clip(-MAX_FACTOR).astype(np.float32)
+        if np.count_nonzero(self._biases == -MAX_FACTOR) == vocab_size:
+            raise ValueError("logit_bias bans every token")
         self._is_greedy = options.temperature < 1 / MAX_FACTOR
         size, self._token = round_up(vocab_size, STRIDE), np.zeros(1, np.int64)
         self._logits: np.ndarray | None = None

@@ -8,6 +8,7 @@ from simdrt.errors import SimdrtError
 from simdrt.loaders.hugging_face import SHARD_INDEX, read_config, weight_files
 from simdrt.progress import progress_bar
 
+TOKENIZER_FILES = "tokenizer_config.json", "tokenizer.json"
 TIMEOUT_SECONDS = 30
 READ_BYTES = 2**16
 NOT_FOUND, REFUSED = 404, (401, 403)
@@ -33,16 +34,14 @@ def hub_model(repo: str, progress: bool, *, with_weights: bool = True) -> Path:
                 if not (optional and _status(error) == NOT_FOUND):
                     raise
 
-    needed = [folder / "tokenizer.json", *(weight_files(folder) if with_weights else [])]
+    needed = [
+        *(folder / name for name in TOKENIZER_FILES),
+        *(weight_files(folder) if with_weights else []),
+    ]
     if not all(path.exists() for path in needed):
         if with_weights:
             read_config(folder)  # refuse another architecture now, not after gigabytes
-        for name in (
-            "generation_config.json",
-            "tokenizer_config.json",
-            "tokenizer.json",
-            SHARD_INDEX,
-        ):
+        for name in "generation_config.json", *TOKENIZER_FILES, SHARD_INDEX:
             fetch(name, optional=True)
         for path in weight_files(folder) if with_weights else []:
             fetch(path.name)

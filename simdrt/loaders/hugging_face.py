@@ -9,7 +9,7 @@ import numpy as np
 
 from simdrt.errors import SimdrtError
 from simdrt.loaders import safetensors
-from simdrt.loaders.files import read_json_object
+from simdrt.loaders.files import not_a, read_json_object
 from simdrt.tokenizer.base import Tokenizer
 from simdrt.transformer.config import Config
 from simdrt.transformer.tensors import Checkpoint, Tensor, layer_shapes, plain_frequencies
@@ -40,7 +40,7 @@ REQUIRED_SETTINGS = {
 
 def open_checkpoint(folder: Path, weights: Path | None = None) -> Checkpoint:
     """`weights` is a safetensors file to take, unless it is one of the folder's shards."""
-    config, rope_divisors, is_tied = read_config(folder)
+    settings, config, rope_divisors = read_config(folder)
     files = weight_files(folder)
     entries: dict[str, safetensors.Entry] = {}
     for path in files if weights is None or weights in files else [weights]:
@@ -56,15 +56,21 @@ def open_checkpoint(folder: Path, weights: Path | None = None) -> Checkpoint:
         for role, shape in layer_shapes(config).items():
             stem = f"model.layers.{layer}.{LAYER_NAMES[role]}"
             found = {f"{layer}.{role}": take(f"{stem}.weight", shape)}
-            if len(shape) == 2 and f"{stem}.bias" in entries:
+            is_promised = settings.get("mlp_bias" if ".mlp." in stem else "attention_bias") is True
+            if len(shape) == 2 and (is_promised or f"{stem}.bias" in entries):
                 found[f"{layer}.{role}.bias"] = take(f"{stem}.bias", shape[:1])
             for name, tensor in found.items():
                 tensors[name] = (
                     _with_pairs_adjacent(tensor, config.head_dim) if role in ("q", "k") else tensor
                 )
     tensors["final_norm"] = take("model.norm.weight", (config.dim,))
-    if is_tied is False or (is_tied is None and "lm_head.weight" in entries):
-        tensors["classifier"] = take("lm_head.weight", (config.vocab_size, config.dim))
+    if settings.get("tie_word_embeddings") is False or "lm_head.weight" in entries:
+        classifier = take("lm_head.weight", (config.vocab_size, config.dim))
+        # Some tied models store a copy. As in `transformers`, one that differs is used.
+        if not (
+            settings.get("tie_word_embeddings") and _look_alike(classifier, tensors["embedding"])
+        ):
+            tensors["classifier"] = classifier
     for name in entries:
         if name.startswith("model.") and not name.endswith(".inv_freq"):
             raise SimdrtError(
@@ -73,18 +79,27 @@ def open_checkpoint(folder: Path, weights: Path | None = None) -> Checkpoint:
     return Checkpoint(config, tensors, rope_divisors)
 
 
-def read_config(folder: Path) -> tuple[Config, np.ndarray | float, bool | None]:
-    """The shape, what RoPE's frequencies are divided by, and whether the classifier is tied."""
+def read_config(folder: Path) -> tuple[dict[str, Any], Config, np.ndarray | float]:
+    """The settings, the shape that they give, and what RoPE's frequencies are divided by."""
     path = folder / "config.json"
     if not path.exists():
-        raise SimdrtError(f"{folder} has no config.json, so it is not a Hugging Face model")
+        raise SimdrtError(
+            f"{folder} has no config.json; name a model's folder, or a checkpoint file"
+        )
     settings = _without_nulls(read_json_object(path))
     try:
-        if (is_tied := settings.get("tie_word_embeddings")) not in (True, False, None):
-            raise SimdrtError(f"tie_word_embeddings is {is_tied!r}, not true or false")
-        return *_shape(settings), None if is_tied is None else bool(is_tied)
+        for key in "tie_word_embeddings", "attention_bias", "mlp_bias":
+            if not isinstance(settings.get(key, False), bool):
+                raise SimdrtError(f"{key} is {settings[key]!r}, not true or false")
+        return settings, *_shape(settings)
     except SimdrtError as error:
         raise SimdrtError(f"{path}: {error}") from error
+
+
+def _look_alike(a: Tensor, b: Tensor) -> bool:
+    """By their first, middle and last rows: training a matrix moves every row."""
+    rows = 0, a.shape[0] // 2, a.shape[0] - 1
+    return all(np.array_equal(a.read(row, row + 1), b.read(row, row + 1)) for row in rows)
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -183,7 +198,8 @@ def end_ids(folder: Path) -> frozenset[int]:
 def open_tokenizer(path: Path) -> Tokenizer:
     from simdrt.tokenizer.hugging_face import HuggingFaceTokenizer  # imports `tokenizers`
 
-    settings = read_json_object(path.with_name("tokenizer_config.json"), optional=True)
+    settings_path = path.with_name("tokenizer_config.json")
+    settings = read_json_object(settings_path, optional=True)
 
     def marker(key: str) -> str | None:
         match settings.get(key):
@@ -191,6 +207,9 @@ def open_tokenizer(path: Path) -> Tokenizer:
                 return content
         return None
 
-    return HuggingFaceTokenizer(
-        path, marker("bos_token"), marker("eos_token"), settings.get("add_bos_token")
-    )
+    if (adds_bos := settings.get("add_bos_token")) not in (True, False, None):
+        raise SimdrtError(f"{settings_path}: add_bos_token is {adds_bos!r}, not true or false")
+    try:
+        return HuggingFaceTokenizer(path, marker("bos_token"), marker("eos_token"), adds_bos)
+    except Exception as error:  # `tokenizers` raises no narrower type
+        raise not_a("usable tokenizer.json", path, str(error)) from error

@@ -8,7 +8,7 @@ import numpy as np
 
 from simdrt.errors import SimdrtError
 from simdrt.loaders.files import not_a, read_array, read_start, stored_tensor
-from simdrt.tokenizer.scored import FIRST_PIECE, ScoredTokenizer
+from simdrt.tokenizer.scored import FIRST_BYTE, FIRST_PIECE, ScoredTokenizer
 from simdrt.transformer.config import Config
 from simdrt.transformer.tensors import Checkpoint, Tensor, layer_shapes
 
@@ -48,7 +48,12 @@ def open_checkpoint(path: Path) -> Checkpoint:
     try:
         config = _config(*fields)
     except SimdrtError as error:
-        raise not_a("llama2.c checkpoint or a safetensors file", path, str(error)) from error
+        reason = str(error)
+        if header.startswith(b"<unk>", 4 + TOKEN_HEADER.size):
+            reason = "it is a tokenizer, which goes after -z"
+        elif header.lstrip().startswith(b"{"):
+            reason = "it is JSON; name the model's folder"
+        raise not_a("llama2.c checkpoint or a safetensors file", path, reason) from error
 
     tensors = {}
     for name, shape in _stored_shapes(
@@ -156,8 +161,8 @@ def open_tokenizer(path: Path) -> ScoredTokenizer:
     if offset != size or len(pieces) < FIRST_PIECE:
         reason = (
             f"it is cut short or damaged after {len(pieces):,} tokens"
-            if pieces
-            else "it starts with no token"
+            if len(pieces) > FIRST_BYTE
+            else "it does not start with tokens"
         )
         raise not_a("tokenizer.bin or a tokenizer.json", path, reason)
     return ScoredTokenizer(path, pieces, scores)

@@ -1,6 +1,5 @@
 """Finds the model and the tokenizer that a user means."""
 
-import contextlib
 import logging
 import os
 import re
@@ -54,13 +53,14 @@ def _locate(name: str | os.PathLike[str], progress: bool, *, with_weights: bool 
         return path.absolute()
     from simdrt.loaders import catalogue, downloads
 
-    if entry := catalogue.models().get(text.removesuffix(".bin")):
+    names = catalogue.models() if with_weights else {}
+    if entry := names.get(text.removesuffix(".bin")):
         return entry.fetch(progress)
     if isinstance(name, str) and HUB_NAME.fullmatch(text) and not text.endswith(FILE_SUFFIXES):
         return downloads.hub_model(text, progress, with_weights=with_weights)
+    in_catalogue = f", a name in the catalogue ({', '.join(names)})" if names else ""
     raise SimdrtError(
-        f"{text!r} is not a file or a folder, a name in the catalogue "
-        f"({', '.join(catalogue.models())}), or a Hugging Face owner/repo"
+        f"{text!r} is not a file, a folder{in_catalogue} or a Hugging Face owner/repo"
     )
 
 
@@ -121,9 +121,12 @@ def _tokenizers_in(folder: Path, vocab_size: int) -> list[ScoredTokenizer]:
     """The `.bin` files there that are tokenizers for this vocabulary, whatever their names."""
     found = []
     for path in sorted(folder.glob("*.bin")):
-        with contextlib.suppress(SimdrtError, OSError):
+        try:
             # The size rules out most files unread: a token takes 9 bytes or more, and seldom 20.
             if 8 * vocab_size < path.stat().st_size < 40 * vocab_size:
                 found.append(llama2c.open_tokenizer(path))
+        except (SimdrtError, OSError) as error:
+            if path.name.startswith("tok"):
+                logger.warning("passing over a tokenizer: %s", error)
     exact = [tokenizer for tokenizer in found if tokenizer.vocab_size == vocab_size]
     return exact or [tokenizer for tokenizer in found if _fits(tokenizer, vocab_size)]

@@ -3,8 +3,10 @@
 import codecs
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+
+MAX_UTF8_BYTES = 4
 
 
 class Tokenizer(ABC):
@@ -35,9 +37,9 @@ class Tokenizer(ABC):
         pieces = [decoder.add(token) for token in checked_ids(token_ids, self.vocab_size)]
         return "".join(pieces) + decoder.flush()
 
-    def _encode_continuation(self, text: str) -> list[int]:
+    def _encode_continuation(self, text: str, is_at_start: bool = False) -> list[int]:
         """The ids of text that follows other text: no BOS, and no space that it does not have."""
-        if not self._adds_space:
+        if is_at_start or not self._adds_space:
             return self.encode(text, bos=False)
         # The added space goes before the newline, which merges with nothing in such a vocabulary.
         return self.encode("\n" + checked_text(text), bos=False)[
@@ -56,19 +58,23 @@ class StreamDecoder:
     """Turns tokens into text one at a time, holding a character back until it is whole."""
 
     def __init__(
-        self, tokenizer: Tokenizer, special: bool = False, previous: int | None = None
+        self, tokenizer: Tokenizer, special: bool = False, after: Sequence[int] = ()
     ) -> None:
-        self._tokenizer, self._previous = tokenizer, previous
+        """`after` is the tokens that came before, which may end in the middle of a character."""
+        self._tokenizer, self._is_at_start = tokenizer, True
         self._hidden = frozenset() if special else tokenizer._control_ids
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        for token in after[-MAX_UTF8_BYTES:]:
+            self.add(token)
 
     def add(self, token: int) -> str:
-        tokenizer, previous, self._previous = self._tokenizer, self._previous, token
+        tokenizer, was_at_start = self._tokenizer, self._is_at_start
+        self._is_at_start = token == tokenizer.bos_id
         # A model's embedding may be padded past the vocabulary.
         if token in self._hidden or token >= tokenizer.vocab_size:
             return ""
         piece = tokenizer._piece(token)
-        if tokenizer._adds_space and previous == tokenizer.bos_id:
+        if was_at_start and tokenizer._adds_space:
             piece = piece.removeprefix(b" ")
         return self._utf8.decode(piece)
 

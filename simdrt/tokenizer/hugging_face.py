@@ -19,10 +19,7 @@ SPACE_MARK = "\N{LOWER ONE EIGHTH BLOCK}"
 class HuggingFaceTokenizer(Tokenizer):
     def __init__(self, path: Path, bos: str | None, eos: str | None, adds_bos: bool | None) -> None:
         """The markers and `adds_bos` are from `tokenizer_config.json`, where there is one."""
-        try:
-            inner = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
-        except Exception as error:  # the library raises no narrower type
-            raise SimdrtError(f"{path} is not a usable tokenizer.json: {error}") from error
+        inner = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
         inner.no_padding()
         inner.no_truncation()
         inner.encode_special_tokens = True  # which means: as plain text
@@ -46,7 +43,7 @@ class HuggingFaceTokenizer(Tokenizer):
         kinds = {part["type"] for part in decoder.get("decoders", [decoder])}
         self._is_byte_level = kinds == {"ByteLevel"}
         if not (self._is_byte_level or kinds & {"ByteFallback", "Metaspace"}):
-            raise SimdrtError(f"{path} has an unsupported decoder: {', '.join(sorted(kinds))}")
+            raise ValueError(f"unsupported decoder: {', '.join(sorted(kinds))}")
         self._adds_space = not self._is_byte_level and any(
             t.startswith(SPACE_MARK) for t in sample.tokens
         )
@@ -56,7 +53,10 @@ class HuggingFaceTokenizer(Tokenizer):
         if special:  # the library's switch is not per call, so threads could not share one object
             self._inner_with_markers = self._inner_with_markers or inner.from_str(inner.to_str())
             inner = self._inner_with_markers
-        return inner.encode(text, add_special_tokens=False).ids
+        try:
+            return inner.encode(text, add_special_tokens=False).ids
+        except Exception as error:  # the library raises no narrower type
+            raise SimdrtError(f"{self._path} cannot encode this text: {error}") from error
 
     def _piece(self, token: int) -> bytes:
         if token in self._added:

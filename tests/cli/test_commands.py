@@ -70,7 +70,9 @@ def test_every_flag_reaches_the_model(simdrt, tiny_path):
         assert report[key] == getattr(done, key)
 
 
-@pytest.mark.parametrize("saved", ["é\nb".encode(), "é\r\nb".encode("utf-8-sig")])
+@pytest.mark.parametrize(
+    "saved", ["é\nb".encode(), "é\nb\n".encode(), "é\r\nb\r\n".encode("utf-8-sig")]
+)
 def test_a_prompt_file_as_any_editor_saves_it(saved, simdrt, tiny_path, tmp_path):
     (tmp_path / "prompt.txt").write_bytes(saved)
     assert simdrt("generate", tiny_path, "-f", tmp_path / "prompt.txt", "--max-tokens", 0)[:2] == (
@@ -90,7 +92,7 @@ def test_a_prompt_from_stdin_in_any_locale(python, tiny, tiny_path):
         ("generate missing.bin", 1, "'missing.bin' is not a file"),
         ("generate utf16.txt", 1, "utf16.txt is not a"),
         ("generate MODEL -z missing.bin", 1, "missing.bin"),
-        ("generate MODEL -f missing.txt", 1, "cannot read missing.txt"),
+        ("generate MODEL -f missing.txt", 1, "missing.txt"),
         ("generate MODEL -f utf16.txt", 1, "save it as UTF-8"),
         ("generate MODEL -i abcdef -c 4", 2, "8 tokens, and the context holds 4"),
         ("generate MODEL -i a -f utf16.txt", 2, "not allowed with"),
@@ -101,6 +103,7 @@ def test_a_prompt_from_stdin_in_any_locale(python, tiny, tiny_path):
         ("generate MODEL -q q2", 2, "'q2'"),
         ("generate MODEL --no-fuse qkv,fast", 2, "unknown fusion 'fast'"),
         ("generate MODEL --temp 1", 2, "--temp"),
+        ("generate MODEL hello", 2, "a prompt goes after -i"),
         ("info -j 2", 2, "name one"),
         ("", 2, "COMMAND"),
     ],
@@ -182,6 +185,12 @@ def test_a_closed_pipe_ends_quietly(endless):
     endless.stdout.close()
     assert endless.wait(timeout=60) == 0
     assert [line.split()[0] for line in endless.stderr] == [b"using"]
+
+
+@posix_only
+def test_a_closed_stderr_does_not_spill_into_the_json(python, tiny, tiny_path):
+    result = python("-m", "simdrt", "generate", tiny_path, "--json", preexec_fn=lambda: os.close(2))
+    assert json.loads(result.stdout)["prompt_ids"] == [1]
 
 
 @posix_only

@@ -122,6 +122,8 @@ def test_scores_match_the_reference(tiny):
 def test_scores_of_text(stories):
     likely, unlikely = stories.score("Once upon a", [" time", " moon"])
     assert likely.token_ids == stories.tokenizer.encode("Once upon a time")[-1:]
+    assert stories.score("Once upon a ", ["time"]) == [likely]
+    assert stories.score("", ["Once"])[0].token_ids == stories.tokenizer.encode("Once", bos=False)
     assert likely.logprob > -0.1 and unlikely.logprob < -5
 
 
@@ -173,6 +175,9 @@ def test_an_interrupted_feed_leaves_the_session_as_it_was(tiny, monkeypatch):
         ({"stop": ""}, ValueError, "stop"),
         ({"logit_bias": {300: 1}}, ValueError, "300 is out of range"),
         ({"logit_bias": {3: math.nan}}, ValueError, "bias"),
+        ({"logit_bias": dict.fromkeys(range(300), -math.inf)}, ValueError, "every token"),
+        ({"temperature": 10**400}, ValueError, "temperature"),
+        ({"ignore_eos": "no"}, TypeError, "ignore_eos"),
         ({"temprature": 1}, TypeError, "temprature"),
     ],
 )

@@ -7,6 +7,7 @@ import pytest
 
 import simdrt
 from simdrt import SimdrtError
+from simdrt.loaders.sources import open_model
 from tests.builders import TinyLlama
 from tests.transformer.test_forward import LLAMA3_ROPE
 
@@ -46,6 +47,16 @@ def test_settings_may_be_left_out_null_or_typed_as_floats(tmp_path):
     assert_loads_as(tiny, tiny.save_hugging_face(tmp_path, settings=settings))
 
 
+def test_a_stored_classifier_is_dropped_only_if_it_is_a_copy(tmp_path):
+    tiny = TinyLlama(tie_word_embeddings=False)
+    tiny.settings["tie_word_embeddings"] = True
+    assert_loads_as(tiny, tiny.save_hugging_face(tmp_path))
+    tiny.weights["lm_head.weight"] = tiny.weights["model.embed_tokens.weight"]
+    assert (
+        "classifier" not in open_model(tiny.save_hugging_face(tmp_path), False).checkpoint.tensors
+    )
+
+
 def test_rope_parameters_as_newer_transformers_writes_them(tmp_path):
     tiny = TinyLlama(rope_theta=500.0, rope_scaling=LLAMA3_ROPE)
     settings = {key: value for key, value in tiny.settings.items() if not key.startswith("rope")}
@@ -76,6 +87,8 @@ def test_a_config_as_windows_saves_it(encoding, tmp_path):
         ({"intermediate_size": 32}, r"has shape \[96, 64\], but config.json calls for \[32, 64\]"),
         ({"num_hidden_layers": 3}, "no tensor model.layers.2"),
         ({"num_hidden_layers": 1}, r"model.layers.1.* no place"),
+        ({"attention_bias": True}, "no tensor model.layers.0.self_attn.q_proj.bias"),
+        ({"tie_word_embeddings": False}, "no tensor lm_head"),
         ({"eos_token_id": "</s>"}, "eos_token_id"),
     ],
 )
@@ -92,6 +105,7 @@ def test_a_config_that_would_run_wrongly_is_refused_by_name(changes, message, tm
         ("config.json", lambda data: data[:-1], "bad JSON"),
         ("config.json", lambda data: b"[" * 10**5, "bad JSON"),
         ("tokenizer.json", None, "no tokenizer.json"),
+        ("tokenizer.json", lambda data: b"version https://git-lfs.github.com/spec/v1", "Git LFS"),
         ("model.safetensors", None, "model.safetensors"),
         ("model.safetensors", lambda data: data[:-1], "truncated"),
         ("model.safetensors", lambda data: data[:99], "truncated"),

@@ -54,6 +54,7 @@ def field(index, value):
         (lambda data: b"GGUF\3\0\0\0" + data, "GGUF"),
         (lambda data: b"PK\3\4" + data, "PyTorch"),
         (lambda data: b"Once upon a time there was a text file.", "not a llama2.c checkpoint"),
+        (lambda data: b'{"model_type": "llama", "hidden_size": 64}', "name the model's folder"),
         (lambda data: b"24ka\3\0\0\0" + data, "version 3"),
         (lambda data: b"24ka\2\0\0\0" + data[:28] + bytes(300), "group size is 0"),
         (field(0, -64), "dim is -64"),
@@ -158,14 +159,14 @@ def test_a_tokenizer_is_looked_for_beside_the_model_then_in_the_working_folder(
         load(lone_model)
     write_tokenizer_bin(tmp_path / "models" / "tokenizer.bin", 600)
     write_tokenizer_bin(tmp_path / "work" / "mine.bin", 300, stem="work")
-    assert load(lone_model).tokenizer.decode([299]) == " work299"
+    assert load(lone_model).tokenizer.decode([299]) == "work299"
     write_tokenizer_bin(tmp_path / "models" / "a.bin", 300, stem="near")
     write_tokenizer_bin(tmp_path / "models" / "copy.bin", 300, stem="near")
-    assert load(lone_model).tokenizer.decode([299]) == " near299"
+    assert load(lone_model).tokenizer.decode([299]) == "near299"
     other = write_tokenizer_bin(tmp_path / "models" / "other.bin", 300, stem="other")
     with pytest.raises(SimdrtError, match=r"a\.bin and .*other\.bin .* choose one with -z"):
         load(lone_model)
-    assert load(lone_model, tokenizer=other).tokenizer.decode([299]) == " other299"
+    assert load(lone_model, tokenizer=other).tokenizer.decode([299]) == "other299"
 
 
 def test_the_two_spellings_of_llama_2s_tokenizer_are_one(llama2c_data, tmp_path):

@@ -57,11 +57,13 @@ def test_any_text_comes_back(llama2):
             chr(rng.randrange(rng.choice([128, 0x800, 0xD000]))) for _ in range(rng.randrange(20))
         )
         assert llama2.decode(llama2.encode(text)) == text
+        assert llama2.decode(llama2.encode(text, bos=False)) == text
 
 
 def test_a_character_split_over_tokens_is_held_until_whole(llama2):
     decoder = StreamDecoder(llama2)
     assert [decoder.add(token) for token in (243, 162, 169, 156)] == ["", "", "", "\N{LLAMA}"]
+    assert StreamDecoder(llama2, after=[1, 263, 243, 162, 169]).add(156) == "\N{LLAMA}"
     assert llama2.decode([243, 162]) == "\N{REPLACEMENT CHARACTER}"
 
 
