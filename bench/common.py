@@ -47,7 +47,8 @@ def stories15m_shape() -> Path:
     """A llama2.c checkpoint of random weights with a context of 1024, and a tokenizer beside it.
 
     The final norm's gain spreads the logits as training does: top-p 0.9 keeps tens of tokens,
-    where flat logits would keep nearly all 32,000.
+    where flat logits would keep nearly all 32,000. Its random signs stop the tied classifier
+    from always choosing the token that came in.
     """
     path = cache_folder() / "bench" / "stories15M-shape.bin"
     if path.exists():
@@ -65,7 +66,7 @@ def stories15m_shape() -> Path:
         matrices(4 * layers * dim * dim),
         norms,
         matrices(3 * layers * dim * hidden),
-        np.full(dim, 14, np.float32),
+        rng.choice(np.float32([-14, 14]), dim),
         np.zeros(context * dim // heads, np.float32),
     ]
     pieces = [f" w{token}".encode() for token in range(vocab)]

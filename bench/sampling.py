@@ -13,6 +13,7 @@ SETTINGS = {
     "greedy": {"temperature": 0},
     "default (top-p 0.9)": {},
     "top-k 40, min-p 0.05, repeat penalty 1.1": {"top_k": 40, "min_p": 0.05, "repeat_penalty": 1.1},
+    "temperature 2": {"temperature": 2},
     "top-p off": {"top_p": 1},
 }
 

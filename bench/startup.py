@@ -1,6 +1,7 @@
 """Time from starting `simdrt generate` to its first token, beside importing its two libraries."""
 
 import argparse
+import compileall
 import os
 import subprocess
 import sys
@@ -9,6 +10,8 @@ import time
 from functools import partial
 
 from common import SHARED, alternate, print_header, print_row
+
+import simdrt
 
 BASELINE = ["-c", "import numpy, llvmlite.binding"]
 N_WARM, N_COLD = 31, 3
@@ -40,6 +43,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default=SHARED / "data/llama2c/stories260K.bin")
     generate = ["-m", "simdrt", "generate", str(parser.parse_args().model), "-t", "0", "-n", "8"]
+    compileall.compile_dir(simdrt.__path__[0], quiet=1)  # as pip does, and did for the libraries
     with tempfile.TemporaryDirectory() as cache:
         first_output(generate, cache)
         commands = {"import numpy, llvmlite.binding": BASELINE, "warm start": generate}

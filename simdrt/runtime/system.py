@@ -16,6 +16,8 @@ from simdrt.errors import SimdrtError
 
 # --- Memory
 
+NEGLIGIBLE_BYTES = 4 * 10**6  # importing psutil to ask about it would take as much
+
 
 def allocate(n_bytes: int, *, huge_pages: bool = False) -> np.ndarray:
     """Zeroed, page-aligned bytes, which cost nothing until used and go straight back when freed."""
@@ -49,7 +51,7 @@ def available_memory() -> int:
 
 def require_memory(n_bytes: int, purpose: str, advice: str) -> None:
     """Refuses now what the system would otherwise kill the process for later."""
-    if n_bytes > (available := available_memory()):
+    if n_bytes > NEGLIGIBLE_BYTES and n_bytes > (available := available_memory()):
         raise SimdrtError(
             f"not enough memory: {purpose} needs {n_bytes / 1e6:,.0f} MB and "
             f"{available / 1e6:,.0f} MB is available; {advice}"

@@ -34,4 +34,6 @@ def choose_threads(requested: int | None, step_bytes: int) -> ThreadChoice:
     useful = ThreadChoice(
         max(1, step_bytes // MIN_STEP_BYTES_PER_THREAD), "the model is too small to gain from more"
     )
+    if useful.count == 1:
+        return useful
     return min(machine_threads(), useful, key=lambda limit: limit.count)

@@ -61,6 +61,6 @@ def test_a_containers_memory_limit_counts(machine):
             "pod/memory.stat": usage,
         }
     )
-    system.require_memory(4_000_000, "it", "advice")
+    system.require_memory(4_500_000, "it", "advice")
     with pytest.raises(SimdrtError, match="it needs 6 MB and 5 MB is available; advice"):
         system.require_memory(6_000_000, "it", "advice")
