@@ -17,6 +17,7 @@ CHUNK_BYTES = 64 * 1024
 MAX_CHUNKS_PER_THREAD = 32
 
 INPUT_CACHE_BYTES = 256 * 1024  # half of a small L2 cache, which the weights pass through too
+L3_CACHE_BYTES = 12 * 2**20  # a laptop's
 
 # Six queries keep both FMA units busy with one vector of keys; three read a prompt 15% slower.
 MAX_QUERIES = 6
@@ -30,7 +31,7 @@ class MatmulTile(NamedTuple):
 
 def matmul_tile(launch: Launch, format: Format, n_matrices: int) -> MatmulTile:
     if launch.is_matvec:
-        return _matvec_tile(launch.target, format, n_matrices)
+        return _matvec_tile(launch, format, n_matrices)
     # Many rows reuse each weight, so arithmetic is the limit and the tile fills the registers.
     # A quantised cell has two sums: the block's integers, and the row's floats.
     if _has_wide_registers(launch.target):
@@ -39,17 +40,19 @@ def matmul_tile(launch: Launch, format: Format, n_matrices: int) -> MatmulTile:
     return MatmulTile(1, 4 if format.is_quantized else 6, 0)
 
 
-def _matvec_tile(target: Target, format: Format, n_matrices: int) -> MatmulTile:
+def _matvec_tile(launch: Launch, format: Format, n_matrices: int) -> MatmulTile:
     """One row uses each weight once, so memory is the limit, and each panel is a stream from it."""
     # Four streams of floats run 10% faster than two. Unpacking needs registers, and a third
     # quantised stream gains nothing.
-    n_streams = 2 if format.is_quantized else 4
+    n_streams, target = 2 if format.is_quantized else 4, launch.target
     most_panels = target.n_accumulators // 3 if format.is_quantized else target.n_accumulators
     n = min(n_matrices * max(1, n_streams // n_matrices), most_panels)
     if _has_wide_registers(target):
         return MatmulTile(n, 1, 4096 // n_streams)  # these cores read about 4 KB in one miss's time
-    # Prefetching gains 10% on quantised weights, and loses as much on floats.
-    return MatmulTile(n, 1, 1024 if format.is_quantized else 0)
+    # Prefetching gains 10% on quantised weights in memory. It loses 7% on those in the L3 cache,
+    # and 10% on floats.
+    is_worth_it = format.is_quantized and launch.weight_bytes > L3_CACHE_BYTES
+    return MatmulTile(n, 1, 1024 if is_worth_it else 0)
 
 
 def _has_wide_registers(target: Target) -> bool:

@@ -56,7 +56,7 @@ class Engine:
         self._pages = PagePool(heads, self.config.n_layers, checkpoint.rope_frequencies())
 
         def steps_for(state: State) -> list[Step]:
-            launch = Launch(target, n_threads, max_rows=len(state.rows))
+            launch = Launch(target, n_threads, len(state.rows), weights.n_bytes)
             operations = fuse(forward(weights, heads, state), launch, no_fuse)
             return [step for operation in operations for step in operation.steps(launch)]
 

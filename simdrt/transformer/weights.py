@@ -77,7 +77,8 @@ class Weights:
         self._checkpoint, self._matrices = checkpoint, {}
         # One block in the order of use, so that a prefetch past one matrix starts on the next.
         sizes = packed_bytes(checkpoint, formats)
-        memory = system.allocate(sum(sizes.values()), huge_pages=True)
+        self.n_bytes = sum(sizes.values())
+        memory = system.allocate(self.n_bytes, huge_pages=True)
         for name, format in formats.items():
             self._matrices[name] = Matrix.inside(memory, format, *checkpoint.tensors[name].shape)
             memory = memory[sizes[name] :]
