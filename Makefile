@@ -9,7 +9,7 @@ run: $(VENV)/.has-simdrt
 	$(BIN)/simdrt generate -i "$$PROMPT" $(ARGS)
 
 test: $(VENV)/.has-test
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 $(ARGS)
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .

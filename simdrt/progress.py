@@ -21,7 +21,7 @@ def progress_bar(
         desc=title,
         total=total,
         unit="B",
-        unit_scale=in_bytes,
+        unit_scale=total > 9999,
         bar_format=None if in_bytes else COUNT_ONLY,
         mininterval=0.1 if sys.stderr.isatty() else 5,  # a log file keeps every redrawn line
     ) as bar:

@@ -3,10 +3,12 @@
 import json
 import struct
 
+import gguf
 import numpy as np
 from safetensors.numpy import save_file
 
 from tests import reference
+from tests.kernels.helpers import dequantized, random_blocks
 
 ATTENTION, MLP = ("q", "k", "v", "o"), ("gate", "down", "up")
 
@@ -42,8 +44,8 @@ class TinyLlama:
             if has_bias:
                 self.weights[f"{name}.bias"] = rng.standard_normal(rows, np.float32) / 2
 
-        def norm(name):
-            self.weights[f"{name}.weight"] = rng.uniform(0.5, 1.5, dim).astype(np.float32)
+        def norm(name, size=dim):
+            self.weights[f"{name}.weight"] = rng.uniform(0.5, 1.5, size).astype(np.float32)
 
         matrix("model.embed_tokens", s["vocab_size"], dim)
         for index in range(s["num_hidden_layers"]):
@@ -51,7 +53,10 @@ class TinyLlama:
             for name, shape in zip(
                 ATTENTION, [(q_dim, dim), (kv_dim, dim), (kv_dim, dim), (dim, q_dim)], strict=True
             ):
-                matrix(f"{layer}.self_attn.{name}_proj", *shape, s.get("attention_bias"))
+                has_bias = s.get("attention_bias") or (s["model_type"] == "qwen2" and name != "o")
+                matrix(f"{layer}.self_attn.{name}_proj", *shape, has_bias)
+                if s["model_type"] == "qwen3" and name in "qk":
+                    norm(f"{layer}.self_attn.{name}_norm", self.head_dim)
             for name, shape in zip(MLP, [(hidden, dim), (dim, hidden), (hidden, dim)], strict=True):
                 matrix(f"{layer}.mlp.{name}_proj", *shape, s.get("mlp_bias"))
             norm(f"{layer}.input_layernorm")
@@ -129,6 +134,49 @@ class TinyLlama:
             b"".join([header, *map(stored, names), unused, b"" if is_tied else stored("lm_head")])
         )
         write_tokenizer_bin(path.with_name("tokenizer.bin"), s["vocab_size"])
+        return path
+
+    def save_gguf(self, path, formats=None, settings=None, tensors=None, **split):
+        """As llama.cpp's converter would. `formats` gives tensors random blocks, by their stems."""
+        s, rng = self.settings, np.random.default_rng(0)
+        architecture = s["model_type"].replace("mistral", "llama")
+        writer = gguf.GGUFWriter(path, architecture, **split)
+        writer.add_embedding_length(s["hidden_size"])
+        writer.add_feed_forward_length(s["intermediate_size"])
+        writer.add_block_count(s["num_hidden_layers"])
+        writer.add_head_count(s["num_attention_heads"])
+        writer.add_head_count_kv(s["num_key_value_heads"])
+        writer.add_key_length(self.head_dim)
+        writer.add_context_length(s["max_position_embeddings"])
+        writer.add_layer_norm_rms_eps(s["rms_norm_eps"])
+        writer.add_rope_freq_base(s["rope_theta"])
+        pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+        kinds = [2, 3, 3, *[6] * 256] + [1] * (s["vocab_size"] - len(pieces))
+        writer.add_tokenizer_model("llama")
+        writer.add_token_list(pieces + [f"w{token}" for token in range(len(pieces), len(kinds))])
+        writer.add_token_types(kinds)
+        for key, value in (settings or {}).items():
+            writer.kv_data[0].pop(key, None)
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+
+        arch = next(arch for arch, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+        names = gguf.get_tensor_name_map(arch, s["num_hidden_layers"])
+        for name, values in self.weights.items():
+            theirs, order = names.get_name(name, (".weight", ".bias")), np.arange(len(values))
+            if architecture == "llama" and ("q_proj" in name or "k_proj" in name):
+                order = order.reshape(-1, 2, self.head_dim // 2).transpose(0, 2, 1).ravel()
+            if format := (formats or {}).get(theirs.split(".")[-2]):
+                rows = random_blocks(format, values.shape, rng, size=values.shape[1] ** -0.5)
+                values[order] = dequantized(rows, format)
+                writer.add_tensor(theirs, rows, raw_dtype=gguf.GGMLQuantizationType[format.upper()])
+            else:
+                writer.add_tensor(theirs, values[order])
+        for name, values in (tensors or {}).items():
+            writer.add_tensor(name, values)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
         return path
 
 

@@ -5,6 +5,7 @@ import logging
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -26,11 +27,13 @@ def missing(request, what):
     (pytest.fail if request.config.getoption("--require-data") else pytest.skip)(f"needs {what}")
 
 
-@pytest.fixture(scope="session", autouse=True)
-def kernel_cache(tmp_path_factory):
-    """Empty at first. Set SIMDRT_CACHE_DIR to keep kernels from one run to the next."""
+def pytest_configure(config):
+    """One empty kernel cache for all workers. Set SIMDRT_CACHE_DIR to keep kernels between runs."""
     os.environ.pop("SIMDRT_TARGET", None)
-    return Path(os.environ.setdefault("SIMDRT_CACHE_DIR", str(tmp_path_factory.mktemp("cache"))))
+    if "SIMDRT_CACHE_DIR" not in os.environ:
+        folder = tempfile.TemporaryDirectory()
+        config.add_cleanup(folder.cleanup)
+        os.environ["SIMDRT_CACHE_DIR"] = folder.name
 
 
 @pytest.fixture(autouse=True)
@@ -51,6 +54,13 @@ def llama2c_data(request):
     if not (SHARED_DATA / "llama2c").is_dir():
         missing(request, "../shared/data/llama2c (stories260K and llama2.c's tokenizers)")
     return SHARED_DATA / "llama2c"
+
+
+@pytest.fixture(scope="session")
+def gguf_vocabularies(request):
+    if not (SHARED_DATA / "gguf-vocab").is_dir():
+        missing(request, "../shared/data/gguf-vocab (llama.cpp's vocabularies and test vectors)")
+    return SHARED_DATA / "gguf-vocab"
 
 
 @pytest.fixture(scope="session")

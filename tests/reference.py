@@ -1,4 +1,4 @@
-"""A Llama model in plain NumPy and float64. It imports nothing of simdrt.
+"""A Llama-like model in plain NumPy and float64. It imports nothing of simdrt.
 
 `settings` is a Hugging Face config, and `weights` has Hugging Face's names and layout.
 """
@@ -41,12 +41,13 @@ def rope(x, frequencies):
     return np.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
 
 
-def attention(q, k, v):
+def attention(q, k, v, window=None):
     """Causal and grouped; each is (positions, heads, head_dim)."""
     n_positions, n_heads, head_dim = q.shape
     k, v = (np.repeat(x, n_heads // x.shape[1], axis=1) for x in (k, v))
     scores = q.transpose(1, 0, 2) @ k.transpose(1, 2, 0) / np.sqrt(head_dim)
-    weights = softmax(np.where(np.tri(n_positions, dtype=bool), scores, -np.inf))
+    is_visible = np.tri(n_positions) - np.tri(n_positions, k=-(window or n_positions))
+    weights = softmax(np.where(is_visible, scores, -np.inf))
     return (weights @ v.transpose(1, 0, 2)).transpose(1, 0, 2).reshape(n_positions, -1)
 
 
@@ -66,7 +67,10 @@ def logits(settings, weights, tokens):
         q, k, v = (
             linear(h, f"{layer}.self_attn.{n}_proj").reshape(len(x), -1, head_dim) for n in "qkv"
         )
-        mixed = attention(rope(q, frequencies), rope(k, frequencies), v)
+        if settings["model_type"] == "qwen3":
+            q, k = norm(q, f"{layer}.self_attn.q_norm"), norm(k, f"{layer}.self_attn.k_norm")
+        window = settings["sliding_window"] if settings["model_type"] == "mistral" else None
+        mixed = attention(rope(q, frequencies), rope(k, frequencies), v, window)
         x = x + linear(mixed, f"{layer}.self_attn.o_proj")
         h = norm(x, f"{layer}.post_attention_layernorm")
         hidden = silu(linear(h, f"{layer}.mlp.gate_proj")) * linear(h, f"{layer}.mlp.up_proj")

@@ -48,6 +48,10 @@ FUNCTIONS = {
     simdrt.Session.feed: ({"token_ids": REQUIRED}, {}),
     simdrt.Session.truncate: ({"n_tokens": REQUIRED}, {}),
     simdrt.Tokenizer.encode: ({"text": REQUIRED}, {"bos": None, "special": False}),
+    simdrt.Tokenizer.apply_chat_template: (
+        {"messages": REQUIRED},
+        {"add_generation_prompt": True, "template_vars": None},
+    ),
     simdrt.Tokenizer.decode: ({"token_ids": REQUIRED}, {"special": False}),
 }
 
@@ -58,7 +62,7 @@ FIELDS = {
     simdrt.TokenLogprob: "token_id logprob top",
     simdrt.Score: "logprob token_logprobs token_ids",
     simdrt.Config: "dim hidden_dim n_layers n_heads n_kv_heads head_dim vocab_size "
-    "context_length norm_epsilon rope_theta",
+    "context_length norm_epsilon rope_theta sliding_window",
 }
 
 COMMAND_LINES = [
@@ -69,6 +73,10 @@ COMMAND_LINES = [
     "generate --prompt-file p --stop a --stop b --no-fuse all -q q8_0",
     "info m --json -q q4_0 --pure -j 1 -c 1",
     "info",
+    "generate -m chat -y s -q q4_k",
+    "chat m --system s -y s -i a --prompt a -t 0 -s 1 --max-tokens 1 --stop a -q q4_0 -j 1 -c 9",
+    "quantize m o -q q4_k --quantize q8_0 --pure --calibrate t -z t --tokenizer t -j 1 --threads 1",
+    "perplexity m t --reference m --window 8 --json -q q4_0 --pure -j 1 -z t -c 9 --no-fuse all",
 ]
 
 JSON_KEYS = {

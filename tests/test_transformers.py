@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import simdrt
+from simdrt.lab.quantize import quantize
 from tests.builders import TinyLlama
 from tests.transformer.test_forward import TEXT, VARIANTS
 
@@ -31,3 +32,40 @@ def test_smollm2(smollm2_folder):
 def test_tiny_models(name, tmp_path):
     tiny = TinyLlama(**VARIANTS[name])
     assert largest_error(tiny.save_hugging_face(tmp_path), tiny.tokens(250)) < 1e-3
+
+
+@pytest.mark.parametrize("name", ["plain", "qwen2", "qwen3"])
+def test_it_loads_our_gguf_files(name, tmp_path):
+    tiny = TinyLlama(**VARIANTS[name] | {"head_dim": 8})
+    quantize(
+        tiny.save_hugging_face(tmp_path / "source"),
+        tmp_path / "m.gguf",
+        format="q4_0",
+        progress=False,
+    )
+    tokens = tiny.tokens(100)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path, gguf_file="m.gguf", dtype=torch.float32
+    )
+    with torch.no_grad():
+        expected = theirs(torch.tensor([tokens])).logits[0].numpy()
+    assert (
+        np.abs(simdrt.load(tmp_path / "m.gguf", quantize="f32").logits(tokens) - expected).max()
+        < 1e-3
+    )
+
+
+@pytest.mark.parametrize("add_generation_prompt", [True, False])
+def test_chat_prompts(add_generation_prompt, smollm2_folder):
+    theirs, ours = (
+        transformers.AutoTokenizer.from_pretrained(smollm2_folder),
+        simdrt.load_tokenizer(smollm2_folder),
+    )
+    roles = "system", "user", "assistant", "user"
+    texts = "Be brief.", "  What's 12 + 3?\r\n", "15 \N{LLAMA}", "{{ braces }}\n\n"
+    messages = [{"role": role, "content": text} for role, text in zip(roles, texts, strict=True)]
+    for chat in messages, messages[1:], messages[1:2]:
+        options = {"add_generation_prompt": add_generation_prompt}
+        assert ours.apply_chat_template(chat, **options) == theirs.apply_chat_template(
+            chat, return_dict=False, **options
+        )

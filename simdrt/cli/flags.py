@@ -2,13 +2,16 @@
 
 import argparse
 
-from simdrt.formats import FORMATS
+from simdrt.formats import PACKABLE
 from simdrt.generation.loading import load
 from simdrt.generation.model import Model
 from simdrt.generation.options import DEFAULT_MAX_TOKENS, DEFAULT_TEMPERATURE, DEFAULT_TOP_P
+from simdrt.loaders.sources import DEFAULT_MODEL
 from simdrt.transformer.fusion import FUSIONS
 
-MODEL_HELP = "a file, a folder, a catalogue name such as stories15M, or a Hugging Face owner/repo"
+Flags = argparse.ArgumentParser | argparse._ArgumentGroup
+
+MODEL_HELP = "a file, a folder, a name such as stories15M, or a Hugging Face owner/repo[/file.gguf]"
 
 
 def add_sampling(parser: argparse.ArgumentParser) -> None:
@@ -57,36 +60,48 @@ def add_sampling(parser: argparse.ArgumentParser) -> None:
     add("--ignore-eos", action="store_true", help="go on past an end-of-text token")
 
 
-def add_footprint(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
+def add_default_model(parser: argparse.ArgumentParser) -> None:
+    text = f"{MODEL_HELP} (default: %(default)s)"
+    parser.add_argument("model", nargs="?", default=DEFAULT_MODEL, metavar="MODEL", help=text)
+
+
+def add_system(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-y", "--system", metavar="TEXT", help="a chat's system message")
+
+
+def add_format(flags: Flags, default: str | None = None) -> None:
+    text = f"the weights' format (default: {default or 'as stored'})"
+    flags.add_argument(
+        "-q", "--quantize", type=str.lower, choices=PACKABLE, default=default, help=text
+    )
+    text = "the classifier too; otherwise 4-bit models keep it in q8_0"
+    flags.add_argument("--pure", action="store_true", help=text)
+
+
+def add_threads(flags: Flags) -> None:
+    text = "(default: chosen; `simdrt info` says why)"
+    flags.add_argument("-j", "--threads", type=int, metavar="N", help=text)
+
+
+def add_tokenizer(flags: Flags) -> None:
+    text = "a tokenizer.bin, a tokenizer.json or a GGUF file (default: found)"
+    flags.add_argument("-z", "--tokenizer", metavar="FILE", help=text)
+
+
+def add_footprint(parser: argparse.ArgumentParser) -> Flags:
     """The loading flags that decide memory and threads."""
     group = parser.add_argument_group("loading")
-    add = group.add_argument
-    add(
-        "-q",
-        "--quantize",
-        type=str.lower,
-        choices=FORMATS,
-        help="the weights' format (default: as stored)",
-    )
-    add(
-        "--pure",
-        action="store_true",
-        help="the classifier too; otherwise 4-bit models keep it in q8_0",
-    )
-    add("-j", "--threads", type=int, metavar="N", help="(default: chosen; `simdrt info` says why)")
-    add("-c", "--context", type=int, metavar="N", help="the most positions (default: the model's)")
+    add_format(group)
+    add_threads(group)
+    text = "the most positions (default: the model's)"
+    group.add_argument("-c", "--context", type=int, metavar="N", help=text)
     return group
 
 
 def add_loading(parser: argparse.ArgumentParser) -> None:
-    add = add_footprint(parser).add_argument
-    add(
-        "-z",
-        "--tokenizer",
-        metavar="FILE",
-        help="a tokenizer.bin or tokenizer.json (default: found)",
-    )
-    add(
+    group = add_footprint(parser)
+    add_tokenizer(group)
+    group.add_argument(
         "--no-fuse",
         action="append",
         metavar="NAME[,NAME]",

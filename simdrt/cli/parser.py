@@ -4,7 +4,7 @@ import argparse
 from typing import Any, NoReturn
 
 import simdrt
-from simdrt.cli import generate, info
+from simdrt.cli import chat, generate, info, perplexity, quantize
 from simdrt.cli.terminal import printable
 
 
@@ -24,8 +24,11 @@ def build_parser() -> Parser:
     parser = Parser(prog="simdrt", description="Runs small language models on the CPU.")
     parser.add_argument("--version", action="version", version=f"simdrt {simdrt.__version__}")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for name, module in {"generate": generate, "info": info}.items():
-        summary = (module.__doc__ or "").partition(": ")[2]
+    for module in generate, chat, info, quantize, perplexity:
+        name, summary = (
+            module.__name__.rpartition(".")[2],
+            (module.__doc__ or "").partition(": ")[2],
+        )
         command = commands.add_parser(name, help=summary, description=summary)
         module.add_arguments(command)
         command.set_defaults(run=module.run)

@@ -2,7 +2,16 @@
 
 from simdrt.formats.floats import BFLOAT16, FLOAT16, FLOAT32
 from simdrt.formats.format import Format
+from simdrt.formats.iq4_nl import IQ4_NL
 from simdrt.formats.q4_0 import Q4_0
+from simdrt.formats.q4_1 import Q4_1
+from simdrt.formats.q4_k import Q4_K
+from simdrt.formats.q5_0 import Q5_0
+from simdrt.formats.q5_1 import Q5_1
+from simdrt.formats.q5_k import Q5_K
+from simdrt.formats.q6_k import Q6_K
 from simdrt.formats.q8_0 import Q8_0
 
-FORMATS: dict[str, Format] = {f.name: f for f in (FLOAT32, FLOAT16, BFLOAT16, Q8_0, Q4_0)}
+_ALL = FLOAT32, FLOAT16, BFLOAT16, Q8_0, Q4_0, Q4_K, Q4_1, Q5_0, Q5_1, Q5_K, Q6_K, IQ4_NL
+FORMATS: dict[str, Format] = {format.name: format for format in _ALL}
+PACKABLE = tuple(format.name for format in _ALL if format.pack)  # the rest only come from files

@@ -11,31 +11,40 @@ from simdrt.vector.structs import BF16, F16, F32, LANES, Pointer, Scalar, Struct
 
 
 @inline
-def pack(block: Pointer, columns: Pointer) -> None:
+def pack(block: Pointer, columns: Pointer, importance: Pointer) -> None:
     for start in range(0, FLOAT_COLUMNS * LANES, LANES):
         simd.store(block.values + start, simd.load(columns + start))
 
 
 @inline
-def unpack(block: Pointer, columns: Pointer) -> None:
+def unpack(block: Pointer, part: int, columns: Pointer) -> None:
     for start in range(0, FLOAT_COLUMNS * LANES, LANES):
         simd.store(columns + start, simd.load(block.values + start))
 
 
 @inline
-def accumulate(sums: Tile, weights: Pointer, x: FloatInput) -> Tile:
+def accumulate(sums: Tile, weights: Pointer, part: int, x: FloatInput) -> Tile:
     for column in range(FLOAT_COLUMNS):
         sums = simd.fma(simd.load(weights.values + column * LANES), x.values[column], sums)
     return sums
 
 
-def _float_format(element: Scalar, largest: float) -> Format:
+def _float_format(element: Scalar, ggml_type: int, largest: float) -> Format:
     class Block(Struct):
         values = array(element, FLOAT_COLUMNS * LANES)
 
-    return Format(element.name, Block, FLOATS, pack, unpack, accumulate, largest)
+    return Format(
+        name=element.name,
+        ggml_type=ggml_type,
+        block=Block,
+        input=FLOATS,
+        accumulate=accumulate,
+        unpack=unpack,
+        pack=pack,
+        largest=largest,
+    )
 
 
-FLOAT32 = _float_format(F32, largest=2.0**128 - 2.0**104)
-FLOAT16 = _float_format(F16, largest=LARGEST_F16)
-BFLOAT16 = _float_format(BF16, largest=2.0**128 - 2.0**120)
+FLOAT32 = _float_format(F32, ggml_type=0, largest=2.0**128 - 2.0**104)
+FLOAT16 = _float_format(F16, ggml_type=1, largest=LARGEST_F16)
+BFLOAT16 = _float_format(BF16, ggml_type=30, largest=2.0**128 - 2.0**120)

@@ -2,10 +2,15 @@
 
 A matrix is packed in panels of 16 rows, so that a vector lane is an output row: sums need no
 horizontal step, scales load as a vector, and a panel is one sequential stream of blocks.
+
+A block is 16 of GGML's blocks, interleaved: it has GGML's fields in GGML's order, and each number
+or 4-byte word of a field has become a vector of that word from the 16 rows.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
+
+import numpy as np
 
 from simdrt.formats.inputs import InputForm
 from simdrt.vector.structs import LANES, Struct, Tile
@@ -14,30 +19,48 @@ GROUP = 32  # matrices and inputs are padded with zeros to a multiple of this ma
 LARGEST_F16 = 65504.0
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Format:
+    """A block's *part* is as wide as one block of the input. Columns are floats[column][16]."""
+
     name: str
-    block: type[Struct]  # 16 rows of `input.columns` columns
-    input: InputForm  # the form that an input takes to be multiplied
-    # pack(block, columns) and unpack(block, columns), where columns[16 * column + row] is a float
-    pack: Callable[..., None]
-    unpack: Callable[..., None]
-    # accumulate(sums, n x 1 blocks, 1 x t input blocks) -> the n x t tile of new sums
+    ggml_type: int
+    block: type[Struct]
+    n_parts: int = 1
+    input: InputForm
+    # accumulate(sums, n x 1 blocks, part, 1 x t input blocks) -> the n x t tile of new sums
     accumulate: Callable[..., Tile]
-    largest: float  # magnitude that it can hold
+    unpack: Callable[..., None]  # unpack(block, part, columns)
+    pack: Callable[..., None] | None = None  # pack(block, columns, each column's importance)
+    largest: float = 0  # magnitude that `pack` takes
+    # Changes interleaved blocks in place, where GGML's bits do not suit the kernel.
+    rearrange: Callable[[np.ndarray], None] | None = None
 
     @property
     def is_quantized(self) -> bool:
         return self.input.is_quantized
 
+    @property
+    def columns(self) -> int:
+        """In a block."""
+        return self.n_parts * self.input.columns
+
     def n_blocks(self, n_columns: int) -> int:
-        return round_up(n_columns, GROUP) // self.input.columns
+        return -(-round_up(n_columns, GROUP) // self.columns)
 
     def panel_bytes(self, n_columns: int) -> int:
         return self.n_blocks(n_columns) * self.block.dtype.itemsize
 
     def matrix_bytes(self, n_rows: int, n_columns: int) -> int:
         return round_up(n_rows, LANES) // LANES * self.panel_bytes(n_columns)
+
+    def fits(self, n_columns: int) -> bool:
+        """Whether a file can hold rows this wide."""
+        return not self.is_quantized or n_columns % self.columns == 0
+
+    def row_bytes(self, n_columns: int) -> int:
+        """In a file."""
+        return n_columns * self.block.dtype.itemsize // (LANES * self.columns)
 
 
 def round_up(count: int, multiple: int) -> int:

@@ -32,6 +32,7 @@ class ByteInput(Struct):
     quads = array(I32, 8)  # the bytes, four to a word as the dot product takes them
     scale = scalar(F32)
     sums = scalar(I32)  # two int16s, of 16 bytes each, for formats to take their offset out
+    total = scalar(F32)  # of the values, for formats that add a minimum
 
 
 @inline
@@ -49,6 +50,7 @@ def write_bytes(out: ByteInput, x: Tile) -> None:
     first = simd.first_lane(simd.reduce_add(simd.part(values, 0)))
     last = simd.first_lane(simd.reduce_add(simd.part(values, 1)))
     out.sums = (last << 16) | (first & 0xFFFF)
+    out.total = out.scale * np.float32(first + last)
 
 
 FLOATS = InputForm("floats", FloatInput, FLOAT_COLUMNS, write_floats, is_quantized=False)

@@ -2,17 +2,20 @@
 
     | 16 scales | word 0 of rows 0..15 | word 1 of rows 0..15 | ... | word 7 of rows 0..15 |
 
-Byte j of word k is the weight in column 4k + j, plus 128.
+Byte j of word k is the level in column 4k + j, plus 128.
 """
 
+import numpy as np
+
 from simdrt.formats.format import LARGEST_F16, Format
-from simdrt.formats.inputs import BYTES, ByteInput
+from simdrt.formats.levels import arithmetic
+from simdrt.formats.search import STAGED, best_scale, emphasis, packed_levels
 from simdrt.vector import simd
 from simdrt.vector.jit import inline
-from simdrt.vector.structs import F16, I32, LANES, Pointer, Struct, Tile, array
+from simdrt.vector.structs import F16, F32, I32, LANES, Pointer, Struct, Tile, array
 
-BITS, OFFSET = 8, 128
-ALMOST_HALF = 0.49999997  # adding this and truncating rounds ties away from zero, as GGML does
+# Plain rounding puts the largest magnitude at 127. Each other place is a fresh draw of errors.
+STRETCHES = tuple(127.0 - step for step in range(8))
 
 
 class Block(Struct):
@@ -21,39 +24,32 @@ class Block(Struct):
 
 
 @inline
-def pack(block: Block, columns: Pointer) -> None:
-    peak = simd.zeros(1, 1)
-    for column in range(32):
-        peak = simd.maximum(peak, simd.absolute(simd.load(columns + column * LANES)))
-    scale = peak / 127.0
-    inverse = simd.select(scale > 1e-37, 1.0 / scale, 0.0)
+def word(block: Block, part: int, k: int) -> Tile:
+    return simd.load(block.words + k * LANES)
+
+
+@inline
+def pack(block: Block, columns: Pointer, importance: Pointer) -> None:
+    weights = simd.stack(F32, STAGED)
+    emphasis(columns, importance, weights)
+    scale = best_scale(columns, weights, -127, 127, STRETCHES)
     simd.store(block.scales, scale)
-    for k in range(8):
-        word = simd.to_int(simd.zeros(1, 1))
-        for j in range(4):
-            scaled = simd.load(columns + (4 * k + j) * LANES) * inverse
-            level = simd.to_int(scaled + simd.select(scaled < 0.0, -ALMOST_HALF, ALMOST_HALF))
-            word |= (level + OFFSET) << 8 * j
-        simd.store(block.words + k * LANES, word)
+    for k in range(8):  # GGML's kernels cannot take -128, so levels count from -127
+        levels = packed_levels(columns, k, -127, 127, scale, simd.zeros(1, 1))
+        simd.store(block.words + k * LANES, levels + 0x01010101)
 
 
-@inline
-def unpack(block: Block, columns: Pointer) -> None:
-    scale = simd.load(block.scales)
-    for k in range(8):
-        word = simd.load(block.words + k * LANES)
-        for j in range(4):
-            level = (word >> 8 * j & 0xFF) - OFFSET
-            simd.store(columns + (4 * k + j) * LANES, simd.to_float(level) * scale)
+def flip_signs(blocks: np.ndarray) -> None:
+    """Between GGML's signed bytes and our unsigned ones, either way."""
+    blocks["words"] ^= np.uint32(0x80808080).view(np.int32)
 
 
-@inline
-def accumulate(sums: Tile, weights: Block, x: ByteInput) -> Tile:
-    total = simd.dot_begin(BITS, simd.broadcast(x.sums, sums))
-    for k in range(8):
-        total = simd.dot_add(BITS, total, simd.load(weights.words + k * LANES), x.quads[k])
-    products = simd.to_float(simd.dot_end(BITS, total))
-    return simd.fma(products, simd.load(weights.scales) * x.scale, sums)
-
-
-Q8_0 = Format("q8_0", Block, BYTES, pack, unpack, accumulate, largest=127 * LARGEST_F16)
+Q8_0 = Format(
+    name="q8_0",
+    ggml_type=8,
+    block=Block,
+    pack=pack,
+    largest=127 * LARGEST_F16,
+    rearrange=flip_signs,
+    **arithmetic(8, word),
+)

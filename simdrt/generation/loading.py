@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from simdrt.formats import FORMATS
+from simdrt.formats import PACKABLE
 from simdrt.formats.format import Format
 from simdrt.generation.checks import flag, integer
 from simdrt.generation.model import Model
@@ -14,9 +14,10 @@ from simdrt.runtime import system
 from simdrt.runtime.threads import MAX_THREADS, ThreadChoice, choose_threads
 from simdrt.tokenizer.base import Tokenizer
 from simdrt.transformer.engine import Engine, heads_of
+from simdrt.transformer.filling import FOUR_BIT_FORMATS, choose_formats
 from simdrt.transformer.fusion import fusion_names
 from simdrt.transformer.tensors import Checkpoint
-from simdrt.transformer.weights import choose_formats, packed_bytes
+from simdrt.transformer.weights import packed_bytes
 from simdrt.vector.targets import Target, choose_target
 
 PathLike = str | os.PathLike[str]
@@ -53,8 +54,8 @@ def draw_up(
     progress: bool,
 ) -> Blueprint:
     # Arguments first: opening the model may start a long download.
-    if quantize is not None and quantize not in FORMATS:
-        raise ValueError(f"unknown format {quantize!r}; choose from {', '.join(FORMATS)}")
+    if quantize is not None and quantize not in PACKABLE:
+        raise ValueError(f"unknown format {quantize!r}; choose from {', '.join(PACKABLE)}")
     threads = None if threads is None else integer("threads", threads, 1, MAX_THREADS)
     context = None if context is None else integer("context", context, low=1)
     chosen_target = choose_target(target)
@@ -92,9 +93,9 @@ def load(
     target: str | None = None,
     progress: bool = True,
 ) -> Model:
-    """Loads a file, a folder, a name in the catalogue or a Hugging Face `owner/repo`.
+    """Loads a file, a folder, a name in the catalogue or a Hugging Face `owner/repo[/file.gguf]`.
 
-    quantize: "f32", "f16", "bf16", "q8_0" or "q4_0"; the default is as stored.
+    quantize: "f32", "f16", "bf16", "q8_0", "q4_0" or "q4_k"; the default is as stored.
     pure: quantise the classifier alike; otherwise a 4-bit model keeps it in q8_0.
     threads: the default depends on the cores and on the model's size.
     tokenizer: a `tokenizer.bin` or a `tokenizer.json`; the default is to look for one.
@@ -114,11 +115,13 @@ def load(
         progress=progress,
     )
     advice = (
-        "use a smaller model" if quantize == "q4_0" else "a smaller format needs less (-q q4_0)"
+        "use a smaller model"
+        if quantize in FOUR_BIT_FORMATS
+        else "a smaller format needs less (-q q4_0)"
     )
     system.require_memory(blueprint.weight_bytes + blueprint.page_bytes, "the model", advice)
     vocabulary = tokenizer_for(blueprint.source, tokenizer, progress)
-    end_ids = vocabulary._end_ids | blueprint.source.end_ids()
+    end_ids = blueprint.source.end_ids.union(vocabulary._end_ids)
     engine = Engine(
         blueprint.checkpoint,
         blueprint.formats,
@@ -132,5 +135,5 @@ def load(
 
 
 def load_tokenizer(path: PathLike, *, progress: bool = True) -> Tokenizer:
-    """Loads a `tokenizer.bin`, a `tokenizer.json`, or a Hugging Face folder's or `owner/repo`'s."""
+    """Loads a `tokenizer.bin`, a `tokenizer.json`, or the tokenizer of a GGUF file or a folder."""
     return open_tokenizer(path, progress)

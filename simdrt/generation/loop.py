@@ -11,6 +11,7 @@ from simdrt.generation.sampler import Sampler, log_softmax
 from simdrt.generation.stop_text import StopText
 from simdrt.tokenizer.base import StreamDecoder, Tokenizer
 from simdrt.transformer.engine import Engine
+from simdrt.transformer.kv_cache import KVCache
 
 
 class Generation:
@@ -23,38 +24,44 @@ class Generation:
         end_ids: Set[int],
         prompt_ids: list[int],
         options: Options,
+        cache: KVCache | None = None,
     ) -> None:
+        """A `cache` is reused as far as it matches the prompt, and is left holding the text."""
+        self._cache = cache
         self._engine, self._tokenizer = engine, tokenizer
         self.prompt_ids, self._options = prompt_ids, options
         self._end_ids = frozenset() if options.ignore_eos else end_ids
         self._sampler = Sampler(options, engine.config.vocab_size, engine.target)
-        self._finish_reason: FinishReason = "length"
+        self.finish_reason: FinishReason = "length"
         self._n_passes, self._prefill_seconds, self._decode_seconds = 0, 0.0, 0.0
 
     def tokens(self) -> Iterator[tuple[int, TokenLogprob | None]]:
-        engine, options, cache = self._engine, self._options, self._engine.new_cache()
-        token = None
+        engine, options, cache = (
+            self._engine,
+            self._options,
+            self._cache or self._engine.new_cache(),
+        )
+        token, unread = None, cache.keep_start_of(self.prompt_ids)
         try:
             for _ in range(options.token_limit(len(self.prompt_ids), engine.config.context_length)):
                 with engine.team.lock:
                     start = perf_counter()
                     logits = (
-                        engine.feed(cache, self.prompt_ids)
-                        if token is None
-                        else engine.step(cache, token)
+                        engine.feed(cache, unread) if token is None else engine.step(cache, token)
                     )
                     logprobs = None if options.logprobs is None else log_softmax(logits)
                     token = self._sampler.choose(logits, cache.tokens)
                 self._count_pass(perf_counter() - start)
                 if token in self._end_ids:
-                    self._finish_reason = "stop"
+                    self.finish_reason = "stop"
                     return
                 yield (
                     token,
                     None if logprobs is None else _describe(token, logprobs, options.logprobs or 0),
                 )
         finally:
-            cache.truncate(0)
+            if self._cache is None:
+                cache.truncate(0)  # its pages go back to the pool
 
     def pieces(self) -> Iterator[Piece]:
         decoder = StreamDecoder(self._tokenizer, after=self.prompt_ids)
@@ -64,16 +71,16 @@ class Generation:
             if stop.found:
                 break
         rest = "" if stop.found else stop.add(decoder.flush()) + stop.flush()
-        yield Piece(rest, None, finish_reason="stop" if stop.found else self._finish_reason)
+        self.finish_reason = "stop" if stop.found else self.finish_reason
+        yield Piece(rest, None, finish_reason=self.finish_reason)
 
     def completion(self, pieces: list[Piece]) -> Completion:
         """The whole result, from all that `pieces` gave."""
-        assert pieces[-1].finish_reason
         return Completion(
             text="".join(piece.text for piece in pieces),
             token_ids=[piece.token_id for piece in pieces if piece.token_id is not None],
             prompt_ids=self.prompt_ids,
-            finish_reason=pieces[-1].finish_reason,
+            finish_reason=self.finish_reason,
             seed=self._options.seed,
             logprobs=None
             if self._options.logprobs is None

@@ -48,9 +48,10 @@ class Query(Struct):
     total = scalar(F32)  # the sum of the weights so far
     page_peak = scalar(F32)
     page_total = scalar(F32)
-    length = scalar(I64)  # positions that it attends to
+    start = scalar(I64)  # of the positions that it attends to
+    stop = scalar(I64)
     out = pointer(F32)
-    padding = array(BYTE, 32)  # to a whole cache line
+    padding = array(BYTE, 24)  # to a whole cache line
 
 
 class AttentionArgs(Struct):
@@ -82,15 +83,18 @@ def begin(query: Query, args: AttentionArgs, row: int, head: int) -> None:
         simd.store(query.q + i, simd.load(row_of(heads.q, row) + (start + i)) * args.scale)
         simd.store(query.mixed + i, simd.zeros(1, 1))
     query.peak, query.total = -np.inf, 0.0
-    query.length = (heads.rows + row).position + 1
+    query.stop = (heads.rows + row).position + 1
+    query.start = max(0, query.stop - heads.window)
     query.out = row_of(args.out, row) + start
 
 
 @inline
-def softmax_page(query: Query, n_visible: int) -> None:
-    """Turns the page's scores into weights, which are 0 for positions after the query's own."""
+def softmax_page(query: Query, page_start: int) -> None:
+    """Turns the page's scores into weights, which are 0 at positions that the query cannot see."""
     weights = simd.along_n(query.weights, PAGE_VECTORS, LANES)
-    scores = simd.select(simd.lane_ids(PAGE_VECTORS) < n_visible, simd.load(weights), -np.inf)
+    positions = simd.lane_ids(PAGE_VECTORS) + page_start
+    scores = simd.select(positions < query.stop, simd.load(weights), -np.inf)
+    scores = simd.select(positions >= query.start, scores, -np.inf)
     peak = simd.reduce_max(scores)
     exponentials = simd.exp(scores - peak)
     simd.store(weights, exponentials)
@@ -126,25 +130,25 @@ def attention(
     def attend(heads: HeadArgs, pages: Page, kv_head: int, queries: Query, n_queries: int) -> None:
         """The tile's places past `n_queries` compute on leftovers, which nobody reads."""
         tile, head_dim, stride = simd.along_t(queries, t, 1), heads.head_dim, heads.head_stride
-        longest = 0
-        for j in range(n_queries):
-            longest = max(longest, (queries + j).length)
-        for start in range(0, longest, PAGE):
+        first, last = queries.start, queries.stop
+        for j in range(1, n_queries):
+            first, last = min(first, (queries + j).start), max(last, (queries + j).stop)
+        for start in range(first - first % PAGE, last, PAGE):
             cache = simd.cast((pages + start // PAGE).cache, element)
             keys, values = cached_head(heads, cache, kv_head)
-            n_used = min(longest - start, PAGE)
+            n_used = min(last - start, PAGE)
             for i in range(0, n_used, n_keys * LANES):
                 vectors = simd.along_n(keys + i, n_keys, LANES)
                 scores = weighted_sum(simd.zeros(n_keys, t), vectors, PAGE, tile.q, head_dim)
                 simd.store(simd.along_n(tile.weights + i, n_keys, LANES), scores)
             for j in range(n_queries):
-                softmax_page(queries + j, (queries + j).length - start)
+                softmax_page(queries + j, start)
             for i in range(0, head_dim, n_values * LANES):
                 vectors = simd.along_n(values + i, n_values, LANES)
                 mixed = weighted_sum(simd.zeros(n_values, t), vectors, stride, tile.weights, n_used)
                 simd.store(simd.along_n(tile.page_mixed + i, n_values, LANES), mixed)
             for j in range(n_queries):
-                if start < (queries + j).length:
+                if start < (queries + j).stop and start + PAGE > (queries + j).start:
                     merge_page(queries + j, head_dim)
         for j in range(n_queries):
             end(queries + j, head_dim)

@@ -38,6 +38,7 @@ class Heads:
     n_kv_heads: int
     head_dim: int
     element: Scalar
+    window: int | None = None  # the last positions that a query sees, its own included
 
     @property
     def group(self) -> int:

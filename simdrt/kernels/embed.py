@@ -28,7 +28,8 @@ class EmbedArgs(Struct):
 
 def embed(format_name: str) -> Callable[..., None]:
     format = FORMATS[format_name]
-    Block, unpack, block_columns = format.block, format.unpack, format.input.columns
+    Block, unpack = format.block, format.unpack
+    n_parts, part_columns = format.n_parts, format.input.columns
 
     @native
     def kernel(args: EmbedArgs, chunk: int, n_chunks: int, thread: int) -> None:
@@ -36,10 +37,10 @@ def embed(format_name: str) -> Callable[..., None]:
         for row in range(*rows_of_chunk(args.span, chunk, n_chunks)):
             token, out = (args.rows + row).token, row_of(args.out, row)
             panel = simd.cast(args.table, Block) + token // LANES * args.n_blocks
-            for block in range(args.n_blocks):
-                unpack(panel + block, columns)
-                for column in range(block_columns):
-                    out[block * block_columns + column] = columns[column * LANES + token % LANES]
+            for part in range(args.n_blocks * n_parts):
+                unpack(panel + part // n_parts, part % n_parts, columns)
+                for column in range(part_columns):
+                    out[part * part_columns + column] = columns[column * LANES + token % LANES]
 
     return kernel
 

@@ -58,16 +58,19 @@ def deliver(sinks: Sink, panel: Panel, sums: Pointer, first_row: int, n_rows: in
 def matmul(format_name: str, n: int, t: int, prefetch_bytes: int) -> Callable[..., None]:
     format = FORMATS[format_name]
     Block, Input, accumulate = format.block, format.input.block, format.accumulate
-    prefetched = Block.dtype.itemsize if prefetch_bytes else 0
+    n_parts, part_bytes = format.n_parts, Block.dtype.itemsize // format.n_parts
+    prefetched = part_bytes if prefetch_bytes else 0
     tile_size = n * t * LANES
 
     @inline
     def multiply(weights: Pointer, inputs: Pointer, n_blocks: int) -> Tile:
         sums = simd.zeros(n, t)
         for block in range(n_blocks):
-            for line in range(0, prefetched, CACHE_LINE):
-                simd.prefetch(simd.cast(weights + block, BYTE) + (prefetch_bytes + line))
-            sums = accumulate(sums, weights + block, inputs + block)
+            for part in range(n_parts):
+                ahead = simd.cast(weights + block, BYTE) + (part * part_bytes + prefetch_bytes)
+                for line in range(0, prefetched, CACHE_LINE):
+                    simd.prefetch(ahead + line)
+                sums = accumulate(sums, weights + block, part, inputs + (block * n_parts + part))
         return sums
 
     @native

@@ -26,11 +26,11 @@ from simdrt.vector.structs import (
 from simdrt.vector.targets import Target
 
 SOURCES = {element.name: element for element in (F32, F16, BF16)}
-STAGED = GROUP * LANES
 
 
 class PackArgs(Struct):
     source = pointer(BYTE)
+    importance = pointer(F32)  # of each column
     out = pointer(BYTE)
     n_panels = scalar(I64)
     n_columns = scalar(I64)
@@ -39,23 +39,26 @@ class PackArgs(Struct):
 
 def pack(format_name: str, source_name: str) -> Callable[..., None]:
     format, source_element = FORMATS[format_name], SOURCES[source_name]
-    Block, pack_block, block_columns = format.block, format.pack, format.input.columns
+    Block, pack_block, block_columns = format.block, format.pack, format.columns
+    assert pack_block
+    width = max(GROUP, block_columns)  # columns that are transposed at a time
+    staged = width * LANES
 
     @native
     def kernel(args: PackArgs) -> None:
         source, block = simd.cast(args.source, source_element), simd.cast(args.out, Block)
-        columns, peak_bits = simd.stack(F32, STAGED), simd.to_int(simd.zeros(1, 1))
+        columns, peak_bits = simd.stack(F32, staged), simd.to_int(simd.zeros(1, 1))
         for panel in range(args.n_panels):
             rows = simd.along_n(source + panel * LANES * args.n_columns, LANES, args.n_columns)
-            for group in range(0, args.n_columns, GROUP):
-                for column in range(0, GROUP, LANES):
+            for group in range(0, args.n_columns, width):
+                for column in range(0, width, LANES):
                     square = simd.transpose(simd.load(rows + (group + column)))
                     simd.store(simd.along_n(columns + column * LANES, LANES, LANES), square)
-                for column in range(GROUP):
+                for column in range(width):
                     values = simd.load(columns + column * LANES)
                     peak_bits = simd.maximum(peak_bits, simd.as_int(simd.absolute(values)))
-                for column in range(0, GROUP, block_columns):
-                    pack_block(block, columns + column * LANES)
+                for column in range(0, width, block_columns):
+                    pack_block(block, columns + column * LANES, args.importance + (group + column))
                     block += 1
         args.peak = simd.first_lane(simd.as_float(simd.reduce_max(peak_bits)))
 
@@ -67,11 +70,22 @@ def pack_kernel(format: Format, source: np.dtype) -> Kernel:
     return Kernel(pack, (format.name, names[source]))
 
 
-def pack_rows(matrix: Matrix, first_row: int, rows: np.ndarray, target: Target) -> float:
+def pack_rows(
+    matrix: Matrix,
+    first_row: int,
+    rows: np.ndarray,
+    target: Target,
+    importance: np.ndarray | None = None,
+) -> float:
     """Fills the panels from `first_row`, a multiple of 16. Returns the rows' largest magnitude."""
-    padding = (0, -len(rows) % LANES), (0, -matrix.n_columns % GROUP)
+    width = matrix.n_blocks * matrix.format.columns
+    padding = (0, -len(rows) % LANES), (0, width - matrix.n_columns)
     rows = np.ascontiguousarray(np.pad(rows, padding) if np.any(padding) else rows)
+    weights = np.ones(width, np.float32)
+    weights[: matrix.n_columns] = 1 if importance is None else importance
     panels = matrix.panels[first_row // LANES :][: len(rows) // LANES]
-    args = PackArgs(source=rows, out=panels, n_panels=len(panels), n_columns=rows.shape[1])
+    args = PackArgs(
+        source=rows, importance=weights, out=panels, n_panels=len(panels), n_columns=width
+    )
     linker.entry_point(pack_kernel(matrix.format, rows.dtype), target)(address_of(args))
     return float(args.peak)

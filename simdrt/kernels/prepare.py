@@ -12,7 +12,18 @@ from simdrt.runtime.kernel import Kernel
 from simdrt.runtime.plan import Task
 from simdrt.vector import simd
 from simdrt.vector.jit import inline, native
-from simdrt.vector.structs import BYTE, F32, I64, LANES, Float, Pointer, Struct, pointer, scalar
+from simdrt.vector.structs import (
+    BYTE,
+    F32,
+    I64,
+    LANES,
+    Float,
+    Pointer,
+    Struct,
+    Tile,
+    pointer,
+    scalar,
+)
 
 CACHE_LINE = 64
 THREAD_GAP = 4096  # a core's prefetcher runs to the end of a page, taking lines from other cores
@@ -46,14 +57,19 @@ def prepared_row(x: Prepared, row: int, thread: int) -> Pointer:
 
 
 @inline
+def inverse_root_mean(squares: Tile, count: int, epsilon: Float) -> Float:
+    mean = simd.first_lane(simd.reduce_add(squares)) / np.float32(count)
+    # An overflow must not pass for a row of zeros: mean - mean is 0, or NaN if mean is infinite.
+    return np.float32(1) / simd.first_lane(simd.sqrt(mean + epsilon)) + (mean - mean)
+
+
+@inline
 def inverse_rms(x: Pointer, width: int, epsilon: Float) -> Float:
     squares = simd.zeros(2, 1)
     for start in range(0, width, GROUP):
         values = simd.load(simd.along_n(x + start, 2, LANES))
         squares = simd.fma(values, values, squares)
-    mean = simd.first_lane(simd.reduce_add(squares)) / np.float32(width)
-    # An overflow must not pass for a row of zeros: mean - mean is 0, or NaN if mean is infinite.
-    return np.float32(1) / simd.first_lane(simd.sqrt(mean + epsilon)) + (mean - mean)
+    return inverse_root_mean(squares, width, epsilon)
 
 
 def prepare(form_name: str) -> Callable[..., None]:

@@ -57,6 +57,7 @@ def projection_steps(
 def _matmul_task(launch: Launch, x: Prepared, products: Sequence[Product], span: Span) -> Task:
     """For products of one format."""
     first = products[0].matrix
+    assert first.format.n_parts == 1 or first.format.fits(first.n_columns), "inputs are too short"
     tile = tuning.matmul_tile(launch, first.format, len(products))
     bundles = _bundles(products, tile.n)
     sinks = [

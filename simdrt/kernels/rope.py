@@ -6,12 +6,26 @@ import numpy as np
 
 from simdrt.kernels.batch import CACHE_ELEMENTS, PAGE, Heads, Row
 from simdrt.kernels.buffers import Activations, Launch, Span, row_of
+from simdrt.kernels.prepare import Norm, inverse_root_mean
 from simdrt.runtime.kernel import Kernel
 from simdrt.runtime.plan import Task
 from simdrt.runtime.protocol import share
 from simdrt.vector import simd
 from simdrt.vector.jit import inline, native
-from simdrt.vector.structs import I64, LANES, Pointer, Scalar, Struct, Tile, pointer, scalar
+from simdrt.vector.structs import (
+    F32,
+    I64,
+    LANES,
+    Float,
+    Pointer,
+    Scalar,
+    Struct,
+    Tile,
+    pointer,
+    scalar,
+)
+
+NO_WINDOW = 2**30
 
 
 class HeadArgs(Struct):
@@ -27,6 +41,10 @@ class HeadArgs(Struct):
     head_dim = scalar(I64)
     head_stride = scalar(I64)
     layer_start = scalar(I64)  # in a page, in elements
+    window = scalar(I64)
+    q_gain = pointer(F32)  # of a norm over each head, or null
+    k_gain = pointer(F32)
+    epsilon = scalar(F32)
 
 
 def head_args(
@@ -35,8 +53,10 @@ def head_args(
     qkv: tuple[Activations, Activations, Activations],
     rows: np.ndarray,
     span: Span,
+    norms: tuple[Norm, Norm] | None = None,
 ) -> HeadArgs:
-    return HeadArgs(
+    """`norms` are for each query and each key, before RoPE."""
+    args = HeadArgs(
         **dict(zip("qkv", qkv, strict=True)),
         rows=rows,
         span=span,
@@ -45,7 +65,11 @@ def head_args(
         head_dim=heads.head_dim,
         head_stride=heads.head_stride,
         layer_start=layer * heads.layer_elements,
+        window=heads.window or NO_WINDOW,
     )
+    if norms:
+        args.q_gain, args.k_gain, args.epsilon = norms[0].gain, norms[1].gain, norms[0].epsilon
+    return args
 
 
 def rotation_table(frequencies: np.ndarray, page: int, head_stride: int) -> np.ndarray:
@@ -55,6 +79,17 @@ def rotation_table(frequencies: np.ndarray, page: int, head_stride: int) -> np.n
     table[:, 0, : len(frequencies)] = np.cos(angles)[..., np.newaxis]
     table[:, 1, : len(frequencies)] = np.sin(angles)[..., np.newaxis] * [-1, 1]
     return table
+
+
+@inline
+def normalize_head(x: Pointer, head_dim: int, gain: Pointer, epsilon: Float) -> None:
+    squares = simd.zeros(1, 1)
+    for i in range(0, head_dim, LANES):
+        values = simd.select(simd.lane_ids(1) < head_dim - i, simd.load(x + i), 0.0)
+        squares = simd.fma(values, values, squares)
+    scale = inverse_root_mean(squares, head_dim, epsilon)
+    for i in range(0, head_dim, LANES):
+        simd.store_first(x + i, simd.load(x + i) * scale * simd.load(gain + i), head_dim - i)
 
 
 @inline
@@ -78,6 +113,10 @@ def rotate_and_store(args: HeadArgs, element: Scalar, row: int, kv_head: int) ->
     keys, values = cached_head(args, simd.cast(page.cache, element), kv_head)
     q = row_of(args.q, row) + kv_head * args.group * head_dim
     k, v = row_of(args.k, row) + kv_head * head_dim, row_of(args.v, row) + kv_head * head_dim
+    if simd.address(args.q_gain) != 0:
+        normalize_head(k, head_dim, args.k_gain, args.epsilon)
+        for member in range(args.group):
+            normalize_head(q + member * head_dim, head_dim, args.q_gain, args.epsilon)
     key = simd.stack(element, LANES)
     for i in range(0, head_dim, LANES):
         cosines = page.rotations + (slot * 2 * args.head_stride + i)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from simdrt.errors import SimdrtError
+from simdrt.loaders.gguf_file import part_names
 from simdrt.loaders.hugging_face import SHARD_INDEX, read_config, weight_files
 from simdrt.progress import progress_bar
 
@@ -18,7 +19,9 @@ def hub_model(repo: str, progress: bool, *, with_weights: bool = True) -> Path:
     """The folder of a model in Hugging Face's cache, with the files that simdrt reads."""
     from huggingface_hub import try_to_load_from_cache
 
-    with explained(f"{repo} from Hugging Face (and there is no such file or folder here)"):
+    with explained(
+        f"{repo} from Hugging Face (no such path here; for GGUF, name owner/repo/file.gguf)"
+    ):
         cached = try_to_load_from_cache(repo, "config.json")
         folder = (
             Path(cached).parent
@@ -41,11 +44,25 @@ def hub_model(repo: str, progress: bool, *, with_weights: bool = True) -> Path:
     if not all(path.exists() for path in needed):
         if with_weights:
             read_config(folder)  # refuse another architecture now, not after gigabytes
-        for name in "generation_config.json", *TOKENIZER_FILES, SHARD_INDEX:
+        for name in "generation_config.json", "chat_template.jinja", *TOKENIZER_FILES, SHARD_INDEX:
             fetch(name, optional=True)
         for path in weight_files(folder) if with_weights else []:
             fetch(path.name)
     return folder
+
+
+def hub_gguf(repo: str, name: str, progress: bool) -> Path:
+    """One file of a repository, and the other parts if it is split."""
+    from huggingface_hub import try_to_load_from_cache
+
+    paths = []
+    for part in part_names(name):
+        with explained(f"{part} of {repo} from Hugging Face (no such path here)"):
+            cached = try_to_load_from_cache(repo, part)
+            paths.append(
+                Path(cached) if isinstance(cached, str) else hub_file(repo, part, progress)
+            )
+    return paths[0]
 
 
 def hub_file(

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from simdrt.errors import SimdrtError
+from simdrt.formats import FORMATS
 from simdrt.transformer.tensors import Tensor
 from simdrt.vector.structs import BF16, F16, F32
 
@@ -19,7 +20,6 @@ ELEMENTS = {element.name: element for element in (F32, F16, BF16)}
 SIGNATURES = {
     b"version https://git-lfs": "a Git LFS pointer, not the file itself; run `git lfs pull`",
     b"<": "a web page, not the file itself; download it from the page's raw or download link",
-    b"GGUF": "a GGUF file, which simdrt does not read; use the model's safetensors",
     b"PK\x03\x04": "a zip archive or a PyTorch pickle, which simdrt does not read; use safetensors",
     b"\x1f\x8b": "a gzip archive; unpack it first",
 }
@@ -33,6 +33,15 @@ def reading(path: Path | str) -> Iterator[None]:
         raise SimdrtError(
             f"cannot read {error.filename or path}: {error.strerror or error}"
         ) from error
+
+
+@contextlib.contextmanager
+def blaming(path: Path) -> Iterator[None]:
+    """Starts each error's message with the file that it is about."""
+    try:
+        yield
+    except SimdrtError as error:
+        raise SimdrtError(f"{path}: {error}") from error
 
 
 def read_start(path: Path, n_bytes: int) -> bytes:
@@ -86,13 +95,15 @@ def read_array(path: Path, offset: int, dtype: np.dtype, count: int) -> np.ndarr
 def stored_tensor(
     name: str, path: Path, offset: int, shape: tuple[int, ...], format: str
 ) -> Tensor:
-    """A row-major tensor of f32, f16 or bf16."""
-    dtype, width = ELEMENTS[format].dtype, math.prod(shape[1:])
+    """A row-major tensor of floats, or of GGML's blocks."""
+    if format in ELEMENTS:
+        dtype, row_shape = ELEMENTS[format].dtype, shape[1:]
+    else:
+        dtype, row_shape = np.dtype(np.uint8), (FORMATS[format].row_bytes(shape[1]),)
+    width = math.prod(row_shape)
 
     def read(start: int, stop: int) -> np.ndarray:
-        values = read_array(
-            path, offset + start * width * dtype.itemsize, dtype, (stop - start) * width
-        )
-        return values.reshape(-1, *shape[1:])
+        first_byte = offset + start * width * dtype.itemsize
+        return read_array(path, first_byte, dtype, (stop - start) * width).reshape(-1, *row_shape)
 
     return Tensor(name, shape, format, dtype, read)

@@ -1,4 +1,4 @@
-"""A Llama model as `transformers` saves it: `config.json`, safetensors and `tokenizer.json`."""
+"""A model as `transformers` saves it: `config.json` and safetensors."""
 
 import math
 from dataclasses import replace
@@ -8,92 +8,65 @@ from typing import Any
 import numpy as np
 
 from simdrt.errors import SimdrtError
-from simdrt.loaders import safetensors
-from simdrt.loaders.files import not_a, read_json_object
-from simdrt.tokenizer.base import Tokenizer
+from simdrt.loaders import families, safetensors
+from simdrt.loaders.families import FAMILIES, Family
+from simdrt.loaders.files import blaming, read_json_object
+from simdrt.loaders.settings import positive, require, typed
 from simdrt.transformer.config import Config
-from simdrt.transformer.tensors import Checkpoint, Tensor, layer_shapes, plain_frequencies
+from simdrt.transformer.tensors import Checkpoint, Tensor, plain_frequencies
 
 WEIGHTS, SHARD_INDEX = "model.safetensors", "model.safetensors.index.json"
 
-LAYER_NAMES = {
-    "attention_norm": "input_layernorm",
-    "q": "self_attn.q_proj",
-    "k": "self_attn.k_proj",
-    "v": "self_attn.v_proj",
-    "output": "self_attn.o_proj",
-    "ffn_norm": "post_attention_layernorm",
-    "gate": "mlp.gate_proj",
-    "up": "mlp.up_proj",
-    "down": "mlp.down_proj",
-}
-
-# Any other value of these would run, wrongly.
 REQUIRED_SETTINGS = {
-    "model_type": "llama",
     "hidden_act": "silu",
     "quantization_config": None,
     "rope_interleaved": False,
     "partial_rotary_factor": 1,
 }
+BIASES = {"attention_bias": ("q", "k", "v", "output"), "mlp_bias": ("gate", "up", "down")}
 
 
-def open_checkpoint(folder: Path, weights: Path | None = None) -> Checkpoint:
-    """`weights` is a safetensors file to take, unless it is one of the folder's shards."""
-    settings, config, rope_divisors = read_config(folder)
-    files = weight_files(folder)
+def open_checkpoint(folder: Path, files: list[Path]) -> Checkpoint:
+    settings, checkpoint = read_config(folder)
     entries: dict[str, safetensors.Entry] = {}
-    for path in files if weights is None or weights in files else [weights]:
+    for path in files:
         entries |= safetensors.read_entries(path)
-
-    def take(name: str, shape: tuple[int, ...]) -> Tensor:
-        if name not in entries:
-            raise SimdrtError(f"the weights in {folder} have no tensor {name}")
-        return entries.pop(name).tensor(shape)
-
-    tensors = {"embedding": take("model.embed_tokens.weight", (config.vocab_size, config.dim))}
-    for layer in range(config.n_layers):
-        for role, shape in layer_shapes(config).items():
-            stem = f"model.layers.{layer}.{LAYER_NAMES[role]}"
-            found = {f"{layer}.{role}": take(f"{stem}.weight", shape)}
-            is_promised = settings.get("mlp_bias" if ".mlp." in stem else "attention_bias") is True
-            if len(shape) == 2 and (is_promised or f"{stem}.bias" in entries):
-                found[f"{layer}.{role}.bias"] = take(f"{stem}.bias", shape[:1])
-            for name, tensor in found.items():
-                tensors[name] = (
-                    _with_pairs_adjacent(tensor, config.head_dim) if role in ("q", "k") else tensor
-                )
-    tensors["final_norm"] = take("model.norm.weight", (config.dim,))
-    if settings.get("tie_word_embeddings") is False or "lm_head.weight" in entries:
-        classifier = take("lm_head.weight", (config.vocab_size, config.dim))
-        # Some tied models store a copy. As in `transformers`, one that differs is used.
-        if not (
-            settings.get("tie_word_embeddings") and _look_alike(classifier, tensors["embedding"])
-        ):
-            tensors["classifier"] = classifier
-    for name in entries:
-        if name.startswith("model.") and not name.endswith(".inv_freq"):
-            raise SimdrtError(
-                f"the weights in {folder} have {name}, which config.json has no place for"
-            )
-    return Checkpoint(config, tensors, rope_divisors)
+    stored = [
+        n for n in entries if n.startswith(("model.", "lm_head.")) and not n.endswith(".inv_freq")
+    ]
+    with blaming(folder):
+        is_tied = typed(settings, "tie_word_embeddings", bool)
+        required = [
+            f"{role}.bias" for key in BIASES if typed(settings, key, bool) for role in BIASES[key]
+        ]
+        tensors = families.gather(
+            checkpoint.config,
+            FAMILIES[checkpoint.family],
+            families.HUGGING_FACE,
+            stored,
+            lambda name, shape: entries[name].tensor(shape),
+            required + ["classifier"] * (is_tied is False),
+        )
+    # Some tied models store a copy. As in `transformers`, one that differs is used.
+    if (
+        is_tied
+        and "classifier" in tensors
+        and _look_alike(tensors["classifier"], tensors["embedding"])
+    ):
+        del tensors["classifier"]
+    return replace(checkpoint, tensors=tensors)
 
 
-def read_config(folder: Path) -> tuple[dict[str, Any], Config, np.ndarray | float]:
-    """The settings, the shape that they give, and what RoPE's frequencies are divided by."""
+def read_config(folder: Path) -> tuple[dict[str, Any], Checkpoint]:
+    """The settings, and the checkpoint that they describe, with no tensors yet."""
     path = folder / "config.json"
     if not path.exists():
         raise SimdrtError(
             f"{folder} has no config.json; name a model's folder, or a checkpoint file"
         )
-    settings = _without_nulls(read_json_object(path))
-    try:
-        for key in "tie_word_embeddings", "attention_bias", "mlp_bias":
-            if not isinstance(settings.get(key, False), bool):
-                raise SimdrtError(f"{key} is {settings[key]!r}, not true or false")
-        return settings, *_shape(settings)
-    except SimdrtError as error:
-        raise SimdrtError(f"{path}: {error}") from error
+    settings = read_json_object(path)
+    with blaming(path):
+        return settings, _describe(settings)
 
 
 def _look_alike(a: Tensor, b: Tensor) -> bool:
@@ -119,40 +92,44 @@ def _without_nulls(settings: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if value is not None}
 
 
-def _setting(settings: dict[str, Any], key: str, default: float | None = None) -> Any:
-    """A positive number. A whole one is an int, however it was typed."""
-    value = settings.get(key, default)
-    if value is None:
-        raise SimdrtError(f"{key} is missing")
-    if type(value) not in (int, float) or not 0 < value < 1e30:
-        raise SimdrtError(f"{key} is {value!r}, not a positive number")
-    return int(value) if value == int(value) else value
-
-
-def _shape(settings: dict[str, Any]) -> tuple[Config, np.ndarray | float]:
-    rope = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
-    if not isinstance(rope, dict):
-        raise SimdrtError(f"the RoPE settings are {rope!r}, not an object")
-    settings = settings | _without_nulls(rope)
-    for key, supported in REQUIRED_SETTINGS.items():
-        if settings.get(key, supported) != supported:
-            raise SimdrtError(
-                f"{key} {settings[key]!r} is not supported; simdrt runs plain Llama models"
-            )
-    dim, n_heads = _setting(settings, "hidden_size"), _setting(settings, "num_attention_heads")
+def _describe(settings: dict[str, Any]) -> Checkpoint:
+    name = typed(settings, "model_type", str, "llama")
+    if name not in FAMILIES:
+        raise SimdrtError(
+            f"model_type {name!r} is not supported; simdrt runs {', '.join(FAMILIES)}"
+        )
+    family = FAMILIES[name]
+    window = _window(settings, family)
+    rope = typed(settings, "rope_scaling", dict) or typed(settings, "rope_parameters", dict, {})
+    settings = _without_nulls(settings) | _without_nulls(rope)
+    require(settings, REQUIRED_SETTINGS)
+    dim, n_heads = positive(settings, "hidden_size"), positive(settings, "num_attention_heads")
     config = Config(
         dim=dim,
-        hidden_dim=_setting(settings, "intermediate_size"),
-        n_layers=_setting(settings, "num_hidden_layers"),
+        hidden_dim=positive(settings, "intermediate_size"),
+        n_layers=positive(settings, "num_hidden_layers"),
         n_heads=n_heads,
-        n_kv_heads=_setting(settings, "num_key_value_heads", n_heads),
-        head_dim=_setting(settings, "head_dim", dim // n_heads),
-        vocab_size=_setting(settings, "vocab_size"),
-        context_length=_setting(settings, "max_position_embeddings", 2048),
-        norm_epsilon=float(_setting(settings, "rms_norm_eps", 1e-6)),
-        rope_theta=float(_setting(settings, "rope_theta", 10000)),
+        n_kv_heads=positive(settings, "num_key_value_heads", n_heads),
+        head_dim=positive(settings, "head_dim", family.default_head_dim or dim // n_heads),
+        vocab_size=positive(settings, "vocab_size"),
+        context_length=positive(settings, "max_position_embeddings", 2048),
+        norm_epsilon=float(positive(settings, "rms_norm_eps", 1e-6)),
+        rope_theta=float(positive(settings, "rope_theta", 10000)),
+        sliding_window=window,
     )
-    return config, _rope_divisors(rope, config)
+    return Checkpoint(config, {}, _rope_divisors(rope, config), name)
+
+
+def _window(settings: dict[str, Any], family: Family) -> int | None:
+    kinds = {str(kind) for kind in typed(settings, "layer_types", list, [])}
+    if kinds - {"sliding_attention" if family.default_window else "full_attention"}:
+        raise SimdrtError(f"layer_types of {' and '.join(sorted(kinds))} are not supported")
+    if family.default_window is None:  # Qwen lists a window, but only uses it if told to
+        require(_without_nulls(settings), {"use_sliding_window": False})
+        return None
+    if settings.get("sliding_window", family.default_window) is None:
+        return None
+    return int(positive(settings, "sliding_window", family.default_window))
 
 
 def _rope_divisors(rope: dict[str, Any], config: Config) -> np.ndarray | float:
@@ -160,28 +137,16 @@ def _rope_divisors(rope: dict[str, Any], config: Config) -> np.ndarray | float:
     if kind == "default":
         return 1.0
     if kind == "linear":
-        return float(_setting(rope, "factor"))
+        return float(positive(rope, "factor"))
     if kind != "llama3":
         raise SimdrtError(f"RoPE scaling of type {kind!r} is not supported")
     # Frequencies that turn fewer than `low` times in the original context slow down by the whole
     # factor, those that turn more than `high` times not at all, and the rest in between.
-    low, high = _setting(rope, "low_freq_factor"), _setting(rope, "high_freq_factor")
+    low, high = positive(rope, "low_freq_factor"), positive(rope, "high_freq_factor")
     turns = (
-        _setting(rope, "original_max_position_embeddings") * plain_frequencies(config) / math.tau
+        positive(rope, "original_max_position_embeddings") * plain_frequencies(config) / math.tau
     )
-    return 1 / np.interp(turns, [low, high], [1 / _setting(rope, "factor"), 1])
-
-
-def _with_pairs_adjacent(tensor: Tensor, head_dim: int) -> Tensor:
-    """`transformers` rotates row i of a head with row i + head_dim / 2; our kernel, neighbours."""
-
-    def read(start: int, stop: int) -> np.ndarray:
-        first, last = start - start % head_dim, stop + -stop % head_dim
-        rows = tensor.read(first, last)
-        halves = rows.reshape(-1, 2, head_dim // 2, *rows.shape[1:])
-        return halves.swapaxes(1, 2).reshape(rows.shape)[start - first : stop - first]
-
-    return replace(tensor, read=read)
+    return 1 / np.interp(turns, [low, high], [1 / positive(rope, "factor"), 1])
 
 
 def end_ids(folder: Path) -> frozenset[int]:
@@ -193,23 +158,3 @@ def end_ids(folder: Path) -> frozenset[int]:
         if not all(type(token) is int for token in ids):
             raise SimdrtError(f"{folder / name}: eos_token_id is {listed!r}, not token ids")
     return frozenset(ids)
-
-
-def open_tokenizer(path: Path) -> Tokenizer:
-    from simdrt.tokenizer.hugging_face import HuggingFaceTokenizer  # imports `tokenizers`
-
-    settings_path = path.with_name("tokenizer_config.json")
-    settings = read_json_object(settings_path, optional=True)
-
-    def marker(key: str) -> str | None:
-        match settings.get(key):
-            case str(content) | {"content": str(content)}:
-                return content
-        return None
-
-    if (adds_bos := settings.get("add_bos_token")) not in (True, False, None):
-        raise SimdrtError(f"{settings_path}: add_bos_token is {adds_bos!r}, not true or false")
-    try:
-        return HuggingFaceTokenizer(path, marker("bos_token"), marker("eos_token"), adds_bos)
-    except Exception as error:  # `tokenizers` raises no narrower type
-        raise not_a("usable tokenizer.json", path, str(error)) from error

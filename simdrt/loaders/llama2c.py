@@ -8,7 +8,8 @@ import numpy as np
 
 from simdrt.errors import SimdrtError
 from simdrt.loaders.files import not_a, read_array, read_start, stored_tensor
-from simdrt.tokenizer.scored import FIRST_BYTE, FIRST_PIECE, ScoredTokenizer
+from simdrt.tokenizer.scored import ScoredTokenizer
+from simdrt.tokenizer.vocabulary import SENTENCEPIECE, SPACE_MARK, Kind, Vocabulary
 from simdrt.transformer.config import Config
 from simdrt.transformer.tensors import Checkpoint, Tensor, layer_shapes
 
@@ -24,6 +25,7 @@ VERSIONED_ORDER = (
 )
 
 TOKEN_HEADER = struct.Struct("<fI")  # score, length
+BOS, EOS, FIRST_BYTE, FIRST_PIECE = 1, 2, 3, 259
 MAX_TOKENIZER_BYTES = 64 * 2**20  # Llama 2's has 0.4 MB
 
 
@@ -53,7 +55,9 @@ def open_checkpoint(path: Path) -> Checkpoint:
             reason = "it is a tokenizer, which goes after -z"
         elif header.lstrip().startswith(b"{"):
             reason = "it is JSON; name the model's folder"
-        raise not_a("llama2.c checkpoint or a safetensors file", path, reason) from error
+        raise not_a(
+            "llama2.c checkpoint, a GGUF file or a safetensors file", path, reason
+        ) from error
 
     tensors = {}
     for name, shape in _stored_shapes(
@@ -165,4 +169,18 @@ def open_tokenizer(path: Path) -> ScoredTokenizer:
             else "it does not start with tokens"
         )
         raise not_a("tokenizer.bin or a tokenizer.json", path, reason)
-    return ScoredTokenizer(path, pieces, scores)
+    words = [
+        piece.decode("utf-8", "surrogateescape").replace(" ", SPACE_MARK)
+        for piece in pieces[FIRST_PIECE:]
+    ]
+    vocabulary = Vocabulary(
+        model=SENTENCEPIECE,
+        pieces=["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *words],
+        kinds=[Kind.UNKNOWN, *[Kind.CONTROL] * 2, *[Kind.BYTE] * 256, *[Kind.NORMAL] * len(words)],
+        scores=scores,
+        bos_id=BOS,
+        end_ids=(EOS, BOS),  # a story ends where the next begins
+        adds_bos=True,
+        adds_space=True,
+    )
+    return ScoredTokenizer(path, vocabulary)

@@ -40,21 +40,21 @@ class Entry:
             }:
                 format = dtype.lower()
             case _:
-                raise SimdrtError(f"{self.path} has a damaged header entry for {self.name}")
+                raise SimdrtError(f"{self.path.name} has a damaged header entry for {self.name}")
         if format not in ELEMENTS:
             raise SimdrtError(
-                f"{self.name} in {self.path} is {dtype}; simdrt reads F32, F16 and BF16"
+                f"{self.name} in {self.path.name} is {dtype}; simdrt reads F32, F16 and BF16"
             )
         if tuple(stored) != shape:
             raise SimdrtError(
-                f"{self.name} in {self.path} has shape {stored}, "
+                f"{self.name} in {self.path.name} has shape {stored}, "
                 f"but config.json calls for {list(shape)}"
             )
         if start < 0 or stop - start != math.prod(shape) * ELEMENTS[format].dtype.itemsize:
-            raise SimdrtError(f"{self.path} has a damaged header entry for {self.name}")
+            raise SimdrtError(f"{self.path.name} has a damaged header entry for {self.name}")
         if (needed := self.data_start + stop) > (actual := self.path.stat().st_size):
             raise SimdrtError(
-                f"{self.path} is truncated: {self.name} ends at byte {needed:,} of {actual:,}"
+                f"{self.path.name} is truncated: {self.name} ends at byte {needed:,} of {actual:,}"
             )
         return stored_tensor(self.name, self.path, self.data_start + start, shape, format)
 

@@ -1,22 +1,26 @@
 """Finds the model and the tokenizer that a user means."""
 
+import functools
 import logging
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from simdrt.errors import SimdrtError
-from simdrt.loaders import hugging_face, llama2c, safetensors
-from simdrt.loaders.files import read_start, reading
+from simdrt.loaders import gguf, gguf_file, hugging_face, llama2c, safetensors
+from simdrt.loaders.files import blaming, read_start, reading
 from simdrt.tokenizer.base import Tokenizer
 from simdrt.tokenizer.scored import ScoredTokenizer
+from simdrt.tokenizer.vocabulary import Vocabulary
 from simdrt.transformer.tensors import Checkpoint
 
 logger = logging.getLogger(__name__)
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+HUB_GGUF = re.compile(rf"({HUB_NAME.pattern})/(.+\.gguf)", re.ASCII)
 FILE_SUFFIXES = (".bin", ".gguf", ".json", ".pt", ".safetensors")  # these are never a hub name
 
 # An embedding may be padded past its vocabulary, to a round size or for tokens yet to come.
@@ -28,10 +32,10 @@ class Source:
     path: Path
     kind: str
     checkpoint: Checkpoint
-    folder: Path | None = None  # of a Hugging Face model, which brings its own tokenizer
-
-    def end_ids(self) -> frozenset[int]:
-        return hugging_face.end_ids(self.folder) if self.folder else frozenset()
+    files: list[Path]  # that hold the weights
+    own_tokenizer: Callable[[], Tokenizer] | None = None
+    end_ids: frozenset[int] = frozenset()  # besides the tokenizer's
+    chat_template: str | None = None  # for a tokenizer that has none
 
 
 def open_model(name: str | os.PathLike[str], progress: bool) -> Source:
@@ -39,11 +43,44 @@ def open_model(name: str | os.PathLike[str], progress: bool) -> Source:
     with reading(os.fspath(name)):
         path = _locate(name, progress)
         if path.is_dir() or safetensors.is_safetensors(path):
-            folder, weights = (path, None) if path.is_dir() else (path.parent, path)
-            return Source(
-                path, "Hugging Face", hugging_face.open_checkpoint(folder, weights), folder
-            )
-        return Source(path, "llama2.c", llama2c.open_checkpoint(path))
+            return _hugging_face_source(path)
+        if _is_gguf(path):
+            return _gguf_source(path)
+        return Source(path, "llama2.c", llama2c.open_checkpoint(path), [path])
+
+
+def _hugging_face_source(path: Path) -> Source:
+    """A folder, or a safetensors file in one: a shard stands for them all."""
+    folder = path if path.is_dir() else path.parent
+    files = hugging_face.weight_files(folder)
+    files = files if path == folder or path in files else [path]
+    checkpoint, end_ids = hugging_face.open_checkpoint(folder, files), hugging_face.end_ids(folder)
+    return Source(
+        path, "Hugging Face", checkpoint, files, lambda: open_tokenizer(folder, False), end_ids
+    )
+
+
+def _is_gguf(path: Path) -> bool:
+    return read_start(path, len(gguf_file.MAGIC)) == gguf_file.MAGIC
+
+
+def _gguf_source(path: Path) -> Source:
+    with blaming(path):
+        file = gguf_file.read_gguf(path)
+        checkpoint, vocabulary = gguf.open_checkpoint(file), gguf.read_vocabulary(file)
+    files, end_ids = (
+        [*{entry.path for entry in file.entries.values()}],
+        frozenset(vocabulary.end_ids),
+    )
+    own_tokenizer = functools.partial(_gguf_tokenizer, path, vocabulary)
+    return Source(path, "GGUF", checkpoint, files, own_tokenizer, end_ids, vocabulary.chat_template)
+
+
+def _gguf_tokenizer(path: Path, vocabulary: Vocabulary | None = None) -> Tokenizer:
+    with blaming(path):
+        return gguf.open_tokenizer(
+            vocabulary or gguf.read_vocabulary(gguf_file.read_gguf(path)), path
+        )
 
 
 def _locate(name: str | os.PathLike[str], progress: bool, *, with_weights: bool = True) -> Path:
@@ -56,8 +93,11 @@ def _locate(name: str | os.PathLike[str], progress: bool, *, with_weights: bool 
     names = catalogue.models() if with_weights else {}
     if entry := names.get(text.removesuffix(".bin")):
         return entry.fetch(progress)
+    could_be_on_hub = isinstance(name, str) and not path.parent.is_dir()
     if isinstance(name, str) and HUB_NAME.fullmatch(text) and not text.endswith(FILE_SUFFIXES):
         return downloads.hub_model(text, progress, with_weights=with_weights)
+    if could_be_on_hub and (match := HUB_GGUF.fullmatch(text)):
+        return downloads.hub_gguf(match[1], match[2], progress)
     in_catalogue = f", a name in the catalogue ({', '.join(names)})" if names else ""
     raise SimdrtError(
         f"{text!r} is not a file, a folder{in_catalogue} or a Hugging Face owner/repo"
@@ -65,26 +105,33 @@ def _locate(name: str | os.PathLike[str], progress: bool, *, with_weights: bool 
 
 
 def open_tokenizer(name: str | os.PathLike[str], progress: bool) -> Tokenizer:
-    """From a tokenizer file of either kind, a folder with a `tokenizer.json`, or a hub name."""
+    """From a tokenizer file, a GGUF file, a folder with a `tokenizer.json`, or a hub name."""
     with reading(os.fspath(name)):
         path = _locate(name, progress, with_weights=False)
         if path.is_dir():
             if not (path / "tokenizer.json").exists():
                 raise SimdrtError(f"{path} has no tokenizer.json; name a tokenizer file with -z")
             path /= "tokenizer.json"
+        if _is_gguf(path):
+            return _gguf_tokenizer(path)
         start = read_start(path, 4)  # a tokenizer.bin starts with a small number
-        is_json = b"{" in start and b"\0" not in start
-        return (hugging_face if is_json or path.suffix == ".json" else llama2c).open_tokenizer(path)
+        if path.suffix != ".json" and (b"{" not in start or b"\0" in start):
+            return llama2c.open_tokenizer(path)
+        from simdrt.loaders import tokenizer_json  # imports `tokenizers`
+
+        return tokenizer_json.open_tokenizer(path)
 
 
 def tokenizer_for(source: Source, name: str | os.PathLike[str] | None, progress: bool) -> Tokenizer:
     vocab_size = source.checkpoint.config.vocab_size
-    name = source.folder if name is None else name
-    if name is None:
+    if name is not None:
+        tokenizer = open_tokenizer(name, progress)
+        tokenizer._chat_template = tokenizer._chat_template or source.chat_template
+    elif source.own_tokenizer:
+        tokenizer = source.own_tokenizer()
+    else:
         tokenizer = _search(source.path.parent, vocab_size, progress)
         logger.info("using the tokenizer %s", tokenizer._path)
-    else:
-        tokenizer = open_tokenizer(name, progress)
     if not _fits(tokenizer, vocab_size):
         raise SimdrtError(
             f"wrong tokenizer: {tokenizer._path} has {tokenizer.vocab_size} tokens, "

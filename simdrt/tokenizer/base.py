@@ -2,9 +2,11 @@
 
 import codecs
 import operator
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 MAX_UTF8_BYTES = 4
 
@@ -18,7 +20,8 @@ class Tokenizer(ABC):
     _adds_bos: bool
     _adds_space: bool  # before the first word, so that it is spelled like any other
     _control_ids: frozenset[int]
-    _end_ids: frozenset[int]
+    _end_ids: tuple[int, ...]  # EOS first
+    _chat_template: str | None
 
     def encode(self, text: str, *, bos: bool | None = None, special: bool = False) -> list[int]:
         """`bos=None` follows the model's rule. Control markers stay text unless `special`."""
@@ -36,6 +39,45 @@ class Tokenizer(ABC):
         decoder = StreamDecoder(self, special)
         pieces = [decoder.add(token) for token in checked_ids(token_ids, self.vocab_size)]
         return "".join(pieces) + decoder.flush()
+
+    def apply_chat_template(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        add_generation_prompt: bool = True,
+        template_vars: Mapping[str, Any] | None = None,
+    ) -> list[int]:
+        """The ids of a conversation in the model's own form, or else in Llama 2's.
+
+        Each message has a "role" and a "content". `add_generation_prompt` opens the assistant's
+        turn. Control markers in the messages stay text.
+        """
+        from simdrt.tokenizer.chat_template import chat_ids  # imports Jinja
+
+        if not isinstance(messages, list | tuple) or not all(
+            isinstance(m, Mapping) for m in messages
+        ):
+            raise TypeError("messages must be a list of dicts")
+        if not messages or not all(
+            isinstance(m.get(key), str) for m in messages for key in ("role", "content")
+        ):
+            raise ValueError(
+                "there must be messages, each with a text for its role and its content"
+            )
+        chat = {"messages": messages, "add_generation_prompt": add_generation_prompt}
+        return chat_ids(self, {"tools": None, "documents": None, **(template_vars or {}), **chat})
+
+    def _markers(self) -> dict[str, int]:
+        """The control tokens, by their spellings."""
+        markers = {
+            self._piece(token).decode(errors="replace"): token for token in self._control_ids
+        }
+        return {spelling: token for spelling, token in markers.items() if spelling}
+
+    def _has_same_tokens(self, other: "Tokenizer") -> bool:
+        """A file may pad one vocabulary with unused tokens."""
+        shared = range(min(self.vocab_size, other.vocab_size))
+        return all(self._piece(token) == other._piece(token) for token in shared)
 
     def _encode_continuation(self, text: str, is_at_start: bool = False) -> list[int]:
         """The ids of text that follows other text: no BOS, and no space that it does not have."""
@@ -80,6 +122,12 @@ class StreamDecoder:
 
     def flush(self) -> str:
         return self._utf8.decode(b"", final=True)
+
+
+def marker_pattern(markers: Iterable[str]) -> re.Pattern[str]:
+    """Matches the longest of them, as a group, so that `split` keeps it."""
+    longest_first = sorted(markers, key=len, reverse=True)
+    return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
 
 def checked_text(text: str) -> str:

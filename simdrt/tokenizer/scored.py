@@ -1,59 +1,65 @@
 """A SentencePiece BPE vocabulary, as llama2.c uses it: the best-scoring pair merges first."""
 
 import heapq
-import re
-from collections.abc import Sequence
 from pathlib import Path
 
-from simdrt.tokenizer.base import Tokenizer
-
-BOS, EOS = 1, 2
-FIRST_BYTE, FIRST_PIECE = 3, 259  # the 256 bytes lie between, whatever a file spells them as
-CONTROL_MARKERS = {"<s>": BOS, "</s>": EOS}
+from simdrt.errors import SimdrtError
+from simdrt.tokenizer.base import Tokenizer, marker_pattern
+from simdrt.tokenizer.vocabulary import SPACE_MARK, Kind, Vocabulary
 
 
 class ScoredTokenizer(Tokenizer):
-    bos_id = BOS
-    _adds_bos = _adds_space = True
-    _control_ids = _end_ids = frozenset({BOS, EOS})  # llama2.c's stories end where the next begins
+    def __init__(self, path: Path, vocabulary: Vocabulary) -> None:
+        self._path, self._vocabulary, self._scores = path, vocabulary, vocabulary.scores
+        self.vocab_size, self.bos_id, self._end_ids = (
+            len(vocabulary.pieces),
+            vocabulary.bos_id,
+            vocabulary.end_ids,
+        )
+        self._adds_bos = vocabulary.adds_bos and self.bos_id is not None
+        self._adds_space, self._chat_template = vocabulary.adds_space, vocabulary.chat_template
 
-    def __init__(self, path: Path, pieces: Sequence[bytes], scores: Sequence[float]) -> None:
-        self._path, self._scores, self.vocab_size = path, scores, len(pieces)
-        all_bytes = [bytes([byte]) for byte in range(256)]
-        self._pieces = [b"<unk>", b"<s>", b"</s>", *all_bytes, *pieces[FIRST_PIECE:]]
-        self._ids = dict(zip(pieces[FIRST_PIECE:], range(FIRST_PIECE, len(pieces)), strict=True))
+        spellings = [piece.replace(SPACE_MARK, " ") for piece in vocabulary.pieces]
+        self._pieces = [spelling.encode("utf-8", "surrogateescape") for spelling in spellings]
+        of_kind: dict[int, list[int]] = {kind: [] for kind in Kind}
+        for token, kind in enumerate(vocabulary.kinds):
+            of_kind.get(kind, []).append(token)
+        self._ids = {self._pieces[token]: token for token in of_kind[Kind.NORMAL]}
+        self._whole_tokens = {spellings[t]: t for t in of_kind[Kind.USER_DEFINED] if spellings[t]}
+        self._control_ids = frozenset(of_kind[Kind.CONTROL])
+        for token in of_kind[Kind.UNUSED]:
+            self._pieces[token] = b""
+        self._byte_ids = of_kind[Kind.BYTE]
+        if len(self._byte_ids) != 256:
+            raise SimdrtError(f"the vocabulary has {len(self._byte_ids)} byte tokens, not 256")
+        for byte, token in enumerate(self._byte_ids):  # by position, whatever they are spelled as
+            self._pieces[token] = bytes([byte])
 
     def _same_as(self, other: "ScoredTokenizer") -> bool:
-        return (
-            self._pieces == other._pieces
-            and self._scores[FIRST_PIECE:] == other._scores[FIRST_PIECE:]
+        return self._pieces == other._pieces and all(
+            self._scores[t] == other._scores[t] for t in self._ids.values()
         )
 
     def _piece(self, token: int) -> bytes:
         return self._pieces[token]
 
     def _encode(self, text: str, special: bool) -> list[int]:
-        if not special:
-            return self._encode_text(text)
-        ids = []
-        for part in re.split(f"({'|'.join(CONTROL_MARKERS)})", text):
-            ids += [CONTROL_MARKERS[part]] if part in CONTROL_MARKERS else self._encode_text(part)
+        whole_tokens, ids = self._whole_tokens | (self._markers() if special else {}), []
+        for part in marker_pattern(whole_tokens).split(text):
+            ids += [whole_tokens[part]] if part in whole_tokens else self._encode_text(part)
         return ids
 
     def _encode_text(self, text: str) -> list[int]:
         tokens: list[int] = []
-        for character in " " + text if text else "":
+        for character in " " + text if text and self._adds_space else text:
             spelling = character.encode()
-            tokens += (
-                [self._ids[spelling]]
-                if spelling in self._ids
-                else [FIRST_BYTE + b for b in spelling]
-            )
+            known = self._ids.get(spelling)
+            tokens += [self._byte_ids[byte] for byte in spelling] if known is None else [known]
         return self._merged(tokens)
 
     def _merged(self, tokens: list[int]) -> list[int]:
         """Merges pairs by score, leftmost first, in a linked list with a heap of candidates."""
-        end, gone = len(tokens), -1
+        end, gone, kinds = len(tokens), -1, self._vocabulary.kinds
         after, before = list(range(1, end + 1)), list(range(-1, end))
         candidates: list[tuple[float, int, int, int, int]] = []
 
@@ -62,7 +68,7 @@ class ScoredTokenizer(Tokenizer):
                 return
             first, second = tokens[left], tokens[after[left]]
             merged = self._ids.get(self._pieces[first] + self._pieces[second])
-            if merged is not None and min(first, second) >= FIRST_PIECE:
+            if merged is not None and kinds[first] == kinds[second] == Kind.NORMAL:
                 heapq.heappush(candidates, (-self._scores[merged], left, first, second, merged))
 
         for left in range(end):

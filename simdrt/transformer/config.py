@@ -30,9 +30,11 @@ class Config:
     context_length: int
     norm_epsilon: float = 1e-5
     rope_theta: float = 10000.0
+    sliding_window: int | None = None  # the last positions that attention sees
 
     def __post_init__(self) -> None:
-        for name, limit in LIMITS.items():
+        window = {} if self.sliding_window is None else {"sliding_window": LIMITS["context_length"]}
+        for name, limit in (LIMITS | window).items():
             size = getattr(self, name)
             if type(size) is not int or not 1 <= size <= limit:
                 raise SimdrtError(f"impossible model shape: {name} is {size!r}, not 1 to {limit:,}")

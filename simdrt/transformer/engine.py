@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 import numpy as np
 
 from simdrt.formats.format import Format
+from simdrt.formats.matrix import Matrix
 from simdrt.kernels.batch import Heads
 from simdrt.kernels.buffers import Launch
 from simdrt.runtime import linker
@@ -15,6 +16,7 @@ from simdrt.transformer.config import Config
 from simdrt.transformer.forward import State, forward
 from simdrt.transformer.fusion import fuse
 from simdrt.transformer.kv_cache import KVCache, PagePool
+from simdrt.transformer.operations import Operation, Project
 from simdrt.transformer.tensors import Checkpoint
 from simdrt.transformer.weights import Weights
 from simdrt.vector.structs import F16, F32
@@ -31,7 +33,7 @@ PROMPT_STEPS_PER_CALL = 4
 def heads_of(config: Config, formats: Iterable[Format]) -> Heads:
     """A float16 cache moves logits by about 0.02: nothing beside quantisation, but not exact."""
     element = F16 if any(format.is_quantized for format in formats) else F32
-    return Heads(config.n_heads, config.n_kv_heads, config.head_dim, element)
+    return Heads(config.n_heads, config.n_kv_heads, config.head_dim, element, config.sliding_window)
 
 
 class Engine:
@@ -55,12 +57,14 @@ class Engine:
         self._token_logits = self._token_state.logits.array[0, : self.config.vocab_size]
         self._pages = PagePool(heads, self.config.n_layers, checkpoint.rope_frequencies())
 
-        def steps_for(state: State) -> list[Step]:
+        def operations_for(state: State) -> list[tuple[Operation, list[Step]]]:
             launch = Launch(target, n_threads, len(state.rows), weights.n_bytes)
             operations = fuse(forward(weights, heads, state), launch, no_fuse)
-            return [step for operation in operations for step in operation.steps(launch)]
+            return [(operation, operation.steps(launch)) for operation in operations]
 
-        for_token, for_prompt = steps_for(self._token_state), steps_for(self._prompt_state)
+        self.weights, self._prompt_operations = weights, operations_for(self._prompt_state)
+        for_token = [step for _, steps in operations_for(self._token_state) for step in steps]
+        for_prompt = [step for _, steps in self._prompt_operations for step in steps]
         kernels = (
             *kernels_of(for_token + for_prompt),
             *weights.kernels(),
@@ -97,10 +101,33 @@ class Engine:
         for batch in _batches(tokens):
             yield from self._run(cache, batch, n_wanted=len(batch))
 
+    def feed_for_inputs(
+        self, cache: KVCache, tokens: Sequence[int]
+    ) -> Iterator[tuple[Matrix, np.ndarray]]:
+        """Appends tokens, and gives each matrix with the rows that it is about to multiply."""
+        for batch in _batches(tokens):
+            self._stage(cache, batch, n_wanted=len(batch))
+            for operation, steps in self._prompt_operations:
+                if isinstance(operation, Project):
+                    assert not operation.norm, "a fused norm leaves no rows to see"
+                    yield from (
+                        (p.matrix, operation.x.array[: len(batch)]) for p in operation.products
+                    )
+                self.team.run(Plan(steps, self.target))
+            cache.tokens += batch
+
     def _run(self, cache: KVCache, tokens: Sequence[int], n_wanted: int) -> np.ndarray:
         """One pass, which gives the logits of its last `n_wanted` tokens."""
         if len(tokens) == 1:
             return self.step(cache, tokens[0])[np.newaxis]
+        self._stage(cache, tokens, n_wanted)
+        self.team.run(self.prompt_plan, PROMPT_STEPS_PER_CALL)
+        cache.tokens += tokens
+        return self._prompt_state.logits.array[
+            len(tokens) - n_wanted : len(tokens), : self.config.vocab_size
+        ]
+
+    def _stage(self, cache: KVCache, tokens: Sequence[int], n_wanted: int) -> None:
         state, position, n_rows = self._prompt_state, len(cache.tokens), len(tokens)
         cache.reserve(position + n_rows)
         rows = state.rows[:n_rows]
@@ -108,9 +135,6 @@ class Engine:
         rows["position"] = np.arange(position, position + n_rows)
         state.every_row.stop = state.wanted_rows.stop = n_rows
         state.wanted_rows.start = n_rows - n_wanted
-        self.team.run(self.prompt_plan, PROMPT_STEPS_PER_CALL)
-        cache.tokens += tokens
-        return state.logits.array[n_rows - n_wanted : n_rows, : self.config.vocab_size]
 
 
 def _batches(tokens: Sequence[int]) -> list[Sequence[int]]:

@@ -54,7 +54,9 @@ def forward(weights: Weights, heads: Heads, state: State) -> Iterator[Operation]
         yield project(span, "q", normed, layer.q, out=state.q)
         yield project(span, "k", normed, layer.k, out=state.k)
         yield project(span, "v", normed, layer.v, out=state.v)
-        qkv = head_args(heads, index, (state.q, state.k, state.v), state.rows, span)
+        qkv = head_args(
+            heads, index, (state.q, state.k, state.v), state.rows, span, layer.head_norms
+        )
         yield Rope(heads, qkv)
         if layer is weights.layers[-1]:
             span = state.wanted_rows  # the cache is complete, so other rows have no more to give

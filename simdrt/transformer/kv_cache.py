@@ -1,5 +1,7 @@
 """The KV cache: pages of 64 positions, allocated as a sequence reaches them."""
 
+import itertools
+
 import numpy as np
 
 from simdrt.kernels.batch import PAGE, Heads, Page
@@ -60,6 +62,12 @@ class KVCache:
                 address_of(self._pool.rotations(index)),
             )
             self.capacity += PAGE
+
+    def keep_start_of(self, tokens: list[int]) -> list[int]:
+        """Keeps what it shares with `tokens`, and returns the rest: always at least the last."""
+        pairs = zip(self.tokens, tokens[:-1], strict=False)
+        self.truncate(sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
+        return tokens[len(self.tokens) :]
 
     def truncate(self, n_positions: int) -> None:
         del self.tokens[n_positions:]

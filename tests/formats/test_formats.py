@@ -1,13 +1,36 @@
+import gguf
 import ml_dtypes
 import numpy as np
 import pytest
 
-from simdrt.formats import FORMATS
+from simdrt.formats import FORMATS, PACKABLE
+from simdrt.formats.ggml import fill_from_ggml
 from simdrt.kernels.batch import Row
 from simdrt.kernels.buffers import Activations, Launch
 from simdrt.kernels.embed import embed_task
 from simdrt.kernels.packing import pack_rows
-from tests.kernels.helpers import RAGGED, all_rows, packed, rounded_weights, run
+from simdrt.vector.targets import host_targets
+from tests.kernels.helpers import (
+    RAGGED,
+    all_rows,
+    dequantized,
+    empty,
+    packed,
+    random_blocks,
+    run,
+    values_of,
+    widths,
+)
+
+# For weights from -1 to 1: half a step, or up to a step and a half where the search clips.
+WORST_ERRORS = {
+    "f32": 0,
+    "f16": 2**-11,
+    "bf16": 2**-8,
+    "q8_0": 1 / 127,
+    "q4_0": 1.5 / 7,
+    "q4_k": 3 / 15,
+}
 
 
 def unpacked(matrix, target):
@@ -18,26 +41,53 @@ def unpacked(matrix, target):
     return out.array
 
 
-@pytest.mark.parametrize("format", FORMATS)
-def test_unpacked_weights_equal_the_reference(format, target):
+QUANTIZED = [name for name, format in FORMATS.items() if format.is_quantized]
+
+
+@pytest.mark.parametrize("format", QUANTIZED)
+def test_blocks_from_a_file_unpack_as_in_the_gguf_package(format, target):
+    rng, columns = np.random.default_rng(0), FORMATS[format].columns
+    for shape in (1, columns), (17, 3 * columns), (48, 2 * columns):
+        matrix, rows = empty(format, shape), random_blocks(format, shape, rng)
+        assert fill_from_ggml(matrix, 0, rows)
+        assert np.array_equal(unpacked(matrix, target), dequantized(rows, format))
+    assert matrix.panels.nbytes == rows.nbytes  # never widened
+    assert not fill_from_ggml(matrix, 0, np.full_like(rows, 0xFF))
+
+
+@pytest.mark.parametrize("format", PACKABLE)
+def test_packed_weights_are_near_the_originals_and_as_the_gguf_package_reads_them(format, target):
     rng = np.random.default_rng(0)
-    for n_columns in RAGGED:
+    for n_columns in widths(format):
         shape = rng.choice(RAGGED[:-1]), n_columns
-        values = (rng.standard_normal(shape) * 10 ** rng.uniform(-6, 3, (shape[0], 1))).astype(
-            np.float32
-        )
+        sizes = 10 ** rng.uniform(-1, 3, (shape[0], 1))
+        values = (rng.uniform(-1, 1, shape) * sizes).astype(np.float32)
         values[0, :32] = 0
-        assert np.array_equal(
-            unpacked(packed(values, format, target), target), rounded_weights(values, format)
-        )
+        matrix = packed(values, format, target)
+        assert np.array_equal(unpacked(matrix, target), values_of(matrix))
+        assert np.all(np.abs(values_of(matrix) - values) <= WORST_ERRORS[format] * sizes)
+        assert np.array_equal(matrix.panels, packed(values, format, host_targets()[0]).panels)
 
 
-@pytest.mark.parametrize("format", ["q8_0", "q4_0"])
-def test_ties_round_as_in_ggml(format, target):
-    values = np.random.default_rng(0).integers(-254, 255, (64, 32)).astype(np.float32) / 2
-    values[:32, :2], values[32:, :2] = (127, -127), (-128, 128)
-    assert np.array_equal(
-        unpacked(packed(values, format, target), target), rounded_weights(values, format)
+def squared_error(weights, values, importance=1):
+    return (importance * (weights - values).astype(float) ** 2).sum()
+
+
+@pytest.mark.parametrize(
+    ("format", "plain"), [("q8_0", "Q8_0"), ("q4_0", "Q4_0"), ("q4_k", "Q4_1")]
+)
+def test_the_search_beats_plain_rounding_and_heeds_importance(format, plain, target):
+    """Q4_K has no plain rounding in the `gguf` package; Q4_1 is the same with 0.5 bits more."""
+    rng, kind = np.random.default_rng(0), gguf.GGMLQuantizationType[plain]
+    values = rng.standard_normal((64, 1024), np.float32)
+    searched = values_of(packed(values, format, target))
+    rounded = gguf.dequantize(gguf.quantize(values, kind), kind)
+    assert squared_error(searched, values) < 0.95 * squared_error(rounded, values)
+
+    importance = np.where(rng.random(1024) < 0.05, 100, 1)
+    heeded = values_of(packed(values, format, target, importance))
+    assert squared_error(heeded, values, importance) < 0.85 * squared_error(
+        searched, values, importance
     )
 
 
@@ -56,7 +106,3 @@ def test_packing_reports_the_largest_magnitude(value, target):
     matrix = packed(values, "q4_0", target)
     values[37, 35] = value
     assert np.array_equal(pack_rows(matrix, 0, values, target), abs(value), equal_nan=True)
-
-
-def test_a_block_takes_as_many_bytes_as_in_ggml():
-    assert [FORMATS[name].matrix_bytes(16, 32) // 16 for name in ("q4_0", "q8_0")] == [18, 34]

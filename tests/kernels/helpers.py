@@ -1,10 +1,12 @@
 """Runs single kernels, and gives each format's values as GGML's own package computes them."""
 
+from dataclasses import replace
+
 import gguf
-import ml_dtypes
 import numpy as np
 
 from simdrt.formats import FORMATS
+from simdrt.formats.ggml import fill_from_ggml, to_ggml
 from simdrt.formats.matrix import Matrix
 from simdrt.kernels.buffers import Activations, Span
 from simdrt.kernels.packing import pack_rows
@@ -13,6 +15,9 @@ from simdrt.runtime.plan import Plan, Step
 from simdrt.runtime.team import Team
 
 RAGGED = [1, 15, 16, 17, 31, 33, 64, 172, 1376]
+SCALE_PLACES = dict.fromkeys(["q4_1", "q5_1", "q4_k", "q5_k"], slice(2)) | {"q6_k": slice(-1, None)}
+SCALE_SIZES = {"q4_0": 0.3, "q4_1": 0.2, "q5_0": 0.2, "q5_1": 0.1, "q8_0": 0.02, "iq4_nl": 0.02}
+SCALE_SIZES |= {"q4_k": 0.005, "q5_k": 0.003, "q6_k": 0.001}
 
 
 def run(launch, *steps):
@@ -30,21 +35,53 @@ def all_rows(launch):
     return Span(start=0, stop=launch.max_rows)
 
 
-def packed(values, format_name, target):
+def empty(format_name, shape):
     format = FORMATS[format_name]
-    matrix = Matrix.inside(
-        system.allocate(format.matrix_bytes(*values.shape)), format, *values.shape
-    )
-    pack_rows(matrix, 0, values, target)
+    return Matrix.inside(system.allocate(format.matrix_bytes(*shape)), format, *shape)
+
+
+def packed(values, format_name, target, importance=None):
+    matrix = empty(format_name, values.shape)
+    pack_rows(matrix, 0, values, target, importance)
     return matrix
 
 
-def rounded_weights(values, format_name):
-    floats = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}
-    if format_name in floats:
-        return values.astype(floats[format_name]).astype(np.float32)
-    kind, padded = gguf.GGMLQuantizationType[format_name.upper()], _whole_blocks(values)
-    return gguf.dequantize(gguf.quantize(padded, kind), kind)[:, : values.shape[1]]
+def random_blocks(format_name, shape, rng, size=1.0):
+    """Rows of GGML's bytes: random bits, but for scales that give weights of about `size`."""
+    kind = gguf.GGMLQuantizationType[format_name.upper()]
+    columns, n_bytes = gguf.GGML_QUANT_SIZES[kind]
+    blocks = rng.integers(256, size=(shape[0], shape[1] // columns, n_bytes), dtype=np.uint8)
+    scales = blocks.view(np.float16)[..., SCALE_PLACES.get(format_name, slice(1))]
+    scales[:] = rng.uniform(-1, 1, scales.shape) * SCALE_SIZES[format_name] * size
+    return blocks.reshape(shape[0], -1)
+
+
+def dequantized(rows, format_name):
+    return gguf.dequantize(
+        np.ascontiguousarray(rows), gguf.GGMLQuantizationType[format_name.upper()]
+    )
+
+
+def random_matrix(format_name, shape, rng, target):
+    """A packed matrix, and its values by the `gguf` package."""
+    if FORMATS[format_name].pack:
+        matrix = packed(rng.standard_normal(shape, np.float32), format_name, target)
+        return matrix, values_of(matrix)
+    matrix, rows = empty(format_name, shape), random_blocks(format_name, shape, rng)
+    assert fill_from_ggml(matrix, 0, rows)
+    return matrix, dequantized(rows, format_name)
+
+
+def values_of(matrix):
+    whole_blocks = replace(matrix, n_columns=matrix.n_blocks * matrix.format.columns)
+    return dequantized(to_ggml(whole_blocks), matrix.format.name)[:, : matrix.n_columns]
+
+
+def widths(format_name):
+    format = FORMATS[format_name]
+    return (
+        RAGGED if format.pack and format.n_parts == 1 else [n * format.columns for n in (1, 2, 5)]
+    )
 
 
 def rounded_inputs(values, format_name):

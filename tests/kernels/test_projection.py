@@ -14,9 +14,11 @@ from tests.kernels.helpers import (
     activations,
     all_rows,
     packed,
+    random_matrix,
     rounded_inputs,
-    rounded_weights,
     run,
+    values_of,
+    widths,
 )
 
 ROUNDING = 2.0**-24
@@ -24,11 +26,10 @@ ROUNDING = 2.0**-24
 
 def assert_product(actual, x, weights, format, slack=0):
     """Within the worst case of a float32 sum: one rounding for each term."""
-    x, weights = (
-        rounded_inputs(x, format).astype(float),
-        rounded_weights(weights, format).astype(float),
-    )
-    bound = (x.shape[1] + 4) * ROUNDING * (np.abs(x) @ np.abs(weights).T + slack)
+    x, sizes = rounded_inputs(x, format).astype(float), np.abs(weights)
+    if format in ("q4_1", "q5_1", "q4_k", "q5_k"):  # a level and its minimum are summed apart
+        sizes = sizes + 2 * sizes.max()
+    bound = (x.shape[1] + 4) * ROUNDING * (np.abs(x) @ sizes.T + slack)
     assert np.all(np.abs(actual - x @ weights.T) <= bound)
 
 
@@ -44,7 +45,7 @@ def project(launch, x, products, norm=None, span=None):
 @pytest.mark.parametrize("many_rows", [False, True])
 def test_fused_products_match_numpy(format, many_rows, target):
     rng = np.random.default_rng(1)
-    for case, n_columns in enumerate(RAGGED * 2):
+    for case, n_columns in enumerate(widths(format) * 2):
         launch = Launch(
             target, n_threads=case % 3 + 1, max_rows=int(rng.integers(2, 70)) if many_rows else 1
         )
@@ -52,14 +53,12 @@ def test_fused_products_match_numpy(format, many_rows, target):
         x[0, 32:64] = 0
         products, checks = [], []
         for n_rows in rng.choice(RAGGED[:-1], case % 4 + 1):
-            weights = rng.standard_normal((n_rows, n_columns), np.float32)
+            matrix, weights = random_matrix(format, (n_rows, n_columns), rng, target)
             bias = rng.standard_normal(n_rows, np.float32) * rng.integers(2)
             old = rng.standard_normal((len(x), n_rows), np.float32)
             epilogue = Epilogue(rng.integers(2))
             padded_bias = padded_vector(bias) if bias.any() else None
-            products.append(
-                Product(packed(weights, format, target), activations(old), padded_bias, epilogue)
-            )
+            products.append(Product(matrix, activations(old), padded_bias, epilogue))
             checks.append(
                 (weights, bias.astype(float) + old * (epilogue is Epilogue.RESIDUAL), abs(bias))
             )
@@ -78,7 +77,7 @@ def test_extreme_blocks_do_not_saturate(format, n_inputs, target):
     for x in signs[:n_inputs], signs[2 : 2 + n_inputs]:
         product = Product(packed(signs, format, target), Activations(n_inputs, 64))
         project(Launch(target, 1, n_inputs), x, [product])
-        assert_product(product.out.array, x, signs, format)
+        assert_product(product.out.array, x, values_of(product.matrix), format)
 
 
 @pytest.mark.parametrize("n_inputs", [1, 7])
@@ -96,8 +95,8 @@ def test_mixed_formats_are_one_step_with_one_preparation_a_form(n_inputs, target
     assert [len(step.setup) + len(step.tasks) for step in steps] == (
         [4] if n_inputs == 1 else [1, 3]
     )
-    for product, w, format in zip(products, weights, formats, strict=True):
-        assert_product(product.out.array, x, w, format)
+    for product, format in zip(products, formats, strict=True):
+        assert_product(product.out.array, x, values_of(product.matrix), format)
 
 
 @pytest.mark.parametrize("n_inputs", [1, 9])

@@ -11,6 +11,7 @@ import pytest
 
 import simdrt
 from simdrt.loaders import catalogue
+from simdrt.runtime.cache import cache_folder
 from tests.builders import TinyLlama
 
 COMMIT = "0123456789" * 4
@@ -37,10 +38,15 @@ class Handler(BaseHTTPRequestHandler):
 
 
 @pytest.fixture
-def hub(tmp_path, kernel_cache, tiny, python):
+def hub(tmp_path, tiny, python):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.files, server.requests, server.url = {}, [], f"http://127.0.0.1:{server.server_port}"
-    server.cache = shutil.copytree(kernel_cache / "kernels", tmp_path / "cache" / "kernels").parent
+    server.cache = tmp_path / "cache"
+    shutil.copytree(
+        cache_folder() / "kernels",
+        server.cache / "kernels",
+        ignore=shutil.ignore_patterns("*.part"),
+    )
     environment = {
         "HF_ENDPOINT": server.url,
         "HF_HOME": str(tmp_path / "hf"),
@@ -117,6 +123,16 @@ def test_a_hub_name_downloads_once(n_shards, hub, tmp_path):
         )
         assert json.loads(result.stdout or "{}").get("token_ids") == expected, result.stderr
         assert bool(hub.requests) == is_first == ("safetensors: 100%" in result.stderr)
+
+
+def test_a_split_gguf_by_its_hub_name(hub, tmp_path):
+    (tmp_path / "source").mkdir()
+    TinyLlama().save_gguf(tmp_path / "source" / "m.gguf", split_max_tensors=12)
+    publish(hub, tmp_path / "source")
+    for is_first in True, False:
+        hub.requests.clear()
+        result = hub.simdrt("generate", "owner/tiny/m-00001-of-00002.gguf", "--max-tokens", 2)
+        assert result.returncode == 0 and bool(hub.requests) == is_first, result.stderr
 
 
 def test_another_architecture_is_refused_before_its_weights_download(hub, tmp_path):

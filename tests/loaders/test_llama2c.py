@@ -19,6 +19,7 @@ def load(path, **options):
 def test_every_file_type_gives_the_same_bits(is_tied, tmp_path):
     tiny = TinyLlama(tie_word_embeddings=is_tied)
     paths = [tiny.save_llama2c(tmp_path / f"v{version}.model", version) for version in (0, 1)]
+    paths.append(tiny.save_gguf(tmp_path / "model.bin"))  # recognised by content
     tokens = tiny.tokens(64)
     expected = load(tiny.save_hugging_face(tmp_path / "folder")).logits(tokens)
     np.testing.assert_allclose(expected, tiny.logits(tokens), atol=5e-5)
@@ -51,7 +52,7 @@ def field(index, value):
         (lambda data: data + b"\0", "too long"),
         (lambda data: b"\n<!DOCTYPE html><html>" + b"Not found. " * 9, "a web page"),
         (lambda data: b"version https://git-lfs.github.com/spec/v1\noid sha256:00\n", "Git LFS"),
-        (lambda data: b"GGUF\3\0\0\0" + data, "GGUF"),
+        (lambda data: b"GGUF\3\0\0\0" + data, "over the limit"),
         (lambda data: b"PK\3\4" + data, "PyTorch"),
         (lambda data: b"Once upon a time there was a text file.", "not a llama2.c checkpoint"),
         (lambda data: b'{"model_type": "llama", "hidden_size": 64}', "name the model's folder"),

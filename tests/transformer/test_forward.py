@@ -7,13 +7,13 @@ import pytest
 from safetensors.numpy import load_file
 
 import simdrt
-from simdrt.formats import FORMATS
+from simdrt.formats import FORMATS, PACKABLE
 from simdrt.generation import loading
+from simdrt.lab.quantize import quantize
 from simdrt.transformer.fusion import FUSIONS
 from simdrt.vector.targets import X86_TARGETS, choose_target, host_targets
 from tests import reference
 from tests.builders import TinyLlama
-from tests.kernels.helpers import rounded_weights
 
 TEXT = "The 3 quick foxes jumped over 12 lazy dogs, then wrote `print('hello')` on a wall. " * 12
 LLAMA3_ROPE = {
@@ -29,6 +29,10 @@ VARIANTS = {
     "biases": {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": False},
     "wide heads": {"head_dim": 24, "num_key_value_heads": 8, "num_hidden_layers": 1},
     "llama 3 rope": {"rope_scaling": LLAMA3_ROPE, "rope_theta": 500.0},
+    "mistral": {"model_type": "mistral", "sliding_window": 70},
+    "narrow window": {"model_type": "mistral", "sliding_window": 3},
+    "qwen2": {"model_type": "qwen2", "sliding_window": 5, "use_sliding_window": False},
+    "qwen3": {"model_type": "qwen3", "head_dim": 24, "tie_word_embeddings": False},
     "linear rope": {"rope_scaling": {"rope_type": "linear", "factor": 4.0}, "rms_norm_eps": 1e-2},
 }
 
@@ -53,30 +57,31 @@ def test_logits_match_the_reference(changes, tmp_path):
     assert np.array_equal(in_pieces(model, tokens[:70], range(1, 71)), logits[:70])
 
 
-@pytest.mark.parametrize("format", FORMATS)
-def test_each_format_matches_the_reference_on_its_own_weights(format, tmp_path):
-    tiny = TinyLlama()
+@pytest.mark.parametrize("format", PACKABLE)
+def test_each_format_matches_float32_on_its_own_weights(format, tmp_path):
+    tiny = TinyLlama(hidden_size=256, intermediate_size=256)
     model, tokens = (
         load(tiny.save_hugging_face(tmp_path), quantize=format, pure=True),
         tiny.tokens(100),
     )
-    tiny.weights = {
-        name: rounded_weights(w, format) if w.ndim == 2 else w for name, w in tiny.weights.items()
-    }
-    error = np.sqrt(np.mean((model.logits(tokens) - tiny.logits(tokens)) ** 2))
+    quantize(tmp_path, tmp_path / "m.gguf", format=format, pure=True, progress=False)
+    expected = load(tmp_path / "m.gguf", quantize="f32").logits(tokens)  # by `gguf.dequantize`
+    error = np.sqrt(np.mean((model.logits(tokens) - expected) ** 2))
     # Rounding an input to 8 bits adds noise of 0.5%, nine times over; the logits' own size is 1.
     assert error < (0.03 if FORMATS[format].is_quantized else 1e-5)
 
 
-@pytest.fixture(scope="module", params=["f32", "q4_0"])
+@pytest.fixture(scope="module", params=["f32", "q4_0", "window"])
 def same_bits(request, tmp_path_factory):
     """Checks a way of running a model against one thread, all fused, on the best target."""
-    tiny = TinyLlama(attention_bias=True, mlp_bias=True)
+    tiny, format = TinyLlama(attention_bias=True, mlp_bias=True), request.param
+    if request.param == "window":
+        tiny, format = TinyLlama(**VARIANTS["mistral"]), "f32"
     folder, tokens = tiny.save_hugging_face(tmp_path_factory.mktemp("bits")), tiny.tokens(340)
-    expected = load(folder, quantize=request.param, threads=1).logits(tokens)
+    expected = load(folder, quantize=format, threads=1).logits(tokens)
 
     def check(cuts=(61, 62, 63, 64, 65, 66, 340), **options):
-        model = load(folder, quantize=request.param, **{"threads": 2} | options)
+        model = load(folder, quantize=format, **{"threads": 2} | options)
         assert np.array_equal(model.logits(tokens), expected)
         assert np.array_equal(in_pieces(model, tokens, cuts), expected[np.array(cuts) - 1])
 

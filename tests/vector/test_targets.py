@@ -5,8 +5,10 @@ import pytest
 from simdrt import SimdrtError
 from simdrt.generation.loading import draw_up
 from simdrt.generation.sampler import SAMPLE_KERNEL
+from simdrt.kernels.matmul import matmul
 from simdrt.runtime import linker
 from simdrt.runtime.compiler import compile_kernels
+from simdrt.runtime.kernel import Kernel
 from simdrt.transformer.engine import Engine
 from simdrt.vector import targets
 from simdrt.vector.targets import X86_TARGETS, choose_target, host_targets, is_x86, targets_within
@@ -66,6 +68,14 @@ def kernels_for(path, format, target, monkeypatch):
     with pytest.raises(Collected) as collected:
         Engine(plan.checkpoint, plan.formats, target, 2, other_kernels=[SAMPLE_KERNEL])
     return collected.value.args[0]
+
+
+@pytest.mark.skipif(not is_x86(), reason="Numba compiles only for this machine's architecture")
+@pytest.mark.parametrize("x86", X86_TARGETS, ids=lambda target: target.name)
+def test_each_way_of_unpacking_compiles_to_the_targets_byte_product(x86):
+    kernels = [Kernel(matmul, (name, 2, 1, 0)) for name in ("q5_0", "q5_k", "q6_k", "iq4_nl")]
+    for kernel, code in zip(kernels, compile_kernels(kernels, x86, as_assembly=True), strict=True):
+        assert re.search(BYTE_PRODUCTS[x86.name], code.decode()), kernel
 
 
 @pytest.mark.skipif(not is_x86(), reason="Numba compiles only for this machine's architecture")

@@ -19,8 +19,8 @@ from simdrt.vector.operations.atomics import (
     compare_and_swap,
     pause,
 )
-from simdrt.vector.operations.byte_dot import dot_add, dot_begin, dot_end
-from simdrt.vector.operations.elementary import absolute, exp, round_to_int
+from simdrt.vector.operations.byte_dot import dot_add, dot_begin, dot_end, look_up_bytes
+from simdrt.vector.operations.elementary import absolute, exp, round, round_to_int
 from simdrt.vector.operations.lanes import (
     broadcast,
     first_lane,
@@ -61,6 +61,7 @@ __all__ = [
     "lane_ids",
     "lane_mask",
     "load",
+    "look_up_bytes",
     "lowest_bit",
     "maximum",
     "minimum",
@@ -69,6 +70,7 @@ __all__ = [
     "prefetch",
     "reduce_add",
     "reduce_max",
+    "round",
     "round_to_int",
     "select",
     "sqrt",

@@ -14,11 +14,13 @@ target's business.
 
 from typing import Any
 
+from llvmlite.ir import IRBuilder, Value
 from numba.core import types
 
 from simdrt.vector.operations import x86
 from simdrt.vector.operations.portable import PortableDot
 from simdrt.vector.operations.tiles import (
+    INT8,
     Lowering,
     compile_target,
     lane_by_lane,
@@ -27,9 +29,13 @@ from simdrt.vector.operations.tiles import (
 )
 
 
+def _for_target(bits: int) -> PortableDot:
+    return x86.byte_dot_for(compile_target(), bits) or PortableDot(bits)
+
+
 def _stage(name: str) -> Any:
     def definition(bits: types.Type, *operands: types.Type) -> Lowering:
-        dot = x86.byte_dot_for(compile_target(), literal(bits)) or PortableDot(literal(bits))
+        dot = _for_target(literal(bits))
         out, emit = lane_by_lane(getattr(dot, name), operands)
         return out, lambda builder, _bits, *values: emit(builder, *values)
 
@@ -37,3 +43,15 @@ def _stage(name: str) -> Any:
 
 
 dot_begin, dot_add, dot_end = map(_stage, ("begin", "add", "end"))
+
+
+@operation
+def look_up_bytes(table: types.Type, indices: types.Type) -> Lowering:
+    """Each byte of `indices`, from 0 to 15, becomes that entry of a tuple of 16 bytes."""
+
+    def emit(builder: IRBuilder, entries: Value, tile: Value) -> Value:
+        values = [builder.trunc(builder.extract_value(entries, i), INT8) for i in range(16)]
+        look_up = _for_target(8).look_up
+        return lane_by_lane(lambda _, x: look_up(builder, values, x), [indices])[1](builder, tile)
+
+    return indices, emit

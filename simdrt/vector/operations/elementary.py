@@ -20,8 +20,14 @@ def absolute(x: Tile) -> Tile:
 
 
 @inline
+def round(x: Tile) -> Tile:
+    """out[i] = the whole number nearest to x[i], ties to even, for |x[i]| < 2**22"""
+    return (x + ROUNDER) - ROUNDER
+
+
+@inline
 def round_to_int(x: Tile) -> Tile:
-    """out[i] = the integer nearest to x[i], ties to even, for |x[i]| < 2**22"""
+    """As `round`, giving integers."""
     return as_int(x + ROUNDER) - ROUNDER_BITS
 
 

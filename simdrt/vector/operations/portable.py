@@ -3,14 +3,23 @@
 from llvmlite import ir
 from llvmlite.ir import IRBuilder, Value
 
-from simdrt.vector.operations.tiles import INT16, INTS
+from simdrt.vector.operations.tiles import INT8, INT16, INT32, INTS, shuffle
 from simdrt.vector.structs import LANES
 
+BYTES = ir.VectorType(INT8, 4 * LANES)
 SHORTS = ir.VectorType(INT16, 2 * LANES)  # a vector's bits, as twice as many 16-bit lanes
 
 
 def constant(value: int) -> Value:
     return INTS([value] * LANES)
+
+
+def repeated(builder: IRBuilder, values: list[Value]) -> Value:
+    """A vector of bytes that repeats `values`."""
+    vector = BYTES(None)
+    for index, value in enumerate(values):
+        vector = builder.insert_element(vector, value, INT32(index))
+    return shuffle(builder, vector, vector, [i % len(values) for i in range(BYTES.count)])
 
 
 def _add_halves(builder: IRBuilder, x: Value) -> Value:
@@ -39,3 +48,15 @@ class PortableDot:
 
     def end(self, builder: IRBuilder, total: Value) -> Value:
         return total
+
+    def look_up(self, builder: IRBuilder, table: list[Value], indices: Value) -> Value:
+        """Each bit of an index halves the entries that are left."""
+        indices, entries = builder.bitcast(indices, BYTES), [repeated(builder, [v]) for v in table]
+        for bit in 1, 2, 4, 8:
+            is_clear = builder.icmp_unsigned(
+                "==", builder.and_(indices, BYTES([bit] * BYTES.count)), BYTES(None)
+            )
+            entries = [
+                builder.select(is_clear, *entries[i : i + 2]) for i in range(0, len(entries), 2)
+            ]
+        return builder.bitcast(entries[0], INTS)

@@ -3,23 +3,24 @@
 from llvmlite import ir
 from llvmlite.ir import IRBuilder, Value
 
-from simdrt.vector.operations.portable import SHORTS, PortableDot, constant
+from simdrt.vector.operations.portable import BYTES, SHORTS, PortableDot, constant, repeated
 from simdrt.vector.operations.tiles import INT8, INT16, INT32, INTS, Emitter, intrinsic, shuffle
 from simdrt.vector.structs import LANES
 from simdrt.vector.targets import Target
-
-BYTES = ir.VectorType(INT8, 4 * LANES)
 
 # instruction -> LLVM's names for 256 and 512 bits, the operands' elements, the result's element
 INSTRUCTIONS = {
     "vpdpbusd": ("avx512.vpdpbusd.256", "avx512.vpdpbusd.512", (INT32, INT32, INT32), INT32),
     "vpmaddubsw": ("avx2.pmadd.ub.sw", "avx512.pmaddubs.w.512", (INT8, INT8), INT16),
     "vpmaddwd": ("avx2.pmadd.wd", "avx512.pmaddw.d.512", (INT16, INT16), INT32),
+    "vpshufb": ("avx2.pshuf.b", "avx512.pshuf.b.512", (INT8, INT8), INT8),
     "vpsignb": ("avx2.psign.b", None, (INT8, INT8), INT8),
 }
 
 
 class X86Dot(PortableDot):
+    """For up to 7 bits: two products fit in 16, and are widened at once."""
+
     def __init__(self, bits: int, register_bits: int) -> None:
         super().__init__(bits)
         self.register_bits = register_bits
@@ -66,13 +67,22 @@ class X86Dot(PortableDot):
         """Adds each lane's two 16-bit halves."""
         return self.run(builder, "vpmaddwd", pairs, constant(0x00010001))
 
-
-class VnniDot(X86Dot):
-    """VNNI has the whole of `add` as one instruction."""
-
     def begin(self, builder: IRBuilder, input_sums: Value) -> Value:
         minus_offset = builder.bitcast(SHORTS([-self.offset] * SHORTS.count), INTS)
         return self.run(builder, "vpmaddwd", input_sums, minus_offset)
+
+    def add(self, builder: IRBuilder, total: Value, weights: Value, inputs: Value) -> Value:
+        pairs = self.run(builder, "vpmaddubsw", weights, inputs)
+        return self.in_order(builder, builder.add(total, self.widen(builder, pairs)))
+
+    def look_up(self, builder: IRBuilder, table: list[Value], indices: Value) -> Value:
+        return self.run(
+            builder, "vpshufb", builder.bitcast(repeated(builder, table), INTS), indices
+        )
+
+
+class VnniDot(X86Dot):
+    """VNNI has the whole of `add` as one instruction."""
 
     def add(self, builder: IRBuilder, total: Value, weights: Value, inputs: Value) -> Value:
         return self.run(builder, "vpdpbusd", total, weights, inputs)
@@ -107,8 +117,7 @@ class SignedDot(X86Dot):
     def add(self, builder: IRBuilder, total: Value, weights: Value, inputs: Value) -> Value:
         signed = builder.xor(weights, constant(-0x7F7F7F80))  # 0x80 in every byte
         sizes = self.with_sign_of(builder, signed, signed)
-        pairs = self.run(builder, "vpmaddubsw", sizes, self.with_sign_of(builder, inputs, signed))
-        return self.in_order(builder, builder.add(total, self.widen(builder, pairs)))
+        return super().add(builder, total, sizes, self.with_sign_of(builder, inputs, signed))
 
     def with_sign_of(self, builder: IRBuilder, x: Value, signs: Value) -> Value:
         if self.register_bits == 256:
@@ -124,4 +133,4 @@ def byte_dot_for(target: Target, bits: int) -> PortableDot | None:
     register_bits = 512 if "avx512bw" in target.features else 256
     if target.features & {"avx512vnni", "avxvnni"}:
         return VnniDot(bits, register_bits)
-    return NibbleDot(bits, register_bits) if bits == 4 else SignedDot(bits, register_bits)
+    return {4: NibbleDot, 8: SignedDot}.get(bits, X86Dot)(bits, register_bits)

@@ -1,0 +1,48 @@
+"""Moves blocks between GGML's rows and a matrix's panels, without changing a value."""
+
+import functools
+
+import numpy as np
+
+from simdrt.formats.format import Format
+from simdrt.formats.matrix import Matrix
+from simdrt.vector.structs import LANES
+
+
+@functools.cache
+def _row_block(format: Format) -> np.dtype:
+    """GGML's block: one row's share of each field."""
+    fields = format.block.fields.items()
+    return np.dtype([(name, f.element.dtype, ((f.count or 0) // LANES,)) for name, f in fields])
+
+
+def _by_lane(blocks: np.ndarray, name: str) -> np.ndarray:
+    """A field of (panel, block) as a view shaped (panel, lane, block, word)."""
+    return blocks[name].reshape(*blocks.shape, -1, LANES).transpose(0, 3, 1, 2)
+
+
+def fill_from_ggml(matrix: Matrix, first_row: int, rows: np.ndarray) -> bool:
+    """Fills panels from rows of bytes. Says whether every scale is finite."""
+    format = matrix.format
+    if missing := -len(rows) % LANES:
+        rows = np.pad(rows, ((0, missing), (0, 0)))
+    source = rows.view(_row_block(format)).reshape(-1, LANES, matrix.n_blocks)
+    blocks = matrix.panels[first_row // LANES :][: len(source)].view(format.block.dtype)
+    for name in format.block.fields:
+        _by_lane(blocks, name)[:] = source[name]
+    if format.rearrange:
+        format.rearrange(blocks)
+    floats = [blocks[name] for name in format.block.fields if blocks[name].dtype.kind == "f"]
+    return all(np.isfinite(field).all() for field in floats)
+
+
+def to_ggml(matrix: Matrix) -> np.ndarray:
+    """The matrix as rows of bytes. For a format with `pack`, whose `rearrange` undoes itself."""
+    format, blocks = matrix.format, matrix.panels.view(matrix.format.block.dtype)
+    if format.rearrange:
+        format.rearrange(blocks := blocks.copy())
+    out = np.empty((len(blocks), LANES, matrix.n_blocks), _row_block(format))
+    for name in format.block.fields:
+        out[name] = _by_lane(blocks, name)
+    rows = out.reshape(-1, matrix.n_blocks).view(np.uint8)
+    return rows[: matrix.n_rows, : format.row_bytes(matrix.n_columns)]

@@ -1,0 +1,145 @@
+"""GGML's Q4_K: 256 weights in 8 parts, each with a 6-bit scale and a 6-bit depth below zero.
+
+    | 16 scale units | 16 depth units | 3 words of 6-bit numbers | 32 words of levels |
+
+    weight = scale unit * scale * level - depth unit * depth
+
+Eight words hold an even part in their bytes' low halves, and the next part in the high. Byte j of
+the first word of numbers is part j's scale, under the top two bits of part j + 4's. The second
+has the depths likewise, and the third the low four bits of part j + 4's scale and depth.
+"""
+
+from simdrt.formats.format import LARGEST_F16, Format
+from simdrt.formats.levels import LOW_NIBBLES, arithmetic
+from simdrt.formats.search import (
+    COLUMNS,
+    STAGED,
+    as_stored,
+    best_scale_and_minimum,
+    emphasis,
+    error_of,
+    nearest_level,
+    packed_levels,
+    quotient,
+)
+from simdrt.vector import simd
+from simdrt.vector.jit import inline
+from simdrt.vector.structs import F16, F32, I32, LANES, Pointer, Struct, Tile, array
+
+N_PARTS = 8
+SCALE, DEPTH = 0, 1
+STAGED_PARTS, PART_VECTORS = N_PARTS * STAGED, N_PARTS * LANES
+
+# Plain rounding spreads a part's range over 15 steps.
+STRETCHES = tuple(15 + step / 4 for step in range(-4, 9))
+
+
+class Block(Struct):
+    scale_units = array(F16, LANES)
+    depth_units = array(F16, LANES)
+    numbers = array(I32, 3 * LANES)
+    words = array(I32, 32 * LANES)
+
+
+@inline
+def number(block: Pointer, part: int, kind: int) -> Tile:
+    shift = part % 4 * 8
+    first = simd.load(block.numbers + kind * LANES) >> shift
+    if part < 4:
+        return simd.to_float(first & 0x3F)
+    low = simd.load(block.numbers + 2 * LANES) >> (shift + 4 * kind) & 0x0F
+    return simd.to_float(low | (first >> 2 & 0x30))
+
+
+@inline
+def add_number(block: Block, part: int, kind: int, value: Tile) -> None:
+    first, third, shift = block.numbers + kind * LANES, block.numbers + 2 * LANES, part % 4 * 8
+    bits = simd.to_int(value)
+    if part >= 4:
+        simd.store(third, simd.load(third) | ((bits & 0x0F) << (shift + 4 * kind)))
+        bits = (bits & 0x30) << 2
+    simd.store(first, simd.load(first) | (bits << shift))
+
+
+@inline
+def scale_of(block: Pointer, part: int) -> Tile:
+    return simd.load(block.scale_units) * number(block, part, SCALE)
+
+
+@inline
+def minimum_of(block: Pointer, part: int) -> Tile:
+    return 0.0 - simd.load(block.depth_units) * number(block, part, DEPTH)
+
+
+@inline
+def word(block: Pointer, part: int, k: int) -> Tile:
+    return simd.load(block.words + (part // 2 * 8 + k) * LANES) >> (part % 2 * 4) & LOW_NIBBLES
+
+
+@inline
+def best_numbers(
+    block: Block, columns: Pointer, weights: Pointer, scale: Tile, depth: Tile
+) -> tuple[Tile, Tile]:
+    """Rounding the two to 6 bits moves the levels, so their neighbours are tried as well."""
+    scale_unit, depth_unit = simd.load(block.scale_units), simd.load(block.depth_units)
+    best_scale, best_depth, least = simd.zeros(1, 1), simd.zeros(1, 1), simd.zeros(1, 1) + 3e38
+    for trial in range(9):
+        n_scale = nearest_level(quotient(scale, scale_unit) + (trial // 3 - 1), 0, 63)
+        n_depth = nearest_level(quotient(depth, depth_unit) + (trial % 3 - 1), 0, 63)
+        error = error_of(columns, weights, 15, scale_unit * n_scale, 0.0 - depth_unit * n_depth)
+        best_scale = simd.select(error < least, n_scale, best_scale)
+        best_depth = simd.select(error < least, n_depth, best_depth)
+        least = simd.minimum(error, least)
+    return best_scale, best_depth
+
+
+@inline
+def pack(block: Block, columns: Pointer, importance: Pointer) -> None:
+    weights = simd.stack(F32, STAGED_PARTS)
+    scales, depths = simd.stack(F32, PART_VECTORS), simd.stack(F32, PART_VECTORS)
+    for part in range(N_PARTS):
+        at = part * STAGED
+        emphasis(columns + at, importance + part * COLUMNS, weights + at)
+        scale, minimum = best_scale_and_minimum(columns + at, weights + at, 15, STRETCHES)
+        simd.store(scales + part * LANES, scale)
+        simd.store(depths + part * LANES, 0.0 - minimum)
+    simd.store(block.scale_units, unit_for(scales))
+    simd.store(block.depth_units, unit_for(depths))
+
+    for index in range(3 + 32):  # the numbers and the words, which are filled a few bits at a time
+        simd.store(block.numbers + index * LANES, simd.to_int(simd.zeros(1, 1)))
+    for part in range(N_PARTS):
+        at, scale, depth = (
+            part * STAGED,
+            simd.load(scales + part * LANES),
+            simd.load(depths + part * LANES),
+        )
+        n_scale, n_depth = best_numbers(block, columns + at, weights + at, scale, depth)
+        add_number(block, part, SCALE, n_scale)
+        add_number(block, part, DEPTH, n_depth)
+        for k in range(8):
+            levels = packed_levels(
+                columns + at, k, 0, 15, scale_of(block, part), minimum_of(block, part)
+            )
+            words = block.words + (part // 2 * 8 + k) * LANES
+            simd.store(words, simd.load(words) | (levels << (part % 2 * 4)))
+
+
+@inline
+def unit_for(values: Pointer) -> Tile:
+    """The float16 of which the largest part's value is 63 times."""
+    largest = simd.zeros(1, 1)
+    for part in range(N_PARTS):
+        largest = simd.maximum(simd.load(values + part * LANES), largest)
+    return as_stored(largest / 63.0)
+
+
+Q4_K = Format(
+    name="q4_k",
+    ggml_type=12,
+    block=Block,
+    n_parts=N_PARTS,
+    pack=pack,
+    largest=63 * LARGEST_F16,
+    **arithmetic(4, word, scale_of, minimum_of),
+)

@@ -1,0 +1,39 @@
+"""GGML's Q5_0: 32 weights are a scale times levels from -16 to 15.
+
+    | 16 scales | a word of fifth bits | four words of the low four bits, as in Q4_0 |
+
+GGML keeps column c's fifth bit in bit c. We move column 4k + j's to bit k of byte j, so that one
+shift brings all four of a word into place.
+"""
+
+import numpy as np
+
+from simdrt.formats.format import Format
+from simdrt.formats.levels import arithmetic, nibbles
+from simdrt.vector import simd
+from simdrt.vector.jit import inline
+from simdrt.vector.structs import F16, I32, LANES, Pointer, Struct, Tile, array
+
+
+class Block(Struct):
+    scales = array(F16, LANES)
+    fifth_bits = array(I32, LANES)
+    words = array(I32, 4 * LANES)
+
+
+@inline
+def word(block: Pointer, part: int, k: int) -> Tile:
+    return nibbles(block, part, k) | ((simd.load(block.fifth_bits) >> k & 0x01010101) << 4)
+
+
+def spread_fifth_bits(blocks: np.ndarray) -> None:
+    bits = np.unpackbits(
+        np.ascontiguousarray(blocks["fifth_bits"]).view(np.uint8), bitorder="little"
+    )
+    moved = np.packbits(bits.reshape(-1, 8, 4).swapaxes(1, 2), bitorder="little")
+    blocks["fifth_bits"] = moved.view(np.int32).reshape(*blocks.shape, LANES)
+
+
+Q5_0 = Format(
+    name="q5_0", ggml_type=6, block=Block, rearrange=spread_fifth_bits, **arithmetic(5, word)
+)

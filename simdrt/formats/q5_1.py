@@ -1,0 +1,25 @@
+"""GGML's Q5_1: 32 weights are a scale times levels from 0 to 31, plus a minimum.
+
+| 16 scales | 16 minimums | five words of levels, as in Q5_0 |
+"""
+
+from simdrt.formats.format import Format
+from simdrt.formats.levels import arithmetic, own_minimum
+from simdrt.formats.q5_0 import spread_fifth_bits, word
+from simdrt.vector.structs import F16, I32, LANES, Struct, array
+
+
+class Block(Struct):
+    scales = array(F16, LANES)
+    minimums = array(F16, LANES)
+    fifth_bits = array(I32, LANES)
+    words = array(I32, 4 * LANES)
+
+
+Q5_1 = Format(
+    name="q5_1",
+    ggml_type=7,
+    block=Block,
+    rearrange=spread_fifth_bits,
+    **arithmetic(5, word, minimum=own_minimum),
+)

@@ -1,0 +1,36 @@
+"""GGML's Q5_K: Q4_K with a fifth bit for each level.
+
+    | 16 scale units | 16 depth units | 3 words of numbers | 8 words of fifth bits | 32 words |
+
+Bit p of byte j of word k of the fifth bits belongs to column 4k + j of part p.
+"""
+
+from simdrt.formats import q4_k
+from simdrt.formats.format import Format
+from simdrt.formats.levels import arithmetic
+from simdrt.vector import simd
+from simdrt.vector.jit import inline
+from simdrt.vector.structs import F16, I32, LANES, Struct, Tile, array
+
+
+class Block(Struct):
+    scale_units = array(F16, LANES)
+    depth_units = array(F16, LANES)
+    numbers = array(I32, 3 * LANES)
+    fifth_bits = array(I32, 8 * LANES)
+    words = array(I32, 32 * LANES)
+
+
+@inline
+def word(block: Block, part: int, k: int) -> Tile:
+    fifth_bits = simd.load(block.fifth_bits + k * LANES) >> part & 0x01010101
+    return q4_k.word(block, part, k) | (fifth_bits << 4)
+
+
+Q5_K = Format(
+    name="q5_k",
+    ggml_type=13,
+    block=Block,
+    n_parts=q4_k.N_PARTS,
+    **arithmetic(5, word, q4_k.scale_of, q4_k.minimum_of),
+)

@@ -1,0 +1,163 @@
+"""The GGUF container, versions 2 and 3: a header of settings, a list of tensors, their bytes.
+
+The `gguf` package takes seconds to read a vocabulary, and trusts every length in the file.
+"""
+
+import math
+import re
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from simdrt.errors import SimdrtError
+from simdrt.formats import FORMATS
+from simdrt.formats.format import round_up
+from simdrt.loaders.files import reading, stored_tensor
+from simdrt.loaders.settings import positive
+from simdrt.transformer.tensors import Tensor
+
+MAGIC = b"GGUF"
+MAX_HEADER_BYTES = 100 * 10**6  # the largest vocabularies take about 15 MB
+MAX_ENTRIES = 2**16  # settings, tensors or parts
+MAX_ITEMS = 2**22  # in all the arrays together
+MAX_DIMENSIONS = 4
+
+NUMBERS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}  # value type -> struct's code
+STRING, ARRAY = 8, 9
+PART_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
+FORMAT_OF_TYPE = {format.ggml_type: format for format in FORMATS.values()}
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    shape: tuple[int, ...]
+    ggml_type: int
+    path: Path
+    offset: int
+
+    def tensor(self, shape: tuple[int, ...]) -> Tensor:
+        format = FORMAT_OF_TYPE.get(self.ggml_type)
+        if format is None:
+            from gguf import GGMLQuantizationType
+
+            kind = {t.value: t.name for t in GGMLQuantizationType}.get(
+                self.ggml_type, self.ggml_type
+            )
+            raise SimdrtError(
+                f"{self.name} has type {kind}; simdrt reads {', '.join(FORMATS).upper()}"
+            )
+        if self.shape != shape:
+            raise SimdrtError(
+                f"{self.name} has shape {self.shape}, but the settings call for {shape}"
+            )
+        if not format.fits(shape[-1]) or (format.is_quantized and len(shape) == 1):
+            raise SimdrtError(f"{self.name} of shape {shape} cannot be in {format.name.upper()}")
+        end = self.offset + math.prod(shape[:-1]) * format.row_bytes(shape[-1])
+        if end > (size := self.path.stat().st_size):
+            raise SimdrtError(f"it is truncated: {self.name} ends at byte {end:,} of {size:,}")
+        return stored_tensor(
+            f"{self.name} in {self.path.name}", self.path, self.offset, shape, format.name
+        )
+
+
+@dataclass(frozen=True)
+class GgufFile:
+    settings: dict[str, Any]  # arrays are lists
+    entries: dict[str, Entry]
+
+
+def read_gguf(path: Path) -> GgufFile:
+    """The file or, if it is any part of a split model, all the parts."""
+    first = _read_part(path)
+    if first.settings.get("split.count", 0) in (0, 1):
+        return first
+    n_parts, match = positive(first.settings, "split.count"), PART_NAME.fullmatch(path.name)
+    if not match or int(match[3]) != n_parts:
+        raise SimdrtError(
+            f"it is one of {n_parts} parts, whose names must end like -00001-of-{n_parts:05}.gguf"
+        )
+    parts = [_read_part(path.with_name(name)) for name in part_names(path.name)]
+    return GgufFile(parts[0].settings, {n: e for part in parts for n, e in part.entries.items()})
+
+
+def part_names(name: str) -> list[str]:
+    """Of the model to which a file of this name belongs."""
+    if match := PART_NAME.fullmatch(name):
+        return [f"{match[1]}-{n + 1:05}-of-{match[3]}.gguf" for n in range(int(match[3]))]
+    return [name]
+
+
+def _read_part(path: Path) -> GgufFile:
+    with reading(path), path.open("rb") as file:
+        reader = _Reader(file, path.stat().st_size)
+        if reader.take(len(MAGIC)) != MAGIC:
+            raise SimdrtError(f"{path.name} is not a GGUF file")
+        if (version := reader.number("I")) not in (2, 3):
+            kind = "big-endian" if version and version % 2**24 == 0 else f"version {version}"
+            raise SimdrtError(f"it is {kind} GGUF; simdrt reads little-endian versions 2 and 3")
+        n_tensors, n_settings = (
+            reader.count("Q", MAX_ENTRIES, what) for what in ("tensors", "settings")
+        )
+        settings = {reader.string(): reader.value(reader.number("I")) for _ in range(n_settings)}
+        described = [reader.tensor_description() for _ in range(n_tensors)]
+        data_start = round_up(file.tell(), math.ceil(positive(settings, "general.alignment", 32)))
+    entries = {
+        name: Entry(name, shape, kind, path, data_start + offset)
+        for name, shape, kind, offset in described
+    }
+    return GgufFile(settings, entries)
+
+
+class _Reader:
+    """Checks every length against what is left before it reads."""
+
+    def __init__(self, file: BinaryIO, size: int) -> None:
+        self._read, self._size = file.read, size
+        self._bytes_left, self._items_left = min(size, MAX_HEADER_BYTES), MAX_ITEMS
+
+    def take(self, n_bytes: int) -> bytes:
+        self._bytes_left -= n_bytes
+        if self._bytes_left < 0 or len(data := self._read(n_bytes)) < n_bytes:
+            if self._size > MAX_HEADER_BYTES:
+                raise SimdrtError(
+                    f"its header is damaged, or over the limit of {MAX_HEADER_BYTES:,} bytes"
+                )
+            raise SimdrtError("it is truncated or damaged: its header runs past the end")
+        return data
+
+    def number(self, code: str) -> Any:
+        return struct.unpack(f"<{code}", self.take(struct.calcsize(code)))[0]
+
+    def count(self, code: str, limit: int, what: str) -> int:
+        if (count := self.number(code)) > limit:
+            raise SimdrtError(f"its header claims {count:,} {what}, over the limit of {limit:,}")
+        return int(count)
+
+    def string(self) -> str:
+        """Bytes that are not UTF-8 survive as surrogates: some vocabularies have them."""
+        return self.take(int.from_bytes(self.take(8), "little")).decode("utf-8", "surrogateescape")
+
+    def value(self, kind: int) -> Any:
+        if kind in NUMBERS:
+            return self.number(NUMBERS[kind])
+        if kind == STRING:
+            return self.string()
+        if kind != ARRAY:
+            raise SimdrtError(f"its header has a setting of unknown type {kind}")
+        kind, length = self.number("I"), self.count("Q", self._items_left, "more items in arrays")
+        self._items_left -= length
+        if kind == STRING:
+            return [self.string() for _ in range(length)]
+        if kind not in NUMBERS:
+            raise SimdrtError(f"its header has a nested array, or one of unknown type {kind}")
+        dtype = np.dtype(f"<{NUMBERS[kind]}")
+        return np.frombuffer(self.take(length * dtype.itemsize), dtype).tolist()
+
+    def tensor_description(self) -> tuple[str, tuple[int, ...], int, int]:
+        name, n_dimensions = self.string(), self.count("I", MAX_DIMENSIONS, "dimensions")
+        fastest_first = [self.number("Q") for _ in range(n_dimensions)]
+        return name, tuple(reversed(fastest_first)), self.number("I"), self.number("Q")

@@ -1,0 +1,51 @@
+"""A `tokenizer.json`, with the settings and the chat template that lie beside it."""
+
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from simdrt.loaders.files import blaming, not_a, read_json_object
+from simdrt.loaders.settings import typed
+from simdrt.tokenizer.hugging_face import HuggingFaceTokenizer
+
+
+def open_tokenizer(path: Path) -> HuggingFaceTokenizer:
+    settings_path = path.with_name("tokenizer_config.json")
+    settings = read_json_object(settings_path, optional=True)
+    with blaming(settings_path):
+        adds_bos = typed(settings, "add_bos_token", bool)
+    template = _chat_template(path.with_name("chat_template.jinja"), settings)
+    try:
+        inner = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
+        inner.no_padding()
+        inner.no_truncation()
+        bos_id, eos_id = (_marked(inner, settings.get(key)) for key in ("bos_token", "eos_token"))
+        # A post-processor that writes BOS shows as a special token before the text's own.
+        sample = inner.encode("a")
+        if writes_bos := sample.special_tokens_mask[:1] == [1]:
+            bos_id = sample.ids[0]
+        end_ids = () if eos_id is None else (eos_id,)
+        return HuggingFaceTokenizer(
+            path, inner, bos_id, end_ids, writes_bos if adds_bos is None else adds_bos, template
+        )
+    except Exception as error:  # `tokenizers` raises no narrower type
+        raise not_a("usable tokenizer.json", path, str(error)) from error
+
+
+def _marked(inner: tokenizers.Tokenizer, setting: object) -> int | None:
+    match setting:
+        case str(content) | {"content": str(content)}:
+            return inner.token_to_id(content)
+    return None
+
+
+def _chat_template(path: Path, settings: dict[str, Any]) -> str | None:
+    if path.is_file():
+        return path.read_text("utf-8-sig", errors="replace")
+    listed = settings.get("chat_template")
+    for entry in listed if isinstance(listed, list) else [listed]:
+        match entry:
+            case str(template) | {"name": "default", "template": str(template)}:
+                return template
+    return None

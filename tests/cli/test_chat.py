@@ -1,0 +1,82 @@
+import os
+import select
+import signal
+import subprocess
+import sys
+
+import pytest
+
+import simdrt
+from simdrt.generation.conversation import Conversation
+from simdrt.generation.options import Options
+from tests.builders import TinyLlama
+
+ONLY_LETTERS = dict.fromkeys(range(3 + ord("a"), 3 + ord("z")), 50)
+
+
+def test_each_turn_reads_only_what_is_new_and_answers_as_if_from_cold(tiny, monkeypatch):
+    options = {"max_tokens": 20, "temperature": 0, "logit_bias": ONLY_LETTERS}
+    conversation, fed, feed = (
+        Conversation(tiny, Options(**options), "Be brief."),
+        [],
+        tiny._engine.feed,
+    )
+    for message in "One", "Two", "Three":
+        with monkeypatch.context() as patch:
+            patch.setattr(
+                tiny._engine, "feed", lambda cache, ids: fed.append(len(ids)) or feed(cache, ids)
+            )
+            answer = "".join(conversation.answer(message))
+        chat = [{"role": "system", "content": "Be brief."}, *conversation.turns[:-1]]
+        assert answer == tiny.generate(tiny.tokenizer.apply_chat_template(chat), **options).text
+    assert fed[2] == fed[1] + 2 < fed[0] + 20 and fed[2] < len(conversation.last.prompt_ids) / 4
+
+
+def test_the_oldest_turns_leave_when_the_context_fills(tiny_path, caplog):
+    model = simdrt.load(tiny_path, context=150, progress=False)
+    conversation = Conversation(model, Options(max_tokens=20, logit_bias=ONLY_LETTERS), "Stay.")
+    for index in range(6):
+        assert len("".join(conversation.answer(f"Turn {index}"))) == 20
+    assert [turn["content"] for turn in conversation.turns[::2]] == ["Turn 4", "Turn 5"]
+    assert (
+        "Stay." in model.tokenizer.decode(conversation.last.prompt_ids)
+        and "oldest turns" in caplog.text
+    )
+    with pytest.raises(ValueError, match="context holds 150"):
+        next(conversation.answer("long " * 40))
+    assert len(conversation.turns) == 4
+
+
+@pytest.mark.parametrize("command", [["chat"], ["generate", "-m", "chat"]])
+def test_a_real_model_remembers_the_conversation(command, smollm2_folder, python):
+    args = "-t", 0, "-y", "Answer briefly.", "-i", "What is the capital of France?"
+    result = python("-m", "simdrt", *command, smollm2_folder, *args, input="\r\nAnd of Italy?\r\n")
+    first, second = result.stdout.splitlines()
+    assert result.returncode == 0 and "Paris" in first and "Rome" in second
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs signals and terminals")
+def test_at_a_terminal_ctrl_c_ends_only_the_answer(tiny, tmp_path):
+    path = TinyLlama(max_position_embeddings=2**20).save_llama2c(tmp_path / "long.bin", version=1)
+    ours, theirs = os.openpty()
+
+    def read_until(text):
+        seen = b""
+        while text not in seen:
+            assert select.select([ours], [], [], 120)[0], seen
+            seen += os.read(ours, 4096)
+
+    command = [sys.executable, "-m", "simdrt", "chat", path, "-n", "0", "--ignore-eos", "-s", "1"]
+    with subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs) as process:
+        try:
+            for _ in range(2):
+                read_until(b"\n> ")
+                os.write(ours, b"Hello\n")
+                read_until(b" w2")
+                process.send_signal(signal.SIGINT)
+            read_until(b"\n> ")
+            os.write(ours, b"\x04")
+            assert process.wait(timeout=120) == 0
+        finally:
+            process.kill()
+            os.close(ours), os.close(theirs)

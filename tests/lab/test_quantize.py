@@ -1,0 +1,176 @@
+import sys
+
+import gguf
+import numpy as np
+import pytest
+
+import simdrt
+from simdrt import SimdrtError
+from simdrt.cli.main import main
+from simdrt.formats import PACKABLE
+from simdrt.lab.calibration import FLOOR, importances
+from simdrt.lab.perplexity import perplexity
+from simdrt.lab.quantize import quantize
+from tests import reference
+from tests.builders import TinyLlama
+from tests.tokenizer.test_hugging_face import TEXTS, llama2_style  # noqa: F401 (a fixture)
+from tests.transformer.test_forward import VARIANTS
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs nameless files and limits")
+
+
+def load(path, **options):
+    return simdrt.load(path, progress=False, **options)
+
+
+def written(source, out, format="q4_0", **options):
+    quantize(source, out, format=format, progress=False, **options)
+    return out
+
+
+@pytest.mark.parametrize("format", PACKABLE)
+def test_a_file_gives_the_same_bits_as_quantising_at_load(format, tmp_path):
+    tiny = TinyLlama(hidden_size=256, intermediate_size=172, rms_norm_eps=2.0**-16)
+    source, tokens = tiny.save_hugging_face(tmp_path / "source"), tiny.tokens(20)
+    out = written(source, tmp_path / "m.gguf", format)
+    assert np.array_equal(load(out).logits(tokens), load(source, quantize=format).logits(tokens))
+
+
+def test_formats_fall_back_and_the_gguf_package_reads_the_file(tmp_path, caplog):
+    tiny = TinyLlama(hidden_size=256, intermediate_size=172, head_dim=12, num_hidden_layers=1)
+    source = tiny.save_hugging_face(tmp_path / "source")
+    for pure, embedding in (False, "Q8_0"), (True, "Q4_K"):
+        reader = gguf.GGUFReader(written(source, tmp_path / f"{pure}.gguf", "q4_k", pure=pure))
+        tensors = {tensor.name.split(".")[-2]: tensor for tensor in reader.tensors}
+        kinds = [
+            tensors[n].tensor_type.name
+            for n in ("token_embd", "attn_v", "attn_output", "ffn_down", "ffn_norm")
+        ]
+        assert kinds == [embedding, "Q4_K", "Q4_0", "F16", "F32"]
+    values = gguf.dequantize(tensors["attn_v"].data, tensors["attn_v"].tensor_type)
+    original = tiny.weights["model.layers.0.self_attn.v_proj.weight"]
+    assert np.std(values - original) < 0.08 * original.std()
+    assert "width 96 do not fit blocks of 256, and use q4_0" in caplog.text
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_every_family_and_setting_survives_the_file(name, tmp_path):
+    tiny = TinyLlama(**VARIANTS[name])
+    out = written(tiny.save_hugging_face(tmp_path / "source"), tmp_path / "m.gguf", "f32")
+    again, tokens = written(out, tmp_path / "again.gguf", "f32"), tiny.tokens(200)
+    np.testing.assert_allclose(load(again).logits(tokens), tiny.logits(tokens), atol=1e-4)
+
+
+def test_llama2cs_stories_survive_the_file(llama2c_data, llama2c_expected, tmp_path, capsys):
+    out = str(tmp_path / "m.gguf")
+    assert main(["quantize", str(llama2c_data / "stories260K.bin"), out, "-q", "f32"]) == 0
+    assert "32.00 bits a weight" in capsys.readouterr().err
+    for case in llama2c_expected["generate"]:
+        main(["generate", out, *case["args"]])
+        assert capsys.readouterr().out == case["stdout"]
+
+
+def test_a_sentencepiece_tokenizer_json_survives_the_file(llama2_style, tmp_path):  # noqa: F811
+    source = TinyLlama().save_hugging_face(tmp_path / "source")
+    tokenizer = simdrt.load_tokenizer(
+        written(source, tmp_path / "m.gguf", tokenizer=tmp_path / "tokenizer.json")
+    )
+    assert tokenizer.vocab_size == 300
+    assert all(tokenizer.encode(text) == llama2_style.encode(text).ids for text in [*TEXTS, "a a"])
+
+
+def test_smollm2_keeps_its_tokenizer_and_template(smollm2_folder, tmp_path):
+    model, original = (
+        load(written(smollm2_folder, tmp_path / "m.gguf", "q8_0")),
+        simdrt.load_tokenizer(smollm2_folder),
+    )
+    assert all(model.tokenizer.encode(text) == original.encode(text) for text in TEXTS)
+    chat = [{"role": "user", "content": "What is the capital of France?"}]
+    prompt = model.tokenizer.apply_chat_template(chat)
+    assert prompt == original.apply_chat_template(chat)
+    done = model.generate(prompt, temperature=0)
+    assert (done.text, done.finish_reason) == ("The capital of France is Paris.", "stop")
+
+
+def test_importance_is_the_mean_square_of_each_input(tmp_path):
+    tiny, text = TinyLlama(), "Some text to calibrate on. " * 12
+    model = load(tiny.save_hugging_face(tmp_path), no_fuse="all")
+    found = importances(model, text, progress=False)
+    x = tiny.weights["model.embed_tokens.weight"][model.tokenizer.encode(text)]
+    squares = (
+        reference.rms_norm(x, tiny.weights["model.layers.0.input_layernorm.weight"], 1e-5) ** 2
+    ).mean(0)
+    np.testing.assert_allclose(found["0.k"], squares / squares.mean() + FLOOR, rtol=1e-4)
+    assert len(found) == 1 + 2 * 7 and len(found["1.down"]) == 96
+
+
+def test_calibration_brings_real_weights_closer(llama2c_data, stories, tmp_path):
+    source = llama2c_data / "stories260K.bin"
+    seen, held_out = (
+        "".join(stories.generate(seed=seed + i).text for i in range(12)) for seed in (100, 200)
+    )
+    models = [
+        load(written(source, tmp_path / "m.gguf", calibration_text=text)) for text in (None, seen)
+    ]
+    searched, calibrated = (
+        perplexity(model, held_out, reference=stories, progress=False).kl for model in models
+    )
+    assert 0 < calibrated < searched
+
+
+def test_the_source_is_never_the_output(tiny_path, tmp_path):
+    (tmp_path / "link.gguf").symlink_to(tiny_path)
+    with pytest.raises(SimdrtError, match="own files"):
+        written(tiny_path, tmp_path / "link.gguf")
+    with pytest.raises(SimdrtError, match="cannot write"):
+        written(tiny_path, tmp_path / "no folder" / "m.gguf")
+
+
+@pytest.fixture
+def existing(tmp_path, tiny_path):
+    """An output file, and a check afterwards that it alone is there, as it was."""
+    (tmp_path / "out").mkdir()
+    path = written(tiny_path, tmp_path / "out" / "m.gguf", "q8_0")
+    before = path.read_bytes()
+    yield path
+    assert list(path.parent.iterdir()) == [path] and path.read_bytes() == before
+
+
+def test_a_bad_weight_harms_no_file(existing, tmp_path):
+    tiny = TinyLlama()
+    tiny.weights["model.layers.1.mlp.down_proj.weight"][5, 5] = np.nan
+    with pytest.raises(SimdrtError, match="NaN"):
+        written(tiny.save_llama2c(tmp_path / "nan.bin"), existing)
+
+
+@linux_only
+def test_a_full_disk_harms_no_file(existing, tiny_path, python):
+    import resource
+
+    def limit():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+
+    result = python("-m", "simdrt", "quantize", tiny_path, existing, "-q", "q8_0", preexec_fn=limit)
+    assert (
+        result.returncode == 1
+        and "cannot write" in result.stderr
+        and "Traceback" not in result.stderr
+    )
+
+
+KILLED = """
+import os, sys
+from simdrt.cli.main import main
+from simdrt.lab import quantize
+real, calls = quantize.to_ggml, []
+def to_ggml(matrix):
+    calls.append(matrix)
+    return os.kill(os.getpid(), 9) if len(calls) == 9 else real(matrix)
+quantize.to_ggml = to_ggml
+main(sys.argv[1:])
+"""
+
+
+@linux_only
+def test_a_kill_harms_no_file(existing, tiny_path, python):
+    assert python("-c", KILLED, "quantize", tiny_path, existing, "-q", "q8_0").returncode == -9
