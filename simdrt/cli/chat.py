@@ -28,25 +28,19 @@ def run(args: argparse.Namespace) -> None:
     print(f"seed {options.seed}{keys}", file=sys.stderr)
     for message in _messages(args.prompt, is_live):
         try:
-            for text in conversation.answer(message):
-                show(text)
-        except KeyboardInterrupt:
+            _answer(conversation, message)
+        except (KeyboardInterrupt, ValueError) as error:  # a message too long, say; the next may do
             if not is_live:
                 raise
-        except ValueError as error:  # such as a message too long: the next may do
-            if not is_live:
-                raise
-            print(printable(f"simdrt: {error}"), end="", file=sys.stderr)
-        else:
-            if conversation.last.finish_reason == "length":
-                show("\n")
-                print(
-                    "(cut short by --max-tokens, -n or the context)",
-                    end="" if is_live else "\n",
-                    file=sys.stderr,
-                )
-                continue
-        show("\n")
+            print(printable(str(error)), file=sys.stderr)
+
+
+def _answer(conversation: Conversation, message: str) -> None:
+    for text in conversation.answer(message):
+        show(text)
+    show("\n")
+    if conversation.last.finish_reason == "length":
+        print("(cut short by --max-tokens, -n or the context)", file=sys.stderr)
 
 
 def _messages(first: str, is_live: bool) -> Iterator[str]:

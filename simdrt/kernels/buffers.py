@@ -61,7 +61,7 @@ class Launch:
     target: Target
     n_threads: int
     max_rows: int
-    weight_bytes: int = 2**40  # that one run of the plan reads; if unknown, more than any cache
+    weight_bytes: int = 0  # that one run of the plan reads
     _scratch: dict[tuple[str, int], np.ndarray] = field(default_factory=dict)
 
     @property

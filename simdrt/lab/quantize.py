@@ -1,6 +1,9 @@
 """Converts a model to a GGUF file."""
 
 import dataclasses
+import math
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +11,7 @@ import numpy as np
 from simdrt.errors import SimdrtError
 from simdrt.formats.ggml import to_ggml
 from simdrt.formats.matrix import Matrix
-from simdrt.generation.loading import PathLike, draw_up, load
+from simdrt.generation.loading import Blueprint, PathLike, draw_up, load
 from simdrt.lab.calibration import importances
 from simdrt.loaders.gguf_writer import write_gguf
 from simdrt.loaders.sources import tokenizer_for
@@ -41,52 +44,47 @@ def quantize(
         target=None,
         progress=progress,
     )
-    tensors, n_threads = plan.checkpoint.tensors, threads or machine_threads().count
     if out.exists() and (not out.is_file() or any(map(out.samefile, plan.source.files))):
-        raise SimdrtError(
-            f"{out} is one of the model's own files, or not a file; choose another name"
-        )
+        raise SimdrtError(f"{out} is one of the model's own files, or not a file at all")
     vocabulary = vocabulary_of(tokenizer_for(plan.source, tokenizer, progress))
-    end_ids = tuple(dict.fromkeys([*vocabulary.end_ids, *sorted(plan.source.end_ids)]))
-    vocabulary = dataclasses.replace(vocabulary, end_ids=end_ids)
-    shapes = {name: tensors[name].shape for name in plan.formats}
-    n_weights = sum(rows * columns for rows, columns in shapes.values())
+    end_ids = dict.fromkeys([*vocabulary.end_ids, *sorted(plan.source.end_ids)])
+    vocabulary = dataclasses.replace(vocabulary, end_ids=tuple(end_ids))
+    matrices = [(plan.checkpoint.tensors[name], chosen) for name, chosen in plan.formats.items()]
+    n_weights = sum(math.prod(tensor.shape) for tensor, _ in matrices)
 
-    with system.atomic_output(out) as scratch_path:
-        importance = {n: filling.guess_importance(tensors[n], f) for n, f in plan.formats.items()}
+    with system.atomic_output(out) as path:  # first, so that a bad name fails before the long work
+        measured = {}
         if calibration_text is not None:
-            original = load(
+            unfused = load(
                 model, threads=threads, tokenizer=tokenizer, no_fuse="all", progress=progress
             )
-            importance |= importances(original, calibration_text, progress)
-            del original
-        kernels = [
-            k for name, f in plan.formats.items() for k in filling.kernels_for(tensors[name], f)
-        ]
+            measured = importances(unfused, calibration_text, progress)
+            del unfused
+        kernels = [kernel for matrix in matrices for kernel in filling.kernels_for(*matrix)]
         linker.load_kernels(kernels, plan.target, progress=progress)
         with progress_bar("Quantising", n_weights, shown=progress) as advance:
-
-            def encode(name: str, tensor: Tensor) -> np.ndarray:
-                n_bytes = plan.formats[name].matrix_bytes(*tensor.shape)
-                matrix = Matrix.inside(system.allocate(n_bytes), plan.formats[name], *tensor.shape)
-                filling.fill(
-                    [filling.Job(tensor, matrix, importance[name])],
-                    plan.target,
-                    n_threads,
-                    advance,
-                )
-                return np.ascontiguousarray(to_ggml(matrix))
-
-            write_gguf(
-                scratch_path,
-                plan.checkpoint,
-                vocabulary,
-                plan.formats,
-                encode,
-                name=out.stem,
-                main_format=format,
-            )
+            encode = partial(_encode, plan, measured, threads or machine_threads().count, advance)
+            write_gguf(path, plan.checkpoint, vocabulary, plan.formats, encode, out.stem, format)
     n_bytes = sum(
-        rows * plan.formats[name].row_bytes(columns) for name, (rows, columns) in shapes.items()
+        tensor.shape[0] * chosen.row_bytes(tensor.shape[1]) for tensor, chosen in matrices
     )
     return 8 * n_bytes / n_weights
+
+
+def _encode(
+    plan: Blueprint,
+    measured: dict[str, np.ndarray],
+    n_threads: int,
+    advance: Callable[[int], object],
+    name: str,
+    tensor: Tensor,
+) -> np.ndarray:
+    """One matrix as GGML's rows. `tensor` has them in the file's order, which may not be ours."""
+    format, importance = plan.formats[name], measured.get(name)
+    if importance is None:
+        importance = filling.guess_importance(plan.checkpoint.tensors[name], format)
+    matrix = Matrix.inside(
+        system.allocate(format.matrix_bytes(*tensor.shape)), format, *tensor.shape
+    )
+    filling.fill([filling.Job(tensor, matrix, importance)], plan.target, n_threads, advance)
+    return np.ascontiguousarray(to_ggml(matrix))

@@ -23,7 +23,6 @@ def write_gguf(
     vocabulary: Vocabulary,
     formats: Mapping[str, Format],
     encode: Callable[[str, Tensor], np.ndarray],
-    *,
     name: str,
     main_format: str,
 ) -> None:

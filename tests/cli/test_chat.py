@@ -10,6 +10,7 @@ import simdrt
 from simdrt.generation.conversation import Conversation
 from simdrt.generation.options import Options
 from tests.builders import TinyLlama
+from tests.cli.test_commands import heed_ctrl_c
 
 ONLY_LETTERS = dict.fromkeys(range(3 + ord("a"), 3 + ord("z")), 50)
 
@@ -63,11 +64,13 @@ def test_at_a_terminal_ctrl_c_ends_only_the_answer(tiny, tmp_path):
     def read_until(text):
         seen = b""
         while text not in seen:
-            assert select.select([ours], [], [], 120)[0], seen
+            assert len(seen) < 20_000 and select.select([ours], [], [], 60)[0], seen[-200:]
             seen += os.read(ours, 4096)
 
     command = [sys.executable, "-m", "simdrt", "chat", path, "-n", "0", "--ignore-eos", "-s", "1"]
-    with subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs) as process:
+    with subprocess.Popen(
+        command, stdin=theirs, stdout=theirs, stderr=theirs, preexec_fn=heed_ctrl_c
+    ) as process:
         try:
             for _ in range(2):
                 read_until(b"\n> ")

@@ -151,6 +151,11 @@ def test_info_reads_a_13b_model_and_estimates_its_memory(simdrt, tmp_path):
     assert "40 layers, dim 5120" in simdrt("info", path)[1]
 
 
+def heed_ctrl_c():
+    """A shell's background job, as CI may be, ignores the signal, and its children inherit that."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 @pytest.fixture
 def endless(tmp_path, tiny):
     """The command, once it has begun a text that would take hours."""
@@ -167,7 +172,9 @@ def endless(tmp_path, tiny):
         "-j",
         "2",
     ]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, preexec_fn=heed_ctrl_c
+    ) as process:
         process.stdout.read(20)
         yield process
         process.kill()
