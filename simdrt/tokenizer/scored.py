@@ -1,11 +1,15 @@
 """A SentencePiece BPE vocabulary, as llama2.c uses it: the best-scoring pair merges first."""
 
+import functools
 import heapq
+import re
 from pathlib import Path
 
 from simdrt.errors import SimdrtError
 from simdrt.tokenizer.base import Tokenizer, marker_pattern
 from simdrt.tokenizer.vocabulary import SPACE_MARK, Kind, Vocabulary
+
+WORD = re.compile(" +[^ ]*|[^ ]+")  # with the spaces before it
 
 
 class ScoredTokenizer(Tokenizer):
@@ -50,8 +54,19 @@ class ScoredTokenizer(Tokenizer):
         return ids
 
     def _encode_text(self, text: str) -> list[int]:
+        """Word by word where no token spans two, which keeps the time linear."""
+        text = " " + text if text and self._adds_space else text
+        words = WORD.findall(text) if self._keeps_words_apart else [text]
+        encoded = {word: self._encode_word(word) for word in set(words)}
+        return [token for word in words for token in encoded[word]]
+
+    @functools.cached_property
+    def _keeps_words_apart(self) -> bool:
+        return not any(b" " in piece.lstrip(b" ") for piece in self._ids)
+
+    def _encode_word(self, word: str) -> list[int]:
         tokens: list[int] = []
-        for character in " " + text if text and self._adds_space else text:
+        for character in word:
             spelling = character.encode()
             known = self._ids.get(spelling)
             tokens += [self._byte_ids[byte] for byte in spelling] if known is None else [known]
