@@ -16,6 +16,7 @@ from simdrt.formats.inputs import InputForm
 from simdrt.vector.structs import LANES, Struct, Tile
 
 GROUP = 32  # matrices and inputs are padded with zeros to a multiple of this many columns
+GROUP_FLOATS = GROUP * LANES  # in that many columns of a panel
 LARGEST_F16 = 65504.0
 
 

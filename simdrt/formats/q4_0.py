@@ -6,9 +6,9 @@ Byte j of word k holds two levels, each plus 8: column 4k + j in its low four bi
 column 16 + 4k + j in its high four.
 """
 
-from simdrt.formats.format import LARGEST_F16, Format
+from simdrt.formats.format import GROUP_FLOATS, LARGEST_F16, Format
 from simdrt.formats.levels import arithmetic, nibbles
-from simdrt.formats.search import STAGED, best_scale, emphasis, packed_levels
+from simdrt.formats.search import best_scale, emphasis, packed_levels
 from simdrt.vector import simd
 from simdrt.vector.jit import inline
 from simdrt.vector.structs import F16, F32, I32, LANES, Pointer, Struct, array
@@ -24,7 +24,7 @@ class Block(Struct):
 
 @inline
 def pack(block: Block, columns: Pointer, importance: Pointer) -> None:
-    weights, zero = simd.stack(F32, STAGED), simd.zeros(1, 1)
+    weights, zero = simd.stack(F32, GROUP_FLOATS), simd.zeros(1, 1)
     emphasis(columns, importance, weights)
     scale = best_scale(columns, weights, -8, 7, STRETCHES)
     simd.store(block.scales, scale)

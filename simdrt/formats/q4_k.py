@@ -9,11 +9,9 @@ the first word of numbers is part j's scale, under the top two bits of part j + 
 has the depths likewise, and the third the low four bits of part j + 4's scale and depth.
 """
 
-from simdrt.formats.format import LARGEST_F16, Format
+from simdrt.formats.format import GROUP, GROUP_FLOATS, LARGEST_F16, Format
 from simdrt.formats.levels import LOW_NIBBLES, arithmetic
 from simdrt.formats.search import (
-    COLUMNS,
-    STAGED,
     as_stored,
     best_scale_and_minimum,
     emphasis,
@@ -28,7 +26,7 @@ from simdrt.vector.structs import F16, F32, I32, LANES, Pointer, Struct, Tile, a
 
 N_PARTS = 8
 SCALE, DEPTH = 0, 1
-STAGED_PARTS, PART_VECTORS = N_PARTS * STAGED, N_PARTS * LANES
+BLOCK_FLOATS, PART_VECTORS = N_PARTS * GROUP_FLOATS, N_PARTS * LANES
 
 # Plain rounding spreads a part's range over 15 steps.
 STRETCHES = tuple(15 + step / 4 for step in range(-4, 9))
@@ -95,11 +93,11 @@ def best_numbers(
 
 @inline
 def pack(block: Block, columns: Pointer, importance: Pointer) -> None:
-    weights = simd.stack(F32, STAGED_PARTS)
+    weights = simd.stack(F32, BLOCK_FLOATS)
     scales, depths = simd.stack(F32, PART_VECTORS), simd.stack(F32, PART_VECTORS)
     for part in range(N_PARTS):
-        at = part * STAGED
-        emphasis(columns + at, importance + part * COLUMNS, weights + at)
+        at = part * GROUP_FLOATS
+        emphasis(columns + at, importance + part * GROUP, weights + at)
         scale, minimum = best_scale_and_minimum(columns + at, weights + at, 15, STRETCHES)
         simd.store(scales + part * LANES, scale)
         simd.store(depths + part * LANES, 0.0 - minimum)
@@ -110,7 +108,7 @@ def pack(block: Block, columns: Pointer, importance: Pointer) -> None:
         simd.store(block.numbers + index * LANES, simd.to_int(simd.zeros(1, 1)))
     for part in range(N_PARTS):
         at, scale, depth = (
-            part * STAGED,
+            part * GROUP_FLOATS,
             simd.load(scales + part * LANES),
             simd.load(depths + part * LANES),
         )

@@ -7,9 +7,9 @@ Byte j of word k is the level in column 4k + j, plus 128.
 
 import numpy as np
 
-from simdrt.formats.format import LARGEST_F16, Format
+from simdrt.formats.format import GROUP_FLOATS, LARGEST_F16, Format
 from simdrt.formats.levels import arithmetic
-from simdrt.formats.search import STAGED, best_scale, emphasis, packed_levels
+from simdrt.formats.search import best_scale, emphasis, packed_levels
 from simdrt.vector import simd
 from simdrt.vector.jit import inline
 from simdrt.vector.structs import F16, F32, I32, LANES, Pointer, Struct, Tile, array
@@ -30,7 +30,7 @@ def word(block: Block, part: int, k: int) -> Tile:
 
 @inline
 def pack(block: Block, columns: Pointer, importance: Pointer) -> None:
-    weights = simd.stack(F32, STAGED)
+    weights = simd.stack(F32, GROUP_FLOATS)
     emphasis(columns, importance, weights)
     scale = best_scale(columns, weights, -127, 127, STRETCHES)
     simd.store(block.scales, scale)

@@ -6,13 +6,12 @@ column's error counts by its importance: the mean square of the input that it mu
 A lane is a row, so 16 blocks are searched at once.
 """
 
+from simdrt.formats.format import GROUP, LARGEST_F16
 from simdrt.vector import simd
 from simdrt.vector.jit import inline
 from simdrt.vector.structs import F16, LANES, Pointer, Tile
 
-COLUMNS = 32
 NEGLIGIBLE = 1e-30
-STAGED = COLUMNS * LANES
 
 
 @inline
@@ -30,7 +29,7 @@ def nearest_level(scaled: Tile, low: int, high: int) -> Tile:
 def as_stored(scale: Tile) -> Tile:
     """Rounded to float16."""
     slot = simd.stack(F16, LANES)
-    simd.store(slot, simd.minimum(simd.maximum(scale, -65504.0), 65504.0))
+    simd.store(slot, simd.minimum(simd.maximum(scale, -LARGEST_F16), LARGEST_F16))
     return simd.load(slot)
 
 
@@ -41,11 +40,11 @@ def emphasis(columns: Pointer, importance: Pointer, out: Pointer) -> None:
     With no such favour for large weights the search clips them, and gains nothing on rounding.
     """
     squares = simd.zeros(1, 1)
-    for column in range(COLUMNS):
+    for column in range(GROUP):
         x = simd.load(columns + column * LANES)
         squares = simd.fma(x, x, squares)
-    inverse_mean = quotient(COLUMNS, squares)
-    for column in range(COLUMNS):
+    inverse_mean = quotient(GROUP, squares)
+    for column in range(GROUP):
         x = simd.load(columns + column * LANES)
         simd.store(
             out + column * LANES,
@@ -59,14 +58,14 @@ def best_scale(
 ) -> Tile:
     """For levels from `low` to `high`. The largest magnitude is tried at each of `stretches`."""
     extreme = simd.zeros(1, 1)
-    for column in range(COLUMNS):
+    for column in range(GROUP):
         x = simd.load(columns + column * LANES)
         extreme = simd.select(simd.absolute(x) > simd.absolute(extreme), x, extreme)
     best, best_gain = simd.zeros(1, 1), simd.zeros(1, 1)
     for stretch in stretches:
         inverse = quotient(stretch, extreme)
         xl, ll = simd.zeros(1, 1), simd.zeros(1, 1)
-        for column in range(COLUMNS):
+        for column in range(GROUP):
             x = simd.load(columns + column * LANES)
             level = nearest_level(x * inverse, low, high)
             weighted = simd.load(weights + column * LANES) * level
@@ -81,7 +80,7 @@ def best_scale(
 def error_of(columns: Pointer, weights: Pointer, high: int, scale: Tile, minimum: Tile) -> Tile:
     """Of weight = scale * level + minimum, for the nearest levels from 0 to `high`."""
     error, inverse = simd.zeros(1, 1), quotient(1.0, scale)
-    for column in range(COLUMNS):
+    for column in range(GROUP):
         x = simd.load(columns + column * LANES) - minimum
         miss = nearest_level(x * inverse, 0, high) * scale - x
         error = simd.fma(simd.load(weights + column * LANES) * miss, miss, error)
@@ -99,7 +98,7 @@ def best_scale_and_minimum(
         simd.zeros(1, 1),
         simd.zeros(1, 1),
     )
-    for column in range(COLUMNS):
+    for column in range(GROUP):
         x, weight = simd.load(columns + column * LANES), simd.load(weights + column * LANES)
         lowest, highest = simd.minimum(x, lowest), simd.maximum(x, highest)
         w, wx = w + weight, simd.fma(weight, x, wx)
@@ -109,7 +108,7 @@ def best_scale_and_minimum(
         inverse = quotient(stretch, highest - lowest)
         centring = (high - stretch) / 2
         wl, wll, wxl = simd.zeros(1, 1), simd.zeros(1, 1), simd.zeros(1, 1)
-        for column in range(COLUMNS):
+        for column in range(GROUP):
             x = simd.load(columns + column * LANES)
             level = nearest_level(simd.fma(x - lowest, inverse, centring), 0, high)
             weighted = simd.load(weights + column * LANES) * level

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from simdrt.formats import FORMATS
-from simdrt.formats.format import GROUP
+from simdrt.formats.format import GROUP_FLOATS
 from simdrt.formats.matrix import Matrix
 from simdrt.kernels.batch import Row
 from simdrt.kernels.buffers import Activations, Launch, Span, row_of, rows_of_chunk
@@ -14,8 +14,6 @@ from simdrt.runtime.plan import Task
 from simdrt.vector import simd
 from simdrt.vector.jit import native
 from simdrt.vector.structs import BYTE, F32, I64, LANES, Struct, pointer, scalar
-
-STAGED = GROUP * LANES
 
 
 class EmbedArgs(Struct):
@@ -33,7 +31,7 @@ def embed(format_name: str) -> Callable[..., None]:
 
     @native
     def kernel(args: EmbedArgs, chunk: int, n_chunks: int, thread: int) -> None:
-        columns = simd.stack(F32, STAGED)
+        columns = simd.stack(F32, GROUP_FLOATS)
         for row in range(*rows_of_chunk(args.span, chunk, n_chunks)):
             token, out = (args.rows + row).token, row_of(args.out, row)
             panel = simd.cast(args.table, Block) + token // LANES * args.n_blocks
