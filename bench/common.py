@@ -7,7 +7,6 @@ from collections.abc import Callable, Hashable, Mapping
 from pathlib import Path
 from typing import TypeVar
 
-import llvmlite.binding as llvm
 import numpy as np
 
 from simdrt.runtime.cache import cache_folder
@@ -35,7 +34,7 @@ def alternate(
 
 
 def print_header(*columns: str) -> None:
-    print(f"CPU: {cpu_name()} ({llvm.get_host_cpu_name()})\n")
+    print(f"CPU: {cpu_name()}\n")
     print_row(*columns)
     print_row(*["---"] * len(columns))
 

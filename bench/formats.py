@@ -17,7 +17,7 @@ from common import SMOLLM2, alternate, print_header, print_row
 import simdrt
 from simdrt.cli.text_files import read_text
 from simdrt.generation.loading import draw_up
-from simdrt.lab.perplexity import perplexity
+from simdrt.lab.perplexity import perplexities
 from simdrt.lab.quantize import quantize
 from simdrt.loaders.gguf_writer import write_gguf
 from simdrt.loaders.sources import tokenizer_for
@@ -29,9 +29,7 @@ N_DECODED, N_READ = 32, 256
 
 def write_plain_q4_0(model: str, out: Path) -> None:
     """As `quantize` lays it out, but rounded by the `gguf` package."""
-    plan = draw_up(
-        model, quantize="q4_0", pure=False, threads=None, context=None, target=None, progress=False
-    )
+    plan = draw_up(model, quantize="q4_0", progress=False)
 
     def encode(name: str, tensor: Tensor) -> np.ndarray:
         return gguf.quantize(
@@ -89,8 +87,8 @@ def main() -> None:
     original, text = simdrt.load(args.model, progress=False), read_text(args.text)
     speeds = alternate({name: partial(speed, model) for name, model in models.items()}, args.rounds)
     print_header("File", "MB", "KL", "Top-1", "Perplexity", "Decode", "Prefill")
-    for name, model in models.items():
-        result = perplexity(model, text, reference=original, progress=False)
+    results = perplexities(list(models.values()), text, original, window=None, progress=False)
+    for name, result in zip(models, results, strict=True):
         quality = f"{result.kl:.4f}", f"{result.top1_agreement:.1%}", f"{result.perplexity:.2f}"
         print_row(
             name,

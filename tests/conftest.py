@@ -17,9 +17,9 @@ from simdrt.formats import FORMATS
 from simdrt.formats.inputs import INPUT_FORMS
 from simdrt.generation.sampler import SAMPLE_KERNEL
 from simdrt.kernels.batch import CACHE_ELEMENTS
-from simdrt.kernels.buffers import Launch
 from simdrt.kernels.embed import embed
 from simdrt.kernels.epilogues import combine
+from simdrt.kernels.launch import Launch
 from simdrt.kernels.matmul import matmul
 from simdrt.kernels.packing import pack_kernel
 from simdrt.kernels.prepare import prepare
@@ -46,11 +46,11 @@ def missing(request, what):
 
 def pytest_configure(config):
     """One empty kernel cache for all workers. Set SIMDRT_CACHE_DIR to keep kernels between runs."""
+    folder = tempfile.TemporaryDirectory()
+    config.add_cleanup(folder.cleanup)
     os.environ.pop("SIMDRT_TARGET", None)
-    if "SIMDRT_CACHE_DIR" not in os.environ:
-        folder = tempfile.TemporaryDirectory()
-        config.add_cleanup(folder.cleanup)
-        os.environ["SIMDRT_CACHE_DIR"] = folder.name
+    os.environ["SIMDRT_TUNING_FILE"] = os.path.join(folder.name, "tuning.json")
+    os.environ.setdefault("SIMDRT_CACHE_DIR", folder.name)
 
 
 def pytest_sessionstart(session):

@@ -77,13 +77,17 @@ COMMAND_LINES = [
     "chat m --system s -y s -i a --prompt a -t 0 -s 1 --max-tokens 1 --stop a -q q4_0 -j 1 -c 9",
     "quantize m o -q q4_k --quantize q8_0 --pure --calibrate t -z t --tokenizer t -j 1 --threads 1",
     "perplexity m t --reference m --window 8 --json -q q4_0 --pure -j 1 -z t -c 9 --no-fuse all",
+    "bench a b --prompt-tokens 1 --max-tokens 1 --depth 1 --repeats 1 --json --plot f.png",
+    "bench --vs numpy llama.cpp=p --vs llama2.c -q q4_0 --pure -j 1 -z t -c 9 --no-fuse all",
+    "tune m -q q4_0 --quantize f32 --pure -z t --reset --json",
 ]
 
 JSON_KEYS = {
     "generate": "text token_ids prompt_ids finish_reason seed n_threads target "
     "prefill_tps decode_tps",
     "info": "model kind config n_parameters formats weight_bytes kv_cache_bytes memory_bytes "
-    "cpu target targets n_threads threads_reason available_memory_bytes cache_dir version",
+    "cpu target targets n_threads threads_reason available_memory_bytes cache_dir version "
+    "n_prefill_threads",
 }
 
 

@@ -1,6 +1,7 @@
 """The groups of flags that commands share. Each is named as its Python argument."""
 
 import argparse
+from typing import Any
 
 from simdrt.formats import PACKABLE
 from simdrt.generation.loading import load
@@ -109,13 +110,10 @@ def add_loading(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def loading_options(args: argparse.Namespace) -> dict[str, Any]:
+    names = "quantize", "pure", "threads", "tokenizer", "context"
+    return {name: getattr(args, name) for name in names} | {"no_fuse": ",".join(args.no_fuse or ())}
+
+
 def load_model(args: argparse.Namespace) -> Model:
-    return load(
-        args.model,
-        quantize=args.quantize,
-        pure=args.pure,
-        threads=args.threads,
-        tokenizer=args.tokenizer,
-        context=args.context,
-        no_fuse=",".join(args.no_fuse or ()),
-    )
+    return load(args.model, **loading_options(args))

@@ -41,10 +41,9 @@ def run(args: argparse.Namespace) -> None:
             pure=args.pure,
             threads=args.threads,
             context=args.context,
-            target=None,
-            progress=True,
         )
-        facts = _model_facts(blueprint) | _machine_facts(blueprint.target, blueprint.threads)
+        threads = ThreadChoice(blueprint.tuning.decode_threads, blueprint.threads_reason)
+        facts = _model_facts(blueprint) | _machine_facts(blueprint.target, threads)
         lines = _model_lines(facts) | _machine_lines(facts)
     table = "\n".join(f"{label:<11}{printable(text)}" for label, text in lines.items())
     print(json.dumps(facts) if args.json else table)
@@ -74,6 +73,7 @@ def _model_facts(blueprint: Blueprint) -> dict[str, Any]:
         "formats": dict(
             Counter(format.name for format in blueprint.formats.values()).most_common()
         ),
+        "n_prefill_threads": blueprint.tuning.prefill_threads,
         "weight_bytes": blueprint.weight_bytes,
         "kv_cache_bytes": kv_cache_bytes,
         "memory_bytes": blueprint.weight_bytes + kv_cache_bytes + RUNTIME_BYTES,
@@ -81,10 +81,12 @@ def _model_facts(blueprint: Blueprint) -> dict[str, Any]:
 
 
 def _machine_lines(facts: dict[str, Any]) -> dict[str, str]:
+    for_prompts = facts.get("n_prefill_threads", facts["n_threads"])
     return {
         "cpu": facts["cpu"],
         "target": f"{facts['target']} (this CPU runs {', '.join(facts['targets'])})",
-        "threads": f"{facts['n_threads']} ({facts['threads_reason']})",
+        "threads": f"{facts['n_threads']} ({facts['threads_reason']})"
+        + (f"; {for_prompts} for prompts" if for_prompts != facts["n_threads"] else ""),
         "available": f"{_megabytes(facts['available_memory_bytes'])} of memory",
         "cache": facts["cache_dir"],
         "version": facts["version"],

@@ -1,7 +1,9 @@
 """`simdrt.load`: decide how a model will run, then build it."""
 
+import math
 import os
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 
 from simdrt.formats import PACKABLE
@@ -9,9 +11,11 @@ from simdrt.formats.format import Format
 from simdrt.generation.checks import flag, integer
 from simdrt.generation.model import Model
 from simdrt.generation.sampler import SAMPLE_KERNEL
+from simdrt.generation.tuning_file import Workload, stored_tuning
+from simdrt.kernels.launch import Tuning
 from simdrt.loaders.sources import DEFAULT_MODEL, Source, open_model, open_tokenizer, tokenizer_for
 from simdrt.runtime import system
-from simdrt.runtime.threads import MAX_THREADS, ThreadChoice, choose_threads
+from simdrt.runtime.threads import MAX_THREADS, choose_threads
 from simdrt.tokenizer.base import Tokenizer
 from simdrt.transformer.engine import Engine, heads_of
 from simdrt.transformer.filling import FOUR_BIT_FORMATS, choose_formats
@@ -34,7 +38,8 @@ class Blueprint:
     formats: dict[str, Format]
     weight_bytes: int
     target: Target
-    threads: ThreadChoice
+    tuning: Tuning
+    threads_reason: str
 
     @property
     def page_bytes(self) -> int:
@@ -42,16 +47,43 @@ class Blueprint:
         config = self.checkpoint.config
         return heads_of(config, self.formats.values()).page_bytes(config.n_layers)
 
+    @property
+    def n_weights(self) -> int:
+        """In the matrices."""
+        return sum(math.prod(self.checkpoint.tensors[name].shape) for name in self.formats)
+
+    @property
+    def bits_per_weight(self) -> float:
+        """In a file."""
+        shapes = {name: self.checkpoint.tensors[name].shape for name in self.formats}
+        n_bytes = sum(
+            n * self.formats[name].row_bytes(width) for name, (n, width) in shapes.items()
+        )
+        return 8 * n_bytes / self.n_weights
+
+    @property
+    def workload(self) -> Workload:
+        n_weights = Counter[str]()
+        for name, format in self.formats.items():
+            if name not in ("embedding", "classifier"):
+                n_weights[format.name] += math.prod(self.checkpoint.tensors[name].shape)
+        return Workload.here(self.target, n_weights.most_common(1)[0][0], self.weight_bytes)
+
+    def with_threads(self, count: int) -> "Blueprint":
+        tuning = replace(self.tuning, decode_threads=count, prefill_threads=count)
+        return replace(self, tuning=tuning, threads_reason="as requested")
+
 
 def draw_up(
     model: PathLike,
     *,
-    quantize: str | None,
-    pure: bool,
-    threads: int | None,
-    context: int | None,
-    target: str | None,
-    progress: bool,
+    quantize: str | None = None,
+    pure: bool = False,
+    threads: int | None = None,
+    context: int | None = None,
+    target: str | None = None,
+    use_tuning: bool = True,
+    progress: bool = True,
 ) -> Blueprint:
     # Arguments first: opening the model may start a long download.
     if quantize is not None and quantize not in PACKABLE:
@@ -70,15 +102,34 @@ def draw_up(
         checkpoint = replace(checkpoint, config=replace(config, context_length=context))
     formats = choose_formats(checkpoint, quantize, flag("pure", pure))
     weight_bytes = sum(packed_bytes(checkpoint, formats).values())
-    step_bytes = weight_bytes // (MATMUL_STEPS_PER_LAYER * config.n_layers + 1)
-    return Blueprint(
-        source,
-        checkpoint,
-        formats,
-        weight_bytes,
-        chosen_target,
-        choose_threads(threads, step_bytes),
+    decode, prefill = choose_threads(weight_bytes // (MATMUL_STEPS_PER_LAYER * config.n_layers + 1))
+    tuning = Tuning(decode_threads=decode.count, prefill_threads=prefill.count)
+    plan = Blueprint(
+        source, checkpoint, formats, weight_bytes, chosen_target, tuning, decode.reason
     )
+    if use_tuning and (stored := stored_tuning(plan.workload)):
+        plan = replace(plan, tuning=stored, threads_reason="measured by `simdrt tune`")
+    return plan if threads is None else plan.with_threads(threads)
+
+
+def build(
+    blueprint: Blueprint, tokenizer: PathLike | None, no_fuse: Collection[str], progress: bool
+) -> Model:
+    is_small = blueprint.workload.format in FOUR_BIT_FORMATS
+    advice = "use a smaller model" if is_small else "a smaller format needs less (-q q4_0)"
+    system.require_memory(blueprint.weight_bytes + blueprint.page_bytes, "the model", advice)
+    vocabulary = tokenizer_for(blueprint.source, tokenizer, progress)
+    end_ids = blueprint.source.end_ids.union(vocabulary._end_ids)
+    engine = Engine(
+        blueprint.checkpoint,
+        blueprint.formats,
+        blueprint.target,
+        blueprint.tuning,
+        no_fuse=no_fuse,
+        other_kernels=[SAMPLE_KERNEL],
+        progress=progress,
+    )
+    return Model(engine, vocabulary, end_ids)
 
 
 def load(
@@ -114,24 +165,7 @@ def load(
         target=target,
         progress=progress,
     )
-    advice = (
-        "use a smaller model"
-        if quantize in FOUR_BIT_FORMATS
-        else "a smaller format needs less (-q q4_0)"
-    )
-    system.require_memory(blueprint.weight_bytes + blueprint.page_bytes, "the model", advice)
-    vocabulary = tokenizer_for(blueprint.source, tokenizer, progress)
-    end_ids = blueprint.source.end_ids.union(vocabulary._end_ids)
-    engine = Engine(
-        blueprint.checkpoint,
-        blueprint.formats,
-        blueprint.target,
-        blueprint.threads.count,
-        no_fuse=turned_off,
-        other_kernels=[SAMPLE_KERNEL],
-        progress=progress,
-    )
-    return Model(engine, vocabulary, end_ids)
+    return build(blueprint, tokenizer, turned_off, progress)
 
 
 def load_tokenizer(path: PathLike, *, progress: bool = True) -> Tokenizer:

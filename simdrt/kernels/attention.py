@@ -1,74 +1,59 @@
-"""Grouped-query attention over the paged cache, for a tile of t queries that share a KV head.
+"""Grouped-query attention over the paged cache: two ways to share its work among threads.
 
-Each page is reduced on its own, to its largest score, its sum of weights and its weighted
-values, and the pages are merged in order. So a query's result has the same bits whichever
-queries share its tile, and however the prompt was cut up.
+Many rows have queries enough for every thread. One row has only a few KV heads, so its work is
+cut up by page as well. `attention_page` is the arithmetic of both.
 """
 
 from collections.abc import Callable
 
-import numpy as np
-
 from simdrt.formats.format import round_up
 from simdrt.kernels import tuning
-from simdrt.kernels.batch import CACHE_ELEMENTS, PAGE, Heads, Page, Row
-from simdrt.kernels.buffers import Activations, Launch, Span, row_of
+from simdrt.kernels.attention_page import (
+    Partial,
+    Query,
+    begin,
+    clear,
+    end,
+    merge,
+    nth,
+    page_reducer,
+    partial_bytes,
+)
+from simdrt.kernels.batch import CACHE_ELEMENTS, PAGE, Heads, Row
+from simdrt.kernels.buffers import Activations, Span, row_of
+from simdrt.kernels.launch import Launch
 from simdrt.kernels.prepare import THREAD_GAP
-from simdrt.kernels.rope import HeadArgs, cached_head, rotate_and_store
+from simdrt.kernels.rope import HeadArgs, store_key_and_value
+from simdrt.runtime.board import WORDS_PER_LINE
 from simdrt.runtime.kernel import Kernel
-from simdrt.runtime.plan import Task
+from simdrt.runtime.plan import Task, tallies
 from simdrt.runtime.protocol import share
 from simdrt.vector import simd
 from simdrt.vector.jit import inline, native
-from simdrt.vector.structs import (
-    BYTE,
-    F32,
-    I64,
-    LANES,
-    Pointer,
-    Struct,
-    Tile,
-    array,
-    pointer,
-    scalar,
-)
-
-MAX_HEAD_DIM = 512
-PAGE_VECTORS = PAGE // LANES
-
-
-class Query(Struct):
-    """The state of one query of a tile."""
-
-    q = array(F32, MAX_HEAD_DIM)
-    mixed = array(F32, MAX_HEAD_DIM)  # the values of the pages so far, times their weights
-    page_mixed = array(F32, MAX_HEAD_DIM)
-    weights = array(F32, PAGE)  # the page's scores, then e ** (score - page_peak)
-    peak = scalar(F32)  # the largest score so far, to which `mixed` and `total` are relative
-    total = scalar(F32)  # the sum of the weights so far
-    page_peak = scalar(F32)
-    page_total = scalar(F32)
-    start = scalar(I64)  # of the positions that it attends to
-    stop = scalar(I64)
-    out = pointer(F32)
-    padding = array(BYTE, 24)  # to a whole cache line
+from simdrt.vector.structs import BYTE, I64, Struct, pointer, scalar
 
 
 class AttentionArgs(Struct):
     heads = pointer(HeadArgs)
     out = pointer(Activations)
     span = pointer(Span)
-    scale = scalar(F32)
-    scratch = pointer(BYTE)
+    scratch = pointer(BYTE)  # for each thread: `n_places` queries, then twice as many partials
     thread_stride = scalar(I64)
+    n_places = scalar(I64)
+    partials = pointer(BYTE)  # for one row: [KV head][page][place]
+    n_reduced = pointer(I64)  # for one row: each KV head's finished pages, a cache line apart
 
 
 @inline
-def weighted_sum(sums: Tile, vectors: Pointer, stride: int, weights: Pointer, count: int) -> Tile:
-    """The sum over i of vectors[i * stride] * weights[i]: both of attention's products."""
-    for i in range(count):
-        sums = simd.fma(simd.load(vectors + i * stride), weights[i], sums)
-    return sums
+def scratch_of(args: AttentionArgs, thread: int) -> tuple[Query, Partial]:
+    queries = simd.cast(args.scratch + thread * args.thread_stride, Query)
+    return queries, simd.cast(queries + args.n_places, Partial)
+
+
+@inline
+def deliver(args: AttentionArgs, query: Query, whole: Partial) -> None:
+    head_dim = args.heads.head_dim
+    end(whole, row_of(args.out, query.row) + query.head * head_dim, head_dim)
 
 
 @inline
@@ -76,111 +61,108 @@ def same_sequence(a: Row, b: Row) -> bool:
     return simd.address(a.pages) == simd.address(b.pages)
 
 
-@inline
-def begin(query: Query, args: AttentionArgs, row: int, head: int) -> None:
-    heads, start = args.heads, head * args.heads.head_dim
-    for i in range(0, heads.head_dim, LANES):
-        simd.store(query.q + i, simd.load(row_of(heads.q, row) + (start + i)) * args.scale)
-        simd.store(query.mixed + i, simd.zeros(1, 1))
-    query.peak, query.total = -np.inf, 0.0
-    query.stop = (heads.rows + row).position + 1
-    query.start = max(0, query.stop - heads.window)
-    query.out = row_of(args.out, row) + start
-
-
-@inline
-def softmax_page(query: Query, page_start: int) -> None:
-    """Turns the page's scores into weights, which are 0 at positions that the query cannot see."""
-    weights = simd.along_n(query.weights, PAGE_VECTORS, LANES)
-    positions = simd.lane_ids(PAGE_VECTORS) + page_start
-    scores = simd.select(positions < query.stop, simd.load(weights), -np.inf)
-    scores = simd.select(positions >= query.start, scores, -np.inf)
-    peak = simd.reduce_max(scores)
-    exponentials = simd.exp(scores - peak)
-    simd.store(weights, exponentials)
-    query.page_peak = simd.first_lane(peak)
-    query.page_total = simd.first_lane(simd.reduce_add(exponentials))
-
-
-@inline
-def end(query: Query, head_dim: int) -> None:
-    for i in range(0, head_dim, LANES):
-        simd.store_first(query.out + i, simd.load(query.mixed + i) / query.total, head_dim - i)
-
-
-@inline
-def merge_page(query: Query, head_dim: int) -> None:
-    """Scales the side with the smaller peak down to the other's, and adds them."""
-    gap = query.page_peak - query.peak
-    shrink = simd.first_lane(simd.exp(simd.zeros(1, 1) - abs(gap)))
-    old, new = (shrink, np.float32(1)) if gap > 0 else (np.float32(1), shrink)
-    for i in range(0, head_dim, LANES):
-        mixed = simd.fma(simd.load(query.page_mixed + i), new, simd.load(query.mixed + i) * old)
-        simd.store(query.mixed + i, mixed)
-    query.total = query.page_total * new + query.total * old
-    query.peak = query.page_peak if gap > 0 else query.peak
-
-
-def attention(
-    element_name: str, t: int, n_keys: int, n_values: int, with_rope: bool
-) -> Callable[..., None]:
-    element = CACHE_ELEMENTS[element_name]
+def attention_by_rows(element_name: str, t: int, n_keys: int, n_values: int) -> Callable[..., None]:
+    reduce_page = page_reducer(element_name, t, n_keys, n_values)
 
     @inline
-    def attend(heads: HeadArgs, pages: Page, kv_head: int, queries: Query, n_queries: int) -> None:
-        """The tile's places past `n_queries` compute on leftovers, which nobody reads."""
-        tile, head_dim, stride = simd.along_t(queries, t, 1), heads.head_dim, heads.head_stride
-        first, last = queries.start, queries.stop
-        for j in range(1, n_queries):
-            first, last = min(first, (queries + j).start), max(last, (queries + j).stop)
-        for start in range(first - first % PAGE, last, PAGE):
-            cache = simd.cast((pages + start // PAGE).cache, element)
-            keys, values = cached_head(heads, cache, kv_head)
-            n_used = min(last - start, PAGE)
-            for i in range(0, n_used, n_keys * LANES):
-                vectors = simd.along_n(keys + i, n_keys, LANES)
-                scores = weighted_sum(simd.zeros(n_keys, t), vectors, PAGE, tile.q, head_dim)
-                simd.store(simd.along_n(tile.weights + i, n_keys, LANES), scores)
-            for j in range(n_queries):
-                softmax_page(queries + j, start)
-            for i in range(0, head_dim, n_values * LANES):
-                vectors = simd.along_n(values + i, n_values, LANES)
-                mixed = weighted_sum(simd.zeros(n_values, t), vectors, stride, tile.weights, n_used)
-                simd.store(simd.along_n(tile.page_mixed + i, n_values, LANES), mixed)
-            for j in range(n_queries):
-                if start < (queries + j).stop and start + PAGE > (queries + j).start:
-                    merge_page(queries + j, head_dim)
+    def attend(args: AttentionArgs, kv_head: int, n_queries: int, thread: int) -> None:
+        """Takes a tile of one sequence's queries through all their pages."""
+        heads, (queries, so_far) = args.heads, scratch_of(args, thread)
+        latest, pages = nth(so_far, t, heads), (heads.rows + queries.row).pages
+        start, stop = queries.start, queries.stop
         for j in range(n_queries):
-            end(queries + j, head_dim)
+            start, stop = min(start, (queries + j).start), max(stop, (queries + j).stop)
+            clear(nth(so_far, j, heads), heads.head_dim)
+        for page in range(start // PAGE, (stop - 1) // PAGE + 1):
+            reduce_page(heads, kv_head, pages, page, stop, queries, n_queries, latest)
+            for j in range(n_queries):
+                if (queries + j).start // PAGE <= page <= ((queries + j).stop - 1) // PAGE:
+                    merge(nth(so_far, j, heads), nth(latest, j, heads), heads.head_dim)
+        for j in range(n_queries):
+            deliver(args, queries + j, nth(so_far, j, heads))
 
     @inline
-    def attend_rows(
-        args: AttentionArgs, kv_head: int, start: int, stop: int, queries: Query
-    ) -> None:
-        """Deals the rows' queries into tiles. A tile's queries all belong to one sequence."""
-        heads, n_queries = args.heads, 0
+    def attend_rows(args: AttentionArgs, kv_head: int, start: int, stop: int, thread: int) -> None:
+        """Deals the rows' queries into tiles."""
+        heads, queries, n_queries = args.heads, scratch_of(args, thread)[0], 0
         for row in range(start, stop):
-            pages = (heads.rows + row).pages
             is_last_row = row + 1 == stop or not same_sequence(
                 heads.rows + row, heads.rows + row + 1
             )
             for member in range(heads.group):
-                begin(queries + n_queries, args, row, kv_head * heads.group + member)
+                begin(queries + n_queries, heads, row, kv_head * heads.group + member)
                 n_queries += 1
                 if n_queries == t or (is_last_row and member + 1 == heads.group):
-                    attend(heads, pages, kv_head, queries, n_queries)
+                    attend(args, kv_head, n_queries, thread)
                     n_queries = 0
 
     @native
     def kernel(args: AttentionArgs, chunk: int, n_chunks: int, thread: int) -> None:
         """A job is one KV head for a run of up to t rows."""
-        span, queries = args.span, simd.cast(args.scratch + thread * args.thread_stride, Query)
+        span = args.span
         n_runs = (span.stop - span.start + t - 1) // t
         for job in range(*share(args.heads.n_kv_heads * n_runs, chunk, n_chunks)):
-            kv_head, row = job // n_runs, span.start + job % n_runs * t
-            if with_rope:
-                rotate_and_store(args.heads, element, row, kv_head)
-            attend_rows(args, kv_head, row, min(row + t, span.stop), queries)
+            row = span.start + job % n_runs * t
+            attend_rows(args, job // n_runs, row, min(row + t, span.stop), thread)
+
+    return kernel
+
+
+@inline
+def completes(n_reduced: int, n_pages: int, args: AttentionArgs, kv_head: int) -> bool:
+    """Counts pages of a KV head as reduced, and says whether they were its last."""
+    if n_reduced == n_pages:
+        return True
+    tally = args.n_reduced + kv_head * WORDS_PER_LINE
+    if simd.atomic_add(tally, n_reduced) + n_reduced < n_pages:
+        return False
+    tally[0] = 0
+    return True
+
+
+def attention_by_pages(
+    element_name: str, t: int, n_keys: int, n_values: int, with_rope: bool
+) -> Callable[..., None]:
+    reduce_page = page_reducer(element_name, t, n_keys, n_values)
+    element = CACHE_ELEMENTS[element_name]
+
+    @inline
+    def attend(
+        args: AttentionArgs, kv_head: int, first: int, last: int, n_pages: int, thread: int
+    ) -> None:
+        """Reduces some of a KV head's pages. Whoever finishes the last of them merges them all."""
+        heads, (queries, so_far) = args.heads, scratch_of(args, thread)
+        partials = nth(simd.cast(args.partials, Partial), kv_head * n_pages * args.n_places, heads)
+        if with_rope and last == n_pages:
+            store_key_and_value(heads, element, 0, kv_head)
+        for j in range(heads.group):
+            begin(queries + j, heads, 0, kv_head * heads.group + j)
+        for index in range(first, last):
+            page, stop = queries.start // PAGE + index, queries.stop
+            for j in range(0, heads.group, t):
+                count, out = (
+                    min(t, heads.group - j),
+                    nth(partials, index * args.n_places + j, heads),
+                )
+                reduce_page(heads, kv_head, heads.rows.pages, page, stop, queries + j, count, out)
+        if completes(last - first, n_pages, args, kv_head):
+            for j in range(heads.group):
+                clear(so_far, heads.head_dim)
+                for index in range(n_pages):
+                    merge(so_far, nth(partials, index * args.n_places + j, heads), heads.head_dim)
+                deliver(args, queries + j, so_far)
+
+    @native
+    def kernel(args: AttentionArgs, chunk: int, n_chunks: int, thread: int) -> None:
+        """A job is one page of one KV head."""
+        position = args.heads.rows.position
+        n_pages = position // PAGE + 1 - max(0, position + 1 - args.heads.window) // PAGE
+        job, stop = share(args.heads.n_kv_heads * n_pages, chunk, n_chunks)
+        while job < stop:
+            first = job % n_pages
+            last = min(n_pages, first + stop - job)
+            attend(args, job // n_pages, first, last, n_pages, thread)
+            job += last - first
 
     return kernel
 
@@ -191,15 +173,23 @@ def attention_task(
     """`with_rope` is for one row only: later rows need the keys of earlier ones to be stored."""
     assert launch.is_matvec or not with_rope
     tile = tuning.attention_tile(launch, heads)
-    thread_stride = round_up(tile.t * Query.dtype.itemsize, THREAD_GAP)
-    attention_args = AttentionArgs(
+    n_places = round_up(heads.group, tile.t) if launch.is_matvec else tile.t
+    partials_bytes = n_places * partial_bytes(heads.head_stride)
+    thread_stride = round_up(n_places * Query.dtype.itemsize + 2 * partials_bytes, THREAD_GAP)
+    task_args = AttentionArgs(
         heads=args,
         out=out,
         span=span,
-        scale=heads.head_dim**-0.5,
         scratch=launch.scratch("attention", launch.n_threads * thread_stride),
         thread_stride=thread_stride,
+        n_places=n_places,
     )
-    n_jobs = heads.n_kv_heads * -(-launch.max_rows // tile.t)
-    n_chunks = min(n_jobs, launch.n_threads * tuning.MAX_CHUNKS_PER_THREAD)
-    return Task(Kernel(attention, (heads.element.name, *tile, with_rope)), attention_args, n_chunks)
+    if launch.is_matvec:
+        n_jobs = heads.n_kv_heads * heads.max_pages
+        task_args.partials = launch.scratch("partials", n_jobs * partials_bytes)
+        task_args.n_reduced = tallies(heads.n_kv_heads * WORDS_PER_LINE)
+        kernel = Kernel(attention_by_pages, (heads.element.name, *tile, with_rope))
+    else:
+        n_jobs = heads.n_kv_heads * -(-launch.max_rows // tile.t)
+        kernel = Kernel(attention_by_rows, (heads.element.name, *tile))
+    return Task(kernel, task_args, min(n_jobs, tuning.attention_chunks(launch)))

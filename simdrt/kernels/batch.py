@@ -38,12 +38,17 @@ class Heads:
     n_kv_heads: int
     head_dim: int
     element: Scalar
+    context_length: int
     window: int | None = None  # the last positions that a query sees, its own included
 
     @property
     def group(self) -> int:
         """Query heads for each KV head."""
         return self.n_heads // self.n_kv_heads
+
+    @property
+    def max_pages(self) -> int:
+        return -(-self.context_length // PAGE)
 
     @property
     def head_stride(self) -> int:

@@ -1,6 +1,4 @@
-"""What kernels read and write, and the setting in which their tasks are made."""
-
-from dataclasses import dataclass, field
+"""What kernels read and write."""
 
 import numpy as np
 
@@ -9,7 +7,6 @@ from simdrt.runtime import system
 from simdrt.runtime.protocol import share
 from simdrt.vector.jit import inline
 from simdrt.vector.structs import F32, I64, LANES, Pointer, Struct, pointer, scalar
-from simdrt.vector.targets import Target
 
 MAX_TILE_ROWS = 16  # a tile may read past the last input row, so this many more are allocated
 
@@ -52,29 +49,3 @@ def padded_vector(values: np.ndarray) -> np.ndarray:
     out = np.zeros(round_up(len(values), GROUP), np.float32)
     out[: len(values)] = values
     return out
-
-
-@dataclass(frozen=True)
-class Launch:
-    """What the tasks of one plan have in common."""
-
-    target: Target
-    n_threads: int
-    max_rows: int
-    weight_bytes: int = 0  # that one run of the plan reads
-    _scratch: dict[tuple[str, int], np.ndarray] = field(default_factory=dict)
-
-    @property
-    def is_matvec(self) -> bool:
-        return self.max_rows == 1
-
-    @property
-    def row_chunks(self) -> int:
-        """Chunks for light work that is cut up by row."""
-        return min(self.max_rows, self.n_threads)
-
-    def scratch(self, purpose: str, n_bytes: int) -> np.ndarray:
-        """Memory that the steps of the plan use in turn."""
-        if (purpose, n_bytes) not in self._scratch:
-            self._scratch[purpose, n_bytes] = system.allocate(n_bytes)
-        return self._scratch[purpose, n_bytes]

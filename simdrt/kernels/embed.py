@@ -8,7 +8,8 @@ from simdrt.formats import FORMATS
 from simdrt.formats.format import GROUP_FLOATS
 from simdrt.formats.matrix import Matrix
 from simdrt.kernels.batch import Row
-from simdrt.kernels.buffers import Activations, Launch, Span, row_of, rows_of_chunk
+from simdrt.kernels.buffers import Activations, Span, row_of, rows_of_chunk
+from simdrt.kernels.launch import Launch
 from simdrt.runtime.kernel import Kernel
 from simdrt.runtime.plan import Task
 from simdrt.vector import simd

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from enum import IntEnum
 
-from simdrt.kernels.buffers import Activations, Launch, Span, row_of, rows_of_chunk
+from simdrt.kernels.buffers import Activations, Span, row_of, rows_of_chunk
+from simdrt.kernels.launch import Launch
 from simdrt.runtime.kernel import Kernel
 from simdrt.runtime.plan import Task
 from simdrt.vector import simd

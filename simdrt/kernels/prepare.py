@@ -7,7 +7,8 @@ import numpy as np
 
 from simdrt.formats.format import GROUP, round_up
 from simdrt.formats.inputs import FLOATS, INPUT_FORMS, InputForm
-from simdrt.kernels.buffers import MAX_TILE_ROWS, Activations, Launch, Span, row_of, rows_of_chunk
+from simdrt.kernels.buffers import MAX_TILE_ROWS, Activations, Span, row_of, rows_of_chunk
+from simdrt.kernels.launch import Launch
 from simdrt.runtime.kernel import Kernel
 from simdrt.runtime.plan import Task
 from simdrt.vector import simd

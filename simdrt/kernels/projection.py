@@ -8,8 +8,9 @@ import numpy as np
 
 from simdrt.formats.matrix import Matrix
 from simdrt.kernels import tuning
-from simdrt.kernels.buffers import Activations, Launch, Span
+from simdrt.kernels.buffers import Activations, Span
 from simdrt.kernels.epilogues import Epilogue
+from simdrt.kernels.launch import Launch
 from simdrt.kernels.matmul import NOWHERE, MatmulArgs, Panel, Sink, matmul
 from simdrt.kernels.prepare import Norm, Prepared, in_place, prepare_task, prepared_buffer
 from simdrt.runtime.kernel import Kernel

@@ -1,11 +1,12 @@
-"""RoPE and the cache write: rotates a row's queries and key, and stores its key and value."""
+"""RoPE and the cache write: a key is rotated as it is stored, and a query as it is used."""
 
 from collections.abc import Callable
 
 import numpy as np
 
 from simdrt.kernels.batch import CACHE_ELEMENTS, PAGE, Heads, Row
-from simdrt.kernels.buffers import Activations, Launch, Span, row_of
+from simdrt.kernels.buffers import Activations, Span, row_of
+from simdrt.kernels.launch import Launch
 from simdrt.kernels.prepare import Norm, inverse_root_mean
 from simdrt.runtime.kernel import Kernel
 from simdrt.runtime.plan import Task
@@ -45,6 +46,7 @@ class HeadArgs(Struct):
     q_gain = pointer(F32)  # of a norm over each head, or null
     k_gain = pointer(F32)
     epsilon = scalar(F32)
+    q_scale = scalar(F32)
 
 
 def head_args(
@@ -66,6 +68,7 @@ def head_args(
         head_stride=heads.head_stride,
         layer_start=layer * heads.layer_elements,
         window=heads.window or NO_WINDOW,
+        q_scale=heads.head_dim**-0.5,
     )
     if norms:
         args.q_gain, args.k_gain, args.epsilon = norms[0].gain, norms[1].gain, norms[0].epsilon
@@ -82,21 +85,35 @@ def rotation_table(frequencies: np.ndarray, page: int, head_stride: int) -> np.n
 
 
 @inline
-def normalize_head(x: Pointer, head_dim: int, gain: Pointer, epsilon: Float) -> None:
+def normalize_head(x: Pointer, head_dim: int, gain: Pointer, epsilon: Float, out: Pointer) -> None:
     squares = simd.zeros(1, 1)
     for i in range(0, head_dim, LANES):
         values = simd.select(simd.lane_ids(1) < head_dim - i, simd.load(x + i), 0.0)
         squares = simd.fma(values, values, squares)
     scale = inverse_root_mean(squares, head_dim, epsilon)
     for i in range(0, head_dim, LANES):
-        simd.store_first(x + i, simd.load(x + i) * scale * simd.load(gain + i), head_dim - i)
+        simd.store_first(out + i, simd.load(x + i) * scale * simd.load(gain + i), head_dim - i)
 
 
 @inline
-def rotated(x: Pointer, cosines: Pointer, sines: Pointer) -> Tile:
-    """Each adjacent pair (a, b) becomes (a cos - b sin, b cos + a sin)."""
-    values = simd.load(x)
+def rotated(args: HeadArgs, row: int, head: Pointer, i: int) -> Tile:
+    """The vector at head + i, each pair (a, b) turned to (a cos - b sin, b cos + a sin)."""
+    position, values = (args.rows + row).position, simd.load(head + i)
+    page = (args.rows + row).pages + position // PAGE
+    cosines = page.rotations + (position % PAGE * 2 * args.head_stride + i)
+    sines = cosines + args.head_stride
     return simd.fma(simd.swap_pairs(values), simd.load(sines), values * simd.load(cosines))
+
+
+@inline
+def rotate_query(args: HeadArgs, row: int, head: int, out: Pointer) -> None:
+    """Into a copy, since several threads may need the same query."""
+    q = row_of(args.q, row) + head * args.head_dim
+    if simd.address(args.q_gain) != 0:
+        normalize_head(q, args.head_dim, args.q_gain, args.epsilon, out)
+        q = out
+    for i in range(0, args.head_dim, LANES):
+        simd.store(out + i, rotated(args, row, q, i) * args.q_scale)
 
 
 @inline
@@ -107,24 +124,17 @@ def cached_head(args: HeadArgs, cache: Pointer, kv_head: int) -> tuple[Pointer, 
 
 
 @inline
-def rotate_and_store(args: HeadArgs, element: Scalar, row: int, kv_head: int) -> None:
+def store_key_and_value(args: HeadArgs, element: Scalar, row: int, kv_head: int) -> None:
     head_dim, position = args.head_dim, (args.rows + row).position
     page, slot = (args.rows + row).pages + position // PAGE, position % PAGE
     keys, values = cached_head(args, simd.cast(page.cache, element), kv_head)
-    q = row_of(args.q, row) + kv_head * args.group * head_dim
     k, v = row_of(args.k, row) + kv_head * head_dim, row_of(args.v, row) + kv_head * head_dim
-    if simd.address(args.q_gain) != 0:
-        normalize_head(k, head_dim, args.k_gain, args.epsilon)
-        for member in range(args.group):
-            normalize_head(q + member * head_dim, head_dim, args.q_gain, args.epsilon)
+    if simd.address(args.k_gain) != 0:
+        normalize_head(k, head_dim, args.k_gain, args.epsilon, k)
     key = simd.stack(element, LANES)
     for i in range(0, head_dim, LANES):
-        cosines = page.rotations + (slot * 2 * args.head_stride + i)
-        sines = cosines + args.head_stride
-        for start in range(i, args.group * head_dim, head_dim):
-            simd.store_first(q + start, rotated(q + start, cosines, sines), head_dim - i)
         # Lanes past the head's end hold its neighbour. They land in padding, and are never used.
-        simd.store(key, rotated(k + i, cosines, sines))
+        simd.store(key, rotated(args, row, k, i))
         for lane in range(LANES):
             keys[(i + lane) * PAGE + slot] = key[lane]
         simd.store(values + (slot * args.head_stride + i), simd.load(v + i))
@@ -138,7 +148,7 @@ def rope(element_name: str) -> Callable[..., None]:
         # Jobs go head by head: neighbouring rows write to the same cache lines of keys.
         n_rows = args.span.stop - args.span.start
         for job in range(*share(args.n_kv_heads * n_rows, chunk, n_chunks)):
-            rotate_and_store(args, element, args.span.start + job % n_rows, job // n_rows)
+            store_key_and_value(args, element, args.span.start + job % n_rows, job // n_rows)
 
     return kernel
 

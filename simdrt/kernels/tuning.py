@@ -3,11 +3,12 @@
 The AVX2 values were measured on Zen 3. The AVX-512 ones fill its registers as the AVX2 ones do.
 """
 
+import math
 from typing import NamedTuple
 
 from simdrt.formats.format import Format
 from simdrt.kernels.batch import PAGE, Heads
-from simdrt.kernels.buffers import Launch
+from simdrt.kernels.launch import Launch
 from simdrt.vector.structs import LANES
 from simdrt.vector.targets import Target
 
@@ -15,6 +16,9 @@ from simdrt.vector.targets import Target
 # a chunk costs under 1% of running it.
 CHUNK_BYTES = 64 * 1024
 MAX_CHUNKS_PER_THREAD = 32
+MIN_CHUNK_BYTES = 8 * 1024  # less is read sooner than another core can be told of it
+
+TOKEN_ATTENTION_CHUNKS = 2
 
 INPUT_CACHE_BYTES = 256 * 1024  # half of a small L2 cache, which the weights pass through too
 L3_CACHE_BYTES = 12 * 2**20  # a laptop's
@@ -32,6 +36,8 @@ class MatmulTile(NamedTuple):
 def matmul_tile(launch: Launch, format: Format, n_matrices: int) -> MatmulTile:
     if launch.is_matvec:
         return _matvec_tile(launch, format, n_matrices)
+    if launch.tuned.tile:
+        return MatmulTile(*launch.tuned.tile, 0)
     # Many rows reuse each weight, so arithmetic is the limit and the tile fills the registers.
     # A quantised cell has two sums: the block's integers, and the row's floats.
     if _has_wide_registers(launch.target):
@@ -44,15 +50,20 @@ def _matvec_tile(launch: Launch, format: Format, n_matrices: int) -> MatmulTile:
     """One row uses each weight once, so memory is the limit, and each panel is a stream from it."""
     # Four streams of floats run 10% faster than two. Unpacking needs registers, and a third
     # quantised stream gains nothing.
-    n_streams, target = 2 if format.is_quantized else 4, launch.target
+    n_streams, target = launch.tuned.streams or (2 if format.is_quantized else 4), launch.target
     most_panels = target.n_accumulators // 3 if format.is_quantized else target.n_accumulators
-    n = min(n_matrices * max(1, n_streams // n_matrices), most_panels)
-    if _has_wide_registers(target):
-        return MatmulTile(n, 1, 4096 // n_streams)  # these cores read about 4 KB in one miss's time
+    n = min(n_matrices * max(1, n_streams // n_matrices), max(most_panels, n_streams))
+    return MatmulTile(n, 1, _prefetch_bytes(launch, format, n_streams))
+
+
+def _prefetch_bytes(launch: Launch, format: Format, n_streams: int) -> int:
+    if launch.tuned.prefetch_bytes is not None:
+        return launch.tuned.prefetch_bytes
+    if _has_wide_registers(launch.target):
+        return 4096 // n_streams  # these cores read about 4 KB in one miss's time
     # Prefetching gains 10% on quantised weights in memory. It loses 7% on those in the L3 cache,
     # and 10% on floats.
-    is_worth_it = format.is_quantized and launch.weight_bytes > L3_CACHE_BYTES
-    return MatmulTile(n, 1, 1024 if is_worth_it else 0)
+    return 1024 if format.is_quantized and launch.weight_bytes > L3_CACHE_BYTES else 0
 
 
 def _has_wide_registers(target: Target) -> bool:
@@ -60,11 +71,17 @@ def _has_wide_registers(target: Target) -> bool:
 
 
 def matmul_chunks(launch: Launch, weight_bytes: int) -> int:
-    """The same number for every thread."""
-    if launch.n_threads == 1:
+    """The same number for each thread that the step has work for."""
+    work = weight_bytes * launch.max_rows
+    n_threads = min(launch.n_threads, work // MIN_CHUNK_BYTES)
+    if n_threads <= 1:
         return 1
-    per_thread = round(weight_bytes * launch.max_rows / CHUNK_BYTES) // launch.n_threads
-    return launch.n_threads * min(max(1, per_thread), MAX_CHUNKS_PER_THREAD)
+    return n_threads * min(max(1, round(work / CHUNK_BYTES) // n_threads), MAX_CHUNKS_PER_THREAD)
+
+
+def attention_chunks(launch: Launch) -> int:
+    per_thread = TOKEN_ATTENTION_CHUNKS if launch.is_matvec else MAX_CHUNKS_PER_THREAD
+    return launch.n_threads * per_thread if launch.n_threads > 1 else 1
 
 
 class AttentionTile(NamedTuple):
@@ -75,7 +92,8 @@ class AttentionTile(NamedTuple):
 
 def attention_tile(launch: Launch, heads: Heads) -> AttentionTile:
     # One row offers only the query heads that share a KV head; a prompt offers many rows.
-    t = _largest_divisor(heads.group, MAX_QUERIES) if launch.is_matvec else MAX_QUERIES
+    n_tiles = math.ceil(heads.group / MAX_QUERIES)
+    t = math.ceil(heads.group / n_tiles) if launch.is_matvec else MAX_QUERIES
     most_vectors = launch.target.n_accumulators // t
     n_keys = _largest_divisor(PAGE // LANES, most_vectors)
     return AttentionTile(t, n_keys, _largest_divisor(heads.head_stride // LANES, most_vectors))

@@ -1,7 +1,7 @@
 """How well a model predicts a text, and how far it is from a reference model."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,6 +15,7 @@ from simdrt.progress import progress_bar
 from simdrt.transformer.engine import MAX_ROWS
 
 SMALLEST_WINDOW = 4  # whose second half has a token to score
+LARGEST_EXPONENT = 700  # e to a larger power soon overflows
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,38 +36,43 @@ def perplexity(
     progress: bool = True,
 ) -> Perplexity:
     """Scores the second half of each window, so that every token has some context."""
-    context = min(m.config.context_length for m in (model, reference or model))
-    size = integer(
-        "window",
-        min(DEFAULT_WINDOW, context) if window is None else window,
-        SMALLEST_WINDOW,
-        context,
-    )
-    if reference and not model.tokenizer._has_same_tokens(reference.tokenizer):
+    return perplexities([model], text, reference, window, progress)[0]
+
+
+def perplexities(
+    models: Sequence[Model], text: str, reference: Model | None, window: int | None, progress: bool
+) -> list[Perplexity]:
+    """Of models with one vocabulary. The reference reads the text once for them all."""
+    everyone, tokenizer = [*models, *filter(None, [reference])], models[0].tokenizer
+    context = min(model.config.context_length for model in everyone)
+    size = min(DEFAULT_WINDOW, context) if window is None else window
+    size = integer("window", size, SMALLEST_WINDOW, context)
+    if not all(tokenizer._has_same_tokens(other.tokenizer) for other in everyone[1:]):
         raise SimdrtError("the reference model has another vocabulary")
-    n_shared = min(m.tokenizer.vocab_size for m in (model, reference or model))  # not the padding
-    windows = windows_of(model, text, size)
-    surprise, divergence, n_agreed, n_tokens, n_bytes = 0.0, 0.0, 0, 0, 0
+    n_shared = min(model.tokenizer.vocab_size for model in everyone)  # not the padding
+    windows = windows_of(models[0], text, size)
+    (surprise, divergence, n_agreed), n_tokens, n_bytes = np.zeros((3, len(models))), 0, 0
     with progress_bar("Scoring windows", len(windows), shown=progress) as advance:
         for ids in windows:
-            theirs = _predictions(reference, ids, n_shared) if reference else None
-            for token, ours in zip(
-                ids[size // 2 + 1 :], _predictions(model, ids, n_shared), strict=True
-            ):
-                surprise -= ours[token]
-                n_tokens, n_bytes = n_tokens + 1, n_bytes + len(model.tokenizer._piece(token))
-                if theirs:
-                    truth = next(theirs)
-                    divergence += (np.exp(truth) * (truth - ours)).sum()
-                    n_agreed += truth.argmax() == ours.argmax()
+            streams = [_predictions(model, ids, n_shared) for model in everyone]
+            for token, *rows in zip(ids[size // 2 + 1 :], *streams, strict=True):
+                ours, truth = np.array(rows[: len(models)]), rows[-1]
+                surprise -= ours[:, token]
+                n_tokens, n_bytes = n_tokens + 1, n_bytes + len(tokenizer._piece(token))
+                if reference:
+                    divergence += (np.exp(truth) * (truth - ours)).sum(axis=1)
+                    n_agreed += truth.argmax() == ours.argmax(axis=1)
             advance(1)
-    return Perplexity(
-        perplexity=float(np.exp(min(surprise / n_tokens, 700))),
-        bits_per_byte=float(surprise) / math.log(2) / n_bytes,
-        n_tokens=n_tokens,
-        kl=float(divergence) / n_tokens if reference else None,
-        top1_agreement=int(n_agreed) / n_tokens if reference else None,
-    )
+    return [
+        Perplexity(
+            perplexity=math.exp(min(surprise[i] / n_tokens, LARGEST_EXPONENT)),
+            bits_per_byte=float(surprise[i]) / math.log(2) / n_bytes,
+            n_tokens=n_tokens,
+            kl=float(divergence[i]) / n_tokens if reference else None,
+            top1_agreement=float(n_agreed[i]) / n_tokens if reference else None,
+        )
+        for i in range(len(models))
+    ]
 
 
 def _predictions(model: Model, ids: list[int], n_tokens: int) -> Iterator[np.ndarray]:

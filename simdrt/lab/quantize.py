@@ -1,7 +1,6 @@
 """Converts a model to a GGUF file."""
 
 import dataclasses
-import math
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -18,6 +17,7 @@ from simdrt.loaders.sources import tokenizer_for
 from simdrt.progress import progress_bar
 from simdrt.runtime import linker, system
 from simdrt.runtime.threads import machine_threads
+from simdrt.tokenizer.base import Tokenizer
 from simdrt.tokenizer.export import vocabulary_of
 from simdrt.transformer import filling
 from simdrt.transformer.tensors import Tensor
@@ -35,23 +35,11 @@ def quantize(
     progress: bool = True,
 ) -> float:
     """Writes `out` whole or not at all, and returns its matrices' bits a weight."""
-    plan = draw_up(
-        model,
-        quantize=format,
-        pure=pure,
-        threads=threads,
-        context=None,
-        target=None,
-        progress=progress,
-    )
+    plan = draw_up(model, quantize=format, pure=pure, threads=threads, progress=progress)
     if out.exists() and (not out.is_file() or any(map(out.samefile, plan.source.files))):
         raise SimdrtError(f"{out} is one of the model's own files, or not a file at all")
-    vocabulary = vocabulary_of(tokenizer_for(plan.source, tokenizer, progress))
-    end_ids = dict.fromkeys([*vocabulary.end_ids, *sorted(plan.source.end_ids)])
-    vocabulary = dataclasses.replace(vocabulary, end_ids=tuple(end_ids))
-    matrices = [(plan.checkpoint.tensors[name], chosen) for name, chosen in plan.formats.items()]
-    n_weights = sum(math.prod(tensor.shape) for tensor, _ in matrices)
-
+    vocabulary = tokenizer_for(plan.source, tokenizer, progress)
+    vocabulary_of(vocabulary)  # one that GGUF cannot hold is refused before the long work
     with system.atomic_output(out) as path:  # first, so that a bad name fails before the long work
         measured = {}
         if calibration_text is not None:
@@ -60,15 +48,32 @@ def quantize(
             )
             measured = importances(unfused, calibration_text, progress)
             del unfused
-        kernels = [kernel for matrix in matrices for kernel in filling.kernels_for(*matrix)]
-        linker.load_kernels(kernels, plan.target, progress=progress)
-        with progress_bar("Quantising", n_weights, shown=progress) as advance:
-            encode = partial(_encode, plan, measured, threads or machine_threads().count, advance)
-            write_gguf(path, plan.checkpoint, vocabulary, plan.formats, encode, out.stem, format)
-    n_bytes = sum(
-        tensor.shape[0] * chosen.row_bytes(tensor.shape[1]) for tensor, chosen in matrices
-    )
-    return 8 * n_bytes / n_weights
+        n_threads = threads or machine_threads().count
+        write_model(path, out.stem, plan, vocabulary, measured, n_threads, progress)
+    return plan.bits_per_weight
+
+
+def write_model(
+    path: Path,
+    name: str,
+    plan: Blueprint,
+    tokenizer: Tokenizer,
+    importance: dict[str, np.ndarray],
+    n_threads: int,
+    progress: bool,
+) -> None:
+    """A matrix with no measured `importance` is packed as it would be at load."""
+    vocabulary = vocabulary_of(tokenizer)
+    end_ids = dict.fromkeys([*vocabulary.end_ids, *sorted(plan.source.end_ids)])
+    vocabulary = dataclasses.replace(vocabulary, end_ids=tuple(end_ids))
+    matrices = [(plan.checkpoint.tensors[key], chosen) for key, chosen in plan.formats.items()]
+    kernels = [kernel for matrix in matrices for kernel in filling.kernels_for(*matrix)]
+    linker.load_kernels(kernels, plan.target, progress=progress)
+    with progress_bar("Quantising", plan.n_weights, shown=progress) as advance:
+        encode = partial(_encode, plan, importance, n_threads, advance)
+        write_gguf(
+            path, plan.checkpoint, vocabulary, plan.formats, encode, name, plan.workload.format
+        )
 
 
 def _encode(

@@ -1,11 +1,12 @@
 """A plan: the steps that a team runs in order, each one finished before the next begins."""
 
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from simdrt.runtime import linker
+from simdrt.runtime import linker, system
 from simdrt.runtime.board import DISMISSED, StepEntry, TaskEntry
 from simdrt.runtime.kernel import Kernel
 from simdrt.vector.structs import Struct, address_of
@@ -56,3 +57,22 @@ class Plan:
             first_task += (len(step.setup) + len(step.tasks)) * TaskEntry.dtype.itemsize
         self._entries = np.array(entries, StepEntry.dtype)
         self.address = address_of(self._entries)
+
+
+_tallies: "weakref.WeakValueDictionary[int, np.ndarray]" = weakref.WeakValueDictionary()
+
+
+def tallies(n_words: int) -> np.ndarray:
+    """Words in which a step's chunks count their progress, and which the step leaves at zero."""
+    words = np.zeros(n_words, np.int64)
+    _tallies[id(words)] = words
+    return words
+
+
+def _clear_tallies() -> None:
+    """Another thread may have been in mid-step at the fork."""
+    for words in _tallies.values():
+        words.fill(0)
+
+
+system.after_fork(_clear_tallies)

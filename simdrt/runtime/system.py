@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import llvmlite.binding as llvm
 import numpy as np
 
 from simdrt.errors import SimdrtError
@@ -62,21 +63,61 @@ def require_memory(n_bytes: int, purpose: str, advice: str) -> None:
 
 
 def cpu_name() -> str:
-    for line in _setting(Path("/proc/cpuinfo")).splitlines():
-        if line.startswith("model name"):
-            return line.partition(":")[2].strip()
-    return platform.processor() or platform.machine()
+    """With LLVM's name for its design, since a virtual machine may show no more than a brand."""
+    with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
+        for line in lines:
+            if line.startswith("model name"):
+                return f"{line.partition(':')[2].strip()} ({llvm.get_host_cpu_name()})"
+    return f"{platform.processor() or platform.machine()} ({llvm.get_host_cpu_name()})"
 
 
-def allowed_cpus() -> int:
-    """How many logical CPUs this process may run on."""
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+CPU_DEVICES = Path("/sys/devices")
+
+# The fast cores of one chip differ by under a fifth in rating, and its slow ones by more.
+PERFORMANCE_SHARE = 0.8
 
 
-def physical_cores() -> int:
+@dataclass(frozen=True)
+class Cores:
+    n_logical: int
+    n_physical: int
+    n_performance: int  # all of them, unless the chip is a hybrid
+
+
+def cores() -> Cores:
+    """Those that this process may run on."""
+    if sys.platform == "linux":
+        return _linux_cores()
     import psutil
 
-    return psutil.cpu_count(logical=False) or allowed_cpus()
+    n_logical, n_physical = os.cpu_count() or 1, psutil.cpu_count(logical=False) or 1
+    if sys.platform == "darwin":
+        count, size = ctypes.c_int32(n_physical), ctypes.c_size_t(4)
+        name = b"hw.perflevel0.physicalcpu"
+        ctypes.CDLL(None).sysctlbyname(name, ctypes.byref(count), ctypes.byref(size), None, None)
+        return Cores(n_logical, n_physical, count.value)
+    n_logical = len(psutil.Process().cpu_affinity())
+    return Cores(n_logical, min(n_physical, n_logical), min(n_physical, n_logical))
+
+
+def _linux_cores() -> Cores:
+    def of_cpu(cpu: int, name: str) -> str:
+        return _setting(CPU_DEVICES / "system" / "cpu" / f"cpu{cpu}" / name)
+
+    cpus = os.sched_getaffinity(0)
+    one_a_core = {of_cpu(cpu, "topology/thread_siblings_list") or cpu: cpu for cpu in cpus}.values()
+    # Intel lists its efficiency cores. Other hybrids show in the scheduler's rating or the clock.
+    fast = set(one_a_core) - _cpu_list(_setting(CPU_DEVICES / "cpu_atom" / "cpus")) or {*one_a_core}
+    for name in "cpu_capacity", "cpufreq/cpuinfo_max_freq":
+        ratings = {cpu: int(text) if (text := of_cpu(cpu, name)).isdigit() else 0 for cpu in fast}
+        fast = {cpu for cpu in fast if ratings[cpu] >= PERFORMANCE_SHARE * max(ratings.values())}
+    return Cores(len(cpus), len(one_a_core), len(fast))
+
+
+def _cpu_list(text: str) -> set[int]:
+    """Of a text such as "0-3,8"."""
+    ranges = [part.split("-") for part in text.split(",") if part]
+    return {cpu for ends in ranges for cpu in range(int(ends[0]), int(ends[-1]) + 1)}
 
 
 def cpu_quota() -> int | None:

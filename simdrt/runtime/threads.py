@@ -10,6 +10,9 @@ MAX_THREADS = 256
 # thread that would get less of an average step slows it down.
 MIN_STEP_BYTES_PER_THREAD = 48 * 1024
 
+# A prompt's step uses each weight for many rows. Even a short one has this much more work.
+PREFILL_WORK_FACTOR = 8
+
 
 @dataclass(frozen=True)
 class ThreadChoice:
@@ -18,22 +21,27 @@ class ThreadChoice:
 
 
 def machine_threads() -> ThreadChoice:
-    """One thread a core: a second one shares the same vector units and memory bandwidth."""
+    """One thread a fast core.
+
+    A core's second thread shares its vector units and its path to memory, and every step would
+    wait for a slow core's last chunk.
+    """
+    cores = system.cores()
     limits = [
-        ThreadChoice(system.physical_cores(), "one for each physical core"),
-        ThreadChoice(system.allowed_cpus(), "the CPUs that this process may run on"),
+        ThreadChoice(cores.n_physical, "one for each physical core that this process may use"),
+        ThreadChoice(cores.n_performance, "one for each performance core"),
         ThreadChoice(system.cpu_quota() or MAX_THREADS, "the container's CPU quota"),
     ]
     return min(limits, key=lambda limit: limit.count)
 
 
-def choose_threads(requested: int | None, step_bytes: int) -> ThreadChoice:
-    """For a model whose average step reads `step_bytes` of weights."""
-    if requested is not None:
-        return ThreadChoice(requested, "as requested")
-    useful = ThreadChoice(
-        max(1, step_bytes // MIN_STEP_BYTES_PER_THREAD), "the model is too small to gain from more"
-    )
-    if useful.count == 1:
-        return useful
-    return min(machine_threads(), useful, key=lambda limit: limit.count)
+def choose_threads(step_bytes: int) -> tuple[ThreadChoice, ThreadChoice]:
+    """For decoding and for prefill, where an average step reads `step_bytes` of weights."""
+    machine = machine_threads()
+
+    def paid_for(work: int) -> ThreadChoice:
+        count = max(1, work // MIN_STEP_BYTES_PER_THREAD)
+        too_small = ThreadChoice(count, "the model is too small to gain from more")
+        return machine if machine.count <= count else too_small
+
+    return paid_for(step_bytes), paid_for(step_bytes * PREFILL_WORK_FACTOR)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from simdrt.errors import SimdrtError
-from simdrt.kernels.attention import MAX_HEAD_DIM
+from simdrt.kernels.attention_page import MAX_HEAD_DIM
 
 # Far above any real model, and low enough that a damaged header cannot ask for endless work.
 LIMITS = {

@@ -1,5 +1,6 @@
 """Runs the forward pass: tokens in, logits out."""
 
+import copy
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from simdrt.formats.format import Format
 from simdrt.formats.matrix import Matrix
 from simdrt.kernels.batch import Heads
-from simdrt.kernels.buffers import Launch
+from simdrt.kernels.launch import Launch, Tuning
 from simdrt.runtime import linker
 from simdrt.runtime.kernel import Kernel
 from simdrt.runtime.plan import Plan, Step, kernels_of
@@ -33,7 +34,8 @@ PROMPT_STEPS_PER_CALL = 4
 def heads_of(config: Config, formats: Iterable[Format]) -> Heads:
     """A float16 cache moves logits by about 0.02: nothing beside quantisation, but not exact."""
     element = F16 if any(format.is_quantized for format in formats) else F32
-    return Heads(config.n_heads, config.n_kv_heads, config.head_dim, element, config.sliding_window)
+    shape = config.n_heads, config.n_kv_heads, config.head_dim
+    return Heads(*shape, element, config.context_length, config.sliding_window)
 
 
 class Engine:
@@ -44,37 +46,47 @@ class Engine:
         checkpoint: Checkpoint,
         formats: dict[str, Format],
         target: Target,
-        n_threads: int,
+        tuning: Tuning,
         *,
         no_fuse: Collection[str] = (),
         other_kernels: Iterable[Kernel] = (),
         progress: bool = False,
     ) -> None:
         """`other_kernels` are the caller's, which a first run then compiles along with these."""
-        self.config, self.target = checkpoint.config, target
-        weights, heads = Weights(checkpoint, formats), heads_of(self.config, formats.values())
+        self.config, self.target, self._no_fuse = checkpoint.config, target, no_fuse
+        self.weights = Weights(checkpoint, formats)
+        self.heads = heads_of(self.config, formats.values())
+        self._pages = PagePool(self.heads, self.config.n_layers, checkpoint.rope_frequencies())
+        self._make_plans(tuning, [*self.weights.kernels(), TEAM_KERNEL, *other_kernels], progress)
+        self.weights.fill(target, tuning.prefill_threads, progress)
+
+    def retuned(self, tuning: Tuning) -> "Engine":
+        """Another engine on the same weights."""
+        other = copy.copy(self)
+        other._make_plans(tuning, [], progress=False)
+        return other
+
+    def _make_plans(self, tuning: Tuning, other_kernels: list[Kernel], progress: bool) -> None:
+        self.tuning, target = tuning, self.target
         self._token_state, self._prompt_state = State(self.config, 1), State(self.config, MAX_ROWS)
         self._token_logits = self._token_state.logits.array[0, : self.config.vocab_size]
-        self._pages = PagePool(heads, self.config.n_layers, checkpoint.rope_frequencies())
 
-        def operations_for(state: State) -> list[tuple[Operation, list[Step]]]:
-            launch = Launch(target, n_threads, len(state.rows), weights.n_bytes)
-            operations = fuse(forward(weights, heads, state), launch, no_fuse)
+        def operations_for(state: State, n_threads: int) -> list[tuple[Operation, list[Step]]]:
+            launch = Launch(target, n_threads, len(state.rows), self.weights.n_bytes, tuning)
+            operations = fuse(forward(self.weights, self.heads, state), launch, self._no_fuse)
             return [(operation, operation.steps(launch)) for operation in operations]
 
-        self.weights, self._prompt_operations = weights, operations_for(self._prompt_state)
-        for_token = [step for _, steps in operations_for(self._token_state) for step in steps]
+        token_operations = operations_for(self._token_state, tuning.decode_threads)
+        self._prompt_operations = operations_for(self._prompt_state, tuning.prefill_threads)
+        for_token = [step for _, steps in token_operations for step in steps]
         for_prompt = [step for _, steps in self._prompt_operations for step in steps]
-        kernels = (
-            *kernels_of(for_token + for_prompt),
-            *weights.kernels(),
-            TEAM_KERNEL,
-            *other_kernels,
-        )
+        kernels = *kernels_of(for_token + for_prompt), *other_kernels
         linker.load_kernels(kernels, target, progress=progress)
-        weights.fill(target, n_threads, progress)
         self.token_plan, self.prompt_plan = Plan(for_token, target), Plan(for_prompt, target)
-        self.team = Team(n_threads, target)
+        # A thread with no share of a plan would spin through it, so each size has its own team.
+        self.team = self._prompt_team = Team(tuning.decode_threads, target)
+        if tuning.prefill_threads != tuning.decode_threads:
+            self._prompt_team = Team(tuning.prefill_threads, target)
 
     def new_cache(self) -> KVCache:
         return KVCache(self._pages, self.config.context_length)
@@ -113,7 +125,7 @@ class Engine:
                     yield from (
                         (p.matrix, operation.x.array[: len(batch)]) for p in operation.products
                     )
-                self.team.run(Plan(steps, self.target))
+                self._prompt_team.run(Plan(steps, self.target))
             cache.tokens += batch
 
     def _run(self, cache: KVCache, tokens: Sequence[int], n_wanted: int) -> np.ndarray:
@@ -121,7 +133,7 @@ class Engine:
         if len(tokens) == 1:
             return self.step(cache, tokens[0])[np.newaxis]
         self._stage(cache, tokens, n_wanted)
-        self.team.run(self.prompt_plan, PROMPT_STEPS_PER_CALL)
+        self._prompt_team.run(self.prompt_plan, PROMPT_STEPS_PER_CALL)
         cache.tokens += tokens
         return self._prompt_state.logits.array[
             len(tokens) - n_wanted : len(tokens), : self.config.vocab_size

@@ -7,8 +7,8 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from functools import partial
 
-from simdrt.kernels.buffers import Launch
 from simdrt.kernels.epilogues import Epilogue
+from simdrt.kernels.launch import Launch
 from simdrt.transformer.operations import Attend, Combine, Normalize, Operation, Project, Rope
 
 Rule = Callable[[Operation, Operation], Operation | None]
@@ -39,7 +39,7 @@ def absorb_epilogue(epilogue: Epilogue, first: Operation, second: Operation) -> 
 
 
 def absorb_rope(first: Operation, second: Operation) -> Operation | None:
-    """The thread that attends with a KV head stores that head's new key and value first."""
+    """The thread that reads a KV head's last page stores the new key and value there first."""
     if isinstance(first, Rope) and isinstance(second, Attend):
         return replace(second, with_rope=True)
     return None

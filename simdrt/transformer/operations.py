@@ -8,9 +8,10 @@ import numpy as np
 from simdrt.formats.matrix import Matrix
 from simdrt.kernels.attention import attention_task
 from simdrt.kernels.batch import Heads
-from simdrt.kernels.buffers import Activations, Launch, Span
+from simdrt.kernels.buffers import Activations, Span
 from simdrt.kernels.embed import embed_task
 from simdrt.kernels.epilogues import Epilogue, combine_task
+from simdrt.kernels.launch import Launch
 from simdrt.kernels.prepare import Norm, norm_task
 from simdrt.kernels.projection import Product, projection_steps
 from simdrt.kernels.rope import HeadArgs, rope_task
@@ -74,7 +75,7 @@ class Combine:
 
 @dataclass(frozen=True)
 class Rope:
-    """Rotates the queries and keys, and stores the keys and values in the cache."""
+    """Rotates the keys, and stores them and the values in the cache."""
 
     heads: Heads
     args: HeadArgs

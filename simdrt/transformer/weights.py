@@ -1,6 +1,7 @@
 """A model's weights, by name, and their place in memory."""
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -90,13 +91,14 @@ class Weights:
             yield from filling.kernels_for(self._checkpoint.tensors[name], matrix.format)
 
     def fill(self, target: Target, n_threads: int, progress: bool) -> None:
-        jobs = []
-        for name, matrix in self.matrices.items():
-            tensor = self._checkpoint.tensors[name]
-            jobs.append(
-                filling.Job(tensor, matrix, filling.guess_importance(tensor, matrix.format))
-            )
-        total = sum(matrix.n_rows * matrix.n_columns for matrix in self.matrices.values())
+        tensors, matrices = (
+            [self._checkpoint.tensors[name] for name in self.matrices],
+            self.matrices.values(),
+        )
+        with ThreadPoolExecutor(n_threads) as pool:
+            guesses = pool.map(filling.guess_importance, tensors, [m.format for m in matrices])
+            jobs = list(map(filling.Job, tensors, matrices, guesses))
+        total = sum(matrix.n_rows * matrix.n_columns for matrix in matrices)
         with progress_bar(
             "Packing weights", total, shown=progress and total > PROGRESS_WEIGHTS
         ) as advance:

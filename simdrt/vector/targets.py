@@ -33,7 +33,10 @@ X86_TARGETS = (
     Target("avxvnni", "x86-64-v3", _AVX2 | {"avxvnni"}, n_accumulators=6),
     Target("avx2", "x86-64-v3", _AVX2, n_accumulators=6),
 )
-TARGET_NAMES = (*(target.name for target in X86_TARGETS), "portable")
+# NEON has 32 registers of 4 lanes.
+NEON_DOT = Target("neon_dot", "generic", frozenset({"dotprod"}), n_accumulators=6)
+VECTOR_TARGETS = (*X86_TARGETS, NEON_DOT)
+TARGET_NAMES = (*(target.name for target in VECTOR_TARGETS), "portable")
 
 
 def is_x86() -> bool:
@@ -43,8 +46,10 @@ def is_x86() -> bool:
 @functools.cache
 def host_features() -> frozenset[str]:
     """The extensions that this CPU has and its operating system has turned on."""
-    if not is_x86():
-        return frozenset()
+    if not is_x86():  # LLVM asks only some systems about Arm's extensions, and NumPy asks them all
+        from numpy._core._multiarray_umath import __cpu_features__
+
+        return NEON_DOT.features if __cpu_features__["ASIMDDP"] else frozenset()
     return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
 
 
@@ -53,7 +58,7 @@ def targets_within(features: Set[str]) -> list[Target]:
     # Portable code names no instruction, but it needs a hardware FMA to give the same bits.
     basics = frozenset(features & {"avx", "fma"})
     portable = Target("portable", "x86-64" if is_x86() else "generic", basics, n_accumulators=6)
-    return [*(target for target in X86_TARGETS if target.features <= features), portable]
+    return [*(target for target in VECTOR_TARGETS if target.features <= features), portable]
 
 
 def host_targets() -> list[Target]:

@@ -6,8 +6,9 @@ import pytest
 from simdrt.formats import FORMATS, PACKABLE
 from simdrt.formats.ggml import fill_from_ggml
 from simdrt.kernels.batch import Row
-from simdrt.kernels.buffers import Activations, Launch
+from simdrt.kernels.buffers import Activations
 from simdrt.kernels.embed import embed_task
+from simdrt.kernels.launch import Launch
 from simdrt.kernels.packing import pack_rows
 from simdrt.vector.targets import host_targets
 from tests.kernels.helpers import (

@@ -3,7 +3,8 @@ import pytest
 
 from simdrt.kernels.attention import attention_task
 from simdrt.kernels.batch import Heads, Row
-from simdrt.kernels.buffers import Activations, Launch
+from simdrt.kernels.buffers import Activations
+from simdrt.kernels.launch import Launch
 from simdrt.kernels.rope import head_args, rope_task
 from simdrt.transformer.kv_cache import KVCache, PagePool
 from simdrt.vector.structs import F16, F32
@@ -54,11 +55,11 @@ def attend(heads, target, places, with_rope=False):
 @pytest.mark.parametrize(
     "heads",
     [
-        Heads(8, 2, 8, F32),
-        Heads(7, 1, 2, F32),
-        Heads(2, 2, 100, F32),
-        Heads(9, 3, 64, F16),
-        Heads(2, 2, 48, F16),
+        Heads(8, 2, 8, F32, LENGTH),
+        Heads(7, 1, 2, F32, LENGTH),
+        Heads(2, 2, 100, F32, LENGTH),
+        Heads(9, 3, 64, F16, LENGTH),
+        Heads(2, 2, 48, F16, LENGTH),
     ],
     ids=lambda heads: f"{heads.n_heads}/{heads.n_kv_heads}x{heads.head_dim}-{heads.element.name}",
 )

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from simdrt.formats import FORMATS
-from simdrt.kernels.buffers import Activations, Launch, Span, padded_vector
+from simdrt.kernels.buffers import Activations, Span, padded_vector
 from simdrt.kernels.epilogues import Epilogue, combine_task
+from simdrt.kernels.launch import Launch
 from simdrt.kernels.prepare import Norm, norm_task
 from simdrt.kernels.projection import Product, projection_steps
 from tests import reference

@@ -12,8 +12,8 @@ import psutil
 import pytest
 
 import simdrt
-from simdrt.kernels.buffers import Launch
 from simdrt.kernels.epilogues import Epilogue, combine_task
+from simdrt.kernels.launch import Launch
 from simdrt.runtime.plan import Plan, Step
 from simdrt.runtime.team import Team
 from simdrt.vector.targets import choose_target

@@ -1,55 +1,111 @@
+import os
+import sys
+
 import pytest
 
+import simdrt
 from simdrt import SimdrtError
+from simdrt.generation.loading import draw_up
 from simdrt.runtime import system
 from simdrt.runtime.threads import choose_threads
 
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="describes machines as Linux does")
+
 LARGE_STEP = 10**8
+SIBLINGS, CLOCK = "topology/thread_siblings_list", "cpufreq/cpuinfo_max_freq"
+
+# Each CPU's values, from the sysfs recordings in the tests of util-linux (the laptop and the
+# phone) and of hwloc (the others).
+LAPTOP = {SIBLINGS: ["0,2", "1,3"] * 2, CLOCK: [2667000] * 4}  # Core i5 M 560
+HYBRID = {  # Core i7-1370P
+    SIBLINGS: [f"{cpu - cpu % 2}-{cpu | 1}" for cpu in range(12)] + list(range(12, 20)),
+    CLOCK: [5000000] * 4
+    + [5200000] * 2
+    + [5000000] * 2
+    + [5200000] * 2
+    + [5000000] * 2
+    + [3900000] * 8,
+}
+SERVER = {SIBLINGS: [f"{cpu},{cpu + 16}" for cpu in range(16)] * 2}  # two Xeon Silver 4108
+PHONE = {SIBLINGS: range(8), "cpu_capacity": [280] * 3 + [855] * 4 + [1024]}  # A510 to X3
+GB10 = {
+    SIBLINGS: range(20),
+    "cpu_capacity": [718] * 5 + [997] * 5 + [731] * 5 + [1017] * 4 + [1024],
+}
+CPUS_64 = {SIBLINGS: range(64)}
 
 
 @pytest.fixture
 def machine(tmp_path, monkeypatch):
-    def describe(cores=32, allowed=64, groups="0::/pod/box\n", files=None):
-        (tmp_path / "groups").write_text(groups)
-        for name, text in (files or {}).items():
+    def describe(cpus=CPUS_64, allowed=None, groups="0::/pod/box", files=None):
+        files = {"groups": groups} | (files or {})
+        for name, values in cpus.items():
+            files |= {f"system/cpu/cpu{cpu}/{name}": value for cpu, value in enumerate(values)}
+        for name, text in files.items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-            (tmp_path / name).write_text(text + "\n")
+            (tmp_path / name).write_text(f"{text}\n")
         monkeypatch.setattr(system, "CGROUP_ROOT", tmp_path)
+        monkeypatch.setattr(system, "CPU_DEVICES", tmp_path)
         monkeypatch.setattr(system, "OWN_CGROUPS", tmp_path / "groups")
-        monkeypatch.setattr(system, "physical_cores", lambda: cores)
-        monkeypatch.setattr(system, "allowed_cpus", lambda: allowed)
+        monkeypatch.setattr(
+            os, "sched_getaffinity", lambda _: allowed or range(len(cpus[SIBLINGS]))
+        )
 
     return describe
 
 
 VERSION_1 = {"cpu/cpu.cfs_quota_us": "300000", "cpu/cpu.cfs_period_us": "100000"}
+QUOTA_OF_2 = {"pod/box/cpu.max": "200000 100000"}
 
 
 @pytest.mark.parametrize(
     ("description", "count", "reason"),
     [
-        ({}, 32, "physical core"),
-        ({"allowed": 5}, 5, "may run on"),
-        ({"files": {"pod/box/cpu.max": "max 100000"}}, 32, "physical core"),
-        ({"files": {"pod/box/cpu.max": "200000 100000"}}, 2, "quota"),
+        ({"cpus": LAPTOP}, 2, "physical core"),
+        ({"cpus": LAPTOP, "allowed": {0, 2}}, 1, "physical core"),
+        ({"cpus": HYBRID}, 6, "performance core"),
+        ({"cpus": HYBRID, "allowed": {12, 13, 14}}, 3, "physical core"),
+        ({"cpus": {SIBLINGS: HYBRID[SIBLINGS]}, "files": {"cpu_atom/cpus": "12-19"}}, 6, "perform"),
+        ({"cpus": SERVER}, 16, "physical core"),
+        ({"cpus": SERVER, "allowed": {*range(8), *range(16, 24)}}, 8, "physical core"),
+        ({"cpus": PHONE}, 5, "performance core"),
+        ({"cpus": GB10}, 10, "performance core"),
+        ({"cpus": {}, "allowed": {0, 1, 2}}, 3, "physical core"),
+        ({"files": {"pod/box/cpu.max": "max 100000"}}, 64, "physical core"),
+        ({"files": QUOTA_OF_2}, 2, "quota"),
         ({"files": {"pod/box/cpu.max": "max 100000", "pod/cpu.max": "50000 100000"}}, 1, "quota"),
-        ({"groups": "3:cpu,cpuacct:/docker/1f\n", "files": VERSION_1}, 3, "quota"),
+        ({"groups": "3:cpu,cpuacct:/docker/1f", "files": VERSION_1}, 3, "quota"),
         (
-            {"groups": "3:cpu:/\n", "files": VERSION_1 | {"cpu/cpu.cfs_quota_us": "-1"}},
-            32,
+            {"groups": "3:cpu:/", "files": VERSION_1 | {"cpu/cpu.cfs_quota_us": "-1"}},
+            64,
             "physical",
         ),
     ],
 )
 def test_the_tightest_limit_decides(description, count, reason, machine):
     machine(**description)
-    choice = choose_threads(None, LARGE_STEP)
-    assert choice.count == count and reason in choice.reason
+    for choice in choose_threads(LARGE_STEP):
+        assert choice.count == count and reason in choice.reason
 
 
-def test_a_tiny_model_gets_one_thread_unless_more_are_requested(machine):
+def test_64_cpus_with_a_quota_of_2_give_a_model_2_threads(smollm2_folder, machine):
+    machine(files=QUOTA_OF_2)
+    tuning = draw_up(smollm2_folder).tuning
+    assert (tuning.decode_threads, tuning.prefill_threads) == (2, 2)
+
+
+def test_a_tiny_model_decodes_on_one_thread_and_reads_on_more(tiny, tiny_path, machine):
     machine()
-    assert (choose_threads(None, 50_000).count, choose_threads(7, 50_000).count) == (1, 7)
+    model, tokens = simdrt.load(tiny_path), list(range(40))
+    assert model.n_threads == 1 < model._engine.tuning.prefill_threads
+    assert (model.logits(tokens) == tiny.logits(tokens)).all()
+    assert simdrt.load(tiny_path, threads=7).n_threads == 7
+
+
+def test_every_step_of_a_real_model_has_work_for_16_threads(smollm2_folder):
+    engine = simdrt.load(smollm2_folder, quantize="q4_0", threads=16, progress=False)._engine
+    for step in *engine.token_plan.steps[1:], *engine.prompt_plan.steps:  # one row is one look-up
+        assert sum(task.n_chunks for task in step.tasks) >= 16, step.name
 
 
 def test_a_containers_memory_limit_counts(machine):

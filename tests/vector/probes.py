@@ -3,7 +3,7 @@
 from simdrt.vector import simd
 from simdrt.vector.jit import native
 from simdrt.vector.structs import BF16, BYTE, F16, F32, I32, I64, LANES, Struct, pointer, scalar
-from simdrt.vector.targets import X86_TARGETS
+from simdrt.vector.targets import VECTOR_TARGETS
 
 
 class Arrays(Struct):
@@ -70,7 +70,7 @@ def needs_the_maths_library():
 def byte_dot(bits, emulated_target):
     """x is (blocks, 8, 16) words of weights; y is (blocks, 9) words: inputs, then their sums."""
     if emulated_target:
-        _emulate(next(target for target in X86_TARGETS if target.name == emulated_target))
+        _emulate(next(target for target in VECTOR_TARGETS if target.name == emulated_target))
 
     @native
     def kernel(args: Arrays):
@@ -91,7 +91,7 @@ def _emulate(target):
     """Makes the dot product use a target's code, with each instruction spelled out in plain IR."""
     from llvmlite import ir
 
-    from simdrt.vector.operations import byte_dot, x86
+    from simdrt.vector.operations import arm, byte_dot, x86
     from simdrt.vector.operations.tiles import INT8, INT16, INT32, intrinsic, shuffle
 
     def sums_of_products(builder, x, y, element, group, widen_x):
@@ -111,6 +111,8 @@ def _emulate(target):
     def instruction(builder, name, result, *args):
         if "vpdpbusd" in name:
             return builder.add(args[0], sums_of_products(builder, *args[1:], INT8, 4, builder.zext))
+        if "sdot" in name:
+            return builder.add(args[0], sums_of_products(builder, *args[1:], INT8, 4, builder.sext))
         if "psign" in name:
             x, signs, zero = *args, result(None)
             kept = builder.select(builder.icmp_signed(">", signs, zero), x, zero)
@@ -125,5 +127,5 @@ def _emulate(target):
             pairs = intrinsic(builder, name, pairs.type, pairs, pairs.type([limit] * result.count))
         return builder.trunc(pairs, result)
 
-    byte_dot.compile_target, x86.intrinsic = lambda: target, instruction
+    byte_dot.compile_target, x86.intrinsic, arm.intrinsic = lambda: target, instruction, instruction
     x86.X86Dot.in_order = lambda self, builder, total: total

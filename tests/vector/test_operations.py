@@ -6,7 +6,7 @@ from simdrt import SimdrtError
 from simdrt.runtime import linker
 from simdrt.runtime.kernel import Kernel
 from simdrt.vector.structs import address_of
-from simdrt.vector.targets import X86_TARGETS, host_targets, is_x86, targets_within
+from simdrt.vector.targets import VECTOR_TARGETS, host_targets, targets_within
 from tests.vector import probes
 
 
@@ -91,8 +91,7 @@ def test_the_byte_dot_product_is_exact(bits, target):
     check_byte_dot(bits, target)
 
 
-@pytest.mark.skipif(not is_x86(), reason="the overrides are x86's")
 @pytest.mark.parametrize("bits", [4, 5, 6, 8])
-@pytest.mark.parametrize("emulated", [target.name for target in X86_TARGETS])
+@pytest.mark.parametrize("emulated", [target.name for target in VECTOR_TARGETS])
 def test_each_override_is_exact_with_its_instructions_emulated(bits, emulated):
     check_byte_dot(bits, host_targets()[-1], emulated)

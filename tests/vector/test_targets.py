@@ -29,6 +29,7 @@ BYTE_PRODUCTS = {
     [
         (set(), "portable"),
         (HASWELL - {"fma"}, "portable"),
+        ({"dotprod"}, "neon_dot portable"),
         (HASWELL, "avx2 portable"),
         (HASWELL | {"avxvnni"}, "avxvnni avx2 portable"),
         (HASWELL | {"avx512f", "avx512cd"}, "avx2 portable"),
@@ -62,11 +63,9 @@ def kernels_for(path, format, target, monkeypatch):
         raise Collected(list(dict.fromkeys(kernels)))
 
     monkeypatch.setattr(linker, "load_kernels", collect)
-    plan = draw_up(
-        path, quantize=format, pure=False, threads=2, context=None, target=None, progress=False
-    )
+    plan = draw_up(path, quantize=format, pure=False, threads=2, progress=False)
     with pytest.raises(Collected) as collected:
-        Engine(plan.checkpoint, plan.formats, target, 2, other_kernels=[SAMPLE_KERNEL])
+        Engine(plan.checkpoint, plan.formats, target, plan.tuning, other_kernels=[SAMPLE_KERNEL])
     return collected.value.args[0]
 
 

@@ -17,7 +17,7 @@ from typing import Any
 from llvmlite.ir import IRBuilder, Value
 from numba.core import types
 
-from simdrt.vector.operations import x86
+from simdrt.vector.operations import arm, x86
 from simdrt.vector.operations.portable import PortableDot
 from simdrt.vector.operations.tiles import (
     INT8,
@@ -30,7 +30,8 @@ from simdrt.vector.operations.tiles import (
 
 
 def _for_target(bits: int) -> PortableDot:
-    return x86.byte_dot_for(compile_target(), bits) or PortableDot(bits)
+    features = compile_target().features
+    return x86.byte_dot_for(features, bits) or arm.byte_dot_for(features, bits) or PortableDot(bits)
 
 
 def _stage(name: str) -> Any:

@@ -3,7 +3,7 @@
 from llvmlite import ir
 from llvmlite.ir import IRBuilder, Value
 
-from simdrt.vector.operations.tiles import INT8, INT16, INT32, INTS, shuffle
+from simdrt.vector.operations.tiles import INT8, INT16, INT32, INTS, Emitter, shuffle
 from simdrt.vector.structs import LANES
 
 BYTES = ir.VectorType(INT8, 4 * LANES)
@@ -20,6 +20,23 @@ def repeated(builder: IRBuilder, values: list[Value]) -> Value:
     for index, value in enumerate(values):
         vector = builder.insert_element(vector, value, INT32(index))
     return shuffle(builder, vector, vector, [i % len(values) for i in range(BYTES.count)])
+
+
+def signed(builder: IRBuilder, weights: Value) -> Value:
+    """Each byte less 128."""
+    return builder.xor(weights, constant(-0x7F7F7F80))  # 0x80 in every byte
+
+
+def by_register(builder: IRBuilder, register_bits: int, emit: Emitter, *operands: Value) -> Value:
+    """Halves vectors of integers until they fit a register, and runs `emit` on each piece."""
+    n_lanes = operands[0].type.count
+    if n_lanes * 32 == register_bits:
+        return emit(*operands)
+    low, high = (
+        by_register(builder, register_bits, emit, *(shuffle(builder, x, x, half) for x in operands))
+        for half in (range(n_lanes // 2), range(n_lanes // 2, n_lanes))
+    )
+    return shuffle(builder, low, high, range(n_lanes))
 
 
 def _add_halves(builder: IRBuilder, x: Value) -> Value:

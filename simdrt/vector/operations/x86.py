@@ -3,10 +3,16 @@
 from llvmlite import ir
 from llvmlite.ir import IRBuilder, Value
 
-from simdrt.vector.operations.portable import BYTES, SHORTS, PortableDot, constant, repeated
-from simdrt.vector.operations.tiles import INT8, INT16, INT32, INTS, Emitter, intrinsic, shuffle
-from simdrt.vector.structs import LANES
-from simdrt.vector.targets import Target
+from simdrt.vector.operations.portable import (
+    BYTES,
+    SHORTS,
+    PortableDot,
+    by_register,
+    constant,
+    repeated,
+    signed,
+)
+from simdrt.vector.operations.tiles import INT8, INT16, INT32, INTS, intrinsic
 
 # instruction -> LLVM's names for 256 and 512 bits, the operands' elements, the result's element
 INSTRUCTIONS = {
@@ -25,16 +31,6 @@ class X86Dot(PortableDot):
         super().__init__(bits)
         self.register_bits = register_bits
 
-    def by_register(self, builder: IRBuilder, emit: Emitter, *operands: Value) -> Value:
-        """Runs `emit` on one 512-bit register, or on each half of the vector."""
-        if self.register_bits == 512:
-            return emit(*operands)
-        low, high = (
-            emit(*(shuffle(builder, x, x, lanes) for x in operands))
-            for lanes in (range(LANES // 2), range(LANES // 2, LANES))
-        )
-        return shuffle(builder, low, high, range(LANES))
-
     def run(self, builder: IRBuilder, instruction: str, *operands: Value) -> Value:
         name_256, name_512, elements, result = INSTRUCTIONS[instruction]
         name = f"llvm.x86.{name_512 if self.register_bits == 512 else name_256}"
@@ -48,7 +44,7 @@ class X86Dot(PortableDot):
                 intrinsic(builder, name, filled_with(result), *args), filled_with(INT32)
             )
 
-        return self.by_register(builder, emit, *operands)
+        return by_register(builder, self.register_bits, emit, *operands)
 
     def in_order(self, builder: IRBuilder, total: Value) -> Value:
         """An empty piece of assembly that LLVM cannot see through or move.
@@ -61,7 +57,7 @@ class X86Dot(PortableDot):
             signature = ir.FunctionType(register.type, [register.type])
             return builder.asm(signature, "", "=v,0", [register], side_effect=True)
 
-        return self.by_register(builder, emit, total)
+        return by_register(builder, self.register_bits, emit, total)
 
     def widen(self, builder: IRBuilder, pairs: Value) -> Value:
         """Adds each lane's two 16-bit halves."""
@@ -115,9 +111,9 @@ class SignedDot(X86Dot):
         return constant(0)
 
     def add(self, builder: IRBuilder, total: Value, weights: Value, inputs: Value) -> Value:
-        signed = builder.xor(weights, constant(-0x7F7F7F80))  # 0x80 in every byte
-        sizes = self.with_sign_of(builder, signed, signed)
-        return super().add(builder, total, sizes, self.with_sign_of(builder, inputs, signed))
+        weights = signed(builder, weights)
+        sizes = self.with_sign_of(builder, weights, weights)
+        return super().add(builder, total, sizes, self.with_sign_of(builder, inputs, weights))
 
     def with_sign_of(self, builder: IRBuilder, x: Value, signs: Value) -> Value:
         if self.register_bits == 256:
@@ -127,10 +123,10 @@ class SignedDot(X86Dot):
         return builder.bitcast(builder.select(is_negative, builder.sub(BYTES(None), x), x), INTS)
 
 
-def byte_dot_for(target: Target, bits: int) -> PortableDot | None:
-    if "avx2" not in target.features:
+def byte_dot_for(features: frozenset[str], bits: int) -> PortableDot | None:
+    if "avx2" not in features:
         return None
-    register_bits = 512 if "avx512bw" in target.features else 256
-    if target.features & {"avx512vnni", "avxvnni"}:
+    register_bits = 512 if "avx512bw" in features else 256
+    if features & {"avx512vnni", "avxvnni"}:
         return VnniDot(bits, register_bits)
     return {4: NibbleDot, 8: SignedDot}.get(bits, X86Dot)(bits, register_bits)

@@ -1,0 +1,48 @@
+"""simdrt tune: find this CPU's best tile shapes, prefetch distance and thread counts."""
+
+import argparse
+import dataclasses
+import json
+
+from simdrt.cli import flags
+from simdrt.cli.terminal import printable
+from simdrt.generation import tuning_file
+from simdrt.generation.loading import draw_up
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    flags.add_default_model(parser)
+    flags.add_format(parser)
+    flags.add_tokenizer(parser)
+    parser.add_argument("--reset", action="store_true", help="forget this model's tuning instead")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def run(args: argparse.Namespace) -> None:
+    from simdrt.lab.tuner import tune
+
+    blueprint = draw_up(args.model, quantize=args.quantize, pure=args.pure, use_tuning=False)
+    workload, path = blueprint.workload, tuning_file.tuning_path()
+    facts = {"file": str(path), "workload": dataclasses.asdict(workload)}
+    if args.reset:
+        tuning_file.store(workload, None)
+        print(json.dumps(facts) if args.json else printable(f"removed from {path}"))
+        return
+    tuned = tune(blueprint, args.tokenizer, progress=True)
+    if args.json:
+        print(json.dumps(facts | dataclasses.asdict(tuned)))
+        return
+    for phase, gain in tuned.gains.items():
+        change = (
+            f"{gain.before:,.1f} -> {gain.after:,.1f} tok/s, {gain.after / gain.before - 1:+.1%}"
+        )
+        print(f"{phase:<17}{change if gain.after > gain.before else 'the defaults are best'}")
+    for name, value in dataclasses.asdict(tuned.best).items():
+        if value != getattr(tuned.default, name):
+            print(f"{name:<17}{value}")
+    if tuned.best != tuned.default:
+        is_large = workload.megabytes == tuning_file.LARGE_MEGABYTES
+        sizes = f"{workload.megabytes // 2} " + (
+            "MB or more" if is_large else f"to {workload.megabytes} MB"
+        )
+        print(printable(f"stored in {path}, for {workload.format} models of {sizes}"))

@@ -1,0 +1,104 @@
+"""The file in which `simdrt tune` keeps what it measured.
+
+{"version": 1, "entries": [{"workload": {a Workload's fields}, "tuning": {a Tuning's}}, ...]}
+"""
+
+import json
+import logging
+import os
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from simdrt.errors import SimdrtError
+from simdrt.generation.checks import integer
+from simdrt.kernels.buffers import MAX_TILE_ROWS
+from simdrt.kernels.launch import Tuning
+from simdrt.loaders.files import blaming, read_json_object
+from simdrt.runtime import system
+from simdrt.runtime.threads import MAX_THREADS, machine_threads
+from simdrt.vector.targets import Target
+
+logger = logging.getLogger(__name__)
+
+VERSION = 1
+LARGE_MEGABYTES = 128  # no cache holds half of this, so all larger models behave alike
+MAX_PANELS, MAX_PREFETCH_BYTES = 8, 2**16
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What a measurement holds for."""
+
+    cpu: str
+    n_cores: int
+    target: str
+    format: str  # of most of the weights
+    megabytes: int  # of the weights, rounded up to a power of two, and LARGE_MEGABYTES at most
+
+    @classmethod
+    def here(cls, target: Target, format: str, weight_bytes: int) -> Self:
+        megabytes = min(2 ** (weight_bytes // 10**6).bit_length(), LARGE_MEGABYTES)
+        return cls(system.cpu_name(), machine_threads().count, target.name, format, megabytes)
+
+
+def tuning_path() -> Path:
+    if chosen := os.environ.get("SIMDRT_TUNING_FILE"):
+        return Path(chosen).expanduser()
+    import platformdirs
+
+    return platformdirs.user_config_path("simdrt") / "tuning.json"
+
+
+def stored_tuning(workload: Workload) -> Tuning | None:
+    """A file that cannot be used costs some speed, and stops no model from running."""
+    try:
+        return read_entries().get(workload)
+    except SimdrtError as error:
+        logger.warning("running untuned: %s", error)
+        return None
+
+
+def read_entries() -> dict[Workload, Tuning]:
+    path = tuning_path()
+    if not os.path.exists(path):
+        return {}
+    stored = read_json_object(path)
+    with blaming(path):
+        if (version := stored.get("version")) != VERSION:
+            raise SimdrtError(f"its version is {version!r}, and this simdrt reads {VERSION}")
+        try:
+            return {Workload(**e["workload"]): _checked(e["tuning"]) for e in stored["entries"]}
+        except (KeyError, TypeError, ValueError) as error:
+            raise SimdrtError(
+                f"an entry is damaged ({error}); mend it or delete the file"
+            ) from None
+
+
+def _checked(fields: dict[str, Any]) -> Tuning:
+    """Kernels trust these numbers."""
+    unchecked = Tuning(**fields)
+    streams, prefetch, tile = unchecked.streams, unchecked.prefetch_bytes, unchecked.tile
+    if streams is not None:
+        streams = integer("streams", streams, 1, MAX_PANELS)
+    if prefetch is not None:
+        prefetch = integer("prefetch_bytes", prefetch, 0, MAX_PREFETCH_BYTES)
+    if tile is not None:
+        n, t = tile
+        tile = integer("tile[0]", n, 1, MAX_PANELS), integer("tile[1]", t, 1, MAX_TILE_ROWS)
+    return Tuning(
+        decode_threads=integer("decode_threads", unchecked.decode_threads, 1, MAX_THREADS),
+        prefill_threads=integer("prefill_threads", unchecked.prefill_threads, 1, MAX_THREADS),
+        streams=streams,
+        prefetch_bytes=prefetch,
+        tile=tile,
+    )
+
+
+def store(workload: Workload, tuning: Tuning | None) -> None:
+    """Replaces one entry, or with None removes it. A file that cannot be read is left as it is."""
+    entries = read_entries() | {workload: tuning}
+    listed = [{"workload": asdict(w), "tuning": asdict(t)} for w, t in entries.items() if t]
+    tuning_path().parent.mkdir(parents=True, exist_ok=True)
+    with system.atomic_output(tuning_path()) as path:
+        path.write_text(json.dumps({"version": VERSION, "entries": listed}, indent=2) + "\n")

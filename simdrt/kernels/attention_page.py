@@ -1,0 +1,153 @@
+"""Attention's arithmetic: a tile of t queries that share a KV head, against one page of the cache.
+
+Each page is reduced on its own to a `Partial`, and a query's partials are merged in order. So its
+result has the same bits whichever queries share its tile, whichever thread reads each page, and
+however the prompt was cut up.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from simdrt.kernels.batch import CACHE_ELEMENTS, PAGE, Page
+from simdrt.kernels.rope import HeadArgs, cached_head, rotate_query
+from simdrt.vector import simd
+from simdrt.vector.jit import inline
+from simdrt.vector.structs import BYTE, F32, I64, LANES, Pointer, Struct, Tile, array, scalar
+
+MAX_HEAD_DIM = 512
+PAGE_VECTORS = PAGE // LANES
+PARTIAL_HEADER = 64  # bytes, so that `mixed` starts a cache line
+
+
+class Query(Struct):
+    q = array(F32, MAX_HEAD_DIM)
+    weights = array(F32, PAGE)  # a page's scores, then e ** (score - peak)
+    row = scalar(I64)
+    head = scalar(I64)
+    start = scalar(I64)  # of the positions that it attends to
+    stop = scalar(I64)
+    padding = array(BYTE, 32)  # to a whole cache line
+
+
+class Partial(Struct):
+    """One query's attention over some positions. Only `partial_bytes` of it are stored."""
+
+    peak = scalar(F32)  # the largest score, to which the weights are relative
+    total = scalar(F32)  # of the weights
+    padding = array(BYTE, PARTIAL_HEADER - 8)
+    mixed = array(F32, MAX_HEAD_DIM)  # the sum of the values times their weights
+
+
+def partial_bytes(head_stride: int) -> int:
+    return PARTIAL_HEADER + 4 * head_stride
+
+
+_partial_bytes = inline(partial_bytes)
+
+
+@inline
+def nth(partials: Partial, index: int, heads: HeadArgs) -> Partial:
+    moved = simd.cast(partials, BYTE) + index * _partial_bytes(heads.head_stride)
+    return simd.cast(moved, Partial)
+
+
+@inline
+def begin(query: Query, heads: HeadArgs, row: int, head: int) -> None:
+    rotate_query(heads, row, head, query.q)
+    query.row, query.head, query.stop = row, head, (heads.rows + row).position + 1
+    query.start = max(0, query.stop - heads.window)
+
+
+@inline
+def weighted_sum(
+    sums: Tile, vectors: Pointer, stride: int, weights: Pointer, count: int, ahead: int
+) -> Tile:
+    """The sum over i of vectors[i * stride] * weights[i]: both of attention's products."""
+    for i in range(count):
+        simd.prefetch(vectors + (i * stride + ahead))
+        sums = simd.fma(simd.load(vectors + i * stride), weights[i], sums)
+    return sums
+
+
+@inline
+def softmax(query: Query, page_start: int, out: Partial) -> None:
+    """Turns a page's scores into weights, which are 0 at positions that the query cannot see."""
+    weights = simd.along_n(query.weights, PAGE_VECTORS, LANES)
+    scores = simd.load(weights)
+    if query.start > page_start or query.stop < page_start + PAGE:
+        positions = simd.lane_ids(PAGE_VECTORS) + page_start
+        scores = simd.select(positions < query.stop, scores, -np.inf)
+        scores = simd.select(positions >= query.start, scores, -np.inf)
+    peak = simd.reduce_max(scores)
+    exponentials = simd.exp(scores - peak)
+    simd.store(weights, exponentials)
+    out.peak, out.total = simd.first_lane(peak), simd.first_lane(simd.reduce_add(exponentials))
+
+
+def page_reducer(element_name: str, t: int, n_keys: int, n_values: int) -> Callable[..., None]:
+    element = CACHE_ELEMENTS[element_name]
+    element_bytes = element.dtype.itemsize
+
+    @inline
+    def reduce_page(
+        heads: HeadArgs,
+        kv_head: int,
+        pages: Page,
+        page: int,
+        stop: int,
+        queries: Query,
+        n_queries: int,
+        out: Partial,
+    ) -> None:
+        """Writes t partials, over the page's positions before `stop`.
+
+        The tile's places past `n_queries` compute on leftovers, which nobody reads.
+        """
+        tile, head_dim, stride = simd.along_t(queries, t, 1), heads.head_dim, heads.head_stride
+        cache, n_used = (pages + page).cache, min(stop - page * PAGE, PAGE)
+        keys, values = cached_head(heads, simd.cast(cache, element), kv_head)
+        # Pages lie anywhere in memory, so the hardware cannot guess the next one.
+        following = (pages + min(page + 1, (stop - 1) // PAGE)).cache
+        ahead = (simd.address(following) - simd.address(cache)) // element_bytes
+
+        for i in range(0, n_used, n_keys * LANES):
+            vectors = simd.along_n(keys + i, n_keys, LANES)
+            scores = weighted_sum(simd.zeros(n_keys, t), vectors, PAGE, tile.q, head_dim, ahead)
+            simd.store(simd.along_n(tile.weights + i, n_keys, LANES), scores)
+        for j in range(n_queries):
+            softmax(queries + j, page * PAGE, nth(out, j, heads))
+        mixed = simd.along_t(out.mixed, t, _partial_bytes(stride) // 4)
+        for i in range(0, head_dim, n_values * LANES):
+            vectors = simd.along_n(values + i, n_values, LANES)
+            sums = simd.zeros(n_values, t)
+            sums = weighted_sum(sums, vectors, stride, tile.weights, n_used, ahead)
+            simd.store(simd.along_n(mixed + i, n_values, LANES), sums)
+
+    return reduce_page
+
+
+@inline
+def clear(partial: Partial, head_dim: int) -> None:
+    partial.peak, partial.total = -np.inf, 0.0
+    for i in range(0, head_dim, LANES):
+        simd.store(partial.mixed + i, simd.zeros(1, 1))
+
+
+@inline
+def merge(so_far: Partial, page: Partial, head_dim: int) -> None:
+    """Scales the side with the smaller peak down to the other's, and adds them."""
+    gap = page.peak - so_far.peak
+    shrink = simd.first_lane(simd.exp(simd.zeros(1, 1) - abs(gap)))
+    old, new = (shrink, np.float32(1)) if gap > 0 else (np.float32(1), shrink)
+    for i in range(0, head_dim, LANES):
+        mixed = simd.fma(simd.load(page.mixed + i), new, simd.load(so_far.mixed + i) * old)
+        simd.store(so_far.mixed + i, mixed)
+    so_far.total = page.total * new + so_far.total * old
+    so_far.peak = page.peak if gap > 0 else so_far.peak
+
+
+@inline
+def end(whole: Partial, out: Pointer, head_dim: int) -> None:
+    for i in range(0, head_dim, LANES):
+        simd.store_first(out + i, simd.load(whole.mixed + i) / whole.total, head_dim - i)

@@ -1,0 +1,44 @@
+"""Reads memory and does next to nothing else: the limit for any matvec."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from simdrt.runtime.kernel import Kernel
+from simdrt.runtime.plan import Task
+from simdrt.runtime.protocol import share
+from simdrt.vector import simd
+from simdrt.vector.jit import native
+from simdrt.vector.structs import I32, I64, LANES, Struct, pointer, scalar
+
+
+class ReadArgs(Struct):
+    words = pointer(I32)
+    stream_lines = scalar(I64)  # cache lines in each stream
+    ahead = scalar(I64)  # in words
+    sums = pointer(I32)  # one for each chunk, or LLVM would drop the loads
+
+
+def read(n_streams: int, prefetches: bool) -> Callable[..., None]:
+    @native
+    def kernel(args: ReadArgs, chunk: int, n_chunks: int, thread: int) -> None:
+        streams = simd.along_n(args.words, n_streams, args.stream_lines * LANES)
+        sums, ahead = simd.to_int(simd.zeros(n_streams, 1)), args.ahead
+        for line in range(*share(args.stream_lines, chunk, n_chunks)):
+            if prefetches:
+                simd.prefetch(streams + (line * LANES + ahead))
+            sums += simd.load(streams + line * LANES)
+        args.sums[chunk] = simd.first_lane(simd.reduce_add(sums))
+
+    return kernel
+
+
+def read_task(words: np.ndarray, n_streams: int, prefetch_bytes: int, sums: np.ndarray) -> Task:
+    """Reads as many of the words as make equal streams of whole cache lines."""
+    args = ReadArgs(
+        words=words,
+        stream_lines=len(words) // LANES // n_streams,
+        ahead=prefetch_bytes // words.itemsize,
+        sums=sums,
+    )
+    return Task(Kernel(read, (n_streams, prefetch_bytes > 0)), args, len(sums))

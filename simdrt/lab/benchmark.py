@@ -1,0 +1,153 @@
+"""Tokens/s of simdrt and of its peers, on the same weights and threads."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from simdrt.generation.checks import integer
+from simdrt.generation.loading import Blueprint, PathLike, build, draw_up
+from simdrt.kernels.batch import PAGE
+from simdrt.lab.peers import peer_named
+from simdrt.lab.peers.subject import Subject
+from simdrt.lab.race import DECODE, PREFILL, Entry, Phase, Runner, Work, race
+from simdrt.lab.runners import Memory, Simdrt
+from simdrt.progress import progress_bar
+from simdrt.runtime import system
+from simdrt.transformer.fusion import fusion_names
+
+DEFAULT_TOKENS: dict[Phase, int] = {PREFILL: 512, DECODE: 128}
+DEFAULT_REPEATS, MAX_REPEATS = 5, 1000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Speed:
+    """One engine on one model. A rate is the median of its samples, or None if it was not timed."""
+
+    engine: str
+    version: str
+    model: str
+    format: str
+    bits_per_weight: float
+    cpu: str
+    target: str
+    n_threads: int
+    depth: int
+    n_prompt_tokens: int
+    n_decoded_tokens: int
+    prefill_tps: float | None
+    decode_tps: float | None
+    prefill_samples: list[float]
+    decode_samples: list[float]
+    prefill_settings: str  # the peer's flags that were fastest
+    decode_settings: str
+    decode_gbps: float | None  # weights and KV cache, at the size that simdrt stores them
+    read_gbps: float | None  # the best plain read of as many bytes
+
+
+def bench(
+    model: PathLike,
+    *,
+    prompt_tokens: int | None = None,
+    max_tokens: int | None = None,
+    depth: int = 0,
+    repeats: int = DEFAULT_REPEATS,
+    vs: Iterable[str] = (),
+    quantize: str | None = None,
+    pure: bool = False,
+    threads: int | None = None,
+    tokenizer: PathLike | None = None,
+    context: int | None = None,
+    no_fuse: str | Iterable[str] | None = None,
+    target: str | None = None,
+    progress: bool = True,
+) -> list[Speed]:
+    """simdrt's row, then one for each `PEER` or `PEER=PATH` of `vs`."""
+    repeats, turned_off = integer("repeats", repeats, 1, MAX_REPEATS), fusion_names(no_fuse)
+    starters = [peer_named(choice) for choice in vs]
+    blueprint = draw_up(
+        model,
+        quantize=quantize,
+        pure=pure,
+        threads=threads,
+        context=context,
+        target=target,
+        progress=progress,
+    )
+    if starters:  # a peer takes one count for both phases
+        blueprint = blueprint.with_threads(blueprint.tuning.decode_threads)
+    asked = {PREFILL: prompt_tokens, DECODE: max_tokens}
+    work = _work(asked, depth, blueprint.checkpoint.config.context_length)
+    loaded, token_bytes = (
+        build(blueprint, tokenizer, turned_off, progress),
+        _token_bytes(blueprint, work),
+    )
+    with contextlib.ExitStack() as cleanup:
+        folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="simdrt-")))
+        subject = Subject(blueprint, loaded.tokenizer, work, folder, cleanup, progress)
+        engines: list[Runner] = [Simdrt(loaded), *(start(subject) for start in starters)]
+        memory = Memory(token_bytes, loaded.n_threads, blueprint.target, progress)
+        with progress_bar("Timing rounds", repeats + 1, shown=progress) as advance:
+            entries = race([*engines, memory], work, repeats, advance)
+
+    reads = [entry.median * token_bytes / 1e9 for entry in entries if entry.runner is memory]
+    return [
+        Speed(
+            engine=engine.name,
+            version=engine.version,
+            model=Path(model).name or str(model),
+            format=blueprint.workload.format,
+            bits_per_weight=blueprint.bits_per_weight,
+            cpu=system.cpu_name(),
+            target=blueprint.target.name,
+            n_threads=loaded.n_threads,
+            depth=work.depth,
+            n_prompt_tokens=work.n_tokens.get(PREFILL, 0),
+            n_decoded_tokens=work.n_tokens.get(DECODE, 0),
+            read_gbps=reads[0] if reads else None,
+            **_figures({e.phase: e for e in entries if e.runner is engine}, token_bytes),
+        )
+        for engine in engines
+    ]
+
+
+def _work(asked: Mapping[Phase, int | None], depth: int, context_length: int) -> Work:
+    """A count that is left out is its default, or what the context has room for."""
+    room = context_length - integer("depth", depth, 0, context_length - 1)
+    n_tokens = {}
+    for phase, name in (PREFILL, "prompt_tokens"), (DECODE, "max_tokens"):
+        count = asked[phase]
+        count = min(DEFAULT_TOKENS[phase], room) if count is None else integer(name, count, 0)
+        if count > room:
+            raise ValueError(
+                f"{name} and depth make {depth + count}, and the context holds {context_length}"
+            )
+        if count:
+            n_tokens[phase] = count
+    if not n_tokens:
+        raise ValueError("prompt_tokens and max_tokens are both 0, so there is nothing to time")
+    return Work(n_tokens, depth)
+
+
+def _token_bytes(blueprint: Blueprint, work: Work) -> int:
+    """What an average decoded token reads: the matrices, and the cache so far."""
+    tensors, config = blueprint.checkpoint.tensors, blueprint.checkpoint.config
+    n_bytes = blueprint.weight_bytes
+    if "classifier" in tensors:  # then only one row of the embedding is read
+        n_bytes -= blueprint.formats["embedding"].matrix_bytes(*tensors["embedding"].shape)
+    n_positions = work.depth + work.n_tokens.get(DECODE, 0) // 2
+    n_positions = min(n_positions, config.sliding_window or n_positions)
+    return n_bytes + n_positions * blueprint.page_bytes // PAGE
+
+
+def _figures(best: Mapping[Phase, Entry], token_bytes: int) -> dict[str, Any]:
+    figures: dict[str, Any] = {}
+    for phase in PREFILL, DECODE:
+        entry = best.get(phase)
+        figures[f"{phase}_tps"] = entry.median if entry else None
+        figures[f"{phase}_samples"] = entry.rates if entry else []
+        figures[f"{phase}_settings"] = entry.setting if entry else ""
+    figures["decode_gbps"] = best[DECODE].median * token_bytes / 1e9 if DECODE in best else None
+    return figures

@@ -1,0 +1,42 @@
+"""What a peer is to run."""
+
+import contextlib
+import functools
+from dataclasses import dataclass
+from pathlib import Path
+
+from simdrt.generation.loading import Blueprint
+from simdrt.lab.quantize import write_model
+from simdrt.lab.race import Work
+from simdrt.tokenizer.base import Tokenizer
+
+
+@dataclass(frozen=True)
+class Subject:
+    blueprint: Blueprint
+    tokenizer: Tokenizer
+    work: Work
+    folder: Path  # for scratch files
+    cleanup: contextlib.ExitStack  # closed when the race is over
+    progress: bool
+
+    @property
+    def n_threads(self) -> int:
+        return self.blueprint.tuning.decode_threads
+
+    @property
+    def is_as_stored(self) -> bool:
+        tensors = self.blueprint.checkpoint.tensors
+        return all(tensors[name].format == f.name for name, f in self.blueprint.formats.items())
+
+    @functools.cached_property
+    def gguf(self) -> Path:
+        """A file with exactly the weights that simdrt runs."""
+        source = self.blueprint.source
+        if source.kind == "GGUF" and self.is_as_stored:
+            return min(source.files)  # llama.cpp takes a split model by its first part
+        path = self.folder / "model.gguf"
+        write_model(
+            path, "model", self.blueprint, self.tokenizer, {}, self.n_threads, self.progress
+        )
+        return path

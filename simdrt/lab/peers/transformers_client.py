@@ -1,0 +1,54 @@
+"""Hugging Face `transformers`, which runs in a process of its own, in any Python that has it."""
+
+import itertools
+import json
+import subprocess
+import time
+from pathlib import Path
+from typing import Any
+
+from simdrt.lab.peers import programs
+from simdrt.lab.peers.numpy_baseline import SETTLE_SECONDS
+from simdrt.lab.peers.subject import Subject
+from simdrt.lab.race import DECODE, Phase, Runner, Work
+
+WORKER = Path(__file__).with_name("transformers_worker.py")
+
+
+class Transformers(Runner):
+    name = "transformers"
+
+    def __init__(self, python: Path, subject: Subject) -> None:
+        source = subject.blueprint.source
+        is_folder = source.path.is_dir() and subject.is_as_stored
+        # It widens a GGUF file's weights. Those stored as bfloat16 may also run as they are.
+        dtypes = ["float32", *["bfloat16"] * (subject.blueprint.workload.format == "bf16")]
+        self.settings = [" ".join(pair) for pair in itertools.product(dtypes, ["sdpa", "eager"])]
+        self._log = subject.folder / "transformers.log"
+        with self._log.open("w") as log:
+            worker = subprocess.Popen(
+                [python, "-I", WORKER, source.path if is_folder else subject.gguf],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                env=programs.environment(subject.n_threads),
+                text=True,
+            )
+        self._worker = subject.cleanup.enter_context(worker)
+        subject.cleanup.callback(worker.kill)
+        self.version = self._answer()
+
+    def run(self, setting: str, work: Work, n_runs: dict[Phase, int]) -> dict[Phase, list[float]]:
+        rates = {}
+        for phase, n_tokens in work.n_tokens.items():
+            request = [*setting.split(), work.depth, n_tokens, phase == DECODE, n_runs[phase]]
+            print(json.dumps(request), file=self._worker.stdin, flush=True)
+            rates[phase] = self._answer()
+        time.sleep(SETTLE_SECONDS)
+        return rates
+
+    def _answer(self) -> Any:
+        assert self._worker.stdout
+        if line := self._worker.stdout.readline():
+            return json.loads(line)
+        raise programs.failure("transformers failed", self._log.read_text(errors="replace"))

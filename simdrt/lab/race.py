@@ -1,0 +1,92 @@
+"""Times several runners fairly on a noisy machine: in turns, and each at its best settings."""
+
+import math
+import statistics
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+Phase = Literal["prefill", "decode"]
+PREFILL: Phase = "prefill"
+DECODE: Phase = "decode"
+
+# One turn's rate can be this far out. A setting leaves the race when even its best turn is further
+# behind its runner's leader than this, divided by the number of rounds so far.
+NOISE = 0.3
+
+WARM_UP_SHARE = 4  # the warm-up round does a quarter of the work
+MAX_RUNS = 200
+
+
+@dataclass(frozen=True)
+class Work:
+    n_tokens: dict[Phase, int]  # a phase that is left out is not timed
+    depth: int = 0  # positions that are in the context already
+
+
+class Runner(ABC):
+    name: str
+    version = ""
+    phases: Sequence[Phase] = PREFILL, DECODE
+    settings: Sequence[str] = ("",)
+    turn_seconds = 1.5  # short work is repeated for about this long, and its median is the turn's
+
+    @abstractmethod
+    def run(self, setting: str, work: Work, n_runs: dict[Phase, int]) -> dict[Phase, list[float]]:
+        """Tokens/s in each run of each phase of the work."""
+
+
+@dataclass
+class Entry:
+    """One runner at one setting in one phase."""
+
+    runner: Runner
+    setting: str
+    phase: Phase
+    rates: list[float] = field(default_factory=list)  # one a turn
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.rates)
+
+
+def race(
+    runners: Sequence[Runner], work: Work, n_rounds: int, advance: Callable[[int], object]
+) -> list[Entry]:
+    """Each runner's best entry in each phase."""
+    entries = [
+        Entry(runner, setting, phase)
+        for runner in runners
+        for setting in runner.settings
+        for phase in work.n_tokens
+        if phase in runner.phases
+    ]
+    short = {phase: math.ceil(n / WARM_UP_SHARE) for phase, n in work.n_tokens.items()}
+    for index in range(n_rounds + 1):
+        turns = dict.fromkeys((entry.runner, entry.setting) for entry in entries)
+        for turn in reversed(turns) if index % 2 else turns:
+            mine = [entry for entry in entries if (entry.runner, entry.setting) == turn]
+            _take_turn(mine, work if index else replace(work, n_tokens=short), forgets=index == 1)
+        margin = 1 - NOISE / (index + 1)
+        entries = [e for e in entries if max(e.rates) >= margin * _leader(e, entries).median]
+        advance(1)
+    return [entry for entry in entries if entry is _leader(entry, entries)]
+
+
+def _take_turn(entries: list[Entry], work: Work, forgets: bool) -> None:
+    runner, n_runs = entries[0].runner, {}
+    for entry in entries:
+        seconds = work.n_tokens[entry.phase] / entry.rates[-1] if entry.rates else math.inf
+        n_runs[entry.phase] = min(max(round(runner.turn_seconds / seconds), 1), MAX_RUNS)
+    work = replace(work, n_tokens={phase: work.n_tokens[phase] for phase in n_runs})
+    rates = runner.run(entries[0].setting, work, n_runs)
+    for entry in entries:
+        if forgets:  # the warm-up
+            entry.rates.clear()
+        entry.rates.append(statistics.median_high(rates[entry.phase]))  # of two, the warm one
+
+
+def _leader(entry: Entry, entries: list[Entry]) -> Entry:
+    rivals = (e for e in entries if e.runner is entry.runner and e.phase == entry.phase)
+    return max(rivals, key=lambda rival: rival.median)

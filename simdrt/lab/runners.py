@@ -1,0 +1,84 @@
+"""The two runners that every benchmark has: simdrt, and a plain read of as many bytes."""
+
+import itertools
+from collections.abc import Callable
+from time import perf_counter
+
+import numpy as np
+
+import simdrt
+from simdrt.generation.loop import Generation
+from simdrt.generation.model import Model
+from simdrt.generation.options import Options
+from simdrt.kernels.bandwidth import read_task
+from simdrt.kernels.tuning import CHUNK_BYTES
+from simdrt.lab.race import DECODE, PREFILL, Phase, Runner, Work
+from simdrt.runtime import linker, system
+from simdrt.runtime.plan import Plan, Step, kernels_of
+from simdrt.runtime.team import Team
+from simdrt.vector.targets import Target
+
+
+def random_tokens(count: int, vocab_size: int) -> list[int]:
+    return np.random.default_rng(0).integers(vocab_size, size=count).tolist()
+
+
+def rate_of(job: Callable[[], object], n_tokens: int) -> float:
+    start = perf_counter()
+    job()
+    return n_tokens / (perf_counter() - start)
+
+
+class Simdrt(Runner):
+    """Through the generation loop, so Python and greedy sampling are in the time."""
+
+    name, version = "simdrt", simdrt.__version__
+
+    def __init__(self, model: Model) -> None:
+        self._model, self._cache = model, model._engine.new_cache()
+
+    def run(self, setting: str, work: Work, n_runs: dict[Phase, int]) -> dict[Phase, list[float]]:
+        return {
+            phase: [self._rate(phase, n_tokens, work.depth) for _ in range(n_runs[phase])]
+            for phase, n_tokens in work.n_tokens.items()
+        }
+
+    def _rate(self, phase: Phase, n_tokens: int, depth: int) -> float:
+        model, cache = self._model, self._cache
+        n_read, n_written = (n_tokens, 1) if phase == PREFILL else (1, n_tokens)
+        prompt = random_tokens(depth + n_read, model.config.vocab_size)
+        if len(cache.tokens) < depth:
+            model._engine.feed(cache, prompt[:depth])
+        cache.truncate(depth)
+        options = Options(max_tokens=n_written, temperature=0, ignore_eos=True)
+        tokens = Generation(model._engine, model.tokenizer, set(), prompt, options, cache).tokens()
+        return rate_of(lambda: list(tokens), n_tokens)
+
+
+class Memory(Runner):
+    """A "token" is one read of a buffer, by as many threads as the model has."""
+
+    name, phases = "memory", (DECODE,)
+    turn_seconds = 0.3
+
+    def __init__(self, n_bytes: int, n_threads: int, target: Target, progress: bool) -> None:
+        system.require_memory(n_bytes, "measuring the read bandwidth", "use a smaller model")
+        words = system.allocate(n_bytes // 4 * 4, huge_pages=True).view(np.int32)
+        words[:] = 1  # untouched pages would all be the same page
+        # Chunks are large, since every new one starts its streams cold.
+        n_chunks = n_threads * min(max(1, n_bytes // (16 * CHUNK_BYTES * n_threads)), 16)
+        sums = np.zeros(n_chunks, np.int32)
+        steps = {
+            f"{n} streams, prefetch {ahead}": Step("read", [read_task(words, n, ahead, sums)])
+            for n, ahead in itertools.product([1, 2, 4, 8], [0, 2048])
+        }
+        linker.load_kernels(kernels_of(steps.values()), target, progress=progress)
+        self._plans = {setting: Plan([step], target) for setting, step in steps.items()}
+        self._team, self.settings = Team(n_threads, target), tuple(steps)
+
+    def run(self, setting: str, work: Work, n_runs: dict[Phase, int]) -> dict[Phase, list[float]]:
+        plan, rates = self._plans[setting], list[float]()
+        deadline = perf_counter() + self.turn_seconds
+        while len(rates) < 2 or perf_counter() < deadline:
+            rates.append(rate_of(lambda: self._team.run(plan), 1))
+        return {DECODE: rates}

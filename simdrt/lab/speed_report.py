@@ -1,0 +1,97 @@
+"""A benchmark's rows as a table, and as a plot."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from simdrt.lab.benchmark import Speed
+from simdrt.lab.plots import COLOURS, new_figure
+from simdrt.lab.race import DECODE, PREFILL, Phase
+from simdrt.lab.tables import aligned, figure
+
+PHASES = DECODE, PREFILL
+
+
+def rate(row: Speed, phase: Phase) -> float | None:
+    return row.decode_tps if phase == DECODE else row.prefill_tps
+
+
+def samples(row: Speed, phase: Phase) -> list[float]:
+    return row.decode_samples if phase == DECODE else row.prefill_samples
+
+
+def speed_table(rows: Sequence[Speed]) -> str:
+    """Of one model. The first row is simdrt's."""
+    ours = rows[0]
+    lines = [
+        f"{ours.model}: {ours.format}, {ours.bits_per_weight:.2f} bits a weight",
+        f"{ours.cpu}, {ours.target}, threads: {ours.n_threads}",
+        f"{ours.n_decoded_tokens} tokens decoded and {ours.n_prompt_tokens} read, "
+        f"after {ours.depth}; medians in tokens/s, with the lowest and highest turn",
+        "",
+    ]
+    ratio = ["simdrt/it"] * (len(rows) > 1)
+    table = [["engine", "decode", "", *ratio, "prefill", "", *ratio]]
+    for row in rows:
+        cells = [_cells(row, ours, phase)[: 2 + len(ratio)] for phase in PHASES]
+        table.append([row.engine, *cells[0], *cells[1]])
+    lines += [aligned(table), ""]
+    if ours.decode_gbps and ours.read_gbps:
+        lines.append(
+            f"simdrt decodes at {ours.decode_gbps:.1f} GB/s, and a plain read of as many bytes "
+            f"reaches {ours.read_gbps:.1f}: {ours.decode_gbps / ours.read_gbps:.0%}"
+        )
+    for row in rows:
+        best = {DECODE: row.decode_settings, PREFILL: row.prefill_settings}
+        settings = [f"{phase} with {flags}" for phase, flags in best.items() if flags]
+        lines.append("; ".join([f"{row.engine} {row.version}", *settings]))
+    return "\n".join(lines)
+
+
+def _cells(row: Speed, ours: Speed, phase: Phase) -> list[str]:
+    median, turns, our_median = rate(row, phase), samples(row, phase), rate(ours, phase)
+    if not (median and our_median):
+        return ["-", "", ""]
+    spread = f"({figure(min(turns))} to {figure(max(turns))})"
+    return [figure(median), spread, "" if row is ours else f"{our_median / median:.2f}"]
+
+
+def speed_plot(groups: Sequence[Sequence[Speed]]) -> Any:
+    """A group is one model's rows. With peers, bars are relative to the group's fastest peer."""
+    engines = list(dict.fromkeys(row.engine for group in groups for row in group))
+    plot = new_figure(width=11, height=1.6 + 0.22 * sum(len(group) + 1 for group in groups))
+    for axes, phase in zip(plot.subplots(1, 2, sharey=True), PHASES, strict=True):
+        top, ticks = 0, []
+        for group in groups:
+            unit = max((rate(row, phase) or 0 for row in group[1:]), default=0)
+            for index, row in enumerate(group):
+                if median := rate(row, phase):
+                    scale = unit or (median if len(engines) > 1 else 1)
+                    _bar(axes, top + index, row, phase, scale, COLOURS[engines.index(row.engine)])
+            ticks.append(top + (len(group) - 1) / 2)
+            top += len(group) + 1
+        axes.set_yticks(ticks, [_title(group[0]) for group in groups])
+        axes.set_ylim(top - 1, -1)
+        axes.set_title(phase.capitalize())
+        axes.margins(x=0.2)
+        axes.set_xlabel("speed over the fastest peer's" if len(engines) > 1 else "tokens/s")
+        if len(engines) > 1:
+            axes.axvline(1, color="grey", linewidth=0.8, zorder=0)
+    bars = {bar.get_label(): bar for axes in plot.axes for bar in axes.containers}
+    shown = [name for name in engines if name in bars]
+    plot.legend([bars[name] for name in shown], shown, loc="outside lower center", ncols=6)
+    first = groups[0][0]
+    plot.suptitle(
+        f"{first.cpu}, threads: {first.n_threads}. Medians, with the lowest and highest turn"
+    )
+    return plot
+
+
+def _bar(axes: Any, place: int, row: Speed, phase: Phase, unit: float, colour: str) -> None:
+    median, turns = rate(row, phase) or 0, samples(row, phase)
+    errors = [[(median - min(turns)) / unit], [(max(turns) - median) / unit]]
+    bar = axes.barh(place, median / unit, xerr=errors, color=colour, label=row.engine)
+    axes.bar_label(bar, [f"{figure(median)} tok/s"], padding=4, fontsize=8)
+
+
+def _title(row: Speed) -> str:
+    return f"{row.model}\n{row.format}" + (f", after {row.depth:,}" if row.depth else "")

@@ -1,0 +1,255 @@
+"""What is timed, in what order, and how it is reported. No test depends on a real time."""
+
+import json
+import logging
+import sys
+
+import numpy as np
+import pytest
+
+import simdrt
+from simdrt.cli.main import main
+from simdrt.kernels.bandwidth import read_task
+from simdrt.kernels.launch import Launch
+from simdrt.kernels.matmul import matmul
+from simdrt.lab import runners
+from simdrt.lab.benchmark import bench
+from simdrt.lab.peers import programs
+from simdrt.lab.peers.numpy_baseline import NumpyModel
+from simdrt.lab.race import Runner, Work, race
+from simdrt.loaders.sources import open_model
+from simdrt.runtime.compiler import compile_kernels
+from simdrt.runtime.kernel import Kernel
+from simdrt.vector.targets import X86_TARGETS, choose_target, is_x86
+from tests.builders import TinyLlama
+from tests.kernels.helpers import run
+from tests.transformer.test_forward import VARIANTS
+
+SHORT = {"prompt_tokens": 32, "max_tokens": 8, "repeats": 2, "progress": False}
+
+# Prints what llama-bench does. Flash attention is best for prompts, and worst for decoding.
+LLAMA_BENCH = """
+if "--help" in args:
+    sys.exit(print("--n-prompt", HELP))
+def values(flag): return [args[i + 1] for i, arg in enumerate(args) if arg == flag]
+flash = values("-fa") in (["on"], ["1"])
+def test(n_prompt, n_gen, rate):
+    build = {"build_commit": "abc123", "build_number": 7}
+    return build | {"n_prompt": n_prompt, "n_gen": n_gen, "samples_ts": [rate]}
+tests = [test(n, 0, n * (20 if flash else 10)) for n in map(int, values("-p")) if n]
+tests += [test(0, n, 30 if flash else 50) for n in map(int, values("-n")) if n]
+print("==== a note\\n" + json.dumps(tests, indent=2))
+"""
+SWEEP_BENCH = """
+for n_kv in 0, 32, 64:
+    print(json.dumps({"n_kv_max": 96, "n_kv": n_kv, "speed_pp": 900 - n_kv, "speed_tg": 90 - n_kv}))
+"""
+
+
+@pytest.fixture(autouse=True)
+def short_turns(monkeypatch):
+    monkeypatch.setattr(Runner, "turn_seconds", 0)
+    monkeypatch.setattr(runners.Memory, "turn_seconds", 0)
+
+
+@pytest.fixture
+def stand_in(tmp_path):
+    """Writes a program, which logs its arguments and its OpenMP threads."""
+    if sys.platform == "win32":
+        pytest.skip("needs scripts that run as programs")
+
+    def write(name, body, **constants):
+        path = tmp_path / "build" / "bin" / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(
+            f"#!{sys.executable} -S\nimport json, os, sys\nargs = sys.argv[1:]\n"
+            f"globals().update({constants!r})\n"
+            f"log = open({str(write.log)!r}, 'a')\n"
+            f"print(os.environ['OMP_NUM_THREADS'], *args, file=log, flush=True)\n{body}"
+        )
+        path.chmod(0o755)
+        return path
+
+    write.log = tmp_path / "calls"
+    return write
+
+
+class Scripted(Runner):
+    def __init__(self, name, rates, log):
+        self.name, self.settings, self._rates, self._log = name, list(rates), rates, log
+
+    def run(self, setting, work, n_runs):
+        self._log.append(f"{self.name}{setting}:{work.n_tokens['decode']}")
+        return {"decode": [self._rates[setting].pop(0)]}
+
+
+def test_runners_alternate_and_only_hopeless_settings_leave():
+    log = []
+    a = Scripted("a", {"": [999, 10, 30, 20]}, log)
+    b = Scripted("b", {"1": [100, 100, 100, 100], "2": [75, 90, 120, 130], "3": [60]}, log)
+    best = race([a, b], Work({"decode": 8}), 3, lambda _: None)
+    assert log == [
+        "a:2",
+        "b1:2",
+        "b2:2",
+        "b3:2",
+        "b2:8",
+        "b1:8",
+        "a:8",
+        "a:8",
+        "b1:8",
+        "b2:8",
+        "b2:8",
+        "b1:8",
+        "a:8",
+    ]
+    assert [(entry.setting, entry.rates, entry.median) for entry in best] == [
+        ("", [10, 30, 20], 20),
+        ("2", [90, 120, 130], 120),
+    ]
+
+
+def test_simdrt_does_the_stated_work_at_the_stated_depth(tiny, monkeypatch):
+    engine, calls = tiny._engine, []
+    feed, step = engine.feed, engine.step
+    monkeypatch.setattr(
+        engine, "feed", lambda c, ids: calls.append((len(c.tokens), len(ids))) or feed(c, ids)
+    )
+    monkeypatch.setattr(
+        engine, "step", lambda c, token: calls.append(len(c.tokens)) or step(c, token)
+    )
+    runners.Simdrt(tiny).run(
+        "", Work({"prefill": 20, "decode": 3}, 70), {"prefill": 2, "decode": 1}
+    )
+    assert calls == [(0, 70), (70, 20), (70, 20), (70, 1), 70, 71, 72]
+
+
+@pytest.mark.parametrize(("n_streams", "prefetch_bytes"), [(1, 0), (4, 2048)])
+def test_the_bandwidth_kernel_reads_every_word(n_streams, prefetch_bytes):
+    words = np.random.default_rng(0).integers(1000, size=64 * 37, dtype=np.int32)
+    sums = np.zeros(5, np.int32)
+    run(Launch(choose_target(), 2, 1), read_task(words, n_streams, prefetch_bytes, sums))
+    assert sums.sum() == words.sum()
+
+
+@pytest.mark.parametrize("name", ["plain", "biases", "mistral", "qwen3", "llama 3 rope"])
+def test_the_numpy_baseline_is_the_same_model(name, tmp_path):
+    tiny = TinyLlama(**VARIANTS[name])
+    model = NumpyModel(open_model(tiny.save_hugging_face(tmp_path), False).checkpoint, 100)
+    tokens = tiny.tokens(100)
+    logits = [model.forward(tokens[:99], 0), model.forward(tokens[99:], 99)]
+    assert logits[0].dtype == np.float32
+    np.testing.assert_allclose(logits, tiny.logits(tokens)[98:], atol=5e-5)
+
+
+def test_json_a_table_and_a_plot(tiny_path, tmp_path, capsys):
+    line = ["bench", str(tiny_path), "--repeats", "2", "--depth", "380", "-q", "q4_0", "--pure"]
+    assert main([*line, "--vs", "numpy", "--json", "--plot", str(tmp_path / "plot.svg")]) == 0
+    ours, theirs = json.loads(capsys.readouterr().out)
+    assert (
+        ours.items()
+        >= {
+            "engine": "simdrt",
+            "model": "tiny.bin",
+            "format": "q4_0",
+            "bits_per_weight": 4.5,
+            "n_threads": 1,
+            "n_prompt_tokens": 20,
+        }.items()
+    )
+    assert theirs["prefill_tps"] == np.median(theirs["prefill_samples"]) > 0
+    n_weights, n_cached = 304 * 64 + 2 * 64 * (2 * 64 + 2 * 16 + 3 * 96), 390 * 2 * 2 * 2 * 16
+    assert ours["decode_gbps"] * 1e9 / ours["decode_tps"] == pytest.approx(
+        n_weights * 4.5 / 8 + n_cached * 2, rel=1e-2
+    )
+    assert "speed over the fastest peer" in (tmp_path / "plot.svg").read_text()
+    assert main([*line, "--prompt-tokens", "0"]) == 0
+    assert "20 tokens decoded and 0 read, after 380" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("peer", "usage", "best"),
+    [
+        (
+            "llama.cpp",
+            "<on|off|auto> --repack --no-warmup",
+            ("-fa on --repack 1", "-fa off --repack 1"),
+        ),
+        ("llama.cpp", "<0|1>", ("-fa 1", "-fa 0")),
+        ("ik_llama.cpp", "--run-time-repack", ("-fa 1 -rtr 1", "-fa 0 -rtr 1")),
+    ],
+)
+def test_llama_bench_runs_at_its_best_settings(peer, usage, best, stand_in, tiny_path, tmp_path):
+    stand_in("llama-bench", LLAMA_BENCH, HELP=usage)
+    _, row = bench(tiny_path, vs=[f"{peer}={tmp_path}"], threads=3, **SHORT)
+    assert (row.engine, row.version, row.prefill_tps, row.decode_tps) == (
+        peer,
+        "abc123 (build 7)",
+        640,
+        50,
+    )
+    assert row.prefill_settings.startswith(best[0]) and row.decode_settings.startswith(best[1])
+    assert all(" -t 3 " in call for call in stand_in.log.read_text().splitlines()[1:])
+
+
+def test_both_llama_cpps_at_a_depth(stand_in, tiny_path, tmp_path):
+    stand_in("llama-bench", LLAMA_BENCH, HELP="")
+    bench(tiny_path, vs=[f"llama.cpp={tmp_path}"], depth=64, **SHORT)
+    assert stand_in.log.read_text().endswith("-d 64\n")
+    stand_in("llama-bench", LLAMA_BENCH, HELP="--run-time-repack")
+    stand_in("llama-sweep-bench", SWEEP_BENCH)
+    _, row = bench(tiny_path, vs=[f"ik_llama.cpp={tmp_path}"], depth=64, **SHORT)
+    assert (row.prefill_tps, row.decode_tps) == (836, 26)
+    with pytest.raises(simdrt.SimdrtError, match="multiple of the prompt"):
+        bench(tiny_path, vs=[f"ik_llama.cpp={tmp_path}"], depth=65, **SHORT)
+
+
+def test_a_peer_gets_the_weights_that_simdrt_runs(stand_in, tiny_path, tmp_path):
+    keep = f"if '-m' in args: os.system(f'cp {{args[1]}} {tmp_path}/given.gguf')\n"
+    stand_in("llama-bench", keep + LLAMA_BENCH, HELP="")
+    bench(tiny_path, vs=[f"llama.cpp={tmp_path}"], quantize="q4_0", **SHORT)
+    given, ours = simdrt.load(tmp_path / "given.gguf"), simdrt.load(tiny_path, quantize="q4_0")
+    assert np.array_equal(given.logits([1, 2, 3]), ours.logits([1, 2, 3]))
+
+
+@pytest.mark.parametrize(("peer", "flags"), [("llama2.c", ""), ("llama2.mojo", " -j 2")])
+def test_the_llama2s_have_a_decode_rate(peer, flags, stand_in, tiny_path, caplog):
+    program = stand_in("program", "print('achieved tok/s:  123.5')")
+    with caplog.at_level(logging.WARNING):
+        _, row = bench(tiny_path, vs=[f"{peer}={program}"], threads=2, **SHORT)
+    assert (row.decode_tps, row.prefill_tps) == (123.5, None) and row.version.startswith("sha256")
+    last = stand_in.log.read_text().splitlines()[-1]
+    assert last.startswith(f"2 {tiny_path} -z ") and last.endswith(f"-t 0 -n 9{flags}")
+    assert ("built without avx2" in caplog.text) == row.target.startswith("avx")
+
+
+@pytest.mark.skipif(not is_x86(), reason="Numba compiles only for this machine's architecture")
+@pytest.mark.parametrize("x86", X86_TARGETS, ids=lambda target: target.name)
+def test_a_builds_instructions_are_recognised(x86, tmp_path):
+    (tmp_path / "code").write_bytes(*compile_kernels([Kernel(matmul, ("q4_0", 1, 1, 0))], x86))
+    expected = x86.features & set(programs.SIGNATURES) - ({"avx2"} if "512" in x86.name else set())
+    assert programs.extensions_in([tmp_path / "code"]) == expected
+
+
+@pytest.mark.parametrize(
+    ("flags", "code", "message"),
+    [
+        ("--vs ollama", 2, "unknown peer 'ollama'"),
+        ("--vs llama.cpp=nowhere", 1, "found no program llama-bench at nowhere"),
+        ("--vs llama.cpp={broken}", 1, "not a working llama-bench\n  it broke"),
+        ("--vs llama2.c={broken}", 1, "ended with code 1\n  it broke"),
+        ("--vs transformers={broken}", 1, "transformers failed\n  it broke"),
+        ("--vs llama2.c={broken} -q q4_0", 1, "legacy checkpoints, with no -q"),
+        ("--vs llama.cpp={fork}", 1, "belongs to ik_llama.cpp"),
+        ("--depth 390 --max-tokens 11", 2, "make 401, and the context holds 400"),
+        ("--max-tokens 0 --prompt-tokens 0", 2, "nothing to time"),
+        ("--repeats 0", 2, "repeats"),
+        ("--plot plot.txt", 2, "no name for a plot"),
+        ("--plot nowhere/plot.png", 1, "cannot write"),
+    ],
+)
+def test_what_cannot_be_timed_is_refused(flags, code, message, stand_in, tiny_path, capsys):
+    broken = stand_in("broken", "sys.exit('it broke')")
+    fork = stand_in("fork", LLAMA_BENCH, HELP="--run-time-repack")
+    assert main(["bench", str(tiny_path), *flags.format(broken=broken, fork=fork).split()]) == code
+    assert message in capsys.readouterr().err

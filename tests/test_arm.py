@@ -1,0 +1,60 @@
+"""The whole of simdrt on Arm gives this machine's bits. `.ci/arm-python` makes a Python for it."""
+
+import os
+import subprocess
+
+import numpy as np
+import pytest
+
+import simdrt
+from tests.builders import TinyLlama
+
+ARM_PYTHON = os.environ.get("SIMDRT_ARM_PYTHON")
+pytestmark = pytest.mark.skipif(not ARM_PYTHON, reason="needs SIMDRT_ARM_PYTHON")
+
+# A prompt over two pages, then sampled tokens, on two threads.
+RUN = """
+import sys, numpy, simdrt
+path, quantize, target, out = sys.argv[1:]
+model = simdrt.load(path, quantize=quantize or None, target=target or None, threads=2)
+done = model.generate(range(1, 71), max_tokens=8, seed=1, ignore_eos=True)
+session = model.session()
+logits = [session.feed(done.prompt_ids), *(session.feed([token]) for token in done.token_ids)]
+numpy.savez(out, target=model.target, token_ids=done.token_ids, logits=logits)
+"""
+
+
+def assert_same_bits(path, quantize, target, python, tmp_path):
+    python("-c", RUN, path, quantize, "", tmp_path / "here.npz").check_returncode()
+    subprocess.run(
+        [ARM_PYTHON, "-c", RUN, path, quantize, target, tmp_path / "arm.npz"], check=True
+    )
+    with np.load(tmp_path / "here.npz") as here, np.load(tmp_path / "arm.npz") as arm:
+        assert arm["target"] == (target or "neon_dot")
+        assert np.array_equal(arm["token_ids"], here["token_ids"])
+        assert np.array_equal(arm["logits"], here["logits"]) and here["logits"].std() > 0.1
+
+
+@pytest.mark.parametrize(("quantize", "target"), [("", ""), ("q4_0", ""), ("q4_0", "portable")])
+def test_real_weights(quantize, target, llama2c_data, python, tmp_path):
+    assert_same_bits(llama2c_data / "stories260K.bin", quantize, target, python, tmp_path)
+
+
+def test_the_other_formats(python, tmp_path):
+    tiny = TinyLlama(hidden_size=256, intermediate_size=256, num_hidden_layers=1)
+    stems = (
+        "token_embd",
+        "attn_q",
+        "attn_k",
+        "attn_v",
+        "attn_output",
+        "ffn_gate",
+        "ffn_up",
+        "ffn_down",
+    )
+    formats = "q8_0", "q4_1", "q5_0", "q5_1", "q4_k", "q5_k", "q6_k", "iq4_nl"
+    path = tiny.save_gguf(tmp_path / "m.gguf", dict(zip(stems, formats, strict=True)))
+    assert {m.format.name for m in simdrt.load(path)._engine.weights.matrices.values()} == {
+        *formats
+    }
+    assert_same_bits(path, "", "", python, tmp_path)
