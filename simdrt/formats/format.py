@@ -8,7 +8,8 @@ or 4-byte word of a field has become a vector of that word from the 16 rows.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,6 +19,14 @@ from simdrt.vector.structs import LANES, Struct, Tile
 GROUP = 32  # matrices and inputs are padded with zeros to a multiple of this many columns
 GROUP_FLOATS = GROUP * LANES  # in that many columns of a panel
 LARGEST_F16 = 65504.0
+
+
+class Expansion(NamedTuple):
+    """A roomier form of one part, which is quicker to multiply and gives the same bits."""
+
+    block: type[Struct]
+    expand: Callable[..., None]  # expand(block, part, out)
+    accumulate: Callable[..., Tile]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -32,6 +41,7 @@ class Format:
     # accumulate(sums, n x 1 blocks, part, 1 x t input blocks) -> the n x t tile of new sums
     accumulate: Callable[..., Tile]
     unpack: Callable[..., None]  # unpack(block, part, columns)
+    expansion: Expansion | None = None
     pack: Callable[..., None] | None = None  # pack(block, columns, each column's importance)
     largest: float = 0  # magnitude that `pack` takes
     # Changes interleaved blocks in place, where GGML's bits do not suit the kernel.
@@ -45,6 +55,11 @@ class Format:
     def columns(self) -> int:
         """In a block."""
         return self.n_parts * self.input.columns
+
+    def expanded(self) -> "Format":
+        assert self.expansion
+        block, _, accumulate = self.expansion
+        return replace(self, block=block, n_parts=1, accumulate=accumulate)
 
     def n_blocks(self, n_columns: int) -> int:
         return -(-round_up(n_columns, GROUP) // self.columns)

@@ -3,16 +3,18 @@
     weight = scale * (level - offset) + minimum
 
 A format gives `word(block, part, k)`: the unsigned levels of columns 4k to 4k + 3 of a part, a
-byte each. It has either an offset of half its range, or a minimum, never both.
+byte each. It has either an offset of half its range, or a minimum, never both. One with no
+minimum may have a *late scale*, for the last 16 columns of a part.
 """
 
 from collections.abc import Callable
 from typing import Any
 
+from simdrt.formats.format import Expansion
 from simdrt.formats.inputs import BYTES, ByteInput
 from simdrt.vector import simd
 from simdrt.vector.jit import inline
-from simdrt.vector.structs import LANES, Pointer, Tile
+from simdrt.vector.structs import F32, I32, LANES, Pointer, Struct, Tile, array
 
 Reader = Callable[..., Tile]
 
@@ -35,36 +37,79 @@ def nibbles(block: Pointer, part: int, k: int) -> Tile:
     return simd.load(block.words + k % 4 * LANES) >> (k // 4 * 4) & LOW_NIBBLES
 
 
+class Expanded(Struct):
+    """A part with its bits taken apart, as a prompt's many rows would each have to."""
+
+    words = array(I32, 8 * LANES)
+    scales = array(F32, LANES)
+    extras = array(F32, LANES)  # the minimums, or the late scales
+
+
 @inline
-def store_weights(
-    columns: Pointer, k: int, word: Tile, offset: int, scale: Tile, minimum: Tile
-) -> None:
-    for j in range(4):
-        level = (word >> (8 * j) & 0xFF) - offset
-        simd.store(columns + (4 * k + j) * LANES, simd.to_float(level) * scale + minimum)
+def expanded_word(block: Expanded, part: int, k: int) -> Tile:
+    return simd.load(block.words + k * LANES)
+
+
+@inline
+def expanded_extra(block: Expanded, part: int) -> Tile:
+    return simd.load(block.extras)
 
 
 def arithmetic(
-    bits: int, word: Reader, scale: Reader = own_scale, minimum: Reader | None = None
+    bits: int,
+    word: Reader,
+    scale: Reader = own_scale,
+    minimum: Reader | None = None,
+    late_scale: Reader | None = None,
 ) -> dict[str, Any]:
-    """The `input`, `accumulate` and `unpack` of a format whose parts have one scale each."""
-    has_minimum, minimum_of = minimum is not None, minimum or scale
-    offset = 0 if has_minimum else 2 ** (bits - 1)
+    """A format's `input`, `accumulate`, `unpack` and `expansion`."""
+    has_minimum, has_late_scale = minimum is not None, late_scale is not None
+    offset, extra = 0 if has_minimum else 2 ** (bits - 1), minimum or late_scale or scale
+
+    def accumulator(word: Reader, scale: Reader, extra: Reader) -> Reader:
+        @inline
+        def whole(sums: Tile, block: Pointer, part: int, x: ByteInput) -> Tile:
+            total = simd.dot_begin(bits, simd.broadcast(x.sums & (0 if has_minimum else -1), sums))
+            for k in range(4):  # words k and k + 4 often come from one load
+                total = simd.dot_add(bits, total, word(block, part, k), x.quads[k])
+                total = simd.dot_add(bits, total, word(block, part, k + 4), x.quads[k + 4])
+            products = simd.to_float(simd.dot_end(bits, total))
+            sums = simd.fma(products, scale(block, part) * x.scale, sums)
+            return simd.fma(extra(block, part), x.total, sums) if has_minimum else sums
+
+        @inline
+        def by_halves(sums: Tile, block: Pointer, part: int, x: ByteInput) -> Tile:
+            for half in range(2):
+                total = simd.dot_begin(bits, simd.broadcast(x.sums & (0xFFFF << 16 * half), sums))
+                for k in range(4 * half, 4 * half + 4):
+                    total = simd.dot_add(bits, total, word(block, part, k), x.quads[k])
+                factor = extra(block, part) if half else scale(block, part)
+                sums = simd.fma(simd.to_float(simd.dot_end(bits, total)), factor * x.scale, sums)
+            return sums
+
+        return by_halves if has_late_scale else whole
 
     @inline
-    def accumulate(sums: Tile, block: Pointer, part: int, x: ByteInput) -> Tile:
-        total = simd.dot_begin(bits, simd.broadcast(x.sums & (0 if has_minimum else -1), sums))
-        for k in range(4):  # words k and k + 4 often come from one load
-            total = simd.dot_add(bits, total, word(block, part, k), x.quads[k])
-            total = simd.dot_add(bits, total, word(block, part, k + 4), x.quads[k + 4])
-        products = simd.to_float(simd.dot_end(bits, total))
-        sums = simd.fma(products, scale(block, part) * x.scale, sums)
-        return simd.fma(minimum_of(block, part), x.total, sums) if has_minimum else sums
+    def expand(block: Pointer, part: int, out: Expanded) -> None:
+        for k in range(8):
+            simd.store(out.words + k * LANES, word(block, part, k))
+        simd.store(out.scales, scale(block, part))
+        if has_minimum or has_late_scale:
+            simd.store(out.extras, extra(block, part))
 
     @inline
     def unpack(block: Pointer, part: int, columns: Pointer) -> None:
-        floor = minimum_of(block, part) if has_minimum else simd.zeros(1, 1)
-        for k in range(8):
-            store_weights(columns, k, word(block, part, k), offset, scale(block, part), floor)
+        floor = extra(block, part) if has_minimum else simd.zeros(1, 1)
+        for column in range(32):
+            level = (word(block, part, column // 4) >> (column % 4 * 8) & 0xFF) - offset
+            factor = extra(block, part) if has_late_scale and column >= 16 else scale(block, part)
+            simd.store(columns + column * LANES, simd.to_float(level) * factor + floor)
 
-    return {"input": BYTES, "accumulate": accumulate, "unpack": unpack}
+    return {
+        "input": BYTES,
+        "accumulate": accumulator(word, scale, extra),
+        "unpack": unpack,
+        "expansion": Expansion(
+            Expanded, expand, accumulator(expanded_word, own_scale, expanded_extra)
+        ),
+    }

@@ -7,13 +7,10 @@ low halves, and parts 2 and 3 in the high. Its 8 words of top bits hold all four
 """
 
 from simdrt.formats.format import Format
-from simdrt.formats.inputs import BYTES, ByteInput
-from simdrt.formats.levels import LOW_NIBBLES, store_weights
+from simdrt.formats.levels import LOW_NIBBLES, arithmetic
 from simdrt.vector import simd
 from simdrt.vector.jit import inline
-from simdrt.vector.structs import F16, I32, LANES, Pointer, Struct, Tile, array
-
-BITS, OFFSET = 6, 32
+from simdrt.vector.structs import F16, I32, LANES, Struct, Tile, array
 
 
 class Block(Struct):
@@ -40,21 +37,13 @@ def scale_of(block: Block, sixteen: int) -> Tile:
 
 
 @inline
-def accumulate(sums: Tile, block: Block, part: int, x: ByteInput) -> Tile:
-    for half in range(2):
-        total = simd.dot_begin(BITS, simd.broadcast(x.sums & (0xFFFF << (16 * half)), sums))
-        for k in range(4 * half, 4 * half + 4):
-            total = simd.dot_add(BITS, total, word(block, part, k), x.quads[k])
-        products = simd.to_float(simd.dot_end(BITS, total))
-        sums = simd.fma(products, scale_of(block, 2 * part + half) * x.scale, sums)
-    return sums
+def early_scale(block: Block, part: int) -> Tile:
+    return scale_of(block, 2 * part)
 
 
 @inline
-def unpack(block: Block, part: int, columns: Pointer) -> None:
-    for k in range(8):
-        scale = scale_of(block, 2 * part + k // 4)
-        store_weights(columns, k, word(block, part, k), OFFSET, scale, simd.zeros(1, 1))
+def late_scale(block: Block, part: int) -> Tile:
+    return scale_of(block, 2 * part + 1)
 
 
 Q6_K = Format(
@@ -62,7 +51,5 @@ Q6_K = Format(
     ggml_type=14,
     block=Block,
     n_parts=8,
-    input=BYTES,
-    accumulate=accumulate,
-    unpack=unpack,
+    **arithmetic(6, word, early_scale, late_scale=late_scale),
 )

@@ -10,10 +10,22 @@ from collections.abc import Callable
 import numpy as np
 
 from simdrt.kernels.batch import CACHE_ELEMENTS, PAGE, Page
+from simdrt.kernels.prepare import CACHE_LINE
 from simdrt.kernels.rope import HeadArgs, cached_head, rotate_query
 from simdrt.vector import simd
 from simdrt.vector.jit import inline
-from simdrt.vector.structs import BYTE, F32, I64, LANES, Pointer, Struct, Tile, array, scalar
+from simdrt.vector.structs import (
+    BYTE,
+    F32,
+    I64,
+    LANES,
+    Pointer,
+    Scalar,
+    Struct,
+    Tile,
+    array,
+    scalar,
+)
 
 MAX_HEAD_DIM = 512
 PAGE_VECTORS = PAGE // LANES
@@ -59,15 +71,21 @@ def begin(query: Query, heads: HeadArgs, row: int, head: int) -> None:
     query.start = max(0, query.stop - heads.window)
 
 
-@inline
-def weighted_sum(
-    sums: Tile, vectors: Pointer, stride: int, weights: Pointer, count: int, ahead: int
-) -> Tile:
-    """The sum over i of vectors[i * stride] * weights[i]: both of attention's products."""
-    for i in range(count):
-        simd.prefetch(vectors + (i * stride + ahead))
-        sums = simd.fma(simd.load(vectors + i * stride), weights[i], sums)
-    return sums
+def weighted_sum(element: Scalar, n: int, t: int) -> Callable[..., Tile]:
+    """Both of attention's products, for n vectors and t queries."""
+    line = CACHE_LINE // element.dtype.itemsize
+
+    @inline
+    def product(first: Pointer, stride: int, weights: Pointer, count: int, soon: Pointer) -> Tile:
+        """The sum over i of vectors[i * stride] * weights[i]. It prefetches as much from `soon`."""
+        sums, vectors = simd.zeros(n, t), simd.along_n(first, n, LANES)
+        for i in range(count):
+            for j in range(0, n * LANES, line):
+                simd.prefetch(soon + (i * n * LANES + j))
+            sums = simd.fma(simd.load(vectors + i * stride), weights[i], sums)
+        return sums
+
+    return product
 
 
 @inline
@@ -87,7 +105,7 @@ def softmax(query: Query, page_start: int, out: Partial) -> None:
 
 def page_reducer(element_name: str, t: int, n_keys: int, n_values: int) -> Callable[..., None]:
     element = CACHE_ELEMENTS[element_name]
-    element_bytes = element.dtype.itemsize
+    score, mix = weighted_sum(element, n_keys, t), weighted_sum(element, n_values, t)
 
     @inline
     def reduce_page(
@@ -105,23 +123,19 @@ def page_reducer(element_name: str, t: int, n_keys: int, n_values: int) -> Calla
         The tile's places past `n_queries` compute on leftovers, which nobody reads.
         """
         tile, head_dim, stride = simd.along_t(queries, t, 1), heads.head_dim, heads.head_stride
-        cache, n_used = (pages + page).cache, min(stop - page * PAGE, PAGE)
-        keys, values = cached_head(heads, simd.cast(cache, element), kv_head)
+        n_used, following = min(stop - page * PAGE, PAGE), min(page + 1, (stop - 1) // PAGE)
+        keys, values = cached_head(heads, simd.cast((pages + page).cache, element), kv_head)
         # Pages lie anywhere in memory, so the hardware cannot guess the next one.
-        following = (pages + min(page + 1, (stop - 1) // PAGE)).cache
-        ahead = (simd.address(following) - simd.address(cache)) // element_bytes
+        next_keys = cached_head(heads, simd.cast((pages + following).cache, element), kv_head)[0]
 
         for i in range(0, n_used, n_keys * LANES):
-            vectors = simd.along_n(keys + i, n_keys, LANES)
-            scores = weighted_sum(simd.zeros(n_keys, t), vectors, PAGE, tile.q, head_dim, ahead)
+            scores = score(keys + i, PAGE, tile.q, head_dim, values + i * stride)
             simd.store(simd.along_n(tile.weights + i, n_keys, LANES), scores)
         for j in range(n_queries):
             softmax(queries + j, page * PAGE, nth(out, j, heads))
         mixed = simd.along_t(out.mixed, t, _partial_bytes(stride) // 4)
         for i in range(0, head_dim, n_values * LANES):
-            vectors = simd.along_n(values + i, n_values, LANES)
-            sums = simd.zeros(n_values, t)
-            sums = weighted_sum(sums, vectors, stride, tile.weights, n_used, ahead)
+            sums = mix(values + i, stride, tile.weights, n_used, next_keys + i * PAGE)
             simd.store(simd.along_n(mixed + i, n_values, LANES), sums)
 
     return reduce_page

@@ -8,12 +8,13 @@ weight is loaded and unpacked once for t inputs. `projection` decides which pane
 from collections.abc import Callable
 
 from simdrt.formats import FORMATS
+from simdrt.formats.format import Format
 from simdrt.kernels.buffers import Activations, Span, row_of
 from simdrt.kernels.epilogues import finish
 from simdrt.kernels.prepare import CACHE_LINE, Prepared, prepared_row
 from simdrt.runtime.protocol import share
 from simdrt.vector import simd
-from simdrt.vector.jit import inline, native
+from simdrt.vector.jit import inline, native, unrolled
 from simdrt.vector.structs import BYTE, F32, I32, I64, LANES, Pointer, Struct, Tile, pointer, scalar
 
 NOWHERE = -1  # the sink of a panel that only fills up a tile
@@ -42,6 +43,8 @@ class MatmulArgs(Struct):
     x = pointer(Prepared)
     span = pointer(Span)
     rows_per_pass = scalar(I64)  # input rows that stay in cache while the weights stream by
+    scratch = pointer(BYTE)  # for each thread, n expanded panels
+    thread_stride = scalar(I64)
 
 
 @inline
@@ -55,23 +58,66 @@ def deliver(sinks: Sink, panel: Panel, sums: Pointer, first_row: int, n_rows: in
         finish(sink.epilogue, row_of(sink.out, first_row + t) + column, value)
 
 
-def matmul(format_name: str, n: int, t: int, prefetch_bytes: int) -> Callable[..., None]:
-    format = FORMATS[format_name]
-    Block, Input, accumulate = format.block, format.input.block, format.accumulate
-    n_parts, part_bytes = format.n_parts, Block.dtype.itemsize // format.n_parts
+def multiplier(format: Format, n: int, t: int, prefetch_bytes: int) -> Callable[..., Tile]:
+    """multiply(n panels, t input rows, blocks in a panel) -> the n x t tile of sums"""
+    accumulate, n_parts = format.accumulate, format.n_parts
+    part_bytes = format.block.dtype.itemsize // n_parts
     prefetched = part_bytes if prefetch_bytes else 0
-    tile_size = n * t * LANES
+
+    @inline
+    def add_part(sums: Tile, part: int, blocks: tuple[Pointer, Pointer]) -> Tile:
+        weights, inputs = blocks
+        ahead = simd.cast(weights, BYTE) + (part * part_bytes + prefetch_bytes)
+        for line in range(0, prefetched, CACHE_LINE):
+            simd.prefetch(ahead + line)
+        return accumulate(sums, weights, part, inputs + part)
+
+    add_block = unrolled(add_part, n_parts)
 
     @inline
     def multiply(weights: Pointer, inputs: Pointer, n_blocks: int) -> Tile:
         sums = simd.zeros(n, t)
         for block in range(n_blocks):
-            for part in range(n_parts):
-                ahead = simd.cast(weights + block, BYTE) + (part * part_bytes + prefetch_bytes)
-                for line in range(0, prefetched, CACHE_LINE):
-                    simd.prefetch(ahead + line)
-                sums = accumulate(sums, weights + block, part, inputs + (block * n_parts + part))
+            sums = add_block(sums, (weights + block, inputs + block * n_parts))
         return sums
+
+    return multiply
+
+
+def weight_source(format: Format, n: int, expands: bool) -> Callable[..., tuple[Pointer, int]]:
+    """source(args, n panels' entries, thread) -> their weights as `multiply` takes them, and
+    the number of blocks in each"""
+    Block, n_parts = format.block, format.n_parts
+
+    @inline
+    def as_stored(args: MatmulArgs, panels: Panel, thread: int) -> tuple[Pointer, int]:
+        return simd.cast(simd.along_n(panels, n, 1).weights, Block), args.n_blocks
+
+    if not (expands and format.expansion):
+        return as_stored
+    Expanded, expand, _ = format.expansion
+
+    @inline
+    def expanded(args: MatmulArgs, panels: Panel, thread: int) -> tuple[Pointer, int]:
+        out, count = (
+            simd.cast(args.scratch + thread * args.thread_stride, Expanded),
+            args.n_blocks * n_parts,
+        )
+        for i in range(n):
+            blocks = simd.cast((panels + i).weights, Block)
+            for part in range(count):
+                expand(blocks + part // n_parts, part % n_parts, out + (i * count + part))
+        return simd.along_n(out, n, count), count
+
+    return expanded
+
+
+def matmul(
+    format_name: str, n: int, t: int, prefetch_bytes: int, expands: bool
+) -> Callable[..., None]:
+    format = FORMATS[format_name]
+    source, Input, tile_size = weight_source(format, n, expands), format.input.block, n * t * LANES
+    multiply = multiplier(format.expanded() if expands else format, n, t, prefetch_bytes)
 
     @native
     def kernel(args: MatmulArgs, chunk: int, n_chunks: int, thread: int) -> None:
@@ -81,10 +127,10 @@ def matmul(format_name: str, n: int, t: int, prefetch_bytes: int) -> Callable[..
             last_row = min(first_row + args.rows_per_pass, args.span.stop)
             for index in range(start * args.bundle_size, stop * args.bundle_size, n):
                 panels = args.panels + index
-                weights = simd.cast(simd.along_n(panels, n, 1).weights, Block)
+                weights, n_blocks = source(args, panels, thread)
                 for row in range(first_row, last_row, t):
                     inputs = simd.along_t(prepared_row(args.x, row, thread), t, args.x.row_stride)
-                    tile = multiply(weights, simd.cast(inputs, Input), args.n_blocks)
+                    tile = multiply(weights, simd.cast(inputs, Input), n_blocks)
                     simd.store(simd.along_t(simd.along_n(sums, n, t * LANES), t, LANES), tile)
                     for i in range(n):
                         if (panels + i).sink != NOWHERE:

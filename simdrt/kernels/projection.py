@@ -65,7 +65,6 @@ def _matmul_task(launch: Launch, x: Prepared, products: Sequence[Product], span:
         (address_of(p.out), 0 if p.bias is None else address_of(p.bias), p.epilogue)
         for p in products
     ]
-    tiles_in_cache = tuning.INPUT_CACHE_BYTES // max(int(x.row_stride) * tile.t, 1)
     args = MatmulArgs(
         panels=bundles,
         n_bundles=len(bundles),
@@ -74,8 +73,11 @@ def _matmul_task(launch: Launch, x: Prepared, products: Sequence[Product], span:
         sinks=np.array(sinks, Sink.dtype),
         x=x,
         span=span,
-        rows_per_pass=max(tiles_in_cache, 1) * tile.t,
+        rows_per_pass=tuning.rows_per_pass(first.format, int(x.row_stride), tile.t),
     )
+    if tile.expands:
+        args.thread_stride = n_bytes = tile.n * first.format.expanded().panel_bytes(first.n_columns)
+        args.scratch = launch.scratch("expanded", launch.n_threads * n_bytes)
     args.referents["products"] = products  # the tables hold only their addresses
     weight_bytes = sum(product.matrix.panels.nbytes for product in products)
     n_chunks = min(tuning.matmul_chunks(launch, weight_bytes), len(bundles))

@@ -18,10 +18,11 @@ CHUNK_BYTES = 64 * 1024
 MAX_CHUNKS_PER_THREAD = 32
 MIN_CHUNK_BYTES = 8 * 1024  # less is read sooner than another core can be told of it
 
-TOKEN_ATTENTION_CHUNKS = 2
 
-INPUT_CACHE_BYTES = 256 * 1024  # half of a small L2 cache, which the weights pass through too
+FLOAT_INPUT_BYTES = 256 * 1024  # half of a small L2 cache, which the weights pass through too
+QUANTISED_INPUT_BYTES = 3 * 2**20  # bytes are used slowly enough to come from the L3 cache
 L3_CACHE_BYTES = 12 * 2**20  # a laptop's
+LONG_STREAMS_BYTES = 300 * 10**6  # in q4_0, four streams lose 5% at 76 MB and gain 8% at 960
 
 # Six queries keep both FMA units busy with one vector of keys; three read a prompt 15% slower.
 MAX_QUERIES = 6
@@ -31,26 +32,35 @@ class MatmulTile(NamedTuple):
     n: int  # panels
     t: int  # input rows
     prefetch_bytes: int  # how far ahead of each panel; 0 leaves it to the hardware
+    expands: bool = False  # takes a panel's bits apart once, for all the rows
 
 
 def matmul_tile(launch: Launch, format: Format, n_matrices: int) -> MatmulTile:
     if launch.is_matvec:
         return _matvec_tile(launch, format, n_matrices)
-    if launch.tuned.tile:
-        return MatmulTile(*launch.tuned.tile, 0)
+    # Expanding gains 5% for q4_0, 35% for q4_k and 60% for q6_k.
+    n, t = launch.tuned.tile or _prompt_tile(launch.target, format)
+    return MatmulTile(n, t, 0, expands=not _is_in_bytes(format))
+
+
+def _prompt_tile(target: Target, format: Format) -> tuple[int, int]:
     # Many rows reuse each weight, so arithmetic is the limit and the tile fills the registers.
     # A quantised cell has two sums: the block's integers, and the row's floats.
-    if _has_wide_registers(launch.target):
-        return MatmulTile(2, 6 if format.is_quantized else 8, 0)
+    if _has_wide_registers(target):
+        return 2, 6 if format.is_quantized else 8
     # AVX2 keeps only the integer sums in registers: the floats, used once a block, spill cheaply.
-    return MatmulTile(1, 4 if format.is_quantized else 6, 0)
+    return 1, 4 if format.is_quantized else 6
 
 
 def _matvec_tile(launch: Launch, format: Format, n_matrices: int) -> MatmulTile:
     """One row uses each weight once, so memory is the limit, and each panel is a stream from it."""
-    # Four streams of floats run 10% faster than two. Unpacking needs registers, and a third
-    # quantised stream gains nothing.
-    n_streams, target = launch.tuned.streams or (2 if format.is_quantized else 4), launch.target
+    # Four streams run up to 19% faster than two. If they must be unpacked, they crowd the
+    # registers, and pay only where they are long.
+    is_long = format.n_parts == 1 and launch.weight_bytes > LONG_STREAMS_BYTES
+    n_streams, target = (
+        launch.tuned.streams or (4 if _is_in_bytes(format) or is_long else 2),
+        launch.target,
+    )
     most_panels = target.n_accumulators // 3 if format.is_quantized else target.n_accumulators
     n = min(n_matrices * max(1, n_streams // n_matrices), max(most_panels, n_streams))
     return MatmulTile(n, 1, _prefetch_bytes(launch, format, n_streams))
@@ -61,9 +71,22 @@ def _prefetch_bytes(launch: Launch, format: Format, n_streams: int) -> int:
         return launch.tuned.prefetch_bytes
     if _has_wide_registers(launch.target):
         return 4096 // n_streams  # these cores read about 4 KB in one miss's time
-    # Prefetching gains 10% on quantised weights in memory. It loses 7% on those in the L3 cache,
-    # and 10% on floats.
-    return 1024 if format.is_quantized and launch.weight_bytes > L3_CACHE_BYTES else 0
+    # Prefetching gains 9% on two streams from memory, and loses 7% on weights in the L3 cache.
+    # With four streams, the hardware does better on its own.
+    if n_streams >= 4 or launch.weight_bytes < L3_CACHE_BYTES:
+        return 0
+    return max(1024, format.block.dtype.itemsize)  # a block is not read in order
+
+
+def _is_in_bytes(format: Format) -> bool:
+    """Whether there are no bits to take apart."""
+    return format.row_bytes(format.columns) >= format.columns
+
+
+def rows_per_pass(format: Format, row_bytes: int, t: int) -> int:
+    """Input rows that the weights stream by once."""
+    room = QUANTISED_INPUT_BYTES if format.is_quantized else FLOAT_INPUT_BYTES
+    return max(room // max(row_bytes * t, 1), 1) * t
 
 
 def _has_wide_registers(target: Target) -> bool:
@@ -80,8 +103,9 @@ def matmul_chunks(launch: Launch, weight_bytes: int) -> int:
 
 
 def attention_chunks(launch: Launch) -> int:
-    per_thread = TOKEN_ATTENTION_CHUNKS if launch.is_matvec else MAX_CHUNKS_PER_THREAD
-    return launch.n_threads * per_thread if launch.n_threads > 1 else 1
+    # A chunk of one row's attention prepares its own queries, so more than one a thread loses 3%.
+    is_cut_finely = launch.n_threads > 1 and not launch.is_matvec
+    return launch.n_threads * (MAX_CHUNKS_PER_THREAD if is_cut_finely else 1)
 
 
 class AttentionTile(NamedTuple):

@@ -44,7 +44,7 @@ class Speed:
     prefill_settings: str  # the peer's flags that were fastest
     decode_settings: str
     decode_gbps: float | None  # weights and KV cache, at the size that simdrt stores them
-    read_gbps: float | None  # the best plain read of as many bytes
+    read_gbps: float | None  # the best plain read of the weights
 
 
 def bench(
@@ -88,11 +88,11 @@ def bench(
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="simdrt-")))
         subject = Subject(blueprint, loaded.tokenizer, work, folder, cleanup, progress)
         engines: list[Runner] = [Simdrt(loaded), *(start(subject) for start in starters)]
-        memory = Memory(token_bytes, loaded.n_threads, blueprint.target, progress)
+        memory = Memory(loaded._engine, progress)
         with progress_bar("Timing rounds", repeats + 1, shown=progress) as advance:
             entries = race([*engines, memory], work, repeats, advance)
 
-    reads = [entry.median * token_bytes / 1e9 for entry in entries if entry.runner is memory]
+    reads = [e.median * blueprint.weight_bytes / 1e9 for e in entries if e.runner is memory]
     return [
         Speed(
             engine=engine.name,

@@ -1,4 +1,4 @@
-"""The two runners that every benchmark has: simdrt, and a plain read of as many bytes."""
+"""The two runners that every benchmark has: simdrt, and a plain read of its weights."""
 
 import itertools
 from collections.abc import Callable
@@ -13,10 +13,10 @@ from simdrt.generation.options import Options
 from simdrt.kernels.bandwidth import read_task
 from simdrt.kernels.tuning import CHUNK_BYTES
 from simdrt.lab.race import DECODE, PREFILL, Phase, Runner, Work
-from simdrt.runtime import linker, system
+from simdrt.runtime import linker
 from simdrt.runtime.plan import Plan, Step, kernels_of
 from simdrt.runtime.team import Team
-from simdrt.vector.targets import Target
+from simdrt.transformer.engine import Engine
 
 
 def random_tokens(count: int, vocab_size: int) -> list[int]:
@@ -56,15 +56,14 @@ class Simdrt(Runner):
 
 
 class Memory(Runner):
-    """A "token" is one read of a buffer, by as many threads as the model has."""
+    """A "token" is one read of the model's own weights: speed depends on where memory lies."""
 
     name, phases = "memory", (DECODE,)
     turn_seconds = 0.3
 
-    def __init__(self, n_bytes: int, n_threads: int, target: Target, progress: bool) -> None:
-        system.require_memory(n_bytes, "measuring the read bandwidth", "use a smaller model")
-        words = system.allocate(n_bytes // 4 * 4, huge_pages=True).view(np.int32)
-        words[:] = 1  # untouched pages would all be the same page
+    def __init__(self, engine: Engine, progress: bool) -> None:
+        words, n_bytes = engine.weights.memory.view(np.int32), engine.weights.n_bytes
+        n_threads, target = engine.team.n_threads, engine.target
         # Chunks are large, since every new one starts its streams cold.
         n_chunks = n_threads * min(max(1, n_bytes // (16 * CHUNK_BYTES * n_threads)), 16)
         sums = np.zeros(n_chunks, np.int32)

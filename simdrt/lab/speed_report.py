@@ -37,7 +37,7 @@ def speed_table(rows: Sequence[Speed]) -> str:
     lines += [aligned(table), ""]
     if ours.decode_gbps and ours.read_gbps:
         lines.append(
-            f"simdrt decodes at {ours.decode_gbps:.1f} GB/s, and a plain read of as many bytes "
+            f"simdrt decodes at {ours.decode_gbps:.1f} GB/s, and a plain read of its weights "
             f"reaches {ours.read_gbps:.1f}: {ours.decode_gbps / ours.read_gbps:.0%}"
         )
     for row in rows:

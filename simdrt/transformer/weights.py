@@ -55,7 +55,7 @@ class Weights:
         # One block in the order of use, so that a prefetch past one matrix starts on the next.
         sizes = packed_bytes(checkpoint, formats)
         self.n_bytes = sum(sizes.values())
-        memory = system.allocate(self.n_bytes, huge_pages=True)
+        self.memory = memory = system.allocate(self.n_bytes, huge_pages=True)
         for name, format in formats.items():
             self.matrices[name] = Matrix.inside(memory, format, *checkpoint.tensors[name].shape)
             memory = memory[sizes[name] :]

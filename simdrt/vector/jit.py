@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
+import numpy as np
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -41,3 +43,19 @@ def inline(function: F) -> F:
 def native(function: F) -> F:
     """Native code that LLVM may leave as a call."""
     return cast(F, Native(function, forceinline=False))
+
+
+def unrolled(step: Callable[..., Any], count: int) -> Callable[..., Any]:
+    """`for i in range(count): state = step(state, i, context)`, with each i a constant."""
+    index, earlier = np.int64(count - 1), unrolled(step, count - 1) if count > 1 else _unchanged
+
+    @inline
+    def steps(state: Any, context: Any) -> Any:
+        return step(earlier(state, context), index, context)
+
+    return steps
+
+
+@inline
+def _unchanged(state: Any, context: Any) -> Any:
+    return state

@@ -70,7 +70,7 @@ def test_stored_settings_reach_the_kernels_and_change_no_bit(format, tiny_path):
         (model._engine.token_plan, (1, 1, 512)),
         (model._engine.prompt_plan, (2, 3, 0)),
     ):
-        assert plan.steps[-1].tasks[0].kernel.constants[1:] == shape
+        assert plan.steps[-1].tasks[0].kernel.constants[1:4] == shape
     assert draw_up(tiny_path, quantize=format, threads=1).tuning.prefill_threads == 1
     assert draw_up(tiny_path, quantize="f16").tuning.tile is None
 
