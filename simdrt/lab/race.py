@@ -14,6 +14,7 @@ DECODE: Phase = "decode"
 # One turn's rate can be this far out. A setting leaves the race when even its best turn is further
 # behind its runner's leader than this, divided by the number of rounds so far.
 NOISE = 0.3
+N_FINALISTS = 2  # each round also halves the number of a runner's settings, down to this
 
 WARM_UP_SHARE = 4  # the warm-up round does a quarter of the work
 MAX_RUNS = 200
@@ -37,7 +38,7 @@ class Runner(ABC):
         """Tokens/s in each run of each phase of the work."""
 
 
-@dataclass
+@dataclass(eq=False)
 class Entry:
     """One runner at one setting in one phase."""
 
@@ -68,10 +69,9 @@ def race(
         for turn in reversed(turns) if index % 2 else turns:
             mine = [entry for entry in entries if (entry.runner, entry.setting) == turn]
             _take_turn(mine, work if index else replace(work, n_tokens=short), forgets=index == 1)
-        margin = 1 - NOISE / (index + 1)
-        entries = [e for e in entries if max(e.rates) >= margin * _leader(e, entries).median]
+        entries = [entry for entry in entries if _stays(entry, _ranking(entry, entries), index + 1)]
         advance(1)
-    return [entry for entry in entries if entry is _leader(entry, entries)]
+    return [entry for entry in entries if entry is _ranking(entry, entries)[0]]
 
 
 def _take_turn(entries: list[Entry], work: Work, forgets: bool) -> None:
@@ -87,6 +87,12 @@ def _take_turn(entries: list[Entry], work: Work, forgets: bool) -> None:
         entry.rates.append(statistics.median_high(rates[entry.phase]))  # of two, the warm one
 
 
-def _leader(entry: Entry, entries: list[Entry]) -> Entry:
+def _ranking(entry: Entry, entries: list[Entry]) -> list[Entry]:
+    """The settings of the entry's runner in its phase, best first."""
     rivals = (e for e in entries if e.runner is entry.runner and e.phase == entry.phase)
-    return max(rivals, key=lambda rival: rival.median)
+    return sorted(rivals, key=lambda rival: -rival.median)
+
+
+def _stays(entry: Entry, ranking: list[Entry], n_rounds: int) -> bool:
+    is_close = max(entry.rates) >= (1 - NOISE / n_rounds) * ranking[0].median
+    return is_close and entry in ranking[: max(N_FINALISTS, math.ceil(len(ranking) / 2))]

@@ -91,15 +91,22 @@ class IkLlamaCpp(LlamaCpp):
                     f"{self.name} needs a depth that is a multiple of the prompt's tokens, "
                     "and no more tokens decoded than read"
                 )
+            usage = self._call(self._sweep, "--help", may_fail=True)
+            self._can_skip = "--sweep-stride" in usage.stdout + usage.stderr
             self._bench(["-p", 1, "-n", 0], 1)  # for its version
 
     def _choices(self) -> list[Sequence[str]]:
-        return [["-fa 1", "-fa 0"], ["-rtr 1", "-rtr 0"]]
+        extras = [f"{flag} 1" for flag in ("-mqkv", "-rcache") if flag in self._usage]
+        repacking = dict.fromkeys([" ".join(["-rtr 1", *extras]), "-rtr 1", "-rtr 0"])
+        return [["-fa 1", "-fa 0"], list(repacking)]
 
     def run(self, setting: str, work: Work, n_runs: dict[Phase, int]) -> dict[Phase, list[float]]:
         if not work.depth:
             return super().run(setting, work, n_runs)
-        flags = setting.replace("-rtr 0", "").replace("-rtr 1", "-rtr").split()
+        flash, value, *switches = setting.removesuffix(" -rtr 0").split()
+        flags: list[object] = [flash, value, *switches[::2]]  # its other switches take no value
+        if self._can_skip:
+            flags += ["--sweep-stride", work.depth // self._stride]
         sizes = ["-c", work.depth + self._stride, "-b", self._stride, "-ub", self._stride]
         sizes += ["-n", work.n_tokens.get(DECODE, 1), "--output-format", "jsonl"]
         done = self._call(self._sweep, *self._common_flags(), *flags, *sizes)

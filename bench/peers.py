@@ -1,0 +1,71 @@
+"""The table of simdrt against its peers, and the README's plot.
+
+FILES is a folder of GGUF files from llama.cpp's tools, named as in ROWS, with Q4_0 made by
+`llama-quantize --pure`. Each row is one `simdrt bench`. Results are kept in a JSON Lines file, and
+a row that is already there is not run again.
+"""
+
+import argparse
+import dataclasses
+import json
+from pathlib import Path
+
+from common import print_header, print_row, stories15m_shape
+
+from simdrt.lab.benchmark import Speed, bench
+from simdrt.lab.plots import save_plot
+from simdrt.lab.speed_report import PHASES, rate, speed_plot
+from simdrt.lab.tables import figure
+
+ROWS = {
+    "stories15M shape, f32": (None, {}),
+    "stories15M shape, Q4_0": (None, {"quantize": "q4_0", "pure": True}),
+    "SmolLM2-135M, Q4_0": ("SmolLM2-135M-Q4_0.gguf", {}),
+    "SmolLM2-360M, Q4_0": ("SmolLM2-360M-Q4_0.gguf", {}),
+    "SmolLM2-1.7B, Q4_0": ("SmolLM2-1.7B-Q4_0.gguf", {"repeats": 3}),
+    "SmolLM2-1.7B, Q4_K_M": ("SmolLM2-1.7B-Q4_K_M.gguf", {"repeats": 3}),
+    "SmolLM2-1.7B, Q8_0": ("SmolLM2-1.7B-Q8_0.gguf", {"repeats": 3}),
+    "SmolLM2-360M, Q4_0, after 4096": ("SmolLM2-360M-Q4_0.gguf", {"depth": 4096, "repeats": 3}),
+}
+LLAMA_CPPS = "llama.cpp", "ik_llama.cpp"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("files", type=Path, metavar="FILES")
+    parser.add_argument("results", type=Path)
+    parser.add_argument("--vs", nargs="+", required=True, metavar="PEER=PATH")
+    parser.add_argument("--plot", type=Path)
+    args = parser.parse_args()
+
+    args.results.touch()
+    results = dict(map(json.loads, args.results.read_text().splitlines()))
+    for index, (title, (name, options)) in enumerate(ROWS.items()):
+        if title not in results:
+            peers = [p for p in args.vs if index == 0 or p.partition("=")[0] in LLAMA_CPPS]
+            model = args.files / name if name else stories15m_shape()
+            rows = bench(model, vs=peers, threads=2, **options)
+            results[title] = [dataclasses.asdict(row) for row in rows]
+            with args.results.open("a") as file:
+                print(json.dumps([title, results[title]]), file=file)
+
+    groups = [[Speed(**row) for row in results[title]] for title in ROWS]
+    columns = [*LLAMA_CPPS, "Ratio"]
+    print_header("Work", "Decode", *columns, "Of a plain read", "Prefill", *columns)
+    for title, (ours, *peers) in zip(ROWS, groups, strict=True):
+        cells = []
+        for phase in PHASES:
+            rates = [
+                rate(row, phase)
+                for row in (ours, *peers)
+                if row is ours or row.engine in LLAMA_CPPS
+            ]
+            cells.append([*map(figure, rates), f"{rates[0] / max(rates[1:]):.2f}"])
+        share = f"{ours.decode_gbps / ours.read_gbps:.0%} of {ours.read_gbps:.0f} GB/s"
+        print_row(title, *cells[0], share, *cells[1])
+    if args.plot:
+        save_plot(speed_plot(groups), args.plot)
+
+
+if __name__ == "__main__":
+    main()
