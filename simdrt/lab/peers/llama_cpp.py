@@ -96,9 +96,8 @@ class IkLlamaCpp(LlamaCpp):
             self._bench(["-p", 1, "-n", 0], 1)  # for its version
 
     def _choices(self) -> list[Sequence[str]]:
-        extras = [f"{flag} 1" for flag in ("-mqkv", "-rcache") if flag in self._usage]
-        repacking = dict.fromkeys([" ".join(["-rtr 1", *extras]), "-rtr 1", "-rtr 0"])
-        return [["-fa 1", "-fa 0"], list(repacking)]
+        merging = ["-rtr 1 -mqkv 1"] if "-mqkv" in self._usage else []
+        return [["-fa 1", "-fa 0"], [*merging, "-rtr 1", "-rtr 0"]]
 
     def run(self, setting: str, work: Work, n_runs: dict[Phase, int]) -> dict[Phase, list[float]]:
         if not work.depth:
