@@ -7,7 +7,7 @@ from pathlib import Path
 
 from simdrt.cli import flags
 from simdrt.cli.terminal import printable
-from simdrt.loaders.sources import DEFAULT_MODEL
+from simdrt.loaders.sources import DEFAULT_MODEL, open_model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,26 +29,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from simdrt.lab import plots
-    from simdrt.lab.benchmark import bench
+    from simdrt.lab.benchmark import Speed, bench
     from simdrt.lab.speed_report import speed_plot, speed_table
 
     if args.plot:
         plots.check_plot_file(args.plot)
-    groups = []
-    for model in args.models:
-        rows = bench(
-            model,
-            prompt_tokens=args.prompt_tokens,
-            max_tokens=args.max_tokens,
-            depth=args.depth,
-            repeats=args.repeats,
-            vs=args.vs,
-            **flags.loading_options(args),
-        )
-        groups.append(rows)
-        if not args.json:
-            print("\n" * (len(groups) > 1) + printable(speed_table(rows)), flush=True)
-    if args.json:
-        print(json.dumps([dataclasses.asdict(row) for rows in groups for row in rows]))
-    if args.plot:
-        plots.save_plot(speed_plot(groups), args.plot)
+    if len(args.models) > 1:
+        for model in args.models:  # a mistyped name is refused before the others are timed
+            open_model(model, progress=True)
+    options = {
+        name: getattr(args, name)
+        for name in ("prompt_tokens", "max_tokens", "depth", "repeats", "vs")
+    }
+    groups: list[list[Speed]] = []
+    try:
+        for model in args.models:
+            groups.append(bench(model, **options, **flags.loading_options(args)))
+            if not args.json:
+                print("\n" * (len(groups) > 1) + printable(speed_table(groups[-1])), flush=True)
+    finally:  # what has been timed is kept, whatever happens to a later model
+        if groups and args.json:
+            print(json.dumps([dataclasses.asdict(row) for rows in groups for row in rows]))
+        if groups and args.plot:
+            plots.save_plot(speed_plot(groups), args.plot)

@@ -25,8 +25,10 @@ def run(args: argparse.Namespace) -> None:
     workload, path = blueprint.workload, tuning_file.tuning_path()
     facts = {"file": str(path), "workload": dataclasses.asdict(workload)}
     if args.reset:
-        tuning_file.store(workload, None)
-        print(json.dumps(facts) if args.json else printable(f"removed from {path}"))
+        if was_there := workload in tuning_file.read_entries():
+            tuning_file.store(workload, None)
+        outcome = f"removed from {path}" if was_there else "this model has no tuning here"
+        print(json.dumps(facts) if args.json else printable(outcome))
         return
     tuned = tune(blueprint, args.tokenizer, progress=True)
     if args.json:

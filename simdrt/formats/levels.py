@@ -64,7 +64,8 @@ def arithmetic(
 ) -> dict[str, Any]:
     """A format's `input`, `accumulate`, `unpack` and `expansion`."""
     has_minimum, has_late_scale = minimum is not None, late_scale is not None
-    offset, extra = 0 if has_minimum else 2 ** (bits - 1), minimum or late_scale or scale
+    offset = 0 if has_minimum else 2 ** (bits - 1)
+    extra = minimum or late_scale or scale  # with neither, it is compiled but never run
 
     def accumulator(word: Reader, scale: Reader, extra: Reader) -> Reader:
         @inline

@@ -40,6 +40,7 @@ class Blueprint:
     target: Target
     tuning: Tuning
     threads_reason: str
+    is_tuned: bool = False
 
     @property
     def page_bytes(self) -> int:
@@ -108,7 +109,9 @@ def draw_up(
         source, checkpoint, formats, weight_bytes, chosen_target, tuning, decode.reason
     )
     if use_tuning and (stored := stored_tuning(plan.workload)):
-        plan = replace(plan, tuning=stored, threads_reason="measured by `simdrt tune`")
+        plan = replace(
+            plan, tuning=stored, threads_reason="measured by `simdrt tune`", is_tuned=True
+        )
     return plan if threads is None else plan.with_threads(threads)
 
 

@@ -6,7 +6,7 @@
 import json
 import logging
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,13 +16,13 @@ from simdrt.kernels.buffers import MAX_TILE_ROWS
 from simdrt.kernels.launch import Tuning
 from simdrt.loaders.files import blaming, read_json_object
 from simdrt.runtime import system
-from simdrt.runtime.threads import MAX_THREADS, machine_threads
+from simdrt.runtime.threads import MAX_THREADS, machine_threads, usable_cpus
 from simdrt.vector.targets import Target
 
 logger = logging.getLogger(__name__)
 
 VERSION = 1
-LARGE_MEGABYTES = 128  # no cache holds half of this, so all larger models behave alike
+LARGE_MEGABYTES = 1024  # from half of this, every step is a long stream from memory
 MAX_PANELS, MAX_PREFETCH_BYTES = 8, 2**16
 
 
@@ -53,10 +53,15 @@ def tuning_path() -> Path:
 def stored_tuning(workload: Workload) -> Tuning | None:
     """A file that cannot be used costs some speed, and stops no model from running."""
     try:
-        return read_entries().get(workload)
+        tuning = read_entries().get(workload)
     except SimdrtError as error:
         logger.warning("running untuned: %s", error)
         return None
+    if tuning is None:
+        return None
+    most = usable_cpus()  # it may have been measured with more
+    decode, prefill = min(tuning.decode_threads, most), min(tuning.prefill_threads, most)
+    return replace(tuning, decode_threads=decode, prefill_threads=prefill)
 
 
 def read_entries() -> dict[Workload, Tuning]:
@@ -87,8 +92,8 @@ def _checked(fields: dict[str, Any]) -> Tuning:
         n, t = tile
         tile = integer("tile[0]", n, 1, MAX_PANELS), integer("tile[1]", t, 1, MAX_TILE_ROWS)
     return Tuning(
-        decode_threads=integer("decode_threads", unchecked.decode_threads, 1, MAX_THREADS),
-        prefill_threads=integer("prefill_threads", unchecked.prefill_threads, 1, MAX_THREADS),
+        decode_threads=integer("decode_threads", fields["decode_threads"], 1, MAX_THREADS),
+        prefill_threads=integer("prefill_threads", fields["prefill_threads"], 1, MAX_THREADS),
         streams=streams,
         prefetch_bytes=prefetch,
         tile=tile,

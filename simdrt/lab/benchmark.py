@@ -34,6 +34,8 @@ class Speed:
     cpu: str
     target: str
     n_threads: int
+    n_prefill_threads: int
+    is_tuned: bool  # whether simdrt ran with what `tune` stored
     depth: int
     n_prompt_tokens: int
     n_decoded_tokens: int
@@ -89,7 +91,7 @@ def bench(
         subject = Subject(blueprint, loaded.tokenizer, work, folder, cleanup, progress)
         engines: list[Runner] = [Simdrt(loaded), *(start(subject) for start in starters)]
         memory = Memory(loaded._engine, progress)
-        with progress_bar("Timing rounds", repeats + 1, shown=progress) as advance:
+        with progress_bar("Timing rounds", repeats, shown=progress) as advance:
             entries = race([*engines, memory], work, repeats, advance)
 
     reads = [e.median * blueprint.weight_bytes / 1e9 for e in entries if e.runner is memory]
@@ -103,6 +105,8 @@ def bench(
             cpu=system.cpu_name(),
             target=blueprint.target.name,
             n_threads=loaded.n_threads,
+            n_prefill_threads=blueprint.tuning.prefill_threads,
+            is_tuned=blueprint.is_tuned,
             depth=work.depth,
             n_prompt_tokens=work.n_tokens.get(PREFILL, 0),
             n_decoded_tokens=work.n_tokens.get(DECODE, 0),

@@ -13,10 +13,9 @@ DECODE: Phase = "decode"
 
 # One turn's rate can be this far out. A setting leaves the race when even its best turn is further
 # behind its runner's leader than this, divided by the number of rounds so far.
-NOISE = 0.3
+NOISE = 0.25
 N_FINALISTS = 2  # each round also halves the number of a runner's settings, down to this
 
-WARM_UP_SHARE = 4  # the warm-up round does a quarter of the work
 MAX_RUNS = 200
 
 
@@ -63,27 +62,30 @@ def race(
         for phase in work.n_tokens
         if phase in runner.phases
     ]
-    short = {phase: math.ceil(n / WARM_UP_SHARE) for phase, n in work.n_tokens.items()}
-    for index in range(n_rounds + 1):
+    for index in range(n_rounds):
         turns = dict.fromkeys((entry.runner, entry.setting) for entry in entries)
         for turn in reversed(turns) if index % 2 else turns:
             mine = [entry for entry in entries if (entry.runner, entry.setting) == turn]
-            _take_turn(mine, work if index else replace(work, n_tokens=short), forgets=index == 1)
+            _take_turn(mine, work)
+            if index == 0 and (short := [entry for entry in mine if _n_runs(entry, work) > 1]):
+                _take_turn(short, work)
+                for entry in short:
+                    del entry.rates[0]  # that was its warm-up
         entries = [entry for entry in entries if _stays(entry, _ranking(entry, entries), index + 1)]
         advance(1)
     return [entry for entry in entries if entry is _ranking(entry, entries)[0]]
 
 
-def _take_turn(entries: list[Entry], work: Work, forgets: bool) -> None:
-    runner, n_runs = entries[0].runner, {}
-    for entry in entries:
-        seconds = work.n_tokens[entry.phase] / entry.rates[-1] if entry.rates else math.inf
-        n_runs[entry.phase] = min(max(round(runner.turn_seconds / seconds), 1), MAX_RUNS)
+def _n_runs(entry: Entry, work: Work) -> int:
+    seconds = work.n_tokens[entry.phase] / entry.rates[-1] if entry.rates else math.inf
+    return min(max(round(entry.runner.turn_seconds / seconds), 1), MAX_RUNS)
+
+
+def _take_turn(entries: list[Entry], work: Work) -> None:
+    n_runs = {entry.phase: _n_runs(entry, work) for entry in entries}
     work = replace(work, n_tokens={phase: work.n_tokens[phase] for phase in n_runs})
-    rates = runner.run(entries[0].setting, work, n_runs)
+    rates = entries[0].runner.run(entries[0].setting, work, n_runs)
     for entry in entries:
-        if forgets:  # the warm-up
-            entry.rates.clear()
         entry.rates.append(statistics.median_high(rates[entry.phase]))  # of two, the warm one
 
 

@@ -18,6 +18,8 @@ from simdrt.runtime.plan import Plan, Step, kernels_of
 from simdrt.runtime.team import Team
 from simdrt.transformer.engine import Engine
 
+WARM_UP_TOKENS = 8
+
 
 def random_tokens(count: int, vocab_size: int) -> list[int]:
     return np.random.default_rng(0).integers(vocab_size, size=count).tolist()
@@ -36,6 +38,8 @@ class Simdrt(Runner):
 
     def __init__(self, model: Model) -> None:
         self._model, self._cache = model, model._engine.new_cache()
+        for phase in self.phases:  # starts the threads, and touches the buffers
+            self._rate(phase, min(WARM_UP_TOKENS, model.config.context_length), depth=0)
 
     def run(self, setting: str, work: Work, n_runs: dict[Phase, int]) -> dict[Phase, list[float]]:
         return {
@@ -47,7 +51,8 @@ class Simdrt(Runner):
         model, cache = self._model, self._cache
         n_read, n_written = (n_tokens, 1) if phase == PREFILL else (1, n_tokens)
         prompt = random_tokens(depth + n_read, model.config.vocab_size)
-        if len(cache.tokens) < depth:
+        if cache.tokens[:depth] != prompt[:depth]:
+            cache.truncate(0)
             model._engine.feed(cache, prompt[:depth])
         cache.truncate(depth)
         options = Options(max_tokens=n_written, temperature=0, ignore_eos=True)
@@ -78,6 +83,6 @@ class Memory(Runner):
     def run(self, setting: str, work: Work, n_runs: dict[Phase, int]) -> dict[Phase, list[float]]:
         plan, rates = self._plans[setting], list[float]()
         deadline = perf_counter() + self.turn_seconds
-        while len(rates) < 2 or perf_counter() < deadline:
+        while len(rates) < 3 or perf_counter() < deadline:
             rates.append(rate_of(lambda: self._team.run(plan), 1))
         return {DECODE: rates}

@@ -24,7 +24,7 @@ def speed_table(rows: Sequence[Speed]) -> str:
     ours = rows[0]
     lines = [
         f"{ours.model}: {ours.format}, {ours.bits_per_weight:.2f} bits a weight",
-        f"{ours.cpu}, {ours.target}, threads: {ours.n_threads}",
+        f"{ours.cpu}, {ours.target}, {_threads(ours)}" + ", tuned" * ours.is_tuned,
         f"{ours.n_decoded_tokens} tokens decoded and {ours.n_prompt_tokens} read, "
         f"after {ours.depth}; medians in tokens/s, with the lowest and highest turn",
         "",
@@ -47,6 +47,13 @@ def speed_table(rows: Sequence[Speed]) -> str:
     return "\n".join(lines)
 
 
+def _threads(row: Speed) -> str:
+    for_prompts = f" ({row.n_prefill_threads} for prefill)" * (
+        row.n_prefill_threads != row.n_threads
+    )
+    return f"{row.n_threads} thread{'s' * (row.n_threads > 1)}{for_prompts}"
+
+
 def _cells(row: Speed, ours: Speed, phase: Phase) -> list[str]:
     median, turns, our_median = rate(row, phase), samples(row, phase), rate(ours, phase)
     if not (median and our_median):
@@ -60,29 +67,24 @@ def speed_plot(groups: Sequence[Sequence[Speed]]) -> Any:
     engines = list(dict.fromkeys(row.engine for group in groups for row in group))
     plot = new_figure(width=11, height=1.6 + 0.22 * sum(len(group) + 1 for group in groups))
     for axes, phase in zip(plot.subplots(1, 2, sharey=True), PHASES, strict=True):
-        top, ticks = 0, []
-        for group in groups:
-            unit = max((rate(row, phase) or 0 for row in group[1:]), default=0)
+        units = [max((rate(row, phase) or 0 for row in group[1:]), default=0) for group in groups]
+        is_relative, top, ticks = all(units), 0, []
+        for group, unit in zip(groups, units, strict=True):
             for index, row in enumerate(group):
-                if median := rate(row, phase):
-                    scale = unit or (median if len(engines) > 1 else 1)
-                    _bar(axes, top + index, row, phase, scale, COLOURS[engines.index(row.engine)])
+                if rate(row, phase):
+                    colour = COLOURS[engines.index(row.engine)]
+                    _bar(axes, top + index, row, phase, unit if is_relative else 1, colour)
             ticks.append(top + (len(group) - 1) / 2)
             top += len(group) + 1
         axes.set_yticks(ticks, [_title(group[0]) for group in groups])
-        axes.set_ylim(top - 1, -1)
-        axes.set_title(phase.capitalize())
-        axes.margins(x=0.2)
-        axes.set_xlabel("speed over the fastest peer's" if len(engines) > 1 else "tokens/s")
-        if len(engines) > 1:
+        axes.set(title=phase.capitalize(), ylim=(top - 1, -1), xmargin=0.2)
+        axes.set_xlabel("speed over the fastest peer's" if is_relative else "tokens/s")
+        if is_relative:
             axes.axvline(1, color="grey", linewidth=0.8, zorder=0)
     bars = {bar.get_label(): bar for axes in plot.axes for bar in axes.containers}
     shown = [name for name in engines if name in bars]
     plot.legend([bars[name] for name in shown], shown, loc="outside lower center", ncols=6)
-    first = groups[0][0]
-    plot.suptitle(
-        f"{first.cpu}, threads: {first.n_threads}. Medians, with the lowest and highest turn"
-    )
+    plot.suptitle(f"{groups[0][0].cpu}: medians, with the lowest and highest turn")
     return plot
 
 
@@ -94,4 +96,5 @@ def _bar(axes: Any, place: int, row: Speed, phase: Phase, unit: float, colour: s
 
 
 def _title(row: Speed) -> str:
-    return f"{row.model}\n{row.format}" + (f", after {row.depth:,}" if row.depth else "")
+    depth = f", after {row.depth:,}" if row.depth else ""
+    return f"{row.model}\n{row.format}, {_threads(row)}{depth}"

@@ -16,6 +16,7 @@ from simdrt.lab.race import DECODE, PREFILL, Phase
 from simdrt.lab.runners import random_tokens
 from simdrt.progress import progress_bar
 from simdrt.runtime import system
+from simdrt.runtime.threads import usable_cpus
 from simdrt.transformer.engine import Engine
 
 SECONDS_A_CONTEST = 7.0
@@ -45,7 +46,8 @@ class Tuned:
 
 def tune(blueprint: Blueprint, tokenizer: PathLike | None, progress: bool) -> Tuned:
     """Stores the winners. `blueprint` has the untuned settings."""
-    tuning_file.read_entries()  # a file that cannot be added to is refused before the long work
+    # A file that cannot be read or written is refused before the long work.
+    tuning_file.store(blueprint.workload, tuning_file.read_entries().get(blueprint.workload))
     default = best = _Contestant(build(blueprint, tokenizer, (), progress)._engine)
     knobs, gains = list(_knobs(blueprint)), {}
     with progress_bar("Tuning", len(knobs) + 2, shown=progress) as advance:
@@ -67,7 +69,7 @@ def tune(blueprint: Blueprint, tokenizer: PathLike | None, progress: bool) -> Tu
 
 
 def _knobs(blueprint: Blueprint) -> Iterator[tuple[Phase, str, list[Any]]]:
-    cores, most = system.cores(), system.cpu_quota() or system.cores().n_logical
+    cores, most = system.cores(), usable_cpus()
     counts = {1, cores.n_performance // 2, cores.n_performance, cores.n_physical, cores.n_logical}
     threads = sorted({min(max(count, 1), most) for count in counts})
     yield DECODE, "decode_threads", threads

@@ -107,7 +107,8 @@ def _linux_cores() -> Cores:
     cpus = os.sched_getaffinity(0)
     one_a_core = {of_cpu(cpu, "topology/thread_siblings_list") or cpu: cpu for cpu in cpus}.values()
     # Intel lists its efficiency cores. Other hybrids show in the scheduler's rating or the clock.
-    fast = set(one_a_core) - _cpu_list(_setting(CPU_DEVICES / "cpu_atom" / "cpus")) or {*one_a_core}
+    efficient = _cpu_list(_setting(CPU_DEVICES / "cpu_atom" / "cpus"))
+    fast = (set(one_a_core) - efficient) or set(one_a_core)
     for name in "cpu_capacity", "cpufreq/cpuinfo_max_freq":
         ratings = {cpu: int(text) if (text := of_cpu(cpu, name)).isdigit() else 0 for cpu in fast}
         fast = {cpu for cpu in fast if ratings[cpu] >= PERFORMANCE_SHARE * max(ratings.values())}

@@ -20,6 +20,10 @@ class ThreadChoice:
     reason: str
 
 
+def usable_cpus() -> int:
+    return min(system.cores().n_logical, system.cpu_quota() or MAX_THREADS)
+
+
 def machine_threads() -> ThreadChoice:
     """One thread a fast core.
 

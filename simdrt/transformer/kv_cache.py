@@ -13,8 +13,9 @@ from simdrt.vector.structs import address_of
 # decoding after 4096 positions 9% faster.
 BLOCK_BYTES = 16 * 2**20
 
-# Fresh memory must be cleared, which a small model would notice. This much is kept for reuse.
-SPARE_BYTES = 32 * 2**20
+# Fresh memory must be cleared, which a small model would notice. So pages are kept for reuse, from
+# this many blocks at most: one page keeps its whole block.
+MAX_SPARE_BLOCKS = 2
 
 
 class PagePool:
@@ -22,7 +23,7 @@ class PagePool:
 
     def __init__(self, heads: Heads, n_layers: int, rope_frequencies: np.ndarray) -> None:
         self._page_bytes, self._head_stride = heads.page_bytes(n_layers), heads.head_stride
-        self._max_pages, self._max_spare = heads.max_pages, SPARE_BYTES // self._page_bytes
+        self._max_pages = heads.max_pages
         self._spare: list[np.ndarray] = []
         self._frequencies = rope_frequencies
         self._rotations: dict[int, np.ndarray] = {}
@@ -41,7 +42,11 @@ class PagePool:
         return first
 
     def give_back(self, pages: list[np.ndarray]) -> None:
-        self._spare += pages[: max(0, self._max_spare - len(self._spare))]
+        blocks = {id(page.base) for page in self._spare}
+        for page in pages:
+            if id(page.base) in blocks or len(blocks) < MAX_SPARE_BLOCKS:
+                blocks.add(id(page.base))
+                self._spare.append(page)
 
     def rotations(self, index: int) -> np.ndarray:
         if index not in self._rotations:
@@ -81,4 +86,5 @@ class KVCache:
         n_kept = -(-n_positions // PAGE)
         self.capacity = n_kept * PAGE
         unused, self._pages = self._pages[n_kept:], self._pages[:n_kept]
-        self._pool.give_back(unused)
+        if unused:
+            self._pool.give_back(unused)

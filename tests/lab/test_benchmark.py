@@ -75,42 +75,43 @@ def stand_in(tmp_path):
 
 
 class Scripted(Runner):
+    turn_seconds = 1
+
     def __init__(self, name, rates, log):
         self.name, self.settings, self._rates, self._log = name, list(rates), rates, log
 
     def run(self, setting, work, n_runs):
-        self._log.append(f"{self.name}{setting}:{work.n_tokens['decode']}")
+        self._log.extend([f"{self.name}{setting}"] * n_runs["decode"])
         return {"decode": [self._rates[setting].pop(0)]}
 
 
-def test_runners_alternate_and_only_hopeless_settings_leave():
+def test_runners_alternate_and_short_work_is_warmed_up_and_repeated():
     log = []
-    a = Scripted("a", {"": [999, 10, 30, 20]}, log)
-    b = Scripted("b", {"1": [100, 100, 100, 100], "2": [75, 90, 120, 130], "3": [60]}, log)
-    best = race([a, b], Work({"decode": 8}), 3, lambda _: None)
-    assert log == [
-        "a:2",
-        "b1:2",
-        "b2:2",
-        "b3:2",
-        "b2:8",
-        "b1:8",
-        "a:8",
-        "a:8",
-        "b1:8",
-        "b2:8",
-        "b2:8",
-        "b1:8",
-        "a:8",
+    a, b = Scripted("a", {"": [200, 300, 100, 200]}, log), Scripted("b", {"": [10, 30, 20]}, log)
+    best = race([a, b], Work({"decode": 100}), 3, lambda _: None)
+    assert "".join(log) == "a" + "aa" + "b" + "b" + "aaa" + "a" + "b"
+    assert [(entry.rates, entry.median) for entry in best] == [
+        ([300, 100, 200], 200),
+        ([10, 30, 20], 20),
     ]
-    assert [(entry.setting, entry.rates, entry.median) for entry in best] == [
-        ("", [10, 30, 20], 20),
-        ("2", [90, 120, 130], 120),
-    ]
+
+
+@pytest.mark.parametrize(
+    ("rates", "turns", "winner"),
+    [
+        ({"1": [100] * 3, "2": [70]}, "1 2 1 1", "1"),
+        ({"1": [100] * 3, "2": [80, 85]}, "1 2 2 1 1", "1"),
+        ({"1": [100] * 3, "2": [97], "3": [99, 120, 130], "4": [98]}, "1 2 3 4 3 1 1 3", "3"),
+    ],
+)
+def test_settings_leave_when_far_behind_or_in_the_slower_half(rates, turns, winner):
+    log = []
+    (best,) = race([Scripted("", rates, log)], Work({"decode": 1000}), 3, lambda _: None)
+    assert (log, best.setting) == (turns.split(), winner)
 
 
 def test_simdrt_does_the_stated_work_at_the_stated_depth(tiny, monkeypatch):
-    engine, calls = tiny._engine, []
+    engine, runner, calls = tiny._engine, runners.Simdrt(tiny), []
     feed, step = engine.feed, engine.step
     monkeypatch.setattr(
         engine, "feed", lambda c, ids: calls.append((len(c.tokens), len(ids))) or feed(c, ids)
@@ -118,9 +119,7 @@ def test_simdrt_does_the_stated_work_at_the_stated_depth(tiny, monkeypatch):
     monkeypatch.setattr(
         engine, "step", lambda c, token: calls.append(len(c.tokens)) or step(c, token)
     )
-    runners.Simdrt(tiny).run(
-        "", Work({"prefill": 20, "decode": 3}, 70), {"prefill": 2, "decode": 1}
-    )
+    runner.run("", Work({"prefill": 20, "decode": 3}, 70), {"prefill": 2, "decode": 1})
     assert calls == [(0, 70), (70, 20), (70, 20), (70, 1), 70, 71, 72]
 
 
@@ -220,6 +219,7 @@ def test_the_llama2s_have_a_decode_rate(peer, flags, stand_in, tiny_path, caplog
     assert (row.decode_tps, row.prefill_tps) == (123.5, None) and row.version.startswith("sha256")
     last = stand_in.log.read_text().splitlines()[-1]
     assert last.startswith(f"2 {tiny_path} -z ") and last.endswith(f"-t 0 -n 9{flags}")
+    assert ("without OpenMP" in caplog.text) == (peer == "llama2.c")
     assert ("built without avx2" in caplog.text) == row.target.startswith("avx")
 
 

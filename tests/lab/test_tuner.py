@@ -25,6 +25,7 @@ ODD = Tuning(decode_threads=3, prefill_threads=2, streams=1, prefetch_bytes=512,
 def path(tmp_path, monkeypatch):
     monkeypatch.setenv("SIMDRT_TUNING_FILE", str(tmp_path / "new" / "tuning.json"))
     monkeypatch.setattr(tuner, "SECONDS_A_CONTEST", 0)
+    monkeypatch.setattr(tuning_file, "usable_cpus", lambda: 3)
     return tmp_path / "new" / "tuning.json"
 
 
@@ -101,6 +102,7 @@ def test_clear_winners_are_stored_and_their_gain_is_printed(tiny_path, monkeypat
         ("[2, 3]", "7", "damaged"),
         ('"streams": 1', '"streams": 0', "streams"),
         ('"decode_threads": 3', '"decode_threads": "3"', "decode_threads"),
+        ('"decode_threads": 3,', "", "decode_threads"),
         ('"A CPU"', "[]", "damaged"),
         ("}]}", "", "bad JSON"),
     ],
@@ -114,3 +116,8 @@ def test_a_bad_file_is_passed_over_and_never_overwritten(
     assert cause in caplog.text
     assert main(["tune", str(tiny_path)]) == 1
     assert cause in capsys.readouterr().err and path.read_text() == VERSION_1.replace(old, new)
+
+
+def test_stored_thread_counts_never_pass_the_cpus_allowed(tiny_path):
+    tuning_file.store(draw_up(tiny_path).workload, replace(ODD, prefill_threads=16))
+    assert draw_up(tiny_path).tuning.prefill_threads == 3

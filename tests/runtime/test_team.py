@@ -1,5 +1,6 @@
 import ctypes
 import gc
+import os
 import random
 import sys
 import threading
@@ -150,3 +151,17 @@ print(wrong)
 def test_a_fork_in_mid_generation_works_on_both_sides(tiny_path, python):
     result = python("-c", FORKS, tiny_path)
     assert (result.returncode, result.stdout) == (0, "[]\n"), result.stderr
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_fork_clears_the_tallies_of_a_step_in_progress(python):
+    script = """
+import os
+from simdrt.runtime.plan import tallies
+words = tallies(2)
+words += 7
+if os.fork():
+    os.wait()
+print(words, flush=True)
+"""
+    assert python("-c", script).stdout == "[0 0]\n[7 7]\n"

@@ -6,8 +6,9 @@ import pytest
 import simdrt
 from simdrt import SimdrtError
 from simdrt.generation.loading import draw_up
-from simdrt.runtime import system
+from simdrt.runtime import linker, system
 from simdrt.runtime.threads import choose_threads
+from simdrt.vector.structs import address_of
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="describes machines as Linux does")
 
@@ -102,7 +103,7 @@ def test_a_tiny_model_decodes_on_one_thread_and_reads_on_more(tiny, tiny_path, m
     assert simdrt.load(tiny_path, threads=7).n_threads == 7
 
 
-def test_every_step_of_a_real_model_has_work_for_16_threads(smollm2_folder):
+def test_every_step_of_a_real_model_has_chunks_for_16_threads(smollm2_folder):
     engine = simdrt.load(smollm2_folder, quantize="q4_0", threads=16, progress=False)._engine
     for step in *engine.token_plan.steps[1:], *engine.prompt_plan.steps:  # one row is one look-up
         assert sum(task.n_chunks for task in step.tasks) >= 16, step.name
@@ -120,3 +121,19 @@ def test_a_containers_memory_limit_counts(machine):
     system.require_memory(4_500_000, "it", "advice")
     with pytest.raises(SimdrtError, match="it needs 6 MB and 5 MB is available; advice"):
         system.require_memory(6_000_000, "it", "advice")
+
+
+def test_one_rows_attention_is_shared_by_page(tiny_path):
+    """With 2 KV heads and 7 pages, 14 threads each find a job."""
+    engine = simdrt.load(tiny_path, threads=14)._engine
+    cache, (task,) = engine.new_cache(), engine.token_plan.steps[2].tasks
+    engine.feed(cache, [5] * 390)
+    engine.step(cache, 5)
+    kernel, partials = (
+        linker.entry_point(task.kernel, engine.target, 3),
+        task.args.referents["partials"],
+    )
+    for chunk in range(14):
+        partials[:] = 0
+        kernel(address_of(task.args), chunk, task.n_chunks, 0)
+        assert partials.any(), chunk

@@ -1,5 +1,6 @@
 """llama2.c and llama2.mojo. Both read a prompt as they write, so they have only a decode rate."""
 
+import logging
 import re
 from pathlib import Path
 
@@ -10,9 +11,13 @@ from simdrt.lab.race import DECODE, Phase, Runner, Work
 from simdrt.loaders import llama2c
 from simdrt.loaders.files import read_start
 
+logger = logging.getLogger(__name__)
+
+OPENMP = re.compile(rb"GOMP_|__kmpc_|_vcomp_")  # the calls of GCC, of Clang and of MSVC
+
 
 class Llama2C(Runner):
-    name, phases = "llama2.c", (DECODE,)
+    name, phases, uses_openmp = "llama2.c", (DECODE,), True
 
     def __init__(self, program: Path, subject: Subject) -> None:
         source = subject.blueprint.source
@@ -25,6 +30,8 @@ class Llama2C(Runner):
         self.version = programs.version_of(program)
         # Compilers often choose 256 bits where the CPU has 512, so no more is asked.
         programs.warn_unless_built_for(self.name, [program], ["avx2"], subject.blueprint.target)
+        if self.uses_openmp and subject.n_threads > 1 and not OPENMP.search(program.read_bytes()):
+            logger.warning("%s was built without OpenMP, and runs on one thread", self.name)
 
     def run(self, setting: str, work: Work, n_runs: dict[Phase, int]) -> dict[Phase, list[float]]:
         return {DECODE: [self._rate(work.n_tokens[DECODE]) for _ in range(n_runs[DECODE])]}
@@ -47,7 +54,7 @@ class Llama2C(Runner):
 
 
 class Llama2Mojo(Llama2C):
-    name = "llama2.mojo"
+    name, uses_openmp = "llama2.mojo", False
 
     def _thread_flags(self) -> list[object]:
         return ["-j", self._subject.n_threads]

@@ -34,6 +34,8 @@ class LlamaCpp(Runner):
             self.name, files, programs.SIGNATURES, subject.blueprint.target
         )
         self._model = subject.gguf
+        if "," in str(self._model):
+            raise SimdrtError(f"llama-bench takes the comma in {self._model} for a list; rename it")
 
     def _choices(self) -> list[Sequence[str]]:
         flash = ["-fa on", "-fa off"] if "on|off" in self._usage else ["-fa 1", "-fa 0"]
@@ -69,7 +71,8 @@ class LlamaCpp(Runner):
         return list(tests)
 
     def _common_flags(self) -> list[object]:
-        return ["-m", self._model, "-t", self._subject.n_threads, "-ngl", 0]
+        no_gpu = ["-ngl", 0, *["-nopo", 1] * ("-nopo" in self._usage)]
+        return ["-m", self._model, "-t", self._subject.n_threads, *no_gpu]
 
     def _call(self, *command: object, may_fail: bool = False) -> Any:
         subject = self._subject

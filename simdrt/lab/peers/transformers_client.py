@@ -1,5 +1,6 @@
 """Hugging Face `transformers`, which runs in a process of its own, in any Python that has it."""
 
+import contextlib
 import itertools
 import json
 import subprocess
@@ -32,17 +33,19 @@ class Transformers(Runner):
                 stdout=subprocess.PIPE,
                 stderr=log,
                 env=programs.environment(subject.n_threads),
-                text=True,
+                bufsize=0,
             )
         self._worker = subject.cleanup.enter_context(worker)
         subject.cleanup.callback(worker.kill)
         self.version = self._answer()
 
     def run(self, setting: str, work: Work, n_runs: dict[Phase, int]) -> dict[Phase, list[float]]:
+        assert self._worker.stdin
         rates = {}
         for phase, n_tokens in work.n_tokens.items():
             request = [*setting.split(), work.depth, n_tokens, phase == DECODE, n_runs[phase]]
-            print(json.dumps(request), file=self._worker.stdin, flush=True)
+            with contextlib.suppress(BrokenPipeError):  # if it has died, no answer will say so
+                self._worker.stdin.write(f"{json.dumps(request)}\n".encode())
             rates[phase] = self._answer()
         time.sleep(SETTLE_SECONDS)
         return rates
