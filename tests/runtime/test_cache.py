@@ -35,8 +35,8 @@ def test_a_first_run_says_that_it_compiles_and_builds_only_its_own_formats(first
     assert "Compiling kernels" in cold.stderr and "100%" in cold.stderr
     kinds = sorted(entry.name.rpartition("_")[0] for entry in (folder / "kernels").iterdir())
     assert kinds == [
-        "attention",
-        "attention",
+        "attention_by_pages",
+        "attention_by_rows",
         "embed",
         "matmul",
         "matmul",
