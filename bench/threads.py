@@ -19,7 +19,7 @@ import simdrt
 from simdrt.lab.tables import figure
 
 TURN_SECONDS = 0.25  # many of the scheduler's time slices
-N_DECODED, N_READ = 128, 128
+N_DECODED, N_READ = 128, 24  # a short prompt is the harder case for threads
 
 
 def rates(engine, cache) -> dict[str, float]:
