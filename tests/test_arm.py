@@ -8,6 +8,7 @@ import pytest
 
 import simdrt
 from tests.builders import TinyLlama
+from tests.loaders.test_gguf import MIXED
 
 ARM_PYTHON = os.environ.get("SIMDRT_ARM_PYTHON")
 pytestmark = pytest.mark.skipif(not ARM_PYTHON, reason="needs SIMDRT_ARM_PYTHON")
@@ -42,19 +43,7 @@ def test_real_weights(quantize, target, llama2c_data, python, tmp_path):
 
 def test_the_other_formats(python, tmp_path):
     tiny = TinyLlama(hidden_size=256, intermediate_size=256, num_hidden_layers=1)
-    stems = (
-        "token_embd",
-        "attn_q",
-        "attn_k",
-        "attn_v",
-        "attn_output",
-        "ffn_gate",
-        "ffn_up",
-        "ffn_down",
-    )
-    formats = "q8_0", "q4_1", "q5_0", "q5_1", "q4_k", "q5_k", "q6_k", "iq4_nl"
-    path = tiny.save_gguf(tmp_path / "m.gguf", dict(zip(stems, formats, strict=True)))
-    assert {m.format.name for m in simdrt.load(path)._engine.weights.matrices.values()} == {
-        *formats
-    }
+    path = tiny.save_gguf(tmp_path / "m.gguf", MIXED)
+    formats = {matrix.format.name for matrix in simdrt.load(path)._engine.weights.matrices.values()}
+    assert formats == {"q8_0", "q4_1", "q5_0", "q5_1", "q4_k", "q5_k", "q6_k", "iq4_nl"}
     assert_same_bits(path, "", "", python, tmp_path)

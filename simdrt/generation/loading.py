@@ -63,12 +63,17 @@ class Blueprint:
         return 8 * n_bytes / self.n_weights
 
     @property
-    def workload(self) -> Workload:
+    def main_format(self) -> str:
+        """Of most of the layers' weights."""
         n_weights = Counter[str]()
         for name, format in self.formats.items():
             if name not in ("embedding", "classifier"):
                 n_weights[format.name] += math.prod(self.checkpoint.tensors[name].shape)
-        return Workload.here(self.target, n_weights.most_common(1)[0][0], self.weight_bytes)
+        return n_weights.most_common(1)[0][0]
+
+    @property
+    def workload(self) -> Workload:
+        return Workload.here(self.target, self.main_format, self.weight_bytes)
 
     def with_threads(self, count: int) -> "Blueprint":
         tuning = replace(self.tuning, decode_threads=count, prefill_threads=count)
@@ -118,7 +123,7 @@ def draw_up(
 def build(
     blueprint: Blueprint, tokenizer: PathLike | None, no_fuse: Collection[str], progress: bool
 ) -> Model:
-    is_small = blueprint.workload.format in FOUR_BIT_FORMATS
+    is_small = blueprint.main_format in FOUR_BIT_FORMATS
     advice = "use a smaller model" if is_small else "a smaller format needs less (-q q4_0)"
     system.require_memory(blueprint.weight_bytes + blueprint.page_bytes, "the model", advice)
     vocabulary = tokenizer_for(blueprint.source, tokenizer, progress)

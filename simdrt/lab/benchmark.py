@@ -100,7 +100,7 @@ def bench(
             engine=engine.name,
             version=engine.version,
             model=Path(model).name or str(model),
-            format=blueprint.workload.format,
+            format=blueprint.main_format,
             bits_per_weight=blueprint.bits_per_weight,
             cpu=system.cpu_name(),
             target=blueprint.target.name,

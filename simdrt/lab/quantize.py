@@ -71,9 +71,7 @@ def write_model(
     linker.load_kernels(kernels, plan.target, progress=progress)
     with progress_bar("Quantising", plan.n_weights, shown=progress) as advance:
         encode = partial(_encode, plan, importance, n_threads, advance)
-        write_gguf(
-            path, plan.checkpoint, vocabulary, plan.formats, encode, name, plan.workload.format
-        )
+        write_gguf(path, plan.checkpoint, vocabulary, plan.formats, encode, name, plan.main_format)
 
 
 def _encode(

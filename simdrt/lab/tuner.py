@@ -78,7 +78,7 @@ def _knobs(blueprint: Blueprint) -> Iterator[tuple[Phase, str, list[Any]]]:
     yield PREFILL, "prefill_threads", threads
     # A quantised cell has two sums, so its best tile may be half as large.
     n_sums = blueprint.target.n_accumulators
-    sizes = [n_sums // 2 if FORMATS[blueprint.workload.format].is_quantized else 0, n_sums * 2 // 3]
+    sizes = [n_sums // 2 if FORMATS[blueprint.main_format].is_quantized else 0, n_sums * 2 // 3]
     tiles = [(n, size // n) for size in (*sizes, n_sums) for n in (1, 2, 3, 4) if size % n == 0]
     yield PREFILL, "tile", [(n, t) for n, t in tiles if max(n, 2) <= t <= 12]
 

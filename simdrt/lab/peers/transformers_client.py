@@ -23,7 +23,7 @@ class Transformers(Runner):
         source = subject.blueprint.source
         is_folder = source.path.is_dir() and subject.is_as_stored
         # It widens a GGUF file's weights. Those stored as bfloat16 may also run as they are.
-        dtypes = ["float32", *["bfloat16"] * (subject.blueprint.workload.format == "bf16")]
+        dtypes = ["float32", *["bfloat16"] * (subject.blueprint.main_format == "bf16")]
         self.settings = [" ".join(pair) for pair in itertools.product(dtypes, ["sdpa", "eager"])]
         self._log = subject.folder / "transformers.log"
         with self._log.open("w") as log:
