@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 
+from simdrt.checks import flag, integer
 from simdrt.formats import PACKABLE
 from simdrt.formats.format import Format
-from simdrt.generation.checks import flag, integer
 from simdrt.generation.model import Model
 from simdrt.generation.sampler import SAMPLE_KERNEL
 from simdrt.generation.tuning_file import Workload, stored_tuning

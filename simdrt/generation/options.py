@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from simdrt.generation.checks import flag, integer, number
+from simdrt.checks import flag, integer, number
 from simdrt.tokenizer.base import checked_text
 
 DEFAULT_MAX_TOKENS = 256

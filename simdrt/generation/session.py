@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from simdrt.generation.checks import integer
+from simdrt.checks import integer
 from simdrt.generation.sampler import finite
 from simdrt.tokenizer.base import checked_ids
 from simdrt.transformer.config import Config

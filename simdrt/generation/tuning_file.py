@@ -10,8 +10,8 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
+from simdrt.checks import integer
 from simdrt.errors import SimdrtError
-from simdrt.generation.checks import integer
 from simdrt.kernels.buffers import MAX_TILE_ROWS
 from simdrt.kernels.launch import Tuning
 from simdrt.loaders.files import blaming, read_json_object

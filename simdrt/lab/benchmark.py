@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from simdrt.generation.checks import integer
+from simdrt.checks import integer
 from simdrt.generation.loading import Blueprint, PathLike, build, draw_up
 from simdrt.kernels.batch import PAGE
 from simdrt.lab.peers import peer_named

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from simdrt.checks import integer
 from simdrt.errors import SimdrtError
-from simdrt.generation.checks import integer
 from simdrt.generation.model import Model
 from simdrt.generation.sampler import log_softmax
 from simdrt.lab.windows import DEFAULT_WINDOW, windows_of

@@ -47,7 +47,7 @@ class Team:
 
     def run(self, plan: Plan, steps_per_call: int | None = None) -> None:
         """Runs every step. Python, and so Ctrl-C, gets a turn after each `steps_per_call`."""
-        board = self._board_address or self._start()
+        board = self._board_address or self.start()
         n_steps = len(plan.steps)
         if steps_per_call is None:
             self._serve(board, CALLER, plan.address, n_steps)
@@ -56,7 +56,8 @@ class Team:
             steps = plan.address + first * StepEntry.dtype.itemsize
             self._serve(board, CALLER, steps, min(steps_per_call, n_steps - first))
 
-    def _start(self) -> int:
+    def start(self) -> int:
+        """Gives the board's address. `run` calls this when it must."""
         words = system.allocate((1 + self.n_threads) * WORDS_PER_LINE * 8).view(np.int64)
         self.board = board = Board(
             state=words,

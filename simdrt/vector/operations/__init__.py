@@ -34,7 +34,7 @@ from simdrt.vector.operations.lanes import (
     transpose,
     zeros,
 )
-from simdrt.vector.operations.memory import load, prefetch, stack, store, store_first
+from simdrt.vector.operations.memory import load, load_first, prefetch, stack, store, store_first
 from simdrt.vector.operations.pointers import address, along_n, along_t, at, cast
 
 __all__ = [
@@ -61,6 +61,7 @@ __all__ = [
     "lane_ids",
     "lane_mask",
     "load",
+    "load_first",
     "look_up_bytes",
     "lowest_bit",
     "maximum",

@@ -11,6 +11,7 @@ from simdrt.vector.operations.tiles import (
     FLOATS,
     INTS,
     SIMD,
+    VECTOR_OF,
     Emitter,
     Lowering,
     compile_target,
@@ -67,9 +68,15 @@ for _name, _symbol in {"lt": "<", "le": "<=", "eq": "==", "ge": ">=", "gt": ">"}
     _define_operator(getattr(operator, _name), _comparison(_symbol), types.boolean)
 
 
+def _require(vector: Value, kind: Any, what: str) -> None:
+    if vector.type != kind:
+        raise errors.TypingError(f"expected {what}, not {vector.type}")
+
+
 @lanewise()
 def fma(builder: IRBuilder, x: Value, y: Value, z: Value) -> Value:
     """out[i] = x[i] * y[i] + z[i], rounded once; twice on an old x86 that has no FMA."""
+    _require(x, FLOATS, "floats")
     if is_x86() and "fma" not in compile_target().features:
         return builder.fadd(builder.fmul(x, y), z)
     return intrinsic(builder, f"llvm.fma.v{LANES}f32", FLOATS, x, y, z)
@@ -78,12 +85,14 @@ def fma(builder: IRBuilder, x: Value, y: Value, z: Value) -> Value:
 @lanewise()
 def sqrt(builder: IRBuilder, x: Value) -> Value:
     """out[i] = the square root of x[i]"""
+    _require(x, FLOATS, "floats")
     return intrinsic(builder, f"llvm.sqrt.v{LANES}f32", FLOATS, x)
 
 
 @lanewise()
 def select(builder: IRBuilder, mask: Value, x: Value, y: Value) -> Value:
     """out[i] = x[i] if mask[i] else y[i]"""
+    _require(mask, VECTOR_OF[types.boolean], "a mask from a comparison")
     return builder.select(mask, x, y)
 
 
@@ -104,6 +113,7 @@ def minimum(builder: IRBuilder, x: Value, y: Value) -> Value:
 @lanewise(types.float32)
 def to_float(builder: IRBuilder, x: Value) -> Value:
     """out[i] = float32(x[i])"""
+    _require(x, INTS, "integers")
     return builder.sitofp(x, FLOATS)
 
 

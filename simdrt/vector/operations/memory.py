@@ -2,7 +2,7 @@
 
 from llvmlite import ir
 from llvmlite.ir import IRBuilder, Value
-from numba.core import errors, types
+from numba.core import cgutils, errors, types
 
 from simdrt.vector.operations import half_floats
 from simdrt.vector.operations.pointers import ADDRESS, NUMBERS, ElementName, Pointers
@@ -75,24 +75,57 @@ def store(p: Pointers, x: SIMD) -> Lowering:
     return types.void, emit
 
 
+def _whole_or_masked(builder: IRBuilder, count: Value, whole: Emitter, masked: Emitter) -> None:
+    """A masked access is many times slower on AMD's AVX2, so whole vectors avoid it."""
+    with builder.if_else(builder.icmp_signed(">=", count, INT32(LANES)), likely=True) as (yes, no):
+        with yes:
+            whole()
+        with no:
+            masked(builder.icmp_signed("<", INTS(list(range(LANES))), splat(builder, count)))
+
+
+def _masked_name(access: str, vector: ir.VectorType) -> str:
+    return f"llvm.masked.{access}.v{LANES}{vector.element.intrinsic_name}.p0"
+
+
+@operation
+def load_first(p: Pointers, count: types.Type) -> Lowering:
+    """out[i] = p[i] for i < count, and else 0, of one vector. Memory past that is not touched."""
+    dtype, widen, _ = CONVERSIONS[p.element]
+    out, stored = SIMD(dtype), _stored_vector(p)
+
+    def emit(builder: IRBuilder, pointers: Value, n_lanes: Value) -> Value:
+        source, slot = p.typed(builder, pointers, stored), cgutils.alloca_once(builder, stored)
+        name = _masked_name("load", stored)
+        _whole_or_masked(
+            builder,
+            convert(builder, n_lanes, count, types.int32),
+            lambda: builder.store(builder.load(source, align=1), slot),
+            lambda mask: builder.store(
+                intrinsic(builder, name, stored, source, INT32(1), mask, stored(None)), slot
+            ),
+        )
+        return out.build(builder, lambda n, t: widen(builder, builder.load(slot)))
+
+    return out, emit
+
+
 @operation
 def store_first(p: Pointers, x: SIMD, count: types.Type) -> Lowering:
-    """p[i] = x[i] for i < count, of one float32 vector. Memory past that is not touched."""
-    if p != Pointers(F32) or x != SIMD(types.float32):
-        raise errors.TypingError(f"cannot store part of {x} through {p}")
+    """p[i] = x[i] for i < count, of one vector. Memory past that is not touched."""
+    narrow = _narrowing(p, x)
+    if x.n * x.t > 1:
+        raise errors.TypingError(f"cannot store part of {x}")
 
     def emit(builder: IRBuilder, pointers: Value, tile: Value, n_lanes: Value) -> None:
-        vector = x.cell(builder, tile)
-        to = p.typed(builder, pointers, vector.type)
-        n_lanes = convert(builder, n_lanes, count, types.int32)
-        is_whole = builder.icmp_signed(">=", n_lanes, INT32(LANES))
-        with builder.if_else(is_whole, likely=True) as (whole, partial):
-            with whole:  # a masked store is many times slower on AMD's AVX2
-                builder.store(vector, to, align=1)
-            with partial:
-                mask = builder.icmp_signed("<", INTS(list(range(LANES))), splat(builder, n_lanes))
-                name = f"llvm.masked.store.v{LANES}f32.p0"
-                intrinsic(builder, name, ir.VoidType(), vector, to, INT32(1), mask)
+        vector = narrow(builder, x.cell(builder, tile))
+        to, name = p.typed(builder, pointers, vector.type), _masked_name("store", vector.type)
+        _whole_or_masked(
+            builder,
+            convert(builder, n_lanes, count, types.int32),
+            lambda: builder.store(vector, to, align=1),
+            lambda mask: intrinsic(builder, name, ir.VoidType(), vector, to, INT32(1), mask),
+        )
 
     return types.void, emit
 

@@ -1,0 +1,99 @@
+"""Matrices in the layout that the kernels read."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from simdrt.formats import FORMATS, PACKABLE
+from simdrt.formats.format import round_up
+from simdrt.formats.matrix import Matrix
+from simdrt.kernels.batch import Row
+from simdrt.kernels.buffers import Activations, Span
+from simdrt.kernels.embed import embed_task
+from simdrt.kernels.launch import Launch
+from simdrt.kernels.packing import pack_kernel, pack_rows
+from simdrt.ops.common import checked_threads, team_of, threads_for
+from simdrt.runtime import linker, system
+from simdrt.runtime.plan import Plan, Step
+from simdrt.vector.structs import LANES
+from simdrt.vector.targets import choose_target
+
+MAX_SIDE = 2**30  # a panel's first output is a 32-bit number
+SLAB_WEIGHTS = 2**18  # converted and packed at a time, while they are in cache
+
+
+class Packed:
+    """Get one from `pack`. It is a copy, and never changes."""
+
+    def __init__(self, matrix: Matrix, n_columns: int) -> None:
+        self._matrix, self._n_columns = matrix, n_columns  # the matrix's own count has the padding
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self._matrix.n_rows, self._n_columns
+
+    @property
+    def format(self) -> str:
+        return self._matrix.format.name
+
+    @property
+    def nbytes(self) -> int:
+        return self._matrix.panels.nbytes
+
+    def __repr__(self) -> str:
+        return f"<Packed {self.format} {self.shape[0]} x {self.shape[1]}>"
+
+    def unpack(self) -> np.ndarray:
+        """The float32 values that the kernels multiply by."""
+        matrix, out = self._matrix, np.empty(self.shape, np.float32)
+        height = min(_slab_rows(matrix), matrix.n_rows)
+        launch = Launch(choose_target(), threads_for(out.nbytes, None), height)
+        rows, span = np.zeros(height, Row.dtype), Span()
+        slab, team = Activations(height, matrix.n_columns), team_of(launch.n_threads, launch.target)
+        plan = Plan([Step("unpack", [embed_task(launch, matrix, rows, slab, span)])], launch.target)
+        for start in range(0, matrix.n_rows, height):
+            rows["token"] = np.arange(start, start + height)
+            span.stop = count = min(height, matrix.n_rows - start)
+            with team.lock:
+                team.run(plan)
+            out[start : start + count] = slab.array[:count, : self._n_columns]
+        return out
+
+
+def pack(weights: ArrayLike, format: str = "f32", *, threads: int | None = None) -> Packed:
+    """Packs floats shaped (outputs, inputs), quantising them if the format says so.
+
+    format: "f32", "f16", "bf16", "q8_0", "q4_0" or "q4_k". Any shape works: blocks are padded.
+    """
+    values, threads = np.asarray(weights), checked_threads(threads)
+    if format not in PACKABLE:
+        raise ValueError(f"unknown format {format!r}; choose from {', '.join(PACKABLE)}")
+    if values.dtype.kind != "f":
+        raise TypeError(f"weights must be floats, not {values.dtype}")
+    if values.ndim != 2 or not 0 < min(values.shape) <= max(values.shape) <= MAX_SIDE:
+        raise ValueError(
+            f"weights must be a matrix with sides of 1 to {MAX_SIDE:,}, not {values.shape}"
+        )
+    chosen, target, (n_rows, n_columns) = FORMATS[format], choose_target(), values.shape
+    width = chosen.n_blocks(n_columns) * chosen.columns
+    n_bytes = chosen.matrix_bytes(n_rows, width)
+    system.require_memory(n_bytes, "the packed matrix", "use a smaller format")
+    matrix = Matrix.inside(system.allocate(n_bytes, huge_pages=True), chosen, n_rows, width)
+    linker.load_kernels([pack_kernel(chosen, np.dtype(np.float32))], target)
+
+    def pack_slab(start: int) -> None:
+        rows = values[start : start + _slab_rows(matrix)]
+        slab = np.zeros((len(rows), width), np.float32)
+        with np.errstate(over="ignore"):
+            slab[:, :n_columns] = rows
+        if not (peak := pack_rows(matrix, start, slab, target)) <= chosen.largest:
+            raise ValueError(f"weights hold {peak:g}, and {format} takes up to {chosen.largest:g}")
+
+    with ThreadPoolExecutor(threads_for(values.size, threads)) as pool:
+        list(pool.map(pack_slab, range(0, n_rows, _slab_rows(matrix))))
+    return Packed(matrix, n_columns)
+
+
+def _slab_rows(matrix: Matrix) -> int:
+    return round_up(SLAB_WEIGHTS // matrix.n_columns + 1, LANES)

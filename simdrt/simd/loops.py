@@ -1,0 +1,44 @@
+"""Mojo's `vectorize` and `unroll`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from numba.core import errors, types
+from numba.extending import overload
+
+from simdrt.simd.native_only import native_only, python_stub
+from simdrt.vector.structs import LANES
+
+MAX_UNROLLED = 64
+
+
+@native_only
+def vectorize(size: int) -> range:
+    """The first index of each vector in `size` elements. `load` and `store` see to the tail."""
+    return range(0, size, LANES)
+
+
+@python_stub
+def unroll(body: Callable[..., Any], count: int, *args: Any) -> Any:
+    """The tuple `(body(0, *args), ..., body(count - 1, *args))`, written out at compile time.
+
+    `count` is a constant, or a tuple that stands for its length.
+    """
+
+
+@overload(unroll, prefer_literal=True, strict=False, jit_options={"forceinline": True})
+def _unroll(body: types.Type, count: types.Type, *args: types.Type) -> Callable[..., Any]:
+    n = len(count) if isinstance(count, types.BaseTuple) else getattr(count, "literal_value", None)
+    if not (isinstance(n, int) and 0 <= n <= MAX_UNROLLED):
+        raise errors.TypingError(
+            f"unroll needs a constant up to {MAX_UNROLLED} or a tuple, not {count}"
+        )
+    # With no starred call in it, each index stays a constant, and may pick from a mixed tuple.
+    n_args = (
+        len(args[0])
+        if len(args) == 1 and isinstance(args[0], types.StarArgTuple | types.StarArgUniTuple)
+        else len(args)
+    )
+    passed = "".join(f", args[{j}]" for j in range(n_args))
+    calls = "".join(f"body({k}{passed}), " for k in range(n))
+    return eval(f"lambda body, count, *args: ({calls})")

@@ -1,0 +1,154 @@
+"""Mojo's `parallelize`, on simdrt's persistent team."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils, errors, types
+from numba.extending import intrinsic, overload
+
+from simdrt.runtime import linker
+from simdrt.runtime.board import StepEntry, TaskEntry
+from simdrt.runtime.protocol import CALLER
+from simdrt.runtime.team import TEAM_KERNEL, Team
+from simdrt.runtime.threads import machine_threads
+from simdrt.simd.native_only import python_stub
+from simdrt.vector import operations
+from simdrt.vector.operations.tiles import INT64
+from simdrt.vector.structs import I64, address_of
+from simdrt.vector.targets import choose_target
+
+CHUNKS_PER_THREAD = 4  # so that a thread which falls behind can be helped out
+KERNEL_TYPE = ir.FunctionType(ir.VoidType(), [INT64] * 4)
+
+
+@python_stub
+def parallelize(body: Callable[..., Any], count: int, *args: Any) -> None:
+    """Calls `body(i, *args)` for each i in range(count), on every core, and waits for them all.
+
+    While one call has the team, another runs on its own thread; so calls may nest.
+    """
+
+
+@overload(parallelize, strict=False)
+def _parallelize(body: types.Type, count: types.Type, *args: types.Type) -> Callable[..., None]:
+    if not (isinstance(body, types.Dispatcher) and isinstance(count, types.Integer)):
+        raise errors.TypingError(
+            f"expected an njit function and an integer, not {body} and {count}"
+        )
+    function = body.dispatcher
+
+    @numba.njit
+    def run_chunk(job: Any, chunk: int, n_chunks: int) -> None:
+        count, args = job
+        for i in range(count * chunk // n_chunks, count * (chunk + 1) // n_chunks):
+            function(i, *args)
+
+    def run(body: Any, count: int, *args: Any) -> None:
+        serve, board, busy, n_threads = _team()
+        job, n_chunks = (np.int64(count), args), min(np.int64(count), n_threads * CHUNKS_PER_THREAD)
+        if n_chunks < 2 or not operations.compare_and_swap(operations.at(busy, I64), 0, 1):
+            run_chunk(job, 0, 1)
+            return
+        task, step = operations.stack(TaskEntry, 1), operations.stack(StepEntry, 1)
+        task.n_chunks, step.tasks, step.n_setup_tasks, step.n_chunks = n_chunks, task, 0, n_chunks
+        _share(
+            run_chunk, job, operations.address(task), operations.address(step), serve, board, busy
+        )
+
+    return run
+
+
+@functools.cache
+def _started_team() -> tuple[tuple[int, ...], object]:
+    """What `_team` gives, and the objects behind those addresses, which are kept for good.
+
+    A forked child has no helpers, so its caller takes every chunk.
+    """
+    target, busy = choose_target(), np.zeros(1, np.int64)
+    team, serve = Team(machine_threads().count, target), linker.entry_address(TEAM_KERNEL, target)
+    return (serve, team.start(), address_of(busy), team.n_threads), (team, team.board, busy)
+
+
+@intrinsic
+def _team(typing_context: Any) -> Any:
+    out = types.UniTuple(types.int64, 4)
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        # These hold in this process only, and marking them so stops Numba from caching the code.
+        facts = [context.add_dynamic_addr(builder, fact, "simdrt") for fact in _started_team()[0]]
+        return context.make_tuple(builder, out, [builder.ptrtoint(fact, INT64) for fact in facts])
+
+    return out(), emit
+
+
+@intrinsic
+def _share(
+    typing_context: Any,
+    run_chunk: Any,
+    job: Any,
+    task: Any,
+    step: Any,
+    serve: Any,
+    board: Any,
+    busy: Any,
+) -> Any:
+    """Fills in the task, has the team run the step, frees the team, and raises what a chunk did."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
+        job_value, task_address, step_address, serve_address, board_address, busy_address = args[1:]
+        convention = context.call_conv
+        error_type = convention.get_function_type(types.void, ()).args[1].pointee
+        # The job, and the status and the exception of a chunk that failed.
+        frame_type = ir.LiteralStructType([job_value.type, cgutils.int32_t, error_type])
+        frame = cgutils.alloca_once_value(
+            builder, builder.insert_value(frame_type(None), job_value, 0)
+        )
+
+        kernel = _chunk_kernel(context, builder.module, run_chunk, job, frame_type)
+        for name, value in ("kernel", kernel), ("args", frame):
+            field = builder.add(task_address, INT64(TaskEntry.dtype.fields[name][1]))  # type: ignore[index]
+            builder.store(
+                builder.ptrtoint(value, INT64), builder.inttoptr(field, INT64.as_pointer())
+            )
+
+        python = context.get_python_api(builder)  # a body that prints needs the GIL to be free
+        gil, thread_state = python.gil_ensure(), python.save_thread()
+        serve_function = builder.inttoptr(serve_address, KERNEL_TYPE.as_pointer())
+        builder.call(serve_function, [board_address, INT64(CALLER), step_address, INT64(1)])
+        builder.store_atomic(
+            INT64(0), builder.inttoptr(busy_address, INT64.as_pointer()), "release", 8
+        )
+        python.restore_thread(thread_state)
+        python.gil_release(gil)
+
+        code, error = (builder.extract_value(builder.load(frame), index) for index in (1, 2))
+        status = convention._get_return_status(builder, code, error)
+        with cgutils.if_unlikely(builder, status.is_error):
+            convention.return_status_propagate(builder, status)
+
+    return types.void(run_chunk, job, *[types.int64] * 5), emit
+
+
+def _chunk_kernel(
+    context: Any, module: ir.Module, run_chunk: Any, job: Any, frame_type: Any
+) -> ir.Function:
+    """`run_chunk` as the team calls it: kernel(frame, chunk, n_chunks, thread)."""
+    signature = types.void(job, types.int64, types.int64)
+    compiled = run_chunk.dispatcher.get_compile_result(signature)
+    context.add_linking_libs([compiled.library])
+    kernel = ir.Function(module, KERNEL_TYPE, module.get_unique_name("simdrt_chunk"))
+    kernel.linkage, builder = "internal", ir.IRBuilder(kernel.append_basic_block())
+    frame = builder.inttoptr(kernel.args[0], frame_type.as_pointer())
+    args = [builder.load(cgutils.gep_inbounds(builder, frame, 0, 0)), *kernel.args[1:3]]
+    status, _ = context.call_internal_no_propagate(builder, compiled.fndesc, signature, args)
+    with cgutils.if_unlikely(builder, status.is_error):
+        code = cgutils.gep_inbounds(builder, frame, 0, 1)
+        outcome = builder.cmpxchg(code, cgutils.int32_t(0), status.code, "monotonic")
+        with builder.if_then(builder.extract_value(outcome, 1)):  # the first failure is kept
+            builder.store(status.excinfoptr, cgutils.gep_inbounds(builder, frame, 0, 2))
+    builder.ret_void()
+    return kernel

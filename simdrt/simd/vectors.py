@@ -1,0 +1,65 @@
+"""Making vectors, arithmetic beyond the operators, and reductions."""
+
+from simdrt.simd.native_only import native_only
+from simdrt.vector import operations
+from simdrt.vector.structs import Tile
+
+
+@native_only
+def splat(number: float) -> Tile:
+    """out[i] = number, as float32 or int32"""
+    return operations.broadcast(number, operations.zeros(1, 1))
+
+
+@native_only
+def fma(x: Tile, y: Tile, z: Tile) -> Tile:
+    """out[i] = x[i] * y[i] + z[i], rounded once"""
+    return operations.fma(x, y, z)
+
+
+@native_only
+def select(mask: Tile, x: Tile, y: Tile) -> Tile:
+    """out[i] = x[i] if mask[i] else y[i]"""
+    return operations.select(mask, x, y)
+
+
+@native_only
+def minimum(x: Tile, y: Tile) -> Tile:
+    """out[i] = x[i] if x[i] < y[i] else y[i]"""
+    return operations.minimum(x, y)
+
+
+@native_only
+def maximum(x: Tile, y: Tile) -> Tile:
+    """out[i] = x[i] if x[i] > y[i] else y[i]"""
+    return operations.maximum(x, y)
+
+
+@native_only
+def sqrt(x: Tile) -> Tile:
+    """out[i] = the square root of x[i]"""
+    return operations.sqrt(x)
+
+
+@native_only
+def exp(x: Tile) -> Tile:
+    """out[i] = e ** x[i] within 2 ulp; 0 below -87, and e ** 88 above 88"""
+    return operations.exp(x)
+
+
+@native_only
+def to_float(x: Tile) -> Tile:
+    """out[i] = float32(x[i]), for integers"""
+    return operations.to_float(x)
+
+
+@native_only
+def reduce_add(x: Tile) -> float:
+    """x[0] + ... + x[15], by adding the upper half of the lanes to the lower until one is left"""
+    return operations.first_lane(operations.reduce_add(x))
+
+
+@native_only
+def reduce_max(x: Tile) -> float:
+    """The largest of x[0] to x[15], where none is NaN"""
+    return operations.first_lane(operations.reduce_max(x))
