@@ -14,7 +14,7 @@ from common import print_header, print_row, stories15m_shape
 
 from simdrt.lab.benchmark import Speed, bench
 from simdrt.lab.plots import save_plot
-from simdrt.lab.speed_report import PHASES, rate, speed_plot
+from simdrt.lab.speed_report import PHASES, Bench, rate
 from simdrt.lab.tables import figure
 
 ROWS = {
@@ -64,7 +64,7 @@ def main() -> None:
         share = f"{ours.decode_gbps / ours.read_gbps:.0%} of {ours.read_gbps:.0f} GB/s"
         print_row(title, *cells[0], share, *cells[1])
     if args.plot:
-        save_plot(speed_plot(groups), args.plot)
+        save_plot(Bench([row for group in groups for row in group]).plot(), args.plot)
 
 
 if __name__ == "__main__":

@@ -110,6 +110,17 @@ def add_loading(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_work(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--prompt-tokens", type=int, metavar="N", help="to read; 0 = none (default: 512)")
+    add("--max-tokens", type=int, metavar="N", help="to decode; 0 = none (default: 128)")
+    add("--depth", type=int, default=0, metavar="N", help="positions in the context beforehand")
+
+
+def work_options(args: argparse.Namespace) -> dict[str, Any]:
+    return {name: getattr(args, name) for name in ("prompt_tokens", "max_tokens", "depth")}
+
+
 def loading_options(args: argparse.Namespace) -> dict[str, Any]:
     names = "quantize", "pure", "threads", "tokenizer", "context"
     return {name: getattr(args, name) for name in names} | {"no_fuse": ",".join(args.no_fuse or ())}

@@ -1,12 +1,11 @@
 """simdrt perplexity: score a text, and compare with a reference model."""
 
 import argparse
-import dataclasses
 import json
 
+from simdrt import lab
 from simdrt.cli import flags
 from simdrt.cli.text_files import read_text
-from simdrt.generation.loading import load
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,16 +23,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from simdrt.lab.perplexity import perplexity
-
-    text, model, reference = read_text(args.text), flags.load_model(args), None
-    if args.reference is not None:
-        reference = load(args.reference, threads=args.threads, tokenizer=args.tokenizer)
-    result = perplexity(model, text, reference=reference, window=args.window)
-    figures = {
-        name: value for name, value in dataclasses.asdict(result).items() if value is not None
-    }
-    if args.json:
-        print(json.dumps(figures))
-    else:
-        print("\n".join(f"{name:<16}{round(value, 4)}" for name, value in figures.items()))
+    options = flags.loading_options(args) | {"reference": args.reference, "window": args.window}
+    result = lab.perplexity(args.model, read_text(args.text), **options)
+    print(json.dumps(result.figures()) if args.json else result)

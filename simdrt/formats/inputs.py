@@ -21,6 +21,9 @@ class InputForm:
     write: Callable[..., None]  # write(blocks, 2 x 1 tile) stores 32 values
     is_quantized: bool
 
+    def row_bytes(self, width: int) -> int:
+        return -(-width // self.columns) * self.block.dtype.itemsize
+
 
 class FloatInput(Struct):
     values = array(F32, FLOAT_COLUMNS)

@@ -101,7 +101,7 @@ def in_place(x: Activations) -> Prepared:
 
 def prepared_buffer(launch: Launch, form: InputForm, width: int) -> Prepared:
     """A matvec has a row for each thread: preparing it again is cheaper than one more step."""
-    n_bytes = round_up(width, GROUP) // form.columns * form.block.dtype.itemsize
+    n_bytes = form.row_bytes(round_up(width, GROUP))
     row_stride = round_up(n_bytes, CACHE_LINE) + CACHE_LINE
     if launch.is_matvec:
         thread_stride = round_up(row_stride, THREAD_GAP)

@@ -12,13 +12,12 @@ from simdrt.generation.loading import Blueprint, PathLike, build, draw_up
 from simdrt.kernels.batch import PAGE
 from simdrt.lab.peers import peer_named
 from simdrt.lab.peers.subject import Subject
-from simdrt.lab.race import DECODE, PREFILL, Entry, Phase, Runner, Work, race
+from simdrt.lab.race import DECODE, PREFILL, Entry, Phase, Runner, Work, race, work_for
 from simdrt.lab.runners import Memory, Simdrt
 from simdrt.progress import progress_bar
 from simdrt.runtime import system
 from simdrt.transformer.fusion import fusion_names
 
-DEFAULT_TOKENS: dict[Phase, int] = {PREFILL: 512, DECODE: 128}
 DEFAULT_REPEATS, MAX_REPEATS = 5, 1000
 
 
@@ -80,8 +79,7 @@ def bench(
     )
     if starters:  # a peer takes one count for both phases
         blueprint = blueprint.with_threads(blueprint.tuning.decode_threads)
-    asked = {PREFILL: prompt_tokens, DECODE: max_tokens}
-    work = _work(asked, depth, blueprint.checkpoint.config.context_length)
+    work = work_for(prompt_tokens, max_tokens, depth, blueprint.checkpoint.config.context_length)
     loaded, token_bytes = (
         build(blueprint, tokenizer, turned_off, progress),
         _token_bytes(blueprint, work),
@@ -115,24 +113,6 @@ def bench(
         )
         for engine in engines
     ]
-
-
-def _work(asked: Mapping[Phase, int | None], depth: int, context_length: int) -> Work:
-    """A count that is left out is its default, or what the context has room for."""
-    room = context_length - integer("depth", depth, 0, context_length - 1)
-    n_tokens = {}
-    for phase, name in (PREFILL, "prompt_tokens"), (DECODE, "max_tokens"):
-        count = asked[phase]
-        count = min(DEFAULT_TOKENS[phase], room) if count is None else integer(name, count, 0)
-        if count > room:
-            raise ValueError(
-                f"{name} and depth make {depth + count}, and the context holds {context_length}"
-            )
-        if count:
-            n_tokens[phase] = count
-    if not n_tokens:
-        raise ValueError("prompt_tokens and max_tokens are both 0, so there is nothing to time")
-    return Work(n_tokens, depth)
 
 
 def _token_bytes(blueprint: Blueprint, work: Work) -> int:

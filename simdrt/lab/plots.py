@@ -1,5 +1,6 @@
 """What every plot shares. matplotlib is an extra, and is imported only here."""
 
+import io
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,14 @@ def new_figure(width: float, height: float) -> Any:
         from matplotlib.figure import Figure
     except ImportError:
         raise SimdrtError("plots need matplotlib: install simdrt's `plot` extra") from None
-    return Figure((width, height), dpi=110, layout="constrained")
+
+    class Plot(Figure):
+        def _repr_png_(self) -> bytes:
+            """A notebook shows plain figures only once pyplot has been imported."""
+            self.savefig(image := io.BytesIO(), format="png")
+            return image.getvalue()
+
+    return Plot((width, height), dpi=110, layout="constrained")
 
 
 def check_plot_file(path: Path) -> None:
@@ -24,6 +32,10 @@ def check_plot_file(path: Path) -> None:
     types = new_figure(1, 1).canvas.get_supported_filetypes()
     if path.suffix[1:].lower() not in types:
         raise ValueError(f"{path.name!r} is no name for a plot; end it in .png, .svg or .pdf")
+    check_output_file(path)
+
+
+def check_output_file(path: Path) -> None:
     if path.is_dir() or not path.parent.is_dir():
         raise SimdrtError(f"cannot write {path}: it is a folder, or its folder does not exist")
 

@@ -7,9 +7,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from simdrt.checks import integer
+
 Phase = Literal["prefill", "decode"]
 PREFILL: Phase = "prefill"
 DECODE: Phase = "decode"
+DEFAULT_TOKENS = {PREFILL: 512, DECODE: 128}
 
 # One turn's rate can be this far out. A setting leaves the race when even its best turn is further
 # behind its runner's leader than this, divided by the number of rounds so far.
@@ -23,6 +26,26 @@ MAX_RUNS = 200
 class Work:
     n_tokens: dict[Phase, int]  # a phase that is left out is not timed
     depth: int = 0  # positions that are in the context already
+
+
+def work_for(
+    prompt_tokens: int | None, max_tokens: int | None, depth: int, context_length: int
+) -> Work:
+    """A count that is left out is its default, or what the context has room for."""
+    room = context_length - integer("depth", depth, 0, context_length - 1)
+    n_tokens = {}
+    asked = (PREFILL, "prompt_tokens", prompt_tokens), (DECODE, "max_tokens", max_tokens)
+    for phase, name, count in asked:
+        count = min(DEFAULT_TOKENS[phase], room) if count is None else integer(name, count, 0)
+        if count > room:
+            raise ValueError(
+                f"{name} and depth make {depth + count}, and the context holds {context_length}"
+            )
+        if count:
+            n_tokens[phase] = count
+    if not n_tokens:
+        raise ValueError("prompt_tokens and max_tokens are both 0, so there is nothing to time")
+    return Work(n_tokens, depth)
 
 
 class Runner(ABC):

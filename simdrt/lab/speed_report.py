@@ -1,14 +1,30 @@
 """A benchmark's rows as a table, and as a plot."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from simdrt.lab.benchmark import Speed
 from simdrt.lab.plots import COLOURS, new_figure
 from simdrt.lab.race import DECODE, PREFILL, Phase
-from simdrt.lab.tables import aligned, figure
+from simdrt.lab.tables import Report, Table, figure
 
 PHASES = DECODE, PREFILL
+
+
+@dataclass(frozen=True, repr=False)
+class Bench(Report):
+    rows: list[Speed]  # for each model: simdrt's, then its peers'
+
+    def tables(self) -> list[Table]:
+        return [_table(group) for group in self._groups()]
+
+    def plot(self) -> Any:
+        return _plot(self._groups())
+
+    def _groups(self) -> list[list[Speed]]:
+        starts = [index for index, row in enumerate(self.rows) if row.engine == "simdrt"]
+        return [self.rows[a:b] for a, b in zip(starts, [*starts[1:], None], strict=True)]
 
 
 def rate(row: Speed, phase: Phase) -> float | None:
@@ -19,32 +35,31 @@ def samples(row: Speed, phase: Phase) -> list[float]:
     return row.decode_samples if phase == DECODE else row.prefill_samples
 
 
-def speed_table(rows: Sequence[Speed]) -> str:
+def _table(rows: Sequence[Speed]) -> Table:
     """Of one model. The first row is simdrt's."""
     ours = rows[0]
-    lines = [
+    title = [
         f"{ours.model}: {ours.format}, {ours.bits_per_weight:.2f} bits a weight",
         f"{ours.cpu}, {ours.target}, {_threads(ours)}" + ", tuned" * ours.is_tuned,
         f"{ours.n_decoded_tokens} tokens decoded and {ours.n_prompt_tokens} read, "
         f"after {ours.depth}; medians in tokens/s, with the lowest and highest turn",
-        "",
     ]
     ratio = ["simdrt/it"] * (len(rows) > 1)
     table = [["engine", "decode", "", *ratio, "prefill", "", *ratio]]
     for row in rows:
         cells = [_cells(row, ours, phase)[: 2 + len(ratio)] for phase in PHASES]
         table.append([row.engine, *cells[0], *cells[1]])
-    lines += [aligned(table), ""]
+    notes = []
     if ours.decode_gbps and ours.read_gbps:
-        lines.append(
+        notes.append(
             f"simdrt decodes at {ours.decode_gbps:.1f} GB/s, and a plain read of its weights "
             f"reaches {ours.read_gbps:.1f}: {ours.decode_gbps / ours.read_gbps:.0%}"
         )
     for row in rows:
         best = {DECODE: row.decode_settings, PREFILL: row.prefill_settings}
         settings = [f"{phase} with {flags}" for phase, flags in best.items() if flags]
-        lines.append("; ".join([f"{row.engine} {row.version}", *settings]))
-    return "\n".join(lines)
+        notes.append("; ".join([f"{row.engine} {row.version}", *settings]))
+    return Table("\n".join(title), table, notes)
 
 
 def _threads(row: Speed) -> str:
@@ -62,7 +77,7 @@ def _cells(row: Speed, ours: Speed, phase: Phase) -> list[str]:
     return [figure(median), spread, "" if row is ours else f"{our_median / median:.2f}"]
 
 
-def speed_plot(groups: Sequence[Sequence[Speed]]) -> Any:
+def _plot(groups: Sequence[Sequence[Speed]]) -> Any:
     """A group is one model's rows. With peers, bars are relative to the group's fastest peer."""
     engines = list(dict.fromkeys(row.engine for group in groups for row in group))
     plot = new_figure(width=11, height=1.6 + 0.22 * sum(len(group) + 1 for group in groups))

@@ -1,22 +1,67 @@
-"""Results as plain text."""
+"""Results as tables: plain text for a terminal, and HTML for a notebook."""
 
-from collections.abc import Sequence
+import html
+from abc import ABC, abstractmethod
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 
-def aligned(rows: Sequence[Sequence[str]], n_left: int = 1) -> str:
-    """The first `n_left` columns are set to the left, and the others to the right."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join(
-        "  ".join(
-            cell.ljust(width) if index < n_left else cell.rjust(width)
-            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
-        ).rstrip()
-        for row in rows
-    )
+@dataclass(frozen=True)
+class Table:
+    title: str
+    rows: Sequence[Sequence[str]]  # the first names the columns
+    notes: Sequence[str] = ()
+    left: Container[int] = (0,)  # the columns of words; numbers are set to the right
+
+    def as_text(self) -> str:
+        widths = [max(map(len, column)) for column in zip(*self.rows, strict=True)]
+        lines = (
+            "  ".join(
+                cell.ljust(width) if index in self.left else cell.rjust(width)
+                for index, (cell, width) in enumerate(zip(row, widths, strict=True))
+            ).rstrip()
+            for row in self.rows
+        )
+        return "\n\n".join(filter(None, [self.title, "\n".join(lines), "\n".join(self.notes)]))
+
+    def as_html(self) -> str:
+        def cell(tag: str, index: int, text: str) -> str:
+            side = "left" if index in self.left else "right"
+            return f'<{tag} style="text-align: {side}">{html.escape(text)}</{tag}>'
+
+        def paragraph(text: str) -> str:
+            return "<p>" + html.escape(text).replace("\n", "<br>") + "</p>"
+
+        body = "".join(
+            f"<tr>{''.join(cell('td' if n else 'th', *each) for each in enumerate(row))}</tr>"
+            for n, row in enumerate(self.rows)
+        )
+        notes = paragraph("\n".join(self.notes))
+        return f"<b>{paragraph(self.title)}</b><table>{body}</table>{notes}"
+
+
+class Report(ABC):
+    """What an experiment gives."""
+
+    @abstractmethod
+    def tables(self) -> list[Table]: ...
+
+    @abstractmethod
+    def plot(self) -> Any:
+        """A matplotlib figure, which a notebook shows and `savefig` writes."""
+
+    def __repr__(self) -> str:
+        return "\n\n".join(table.as_text() for table in self.tables())
+
+    def _repr_html_(self) -> str:
+        return "".join(table.as_html() for table in self.tables())
 
 
 def figure(value: float) -> str:
     """Three digits or more."""
-    return (
-        f"{value:,.0f}" if value >= 99.95 else f"{value:.1f}" if value >= 9.995 else f"{value:.2f}"
-    )
+    return f"{value:,.{(value < 99.95) + (value < 9.995)}f}"
+
+
+def byte_size(n_bytes: float) -> str:
+    return f"{figure(n_bytes / 1e6)} MB" if n_bytes >= 1e6 else f"{figure(n_bytes / 1e3)} kB"

@@ -63,9 +63,9 @@ clock_ticks = inline(system.clock_ticks)
 
 
 @inline
-def now(board: Board) -> int:
+def now(clock: int) -> int:
     time = simd.stack(I64, 2)
-    simd.call(board.clock, clock_arguments(simd.address(time)))
+    simd.call(clock, clock_arguments(simd.address(time)))
     return clock_ticks(time[0], time[1])
 
 

@@ -74,8 +74,8 @@ def team_loop(with_hook: bool) -> Callable[..., None]:
             simd.pause()
             spins += 1
             if spins == SPINS_PER_CLOCK_READING:
-                deadline = now(board) + board.spin_ticks
-            elif spins % SPINS_PER_CLOCK_READING == 0 and now(board) > deadline:
+                deadline = now(board.clock) + board.spin_ticks
+            elif spins % SPINS_PER_CLOCK_READING == 0 and now(board.clock) > deadline:
                 hook(board)
                 if simd.compare_and_swap(word, state, state | SLEEPER):
                     hook(board)

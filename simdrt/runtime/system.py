@@ -121,6 +121,15 @@ def _cpu_list(text: str) -> set[int]:
     return {cpu for ends in ranges for cpu in range(int(ends[0]), int(ends[-1]) + 1)}
 
 
+def cache_sizes() -> dict[str, int]:
+    """The bytes in each level of the first core's data cache. Only Linux is asked."""
+    return {
+        f"L{_setting(folder / 'level')}": int(size.removesuffix("K")) * 1024
+        for folder in sorted((CPU_DEVICES / "system" / "cpu" / "cpu0" / "cache").glob("index*"))
+        if _setting(folder / "type") != "Instruction" and (size := _setting(folder / "size"))
+    }
+
+
 def cpu_quota() -> int | None:
     """A container's share of CPU time, in whole CPUs."""
     quotas = [_setting(group / "cpu.max").partition(" ")[::2] for group in _cgroups("")]

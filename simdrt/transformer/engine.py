@@ -53,16 +53,17 @@ class Engine:
         progress: bool = False,
     ) -> None:
         """`other_kernels` are the caller's, which a first run then compiles along with these."""
-        self.config, self.target, self._no_fuse = checkpoint.config, target, no_fuse
+        self.config, self.target, self.no_fuse = checkpoint.config, target, no_fuse
         self.weights = Weights(checkpoint, formats)
         self.heads = heads_of(self.config, formats.values())
         self._pages = PagePool(self.heads, self.config.n_layers, checkpoint.rope_frequencies())
         self._make_plans(tuning, [*self.weights.kernels(), TEAM_KERNEL, *other_kernels], progress)
         self.weights.fill(target, tuning.prefill_threads, progress)
 
-    def retuned(self, tuning: Tuning) -> "Engine":
+    def retuned(self, tuning: Tuning, no_fuse: Collection[str] | None = None) -> "Engine":
         """Another engine on the same weights."""
         other = copy.copy(self)
+        other.no_fuse = self.no_fuse if no_fuse is None else no_fuse
         other._make_plans(tuning, [], progress=False)
         return other
 
@@ -73,7 +74,7 @@ class Engine:
 
         def operations_for(state: State, n_threads: int) -> list[tuple[Operation, list[Step]]]:
             launch = Launch(target, n_threads, len(state.rows), self.weights.n_bytes, tuning)
-            operations = fuse(forward(self.weights, self.heads, state), launch, self._no_fuse)
+            operations = fuse(forward(self.weights, self.heads, state), launch, self.no_fuse)
             return [(operation, operation.steps(launch)) for operation in operations]
 
         token_operations = operations_for(self._token_state, tuning.decode_threads)
@@ -105,13 +106,13 @@ class Engine:
         """Appends one token or more, and gives the last one's logits as `step` does."""
         *earlier, last = _batches(tokens)
         for batch in earlier:
-            self._run(cache, batch, n_wanted=0)
-        return self._run(cache, last, n_wanted=1)[0]
+            self.run_pass(cache, batch, n_wanted=0)
+        return self.run_pass(cache, last, n_wanted=1)[0]
 
     def feed_for_every_logit(self, cache: KVCache, tokens: Sequence[int]) -> Iterator[np.ndarray]:
         """Appends tokens, and gives the logits of each in turn."""
         for batch in _batches(tokens):
-            yield from self._run(cache, batch, n_wanted=len(batch))
+            yield from self.run_pass(cache, batch, n_wanted=len(batch))
 
     def feed_for_inputs(
         self, cache: KVCache, tokens: Sequence[int]
@@ -128,8 +129,8 @@ class Engine:
                 self._prompt_team.run(Plan(steps, self.target))
             cache.tokens += batch
 
-    def _run(self, cache: KVCache, tokens: Sequence[int], n_wanted: int) -> np.ndarray:
-        """One pass, which gives the logits of its last `n_wanted` tokens."""
+    def run_pass(self, cache: KVCache, tokens: Sequence[int], n_wanted: int) -> np.ndarray:
+        """Of up to MAX_ROWS tokens. It gives the logits of its last `n_wanted` tokens."""
         if len(tokens) == 1:
             return self.step(cache, tokens[0])[np.newaxis]
         self._stage(cache, tokens, n_wanted)

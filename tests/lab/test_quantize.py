@@ -9,7 +9,7 @@ from simdrt import SimdrtError
 from simdrt.cli.main import main
 from simdrt.formats import PACKABLE
 from simdrt.lab.calibration import FLOOR, importances
-from simdrt.lab.perplexity import perplexity
+from simdrt.lab.quality import perplexity
 from simdrt.lab.quantize import quantize
 from tests import reference
 from tests.builders import TinyLlama

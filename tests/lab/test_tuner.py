@@ -36,11 +36,11 @@ def write(path, text, **options):
 
 def pretend(monkeypatch, rate):
     """Runs each contestant, and then reports the rate that the test wants."""
-    measure = tuner._Contestant.rate
+    measure = tuner.Contestant.rate
     monkeypatch.setattr(
-        tuner._Contestant,
+        tuner.Contestant,
         "rate",
-        lambda self, phase: measure(self, phase) and rate(self.tuning, phase),
+        lambda self, phase: measure(self, phase) and rate(self.engine.tuning, phase),
     )
 
 

@@ -1,0 +1,71 @@
+"""Compares ways of running one model's weights, in many short turns."""
+
+from collections.abc import Sequence
+from time import perf_counter
+
+import numpy as np
+
+from simdrt.errors import SimdrtError
+from simdrt.lab.race import DECODE, Phase
+from simdrt.lab.runners import random_tokens
+from simdrt.transformer.engine import Engine
+
+MIN_ROUNDS = 5
+
+# Short turns see the same moods of a noisy machine. 96 rows are whole tiles of most heights.
+N_READ, N_DECODED = 96, 6
+
+SMALLEST_DIFFERENCE = 0.01  # where the same code lies in memory moves its speed by this much
+NO_DIFFERENCE = "no measurable difference"
+
+
+class Contestant:
+    def __init__(self, engine: Engine, like: "Contestant | None" = None) -> None:
+        """Its logits must have the bits of those of `like`."""
+        self.engine, self._cache = engine, engine.new_cache()
+        if (n_tokens := min(N_READ, engine.config.context_length - N_DECODED - 1)) < 2:
+            raise SimdrtError("this model's context is too short to time")
+        self.prompt = random_tokens(n_tokens, engine.config.vocab_size)
+        engine.feed(self._cache, self.prompt)
+        self._logits: np.ndarray = engine.step(self._cache, 0).copy()
+        if like and not np.array_equal(self._logits, like._logits, equal_nan=True):
+            raise SimdrtError("a choice that should change only speed changed the logits: a bug")
+
+    def rate(self, phase: Phase) -> float:
+        engine, cache = self.engine, self._cache
+        if phase == DECODE:
+            cache.tokens[:] = self.prompt  # its pages stay
+            engine.step(cache, 0)  # wakes the team
+            start = perf_counter()
+            for _ in range(N_DECODED):
+                engine.step(cache, 0)
+            return N_DECODED / (perf_counter() - start)
+        cache.tokens.clear()
+        start = perf_counter()
+        engine.feed(cache, self.prompt)
+        return len(self.prompt) / (perf_counter() - start)
+
+
+def contest(contestants: Sequence[Contestant], phase: Phase, seconds: float) -> np.ndarray:
+    """Tokens/s, shaped (contestants, rounds). The order is shuffled, as a turn sways the next."""
+    rounds: list[np.ndarray] = []
+    deadline, rng = perf_counter() + seconds, np.random.default_rng(0)
+    while len(rounds) < MIN_ROUNDS or perf_counter() < deadline:
+        rounds.append(np.empty(len(contestants)))
+        for index in rng.permutation(len(contestants)):
+            rounds[-1][index] = contestants[index].rate(phase)
+    return np.transpose(rounds)
+
+
+def median_ratio(above: Sequence[float], below: Sequence[float]) -> tuple[float, float, float]:
+    """Of samples taken in pairs: the median ratio, and the ends of its 95% confidence interval."""
+    ratios = np.sort(np.divide(above, below))
+    # Each ratio is above the true median on the toss of a coin, and n tosses vary by sqrt(n) / 2.
+    n_left_out = max(0, int(len(ratios) / 2 - len(ratios) ** 0.5))
+    return float(np.median(ratios)), float(ratios[n_left_out]), float(ratios[-1 - n_left_out])
+
+
+def measurable_ratio(above: Sequence[float], below: Sequence[float]) -> float | None:
+    """The median ratio, unless it might be 1."""
+    ratio, low, high = median_ratio(above, below)
+    return None if low <= 1 <= high or abs(ratio - 1) < SMALLEST_DIFFERENCE else ratio

@@ -1,0 +1,123 @@
+"""The lab's public functions. Their options are the commands' flags, and `load`'s arguments."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from simdrt.generation.loading import PathLike, load
+from simdrt.lab import benchmark, quality
+from simdrt.lab.ablation import Ablation, ablate
+from simdrt.lab.ladder.experiment import climb
+from simdrt.lab.ladder.report import Ladder
+from simdrt.lab.profile_report import Profile
+from simdrt.lab.profiler import record
+from simdrt.lab.race import work_for
+from simdrt.lab.speed_report import Bench
+from simdrt.loaders.sources import DEFAULT_MODEL
+
+LOADING = "quantize", "pure", "threads", "tokenizer", "context", "no_fuse", "target", "progress"
+
+
+def _loading(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: arguments[name] for name in LOADING}
+
+
+def bench(
+    models: PathLike | Iterable[PathLike] = DEFAULT_MODEL,
+    *,
+    prompt_tokens: int | None = None,
+    max_tokens: int | None = None,
+    depth: int = 0,
+    repeats: int = benchmark.DEFAULT_REPEATS,
+    vs: str | Iterable[str] = (),
+    quantize: str | None = None,
+    pure: bool = False,
+    threads: int | None = None,
+    tokenizer: PathLike | None = None,
+    context: int | None = None,
+    no_fuse: str | Iterable[str] | None = None,
+    target: str | None = None,
+    progress: bool = True,
+) -> Bench:
+    """Tokens/s of one model or several, beside each peer of `vs`: "PEER" or "PEER=PATH"."""
+    options: dict[str, Any] = _loading(locals()) | {"depth": depth, "repeats": repeats}
+    options |= {"prompt_tokens": prompt_tokens, "max_tokens": max_tokens}
+    options["vs"] = [vs] if isinstance(vs, str) else list(vs)
+    if not (names := [models] if isinstance(models, str | os.PathLike) else list(models)):
+        raise ValueError("expected at least one model")
+    return Bench([row for name in names for row in benchmark.bench(name, **options)])
+
+
+def fusion(
+    model: PathLike | None = None,
+    *,
+    rows: int | None = None,
+    cols: int | None = None,
+    quantize: str | None = None,
+    pure: bool = False,
+    threads: int | None = None,
+    tokenizer: PathLike | None = None,
+    context: int | None = None,
+    no_fuse: str | Iterable[str] | None = None,
+    target: str | None = None,
+    progress: bool = True,
+) -> Ladder | Ablation:
+    """With no model, takes a fused matvec's gain apart. With one, turns off each of its fusions."""
+    if model is None:
+        if pure or no_fuse or tokenizer is not None or context is not None:
+            raise ValueError("pure, tokenizer, context and no_fuse are for a model; name one")
+        return climb(rows, cols, quantize, threads, target, progress)
+    if rows is not None or cols is not None:
+        raise ValueError("rows and cols are for the kernel experiment, which takes no model")
+    return ablate(_name(model), load(model, **_loading(locals()))._engine, progress)
+
+
+def profile(
+    model: PathLike = DEFAULT_MODEL,
+    *,
+    prompt_tokens: int | None = None,
+    max_tokens: int | None = None,
+    depth: int = 0,
+    quantize: str | None = None,
+    pure: bool = False,
+    threads: int | None = None,
+    tokenizer: PathLike | None = None,
+    context: int | None = None,
+    no_fuse: str | Iterable[str] | None = None,
+    target: str | None = None,
+    progress: bool = True,
+) -> Profile:
+    """Where the time of reading a prompt and of decoding goes, kernel by kernel."""
+    engine = load(model, **_loading(locals()))._engine
+    work = work_for(prompt_tokens, max_tokens, depth, engine.config.context_length)
+    return record(_name(model), engine, work)
+
+
+def perplexity(
+    model: PathLike,
+    text: str,
+    *,
+    reference: PathLike | None = None,
+    window: int | None = None,
+    quantize: str | None = None,
+    pure: bool = False,
+    threads: int | None = None,
+    tokenizer: PathLike | None = None,
+    context: int | None = None,
+    no_fuse: str | Iterable[str] | None = None,
+    target: str | None = None,
+    progress: bool = True,
+) -> quality.Perplexity:
+    """How well a model predicts a text. `quantize` does not apply to the reference."""
+    if not isinstance(text, str):
+        raise TypeError(f"text must be the text itself, not {type(text).__name__}")
+    ours, theirs = load(model, **_loading(locals())), None
+    if reference is not None:
+        theirs = load(
+            reference, threads=threads, tokenizer=tokenizer, target=target, progress=progress
+        )
+    return quality.perplexity(ours, text, reference=theirs, window=window, progress=progress)
+
+
+def _name(model: PathLike) -> str:
+    return os.path.basename(model) or os.fspath(model)

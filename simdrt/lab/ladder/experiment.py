@@ -1,0 +1,112 @@
+"""Chooses the experiment's cases, and has a worker time them on each of two threading layers."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from simdrt.checks import integer
+from simdrt.formats import PACKABLE
+from simdrt.lab.ladder.report import Ladder, Timing
+from simdrt.lab.peers.programs import failure
+from simdrt.progress import progress_bar
+from simdrt.runtime import system
+from simdrt.runtime.threads import MAX_THREADS, machine_threads
+from simdrt.vector.targets import Target, choose_target
+
+SIDES = 32, 96, 288, 1024, 4096  # four matrices of floats take 16 kB to 268 MB
+WORKQUEUE_SIDE = 288  # stories15M's
+FORMATS = "f32", "q4_0"
+N_ROUNDS = 15
+MAX_SIDE, MAX_WEIGHTS = 2**17, 2**28
+BYTES_PER_WEIGHT = 40  # four matrices as floats and packed, and room to make them
+
+# OpenMP's and BLAS's threads stay awake between launches, but not through another variant's turn.
+BRIEF_SPINS = {"GOMP_SPINCOUNT": "10000", "KMP_BLOCKTIME": "1", "OPENBLAS_THREAD_TIMEOUT": "20"}
+
+Case = tuple[str, int, int]
+
+
+def climb(
+    rows: int | None,
+    cols: int | None,
+    format: str | None,
+    threads: int | None,
+    target: str | None,
+    progress: bool,
+) -> Ladder:
+    if format is not None and format not in PACKABLE:
+        raise ValueError(f"unknown format {format!r}; choose from {', '.join(PACKABLE)}")
+    n_threads = (
+        machine_threads().count if threads is None else integer("threads", threads, 1, MAX_THREADS)
+    )
+    shapes, formats, chosen = (
+        _shapes(rows, cols),
+        [format] if format else FORMATS,
+        choose_target(target),
+    )
+    cases = [(name, *shape) for name in formats for shape in shapes]
+    second = [(formats[0], *(shapes[0] if len(shapes) == 1 else (WORKQUEUE_SIDE, WORKQUEUE_SIDE)))]
+
+    timings: list[Timing] = []
+    with progress_bar("Timing kernels", len(cases) + len(second), shown=progress) as advance:
+        for priority, listed in ("omp tbb workqueue", cases), ("workqueue omp tbb", second):
+            if timings and timings[0].layer == "workqueue":  # this Numba has no other layer
+                advance(len(listed))
+                break
+            for line in _work(priority, n_threads, listed, chosen):
+                timings += [Timing(**t, median_us=statistics.median(t["samples_us"])) for t in line]
+                advance(1)
+    return Ladder(
+        cpu=system.cpu_name(),
+        target=chosen.name,
+        n_threads=n_threads,
+        cache_bytes=system.cache_sizes(),
+        rows=timings,
+    )
+
+
+def _shapes(rows: int | None, cols: int | None) -> list[tuple[int, int]]:
+    """One side alone stands for a square."""
+    named = {"rows": rows, "cols": cols}
+    sides = [integer(name, side, 1, MAX_SIDE) for name, side in named.items() if side is not None]
+    shapes = [(sides[0], sides[-1])] if sides else [(side, side) for side in SIDES]
+    if (n_weights := shapes[-1][0] * shapes[-1][1]) > MAX_WEIGHTS:
+        raise ValueError(f"rows times cols must be at most {MAX_WEIGHTS:,}, not {n_weights:,}")
+    system.require_memory(n_weights * BYTES_PER_WEIGHT, "the experiment", "use fewer rows and cols")
+    return shapes
+
+
+def _work(priority: str, n_threads: int, cases: Sequence[Case], target: Target) -> Iterator[Any]:
+    environment = {
+        name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")
+    }
+    environment |= BRIEF_SPINS | {
+        "NUMBA_THREADING_LAYER_PRIORITY": priority,
+        "NUMBA_NUM_THREADS": str(n_threads),
+        "OPENBLAS_NUM_THREADS": str(n_threads),
+        "SIMDRT_TARGET": target.name,
+        "PYTHONPATH": os.pathsep.join(os.path.abspath(folder) for folder in sys.path),
+    }
+    command = [
+        sys.executable,
+        "-P",
+        "-m",
+        "simdrt.lab.ladder.worker",
+        json.dumps([n_threads, N_ROUNDS, cases]),
+    ]
+    with (
+        tempfile.TemporaryFile("w+", errors="replace") as log,
+        subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=log) as worker,
+    ):
+        try:
+            yield from map(json.loads, worker.stdout or ())
+            if worker.wait():
+                log.seek(0)
+                raise failure("the experiment failed", log.read())
+        finally:
+            worker.kill()

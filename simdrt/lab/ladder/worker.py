@@ -1,0 +1,146 @@
+"""Does the timing, as the main module of a process of its own: Numba keeps one threading layer."""
+
+import json
+import sys
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numba
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from simdrt import ops
+from simdrt.errors import SimdrtError
+from simdrt.kernels.bandwidth import read_task
+from simdrt.kernels.buffers import Activations, Span
+from simdrt.kernels.epilogues import Epilogue, combine_task
+from simdrt.kernels.launch import Launch
+from simdrt.kernels.projection import Product
+from simdrt.lab.ladder import rungs
+from simdrt.lab.ladder.on_prange import run_on_prange
+from simdrt.runtime import linker
+from simdrt.runtime.plan import Plan, Step, kernels_of
+from simdrt.runtime.team import Team
+from simdrt.vector.targets import choose_target
+
+MAX_MATRICES = 4
+TURN_SECONDS, MAX_REPEATS = 1e-3, 200
+SETTLE_SECONDS = 1e-3  # the last turn's threads go to sleep within this
+TOLERANCE = 0.02  # of a typical output; rounding the input to bytes costs about 0.005
+
+Runner = Callable[[int], Callable[[], object]]  # from a count, a job that does the work that often
+
+
+class Bench:
+    def __init__(self, n_threads: int, n_rounds: int) -> None:
+        self._target, self._n_threads, self._n_rounds = choose_target(), n_threads, n_rounds
+        self._team, self._rng = Team(n_threads, self._target), np.random.default_rng(0)
+
+    def _empty_runners(self) -> dict[str, Runner]:
+        """Of a step that gives each thread a chunk with nothing in it."""
+        nothing, launch = Activations(1, 1), Launch(self._target, self._n_threads, self._n_threads)
+        steps = [Step("", [combine_task(launch, Epilogue.STORE, nothing, nothing, Span())])]
+        return {rungs.EMPTY_LAUNCH: self._runner(steps, True), rungs.EMPTY_STEP: self._runner(steps, False)}
+
+    def timings(self, format: str, n_rows: int, n_columns: int) -> Iterator[dict[str, Any]]:
+        stacked = self._rng.random((MAX_MATRICES, n_rows, n_columns), np.float32) - np.float32(0.5)
+        x = Activations(1, n_columns)
+        x.array[:] = self._rng.standard_normal(n_columns)
+        packed = [ops.pack(matrix, format) for matrix in stacked]
+        expected = np.array([matrix.unpack() @ x.array[0] for matrix in packed])
+        padded_x = Activations(1, packed[0]._matrix.n_columns)
+        padded_x.array[:, :n_columns] = x.array
+        for n in range(1, MAX_MATRICES + 1):
+            products = [Product(matrix._matrix, Activations(1, n_rows)) for matrix in packed[:n]]
+            n_bytes = sum(matrix.nbytes for matrix in packed[:n])
+            launch = Launch(self._target, self._n_threads, 1, n_bytes)
+            steps = rungs.steps_of_each(launch, padded_x, products)
+            linker.load_kernels(
+                kernels_of(s for each in steps.values() for s in each), self._target
+            )
+            runners = {
+                name: self._runner(each, name in rungs.ON_PRANGE) for name, each in steps.items()
+            }
+            _check(runners, [product.out.array[0] for product in products], expected[:n])
+            if format == "f32":
+                outs = np.empty((n, n_rows), np.float32)
+                blas = _blas_runners(stacked[:n], x.array[0], outs)
+                _check(blas, list(outs), expected[:n], same_bits=False)
+                runners |= blas
+            sums = np.zeros(self._n_threads, np.int32)
+            reads = [
+                read_task(p.matrix.panels.reshape(-1).view(np.int32), 4, 0, sums) for p in products
+            ]
+            runners[rungs.READ] = self._runner([Step("", reads)], on_prange=False)
+            runners |= self._empty_runners()
+            case = {"format": format, "n_rows": n_rows, "n_columns": n_columns, "n_matrices": n}
+            for variant, samples in self._time(runners).items():
+                yield case | {"layer": numba.threading_layer(), "n_bytes": n_bytes, "variant": variant, "samples_us": samples}
+
+    def _runner(self, steps: list[Step], on_prange: bool) -> Runner:
+        run = run_on_prange if on_prange else self._team.run
+        return lambda count: partial(run, Plan(steps * count, self._target))
+
+    def _time(self, runners: dict[str, Runner]) -> dict[str, list[float]]:
+        """Microseconds. Each turn follows an untimed one, which wakes threads and fills caches."""
+        turns = {}
+        for name, runner in runners.items():
+            once = runner(1)
+            count = min(
+                max(1, round(TURN_SECONDS / min(_seconds(once), _seconds(once)))), MAX_REPEATS
+            )
+            turns[name] = runner(count), count
+        samples: dict[str, list[float]] = {name: [] for name in runners}
+        for _ in range(self._n_rounds):
+            for name in self._rng.permutation(list(runners)):
+                job, count = turns[name]
+                time.sleep(SETTLE_SECONDS)
+                job()
+                samples[name].append(_seconds(job) / count * 1e6)
+        return samples
+
+
+def _seconds(job: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    job()
+    return time.perf_counter() - start
+
+
+def _blas_runners(matrices: np.ndarray, x: np.ndarray, outs: np.ndarray) -> dict[str, Runner]:
+    def runner(pairs: list[tuple[np.ndarray, np.ndarray]]) -> Runner:
+        return lambda count: lambda: [np.dot(matrix, x, out) for matrix, out in pairs * count]
+
+    return {
+        rungs.BLAS_SEPARATE: runner(list(zip(matrices, outs, strict=True))),
+        rungs.BLAS_STACKED: runner([(matrices.reshape(-1, len(x)), outs.reshape(-1))]),
+    }
+
+
+def _check(
+    runners: dict[str, Runner], outs: list[np.ndarray], expected: np.ndarray, same_bits: bool = True
+) -> None:
+    """Every variant must give the right answer, and all of simdrt's the same bits."""
+    first = None
+    for name, runner in runners.items():
+        for out in outs:
+            out[:] = np.nan
+        runner(1)()
+        actual = np.array(outs)
+        first = actual if first is None else first
+        is_near = np.abs(actual - expected).mean() <= TOLERANCE * max(np.abs(expected).mean(), 1)
+        if not is_near or (same_bits and not np.array_equal(actual, first)):
+            raise SimdrtError(f"the variant {name!r} gave a wrong result, which is a bug in simdrt")
+
+
+def main() -> None:
+    n_threads, n_rounds, cases = json.loads(sys.argv[1])
+    bench = Bench(n_threads, n_rounds)
+    with threadpool_limits(n_threads, "blas"):
+        for case in cases:
+            print(json.dumps(list(bench.timings(*case))), flush=True)
+
+
+if __name__ == "__main__":
+    main()
