@@ -14,6 +14,8 @@ from simdrt.runtime.system import cpu_name
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-{size}-Instruct"
+# dim, hidden_dim, n_layers, n_heads
+STORIES_SHAPES = {"15M": (288, 768, 6, 6), "42M": (512, 1376, 8, 8), "110M": (768, 2048, 12, 12)}
 
 Side = TypeVar("Side", bound=Hashable)
 
@@ -43,17 +45,17 @@ def print_row(*cells: object) -> None:
     print("| " + " | ".join(map(str, cells)) + " |", flush=True)
 
 
-def stories15m_shape() -> Path:
+def stories_shape(name: str = "15M") -> Path:
     """A llama2.c checkpoint of random weights with a context of 1024, and a tokenizer beside it.
 
     The final norm's gain spreads the logits as training does: top-p 0.9 keeps tens of tokens,
     where flat logits would keep nearly all 32,000. Its random signs stop the tied classifier
     from always choosing the token that came in.
     """
-    path = cache_folder() / "bench" / "stories15M-shape.bin"
+    path = cache_folder() / "bench" / f"stories{name}-shape.bin"
     if path.exists():
         return path
-    dim, hidden, layers, heads, vocab, context = 288, 768, 6, 6, 32000, 1024
+    (dim, hidden, layers, heads), vocab, context = STORIES_SHAPES[name], 32000, 1024
     rng = np.random.default_rng(0)
 
     def matrices(n_weights: int) -> np.ndarray:

@@ -10,7 +10,7 @@ import dataclasses
 import json
 from pathlib import Path
 
-from common import print_header, print_row, stories15m_shape
+from common import print_header, print_row, stories_shape
 
 from simdrt.lab.benchmark import Speed, bench
 from simdrt.lab.plots import save_plot
@@ -43,7 +43,7 @@ def main() -> None:
     for index, (title, (name, options)) in enumerate(ROWS.items()):
         if title not in results:
             peers = [p for p in args.vs if index == 0 or p.partition("=")[0] in LLAMA_CPPS]
-            model = args.files / name if name else stories15m_shape()
+            model = args.files / name if name else stories_shape()
             rows = bench(model, vs=peers, threads=2, **options)
             results[title] = [dataclasses.asdict(row) for row in rows]
             with args.results.open("a") as file:

@@ -4,7 +4,7 @@ import time
 from functools import partial
 
 import numpy as np
-from common import alternate, print_header, print_row, stories15m_shape
+from common import alternate, print_header, print_row, stories_shape
 
 import simdrt
 
@@ -32,7 +32,7 @@ def nucleus_sizes(model: simdrt.Model) -> np.ndarray:
 
 
 def main() -> None:
-    model = simdrt.load(stories15m_shape(), quantize="q4_0", pure=True, threads=2)
+    model = simdrt.load(stories_shape(), quantize="q4_0", pure=True, threads=2)
     sides = {name: partial(decode, model, options) for name, options in SETTINGS.items()}
     medians = alternate(sides, N_ROUNDS)
     print_header("Sampling", "Tokens/s", "Of greedy")

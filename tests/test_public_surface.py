@@ -7,8 +7,14 @@ import json
 import pytest
 
 import simdrt
+from simdrt import lab, ops, simd
 from simdrt.cli.main import main
 from simdrt.cli.parser import build_parser
+from simdrt.lab.ablation import Ablation, Variant
+from simdrt.lab.benchmark import Speed
+from simdrt.lab.ladder.report import Ladder, Timing
+from simdrt.lab.profile_report import KernelTime, Profile
+from simdrt.lab.quality import Perplexity
 
 REQUIRED = inspect.Parameter.empty
 SAMPLING = {
@@ -35,6 +41,8 @@ LOADING = {
     "target": None,
     "progress": True,
 }
+THREADS, WORK = {"threads": None}, {"prompt_tokens": None, "max_tokens": None, "depth": 0}
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 # function -> its positional parameters in order, and its keyword-only ones, with their defaults
 FUNCTIONS = {
@@ -53,7 +61,34 @@ FUNCTIONS = {
         {"add_generation_prompt": True, "template_vars": None},
     ),
     simdrt.Tokenizer.decode: ({"token_ids": REQUIRED}, {"special": False}),
+    ops.pack: ({"weights": REQUIRED, "format": "f32"}, THREADS),
+    ops.Packed.unpack: ({}, {}),
+    ops.fused_matvec: ({"x": REQUIRED, "matrices": REQUIRED}, THREADS),
+    ops.linear: ({"x": REQUIRED, "weights": REQUIRED}, THREADS | {"bias": None}),
+    ops.scatter_nd: (dict.fromkeys(["data", "indices", "updates"], REQUIRED), THREADS | {"mode": "update"}),
+    lab.bench: ({"models": DEFAULT_MODEL}, LOADING | WORK | {"repeats": 5, "vs": ()}),
+    lab.fusion: ({"model": None}, LOADING | {"rows": None, "cols": None}),
+    lab.profile: ({"model": DEFAULT_MODEL}, LOADING | WORK),
+    lab.perplexity: ({"model": REQUIRED, "text": REQUIRED}, LOADING | {"reference": None, "window": None}),
 }
+SIMD_FUNCTIONS = {
+    "splat": "number",
+    "load": "array index",
+    "store": "array index x",
+    "select": "mask x y",
+    "fma": "x y z",
+    "minimum": "x y",
+    "maximum": "x y",
+    "sqrt": "x",
+    "exp": "x",
+    "to_float": "x",
+    "reduce_add": "x",
+    "reduce_max": "x",
+    "vectorize": "size",
+    "unroll": "body count args",
+    "parallelize": "body count args",
+}
+FUNCTIONS |= {getattr(simd, name): (dict.fromkeys(parameters.split(), REQUIRED), {}) for name, parameters in SIMD_FUNCTIONS.items()}
 
 FIELDS = {
     simdrt.Completion: "text token_ids prompt_ids finish_reason seed logprobs "
@@ -63,6 +98,16 @@ FIELDS = {
     simdrt.Score: "logprob token_logprobs token_ids",
     simdrt.Config: "dim hidden_dim n_layers n_heads n_kv_heads head_dim vocab_size "
     "context_length norm_epsilon rope_theta sliding_window",
+    Speed: "engine version model format bits_per_weight cpu target n_threads n_prefill_threads "
+    "is_tuned depth n_prompt_tokens n_decoded_tokens prefill_tps decode_tps prefill_samples "
+    "decode_samples prefill_settings decode_settings decode_gbps read_gbps",
+    Ladder: "cpu target n_threads cache_bytes rows",
+    Timing: "layer format n_rows n_columns n_matrices n_bytes variant median_us samples_us",
+    Ablation: "model cpu n_threads rows",
+    Variant: "turned_off n_steps bytes_moved decode_tps prefill_tps decode_samples prefill_samples",
+    Profile: "model cpu n_threads n_tokens wall_seconds rows",
+    KernelTime: "phase step kernel seconds samples share gbps waiting_seconds",
+    Perplexity: "perplexity bits_per_byte n_tokens kl top1_agreement window_perplexities",
 }
 
 COMMAND_LINES = [
@@ -80,6 +125,9 @@ COMMAND_LINES = [
     "bench a b --prompt-tokens 1 --max-tokens 1 --depth 1 --repeats 1 --json --plot f.png",
     "bench --vs numpy llama.cpp=p --vs llama2.c -q q4_0 --pure -j 1 -z t -c 9 --no-fuse all",
     "tune m -q q4_0 --quantize f32 --pure -z t --reset --json",
+    "fusion m --rows 1 --cols 1 --json --plot f.png -q f32 --pure -j 1 -z t -c 9 --no-fuse all",
+    "profile m --prompt-tokens 1 --max-tokens 1 --depth 1 --json --plot f.png --trace t --asm k",
+    "profile -q f32 --pure -j 1 -z t -c 9 --no-fuse all",
 ]
 
 JSON_KEYS = {
@@ -113,6 +161,7 @@ def test_attributes(tiny):
         1,
         [],
     )
+    assert simd.WIDTH == 16 and {"shape", "format", "nbytes"} <= set(dir(ops.Packed))
     assert issubclass(simdrt.SimdrtError, Exception) and isinstance(simdrt.__version__, str)
 
 

@@ -42,7 +42,10 @@ class Bench:
         """Of a step that gives each thread a chunk with nothing in it."""
         nothing, launch = Activations(1, 1), Launch(self._target, self._n_threads, self._n_threads)
         steps = [Step("", [combine_task(launch, Epilogue.STORE, nothing, nothing, Span())])]
-        return {rungs.EMPTY_LAUNCH: self._runner(steps, True), rungs.EMPTY_STEP: self._runner(steps, False)}
+        return {
+            rungs.EMPTY_LAUNCH: self._runner(steps, True),
+            rungs.EMPTY_STEP: self._runner(steps, False),
+        }
 
     def timings(self, format: str, n_rows: int, n_columns: int) -> Iterator[dict[str, Any]]:
         stacked = self._rng.random((MAX_MATRICES, n_rows, n_columns), np.float32) - np.float32(0.5)
@@ -77,7 +80,12 @@ class Bench:
             runners |= self._empty_runners()
             case = {"format": format, "n_rows": n_rows, "n_columns": n_columns, "n_matrices": n}
             for variant, samples in self._time(runners).items():
-                yield case | {"layer": numba.threading_layer(), "n_bytes": n_bytes, "variant": variant, "samples_us": samples}
+                yield case | {
+                    "layer": numba.threading_layer(),
+                    "n_bytes": n_bytes,
+                    "variant": variant,
+                    "samples_us": samples,
+                }
 
     def _runner(self, steps: list[Step], on_prange: bool) -> Runner:
         run = run_on_prange if on_prange else self._team.run

@@ -1,0 +1,85 @@
+import itertools
+import json
+
+import numpy as np
+import pytest
+
+from simdrt import lab
+from simdrt.cli.main import main
+from simdrt.kernels.stopwatch import Lap
+from simdrt.lab.assembly import busiest_loops
+from simdrt.lab.profiler import _Recorder, _Watched
+from simdrt.runtime import system
+from simdrt.runtime.plan import kernels_of
+
+
+@pytest.fixture(scope="module")
+def profile(tiny_path):
+    return lab.profile(
+        tiny_path, prompt_tokens=265, max_tokens=4, depth=70, threads=2, progress=False
+    )
+
+
+def test_the_stopwatch_changes_no_bit_and_is_in_no_other_plan(tiny):
+    recorder, engine = _Recorder(tiny._engine), tiny._engine
+    recorder.timed([5, 6, 7], is_sampled=False)
+    assert np.array_equal(recorder._engine.step(recorder.cache, 8), tiny.logits([5, 6, 7, 8])[-1])
+    kernels = kernels_of([*engine.token_plan.steps, *engine.prompt_plan.steps])
+    assert "stopwatch" not in {kernel.factory.__name__ for kernel in kernels}
+
+
+def test_waiting_is_what_a_step_lasts_beyond_its_mean_threads_work(tiny):
+    watched = _Watched(tiny._engine.token_plan, 2, tiny._engine)
+    laps = np.zeros(watched.laps.shape, Lap.dtype)
+    laps["start"], laps["stop"] = 100, 200
+    laps["start"][0], laps["stop"][0], laps["busy"][0] = [100, 0], [110, 0], [10, 0]  # on one thread
+    laps["busy"][1:3] = [[4, 6], [70, 80]]  # preparing, and the matmul
+    busy, waiting = np.multiply(watched.seconds(laps), system.ticks_per_second()).round()
+    assert (busy[:3].tolist(), waiting[:3].tolist()) == ([5, 5, 75], [5, 0, 10])
+
+
+def test_rows_count_the_bytes_and_no_more_than_the_time(profile):
+    rows = {(row.phase, row.step, row.kernel.partition("[")[0]): row for row in profile.rows}
+    down = rows["decode", "down + residual", "matmul"]
+    assert down.gbps * 1e9 * down.seconds == pytest.approx(4 * 2 * (64 * 96 + 96 + 2 * 64) * 4)
+    assert ("prefill", "attention", "attention_by_rows") in rows
+    for phase in "prefill", "decode":
+        assert 0 < sum(row.share for row in profile.rows if row.phase == phase) <= 1
+    assert "<table>" in profile._repr_html_() and profile.plot()._repr_png_().startswith(b"\x89PNG")
+
+
+def test_a_traces_events_follow_the_plan_and_never_overlap_on_a_thread(profile, tmp_path):
+    profile.save_trace(tmp_path / "trace.json")
+    events = [
+        e
+        for e in json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+        if e["ph"] == "X"
+    ]
+    assert sum(e["name"] == "embed (embed)" and e["cat"] == "decode" for e in events) == 4
+    for thread in {event["tid"] for event in events}:
+        own = sorted((e["ts"], e["ts"] + e["dur"]) for e in events if e["tid"] == thread)
+        assert all(earlier[1] <= later[0] + 0.002 for earlier, later in itertools.pairwise(own))
+
+
+def test_the_command(tiny_path, capsys):
+    assert main(["profile", str(tiny_path), "--prompt-tokens", "0", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["n_tokens"] == {"decode": 128}
+    assert main(["profile", str(tiny_path), "--asm", "matmul[f32,4"]) == 0
+    assert "# matmul[f32, 4, 1" in capsys.readouterr().out
+    assert main(["profile", str(tiny_path), "--asm", "matvec"]) == 2
+    assert "there are embed[f32]" in capsys.readouterr().err
+
+
+def test_the_inner_loop_is_the_one_with_the_multiplies():
+    inner = ".LBB0_2:\n\tvfmadd231ps\ta\n\tvfmadd231ps\tb\n\tvmulps\tc\n\tjne\t.LBB0_2"
+    assembly = f"""
+.LBB0_1:
+\tvmulps\td
+\t.p2align\t4
+{inner}
+.LBB0_3:
+\tvmulps\te
+\tjne\t.LBB0_3
+\tjne\t.LBB0_1
+"""
+    assert busiest_loops(assembly) == [inner.splitlines()]

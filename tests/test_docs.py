@@ -1,0 +1,40 @@
+"""The code in the docs runs as it stands."""
+
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+DOCS = Path(__file__).parents[1] / "docs"
+
+# As a notebook would: a cell at a time, with no file behind the functions.
+IN_CELLS = """
+import sys
+from IPython.core.interactiveshell import InteractiveShell
+for cell in sys.argv[1:]:
+    InteractiveShell.instance().run_cell(cell).raise_error()
+"""
+QUICKLY = """
+from simdrt.lab import ablation
+from simdrt.lab.ladder import experiment
+experiment.N_ROUNDS, ablation.SECONDS = 1, dict.fromkeys(ablation.SECONDS, 0)
+"""
+
+
+def blocks(page):
+    return re.findall(r"```python\n(.*?)```", (DOCS / page).read_text("utf-8"), re.DOTALL)
+
+
+def test_lesson_1_in_a_notebooks_cells(python, tmp_path):
+    result = python("-c", IN_CELLS, *blocks("lesson-matvec.md"), env={"IPYTHONDIR": str(tmp_path), "PYTHONUTF8": "1"})
+    assert (result.returncode, result.stdout.count(" µs\n")) == (0, 7), result.stdout + result.stderr
+
+
+@pytest.mark.parametrize(("page", "printed"), [("lesson-fusion.md", "predicted"), ("kernels.md", "")])
+def test_a_page_as_a_script(page, printed, llama2c_data, python, tmp_path):
+    shutil.copy(llama2c_data / "stories260K.bin", tmp_path / "stories260K")
+    shutil.copy(llama2c_data / "tok512.bin", tmp_path)
+    (tmp_path / "page.py").write_text("\n".join([QUICKLY, *blocks(page)]), "utf-8")
+    result = python("page.py", cwd=tmp_path, env={"PYTHONUTF8": "1"})
+    assert blocks(page) and result.returncode == 0 and printed in result.stdout, result.stderr
