@@ -24,7 +24,7 @@ def kernels(plot) -> None:
         save_plot(ladder.plot(), plot)
     rows = {(r.layer, r.n_rows, r.n_matrices, r.variant): r for r in ladder.rows if r.format == "f32"}
     on_prange = rungs.SEPARATE, rungs.ONE_LAUNCH, rungs.EMPTY_LAUNCH
-    on_team = rungs.TUNED_SEPARATE, rungs.TUNED_FUSED, rungs.EMPTY_STEP
+    on_team = rungs.TEAM_SEPARATE, rungs.TEAM_FUSED, rungs.EMPTY_STEP
     print_header("Side", "Launcher", "Launch, µs", "N = 2", "Predicted", "N = 3", "Predicted")
     for layer, side in dict.fromkeys(key[:2] for key in rows if key[1] in (288, 4096)):
         for name, variants in (layer, on_prange), ("team", on_team):

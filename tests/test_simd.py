@@ -4,7 +4,7 @@ import threading
 
 import numpy as np
 import pytest
-from numba import njit
+from numba import njit, prange
 from numba.core.errors import TypingError
 
 from simdrt import simd
@@ -53,13 +53,23 @@ def test_reductions_and_indices_outside_the_array():
         )
 
     x = np.arange(100, dtype=np.int32)[10:30]
-    assert [at(x, i) for i in (0, 18, 20, -1, 2**40)] == [
-        (280, 25),
-        (57, 29),
-        (0, 0),
-        (0, 0),
-        (0, 0),
-    ]
+    inside = {0: (280, 25), 18: (57, 29), -14: (21, 11), np.uint64(2**64 - 14): (21, 11)}
+    for index, expected in (inside | dict.fromkeys([20, -16, 2**40, -(2**63)], (0, 0))).items():
+        assert at(x, index) == expected, index
+
+
+def test_masks_lists_keywords_prange_and_a_callers_fastmath():
+    @njit(parallel=True, fastmath=True)
+    def count_inside(rows, out):
+        for row in prange(len(rows)):
+            vectors = [simd.load(rows[row], index=i) for i in simd.vectorize(rows.shape[1])]
+            for x in vectors:
+                is_inside = (-x < 0) & (simd.exp(x) < 3) | (x != x)
+                out[row] += simd.reduce_add(simd.select(is_inside, 1, 0))
+
+    rows, out = np.random.default_rng(0).standard_normal((9, 50), np.float32), np.zeros(9, int)
+    count_inside(rows, out)
+    assert np.array_equal(out, ((rows > 0) & (np.exp(rows) < 3)).sum(1))
 
 
 def test_unroll_makes_a_tuple():
@@ -121,6 +131,9 @@ def test_an_exception_in_a_body_reaches_the_caller():
         (lambda x: simd.sqrt(simd.load(x, 0)), np.ones(4, np.int32), "floats"),
         (lambda x: simd.to_float(simd.load(x, 0)), np.ones(4, np.float32), "integers"),
         (lambda x: simd.select(simd.load(x, 0), 1.0, 2.0), np.ones(4, np.float32), "mask"),
+        (lambda x: simd.reduce_add(simd.load(x, 0) > 0), np.ones(4, np.float32), "of numbers"),
+        (lambda x: (simd.load(x, 0) > 0) * 2, np.ones(4, np.float32), "expected numbers"),
+        (lambda x: simd.store(x, 0, 0.0), np.ones(4, np.float32), "a vector of numbers"),
     ],
 )
 def test_misuse_does_not_compile(function, array, message):

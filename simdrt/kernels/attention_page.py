@@ -164,4 +164,4 @@ def merge(so_far: Partial, page: Partial, head_dim: int) -> None:
 @inline
 def end(whole: Partial, out: Pointer, head_dim: int) -> None:
     for i in range(0, head_dim, LANES):
-        simd.store_first(out + i, simd.load(whole.mixed + i) / whole.total, head_dim - i)
+        simd.store_some(out + i, simd.load(whole.mixed + i) / whole.total, head_dim - i)

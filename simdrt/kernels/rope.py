@@ -92,7 +92,7 @@ def normalize_head(x: Pointer, head_dim: int, gain: Pointer, epsilon: Float, out
         squares = simd.fma(values, values, squares)
     scale = inverse_root_mean(squares, head_dim, epsilon)
     for i in range(0, head_dim, LANES):
-        simd.store_first(out + i, simd.load(x + i) * scale * simd.load(gain + i), head_dim - i)
+        simd.store_some(out + i, simd.load(x + i) * scale * simd.load(gain + i), head_dim - i)
 
 
 @inline

@@ -34,10 +34,10 @@ def scatter(adds: bool) -> Callable[..., None]:
             stop = min(offset + width, high)
             for i in range(max(offset, low), stop, LANES):
                 count = min(stop - i, LANES)
-                values = simd.load_first(update + (i - offset), count)
+                values = simd.load_some(update + (i - offset), count)
                 if adds:
-                    values = simd.load_first(out + i, count) + values
-                simd.store_first(out + i, values, count)
+                    values = simd.load_some(out + i, count) + values
+                simd.store_some(out + i, values, count)
 
     return kernel
 

@@ -34,7 +34,8 @@ class Ablation(Report):
     model: str
     cpu: str
     n_threads: int
-    rows: list[Variant]  # the first has nothing more turned off
+    n_prefill_threads: int
+    rows: list[Variant]  # the others turn off more than the first
 
     def tables(self) -> list[Table]:
         fused = self.rows[0]
@@ -92,20 +93,22 @@ def _verdict(fused: list[float], unfused: list[float]) -> str:
 
 
 def ablate(name: str, engine: Engine, progress: bool) -> Ablation:
-    choices = ["", *(c for c in CHOICES if not fusion_names(c) <= set(engine.no_fuse))]
+    choices = {frozenset(engine.no_fuse): ",".join(sorted(engine.no_fuse))}
+    for choice in CHOICES:
+        choices.setdefault(fusion_names(choice).union(engine.no_fuse), choice)
+    if len(choices) == 1:
+        raise ValueError("every fusion is off already, so there is none to turn off")
     contestants, rates = [Contestant(engine)], {}
     with progress_bar("Timing fusions", len(choices) + 1, shown=progress) as advance:
-        for choice in choices[1:]:
-            variant = engine.retuned(
-                engine.tuning, no_fuse={*engine.no_fuse, *fusion_names(choice)}
-            )
+        for names in list(choices)[1:]:
+            variant = engine.retuned(engine.tuning, no_fuse=names)
             contestants.append(Contestant(variant, like=contestants[0]))
             advance(1)
         for phase, seconds in SECONDS.items():
             rates[phase] = contest(contestants, phase, seconds).tolist()
             advance(1)
     rows = []
-    for index, (choice, contestant) in enumerate(zip(choices, contestants, strict=True)):
+    for index, (choice, contestant) in enumerate(zip(choices.values(), contestants, strict=True)):
         steps, n_positions = contestant.engine.token_plan.steps, len(contestant.prompt) + 1
         tasks = [task for step in steps for task in (*step.setup, *step.tasks)]
         rows.append(
@@ -119,4 +122,4 @@ def ablate(name: str, engine: Engine, progress: bool) -> Ablation:
                 prefill_samples=rates[PREFILL][index],
             )
         )
-    return Ablation(name, system.cpu_name(), engine.team.n_threads, rows)
+    return Ablation(name, system.cpu_name(), engine.team.n_threads, engine.tuning.prefill_threads, rows)

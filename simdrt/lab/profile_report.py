@@ -43,6 +43,7 @@ class Profile(Report):
     model: str
     cpu: str
     n_threads: int
+    n_prefill_threads: int
     n_tokens: dict[Phase, int]
     wall_seconds: dict[Phase, float]
     rows: list[KernelTime]

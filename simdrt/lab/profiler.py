@@ -59,7 +59,7 @@ class _Pass(NamedTuple):
     laps: np.ndarray
     n_positions: int
     seconds: float
-    sampling_seconds: float
+    sampling_seconds: float  # 0 if there was none
 
 
 @dataclass
@@ -104,7 +104,7 @@ class _Recorder:
         if is_sampled:
             self._sampler.choose(logits, self.cache.tokens)
         stop, laps = perf_counter(), words.copy().view(Lap.dtype)
-        return _Pass(watched, laps, len(self.cache.tokens), stop - start, stop - middle)
+        return _Pass(watched, laps, len(self.cache.tokens), stop - start, (stop - middle) * is_sampled)
 
     def _count(self, phase: Phase, passes: list[_Pass], run: int, is_traced: bool) -> None:
         """The passes are of one plan and one number of rows."""
@@ -118,7 +118,8 @@ class _Recorder:
             tally.n_bytes += len(passes) * bytes_moved(task, heads, n_positions)
         sampling = self.tallies[phase, *SAMPLING]
         sampling.seconds[run] += sum(each.sampling_seconds for each in passes)
-        sampling.n_bytes += len(passes) * self._engine.config.vocab_size * FLOAT
+        n_sampled = sum(each.sampling_seconds > 0 for each in passes)
+        sampling.n_bytes += n_sampled * self._engine.config.vocab_size * FLOAT
         self.wall_seconds[phase] += sum(each.seconds for each in passes) / N_RUNS
         for each in passes[: MAX_TRACED_PASSES if is_traced and run == N_RUNS - 1 else 0]:
             self.events += _events(phase, each)
@@ -160,6 +161,7 @@ def record(name: str, engine: Engine, work: Work) -> Profile:
         model=name,
         cpu=system.cpu_name(),
         n_threads=engine.team.n_threads,
+        n_prefill_threads=engine.tuning.prefill_threads,
         n_tokens=work.n_tokens,
         wall_seconds=dict(recorder.wall_seconds),
         rows=rows,

@@ -1,6 +1,7 @@
 """Matrices in the layout that the kernels read."""
 
 from concurrent.futures import ThreadPoolExecutor
+from typing import NoReturn
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -43,6 +44,9 @@ class Packed:
 
     def __repr__(self) -> str:
         return f"<Packed {self.format} {self.shape[0]} x {self.shape[1]}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a packed matrix cannot be pickled or copied; keep the weights instead")
 
     def unpack(self) -> np.ndarray:
         """The float32 values that the kernels multiply by."""

@@ -63,7 +63,7 @@ def _offsets(shape: tuple[int, ...], indices: np.ndarray) -> np.ndarray:
         column = indices[..., axis].ravel()
         for index in int(column.min()), int(column.max()):
             if not -size <= index < size:
-                raise IndexError(f"index {index} is outside axis {axis}, which has size {size}")
+                raise ValueError(f"index {index} is outside axis {axis}, which has size {size}")
         column = column.astype(np.int64)
         offsets += np.where(column < 0, column + size, column) * math.prod(shape[axis + 1 :])
     return offsets

@@ -3,7 +3,8 @@
 A vector has WIDTH lanes of float32 or int32, whatever the CPU's registers hold. Operators work lane
 by lane, and a number beside a vector fills every lane:
 
-    + - *  on either    /  on floats    & | << >>  on integers    < <= == >= >  give masks
+    + - *  on either    /  on floats    & | << >>  on integers
+    < <= == != >= >  give masks, which & and | combine and `select` takes
 """
 
 from simdrt.simd.arrays import load, store

@@ -12,6 +12,7 @@ from simdrt.vector.operations.pointers import ADDRESS, Pointers
 from simdrt.vector.structs import BYTE, F32, I32, LANES, Tile
 
 ELEMENTS = {types.float32: F32, types.int32: I32, types.uint8: BYTE}
+_signed: Any = np.int64
 
 
 def _pointer_getter(writes: bool) -> Any:
@@ -39,23 +40,20 @@ _source, _destination = _pointer_getter(writes=False), _pointer_getter(writes=Tr
 
 
 @native_only
-def _n_inside(array: np.ndarray, index: int) -> int:
-    return 0 if index < 0 else min(max(len(array) - int(index), 0), LANES)
+def _lanes_inside(array: np.ndarray, index: int) -> tuple[int, int]:
+    first = min(max(index, -LANES), len(array))
+    return max(-first, 0), min(len(array) - first, LANES)
 
 
 @native_only
 def load(array: np.ndarray, index: int) -> Tile:
-    """out[i] = array[index + i], or 0 past the array's end. Bytes widen to int32.
-
-    A negative index gives all zeros.
-    """
-    return operations.load_first(_source(array) + index, _n_inside(array, index))
+    """out[i] = array[index + i], or 0 outside the array: no index wraps. Bytes widen to int32."""
+    start, stop = _lanes_inside(array, _signed(index))
+    return operations.load_some(_source(array) + index, start, stop)
 
 
 @native_only
 def store(array: np.ndarray, index: int, x: Tile) -> None:
-    """array[index + i] = x[i], as far as the array goes. A byte takes an int32's low bits.
-
-    A negative index stores nothing.
-    """
-    operations.store_first(_destination(array) + index, x, _n_inside(array, index))
+    """array[index + i] = x[i], where that is inside the array. A byte takes an int32's low bits."""
+    start, stop = _lanes_inside(array, _signed(index))
+    operations.store_some(_destination(array) + index, x, start, stop)

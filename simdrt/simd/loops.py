@@ -14,7 +14,10 @@ MAX_UNROLLED = 64
 
 @native_only
 def vectorize(size: int) -> range:
-    """The first index of each vector in `size` elements. `load` and `store` see to the tail."""
+    """The first index of each vector in `size` elements.
+
+    `load` and `store` stop at an array's end, not at `size`: for fewer elements, give `a[:size]`.
+    """
     return range(0, size, LANES)
 
 

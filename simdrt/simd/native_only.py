@@ -22,7 +22,7 @@ def python_stub(function: F) -> F:
 def native_only(function: F) -> F:
     """The body is compiled into each caller."""
     stub = python_stub(function)
-    options = {"forceinline": True, "error_model": "numpy"}
+    options = {"forceinline": True, "error_model": "numpy", "fastmath": False}
     overload(stub, jit_options=options, strict=False, prefer_literal=False)(
         lambda *args, **named: function
     )

@@ -18,6 +18,7 @@ from simdrt.runtime.threads import machine_threads
 from simdrt.simd.native_only import python_stub
 from simdrt.vector import operations
 from simdrt.vector.operations.tiles import INT64
+from simdrt.vector.operations.tiles import intrinsic as call_by_name
 from simdrt.vector.structs import I64, address_of
 from simdrt.vector.targets import choose_target
 
@@ -69,7 +70,8 @@ def _started_team() -> tuple[tuple[int, ...], object]:
     A forked child has no helpers, so its caller takes every chunk.
     """
     target, busy = choose_target(), np.zeros(1, np.int64)
-    team, serve = Team(machine_threads().count, target), linker.entry_address(TEAM_KERNEL, target)
+    n_threads = min(machine_threads().count, numba.config.NUMBA_NUM_THREADS)
+    team, serve = Team(n_threads, target), linker.entry_address(TEAM_KERNEL, target)
     return (serve, team.start(), address_of(busy), team.n_threads), (team, team.board, busy)
 
 
@@ -116,14 +118,17 @@ def _share(
             )
 
         python = context.get_python_api(builder)  # a body that prints needs the GIL to be free
-        gil, thread_state = python.gil_ensure(), python.save_thread()
+        has_gil = cgutils.is_not_null(builder, call_by_name(builder, "PyGILState_Check", cgutils.int32_t))
+        thread_state = cgutils.alloca_once(builder, python.voidptr)
+        with builder.if_then(has_gil):
+            builder.store(python.save_thread(), thread_state)
         serve_function = builder.inttoptr(serve_address, KERNEL_TYPE.as_pointer())
         builder.call(serve_function, [board_address, INT64(CALLER), step_address, INT64(1)])
         builder.store_atomic(
             INT64(0), builder.inttoptr(busy_address, INT64.as_pointer()), "release", 8
         )
-        python.restore_thread(thread_state)
-        python.gil_release(gil)
+        with builder.if_then(has_gil):
+            python.restore_thread(builder.load(thread_state))
 
         code, error = (builder.extract_value(builder.load(frame), index) for index in (1, 2))
         status = convention._get_return_status(builder, code, error)

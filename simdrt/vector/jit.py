@@ -24,6 +24,7 @@ class Native:
             self.function,
             forceinline=self.forceinline,
             error_model="numpy",
+            fastmath=False,  # or it would be the first caller's
             _nrt=False,
             no_cpython_wrapper=True,
             no_cfunc_wrapper=True,

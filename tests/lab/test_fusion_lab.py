@@ -34,7 +34,7 @@ def test_noise_is_seldom_called_a_difference_and_a_real_one_nearly_always():
 def test_every_variant_is_timed_for_one_to_four_matrices(ladder):
     assert {row.layer for row in ladder.rows} >= {"workqueue"}
     first = [row for row in ladder.rows if row.layer == ladder.rows[0].layer]
-    for variant in *rungs.RUNGS, rungs.BLAS_SEPARATE, rungs.BLAS_STACKED, rungs.TUNED_FUSED:
+    for variant in *rungs.RUNGS, rungs.BLAS_SEPARATE, rungs.BLAS_STACKED, rungs.TEAM_FUSED:
         assert [row.n_matrices for row in first if row.variant == variant] == [1, 2, 3, 4]
     assert all(len(row.samples_us) == 3 and min(row.samples_us) > 0 for row in ladder.rows)
     axes = ladder.plot().axes[0]
@@ -79,7 +79,7 @@ def test_each_of_a_models_fusions_is_turned_off(tiny_path, tmp_path, monkeypatch
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
     result = lab.fusion(tiny_path, no_fuse="qkv", progress=False)
-    assert "qkv" not in [row.turned_off for row in result.rows]
+    assert [row.turned_off for row in result.rows[:2]] == ["qkv", "gate_up"] and len(result.rows) == 7
     rows = [
         replace(row, decode_samples=[100 + 5 * (row.turned_off == "rope")] * 9)
         for row in result.rows

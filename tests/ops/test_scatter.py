@@ -48,9 +48,9 @@ def test_repeated_indices_give_the_serial_result(mode):
 @pytest.mark.parametrize(
     ("indices", "updates", "options", "error", "message"),
     [
-        ([[3]], (1, 2), {}, IndexError, "index 3 is outside axis 0"),
-        ([[0, -3]], (1,), {}, IndexError, "index -3 is outside axis 1"),
-        (np.uint64([[2**64 - 1]]), (1, 2), {}, IndexError, "outside"),
+        ([[3]], (1, 2), {}, ValueError, "index 3 is outside axis 0"),
+        ([[0, -3]], (1,), {}, ValueError, "index -3 is outside axis 1"),
+        (np.uint64([[2**64 - 1]]), (1, 2), {}, ValueError, "outside"),
         ([[0.0]], (1, 2), {}, TypeError, "integers"),
         ([[True]], (1, 2), {}, TypeError, "integers"),
         ([[0, 0, 0]], (1,), {}, ValueError, "at most 2"),

@@ -19,7 +19,7 @@ EMPTY = rungs.EMPTY_LAUNCH, rungs.EMPTY_STEP
 
 # A variant, and the one that its gain is measured from.
 BASELINES = dict(zip(rungs.RUNGS[1:], rungs.RUNGS, strict=False)) | {
-    rungs.TUNED_FUSED: rungs.TUNED_SEPARATE,
+    rungs.TEAM_FUSED: rungs.TEAM_SEPARATE,
     rungs.BLAS_STACKED: rungs.BLAS_SEPARATE,
 }
 
@@ -59,7 +59,7 @@ class Ladder(Report):
             f"Caches: {caches or 'unknown'}. Every variant below gave the right result.",
             "Times are medians in µs, ± half the range of the middle half of the samples.",
             "Each of the first five rows changes one thing, and its gain is over the row above.",
-            '"simdrt" rows run as a model does: on the team, with several sums for any N.',
+            'The "N sums" rows show fusion alone: one matrix can fill N accumulators too.',
         ]
         title = (
             f"N matrices times one vector, on {self.cpu}, {self.target}, threads: {self.n_threads}"
@@ -118,7 +118,8 @@ class Ladder(Report):
             else "floats need no preparing",
             rungs.ACCUMULATORS: f"{_gbps(before):.0f} GB/s from one sum, {_gbps(after):.0f} from "
             f"{N_EXPLAINED} side by side",
-            rungs.TUNED_FUSED: f"{n_saved} steps fewer predict {predicted(n_saved * team)}",
+            rungs.TEAM_FUSED: f"{n_saved} steps fewer predict {predicted(n_saved * team)}; "
+            f"{_gbps(after) / _gbps(case[rungs.READ][N_EXPLAINED]):.0%} of a plain read",
             rungs.BLAS_STACKED: f"{n_saved} calls fewer",
         }
         return f"{verdict}; {reasons[variant]}"
@@ -183,7 +184,7 @@ def _with_spread(timing: Timing) -> str:
 def _curve(axes: Any, sizes: list[int], points: list[Any], variant: str) -> None:
     """Each point is a middle, a low end and a high end."""
     middle, low, high = np.transpose(points)
-    order = *rungs.RUNGS, rungs.TUNED_FUSED, rungs.BLAS_STACKED, rungs.READ
+    order = *rungs.RUNGS, rungs.TEAM_FUSED, rungs.BLAS_STACKED, rungs.READ
     partner = {before: after for after, before in BASELINES.items() if before not in order}
     colour = (
         "black" if variant == rungs.READ else COLOURS[order.index(partner.get(variant, variant))]

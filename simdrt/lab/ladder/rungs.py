@@ -17,19 +17,22 @@ RUNGS = SEPARATE, ONE_LAUNCH, TEAM, PREPARED_ONCE, ACCUMULATORS = (
     "N accumulators",
 )
 ON_PRANGE = SEPARATE, ONE_LAUNCH
-# As a model runs: on the team, and with several panels in a tile even for one matrix.
-TUNED_SEPARATE, TUNED_FUSED = "simdrt, separate", "simdrt, fused"
-BLAS_SEPARATE, BLAS_STACKED, READ = "BLAS, separate", "BLAS, stacked", "plain read"
+# Fusion alone: both are on the team with N sums in a tile, from one matrix or from N.
+TEAM_SEPARATE, TEAM_FUSED = "N sums, separate", "N sums, fused"
+BLAS = BLAS_SEPARATE, BLAS_STACKED = "BLAS, separate", "BLAS, stacked"
+READ = "plain read"
 EMPTY_LAUNCH, EMPTY_STEP = "an empty launch", "an empty team step"
 
 
 def steps_of_each(
     launch: Launch, x: Activations, products: Sequence[Product]
 ) -> dict[str, list[Step]]:
-    def fused(chosen: Sequence[Product], n_accumulators: int | None) -> Step:
-        tuned = Tuning(streams=n_accumulators, prefetch_bytes=0 if n_accumulators else None)
-        span = Span(start=0, stop=1)
-        return projection_steps(replace(launch, tuned=tuned), "", x, None, chosen, span)[0]
+    def fused(chosen: Sequence[Product], n_accumulators: int) -> Step:
+        tuned, span = Tuning(streams=n_accumulators, prefetch_bytes=0), Span(start=0, stop=1)
+        (step,) = projection_steps(replace(launch, tuned=tuned), "", x, None, chosen, span)
+        # Even a tiny matrix is shared by all the threads, or a rung would change their number too.
+        tasks = [replace(task, n_chunks=max(task.n_chunks, launch.n_threads)) for task in step.tasks]
+        return replace(step, tasks=tasks)
 
     separate = [fused([product], n_accumulators=1) for product in products]
     tasks = [task for step in separate for task in step.tasks]
@@ -40,6 +43,6 @@ def steps_of_each(
         TEAM: [together],
         PREPARED_ONCE: [Step("", tasks, setup=separate[0].setup)],  # they share its buffer
         ACCUMULATORS: [fused(products, n_accumulators=len(products))],
-        TUNED_SEPARATE: [fused([product], None) for product in products],
-        TUNED_FUSED: [fused(products, None)],
+        TEAM_SEPARATE: [fused([product], len(products)) for product in products],
+        TEAM_FUSED: [fused(products, len(products))],
     }

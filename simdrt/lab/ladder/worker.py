@@ -28,7 +28,7 @@ from simdrt.vector.targets import choose_target
 MAX_MATRICES = 4
 TURN_SECONDS, MAX_REPEATS = 1e-3, 200
 SETTLE_SECONDS = 1e-3  # the last turn's threads go to sleep within this
-TOLERANCE = 0.02  # of a typical output; rounding the input to bytes costs about 0.005
+TOLERANCE = 0.01  # times the root of the width; rounding the input to bytes costs about 0.002
 
 Runner = Callable[[int], Callable[[], object]]  # from a count, a job that does the work that often
 
@@ -53,6 +53,7 @@ class Bench:
         x.array[:] = self._rng.standard_normal(n_columns)
         packed = [ops.pack(matrix, format) for matrix in stacked]
         expected = np.array([matrix.unpack() @ x.array[0] for matrix in packed])
+        tolerance = TOLERANCE * n_columns**0.5
         padded_x = Activations(1, packed[0]._matrix.n_columns)
         padded_x.array[:, :n_columns] = x.array
         for n in range(1, MAX_MATRICES + 1):
@@ -66,11 +67,11 @@ class Bench:
             runners = {
                 name: self._runner(each, name in rungs.ON_PRANGE) for name, each in steps.items()
             }
-            _check(runners, [product.out.array[0] for product in products], expected[:n])
+            _check(runners, [product.out.array[0] for product in products], expected[:n], tolerance)
             if format == "f32":
                 outs = np.empty((n, n_rows), np.float32)
                 blas = _blas_runners(stacked[:n], x.array[0], outs)
-                _check(blas, list(outs), expected[:n], same_bits=False)
+                _check(blas, list(outs), expected[:n], tolerance, same_bits=False)
                 runners |= blas
             sums = np.zeros(self._n_threads, np.int32)
             reads = [
@@ -80,9 +81,10 @@ class Bench:
             runners |= self._empty_runners()
             case = {"format": format, "n_rows": n_rows, "n_columns": n_columns, "n_matrices": n}
             for variant, samples in self._time(runners).items():
+                size = stacked[:n].nbytes if variant in rungs.BLAS else n_bytes
                 yield case | {
                     "layer": numba.threading_layer(),
-                    "n_bytes": n_bytes,
+                    "n_bytes": size,
                     "variant": variant,
                     "samples_us": samples,
                 }
@@ -127,7 +129,7 @@ def _blas_runners(matrices: np.ndarray, x: np.ndarray, outs: np.ndarray) -> dict
 
 
 def _check(
-    runners: dict[str, Runner], outs: list[np.ndarray], expected: np.ndarray, same_bits: bool = True
+    runners: dict[str, Runner], outs: list[np.ndarray], expected: np.ndarray, tolerance: float, same_bits: bool = True
 ) -> None:
     """Every variant must give the right answer, and all of simdrt's the same bits."""
     first = None
@@ -137,7 +139,7 @@ def _check(
         runner(1)()
         actual = np.array(outs)
         first = actual if first is None else first
-        is_near = np.abs(actual - expected).mean() <= TOLERANCE * max(np.abs(expected).mean(), 1)
+        is_near = np.abs(actual - expected).mean() <= tolerance
         if not is_near or (same_bits and not np.array_equal(actual, first)):
             raise SimdrtError(f"the variant {name!r} gave a wrong result, which is a bug in simdrt")
 

@@ -34,7 +34,7 @@ from simdrt.vector.operations.lanes import (
     transpose,
     zeros,
 )
-from simdrt.vector.operations.memory import load, load_first, prefetch, stack, store, store_first
+from simdrt.vector.operations.memory import load, load_some, prefetch, stack, store, store_some
 from simdrt.vector.operations.pointers import address, along_n, along_t, at, cast
 
 __all__ = [
@@ -61,7 +61,7 @@ __all__ = [
     "lane_ids",
     "lane_mask",
     "load",
-    "load_first",
+    "load_some",
     "look_up_bytes",
     "lowest_bit",
     "maximum",
@@ -77,7 +77,7 @@ __all__ = [
     "sqrt",
     "stack",
     "store",
-    "store_first",
+    "store_some",
     "swap_pairs",
     "to_float",
     "to_int",

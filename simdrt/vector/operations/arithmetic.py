@@ -17,15 +17,20 @@ from simdrt.vector.operations.tiles import (
     compile_target,
     define,
     intrinsic,
+    is_mask,
     lane_by_lane,
     lanewise,
 )
 from simdrt.vector.structs import LANES
 from simdrt.vector.targets import is_x86
 
+LOGIC = operator.and_, operator.or_, operator.iand, operator.ior
+
 
 def _define_operator(function: Any, emit: Emitter, result: types.Type | None = None) -> None:
     def definition(x: types.Type, y: types.Type) -> Lowering:
+        if is_mask(x) and function in LOGIC:
+            return lane_by_lane(emit, (x, y), types.boolean, n_masks=2)
         return lane_by_lane(emit, (x, y), result)
 
     for operands in (SIMD, SIMD), (SIMD, types.Number), (types.Number, SIMD):
@@ -45,7 +50,8 @@ def _instruction(on_floats: str | None, on_ints: str | None) -> Emitter:
 def _comparison(symbol: str) -> Callable[[IRBuilder, Value, Value], Value]:
     def emit(builder: IRBuilder, x: Value, y: Value) -> Value:
         is_float = x.type.element == FLOATS.element
-        compare = builder.fcmp_ordered if is_float else builder.icmp_signed
+        on_floats = builder.fcmp_unordered if symbol == "!=" else builder.fcmp_ordered
+        compare = on_floats if is_float else builder.icmp_signed
         return compare(symbol, x, y)
 
     return emit
@@ -64,8 +70,15 @@ for _name, _on_floats, _on_ints in [
     for _method in f"__{_name}__", f"__i{_name}__":
         _define_operator(getattr(operator, _method), _instruction(_on_floats, _on_ints))
 
-for _name, _symbol in {"lt": "<", "le": "<=", "eq": "==", "ge": ">=", "gt": ">"}.items():
+for _name, _symbol in {"lt": "<", "le": "<=", "eq": "==", "ne": "!=", "ge": ">=", "gt": ">"}.items():
     _define_operator(getattr(operator, _name), _comparison(_symbol), types.boolean)
+
+
+def _negate(builder: IRBuilder, x: Value) -> Value:
+    return builder.fneg(x) if x.type == FLOATS else builder.sub(INTS(None), x)
+
+
+define(operator.neg, lambda x: lane_by_lane(_negate, [x]), SIMD)
 
 
 def _require(vector: Value, kind: Any, what: str) -> None:
@@ -89,10 +102,9 @@ def sqrt(builder: IRBuilder, x: Value) -> Value:
     return intrinsic(builder, f"llvm.sqrt.v{LANES}f32", FLOATS, x)
 
 
-@lanewise()
+@lanewise(n_masks=1)
 def select(builder: IRBuilder, mask: Value, x: Value, y: Value) -> Value:
     """out[i] = x[i] if mask[i] else y[i]"""
-    _require(mask, VECTOR_OF[types.boolean], "a mask from a comparison")
     return builder.select(mask, x, y)
 
 

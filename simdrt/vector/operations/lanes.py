@@ -18,6 +18,7 @@ from simdrt.vector.operations.tiles import (
     lanewise,
     literal,
     operation,
+    require_numbers,
     shuffle,
 )
 from simdrt.vector.structs import LANES
@@ -120,6 +121,7 @@ def transpose(x: SIMD) -> Lowering:
 
 def _reduction(x: SIMD, combine: Emitter) -> Lowering:
     """Folds the n axis in order, then the lanes as a tree: one order on every target."""
+    require_numbers(x)
     out = SIMD(x.dtype, 1, x.t)
 
     def emit(builder: IRBuilder, tile: Value) -> Value:
@@ -142,7 +144,7 @@ def _reduction(x: SIMD, combine: Emitter) -> Lowering:
 @operation
 def reduce_add(x: SIMD) -> Lowering:
     """A 1 x t tile with the sum over n and over the lanes in every lane."""
-    return _reduction(x, IRBuilder.fadd if x.dtype == types.float32 else IRBuilder.add)
+    return _reduction(x, lambda builder, a, b: (builder.fadd if x.dtype == types.float32 else builder.add)(a, b))
 
 
 @operation

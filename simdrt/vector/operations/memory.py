@@ -1,5 +1,7 @@
 """Loads and stores. The pointer's element type says how values are widened and narrowed."""
 
+from collections.abc import Sequence
+
 from llvmlite import ir
 from llvmlite.ir import IRBuilder, Value
 from numba.core import cgutils, errors, types
@@ -17,6 +19,7 @@ from simdrt.vector.operations.tiles import (
     intrinsic,
     literal,
     operation,
+    require_numbers,
     splat,
 )
 from simdrt.vector.structs import BF16, BYTE, F16, F32, I32, LANES, Element
@@ -56,6 +59,7 @@ def load(p: Pointers) -> Lowering:
 
 
 def _narrowing(p: Pointers, x: SIMD) -> Emitter:
+    require_numbers(x)
     dtype, _, narrow = CONVERSIONS[p.element]
     if (x.dtype, x.n, x.t) != (dtype, p.n, p.t):
         raise errors.TypingError(f"cannot store {x} through {p}")
@@ -75,13 +79,19 @@ def store(p: Pointers, x: SIMD) -> Lowering:
     return types.void, emit
 
 
-def _whole_or_masked(builder: IRBuilder, count: Value, whole: Emitter, masked: Emitter) -> None:
-    """A masked access is many times slower on AMD's AVX2, so whole vectors avoid it."""
-    with builder.if_else(builder.icmp_signed(">=", count, INT32(LANES)), likely=True) as (yes, no):
+def _whole_or_masked(
+    builder: IRBuilder, bounds: Sequence[Value], kinds: Sequence[types.Type], whole: Emitter, masked: Emitter
+) -> None:
+    """For the lanes of range(*bounds). A masked access is many times slower on AMD's AVX2."""
+    numbers = [convert(builder, *each, types.int32) for each in zip(bounds, kinds, strict=True)]
+    (start, stop), lanes = [INT32(0), *numbers][-2:], INTS(list(range(LANES)))
+    is_whole = builder.and_(builder.icmp_signed("<=", start, INT32(0)), builder.icmp_signed(">=", stop, INT32(LANES)))
+    with builder.if_else(is_whole, likely=True) as (yes, no):
         with yes:
             whole()
         with no:
-            masked(builder.icmp_signed("<", INTS(list(range(LANES))), splat(builder, count)))
+            from_start = builder.icmp_signed(">=", lanes, splat(builder, start))
+            masked(builder.and_(from_start, builder.icmp_signed("<", lanes, splat(builder, stop))))
 
 
 def _masked_name(access: str, vector: ir.VectorType) -> str:
@@ -89,17 +99,17 @@ def _masked_name(access: str, vector: ir.VectorType) -> str:
 
 
 @operation
-def load_first(p: Pointers, count: types.Type) -> Lowering:
-    """out[i] = p[i] for i < count, and else 0, of one vector. Memory past that is not touched."""
+def load_some(p: Pointers, *bound_types: types.Type) -> Lowering:
+    """out[i] = p[i] for i in range(*bounds), and else 0, of one vector. No other is read."""
     dtype, widen, _ = CONVERSIONS[p.element]
     out, stored = SIMD(dtype), _stored_vector(p)
 
-    def emit(builder: IRBuilder, pointers: Value, n_lanes: Value) -> Value:
+    def emit(builder: IRBuilder, pointers: Value, *bounds: Value) -> Value:
         source, slot = p.typed(builder, pointers, stored), cgutils.alloca_once(builder, stored)
         name = _masked_name("load", stored)
         _whole_or_masked(
             builder,
-            convert(builder, n_lanes, count, types.int32),
+            bounds, bound_types,
             lambda: builder.store(builder.load(source, align=1), slot),
             lambda mask: builder.store(
                 intrinsic(builder, name, stored, source, INT32(1), mask, stored(None)), slot
@@ -111,18 +121,18 @@ def load_first(p: Pointers, count: types.Type) -> Lowering:
 
 
 @operation
-def store_first(p: Pointers, x: SIMD, count: types.Type) -> Lowering:
-    """p[i] = x[i] for i < count, of one vector. Memory past that is not touched."""
+def store_some(p: Pointers, x: SIMD, *bound_types: types.Type) -> Lowering:
+    """p[i] = x[i] for i in range(*bounds), of one vector. No other is written."""
     narrow = _narrowing(p, x)
     if x.n * x.t > 1:
         raise errors.TypingError(f"cannot store part of {x}")
 
-    def emit(builder: IRBuilder, pointers: Value, tile: Value, n_lanes: Value) -> None:
+    def emit(builder: IRBuilder, pointers: Value, tile: Value, *bounds: Value) -> None:
         vector = narrow(builder, x.cell(builder, tile))
         to, name = p.typed(builder, pointers, vector.type), _masked_name("store", vector.type)
         _whole_or_masked(
             builder,
-            convert(builder, n_lanes, count, types.int32),
+            bounds, bound_types,
             lambda: builder.store(vector, to, align=1),
             lambda mask: intrinsic(builder, name, ir.VoidType(), vector, to, INT32(1), mask),
         )

@@ -54,10 +54,35 @@ class SIMD(Tiled):
         super().__init__(f"SIMD[{dtype}]", VECTOR_OF[dtype], n, t)
 
 
-@register_model(SIMD)
 class TiledModel(models.PrimitiveModel):
     def __init__(self, manager: Any, tiled: Tiled) -> None:
         super().__init__(manager, tiled, tiled.llvm_type)
+
+
+@register_model(SIMD)
+class SIMDModel(TiledModel):
+    """In a list, a tile is in a packed struct: the heap does not give it a vector's alignment."""
+
+    def get_data_type(self) -> ir.Type:
+        return ir.LiteralStructType([self.be_type], packed=True)
+
+    def as_data(self, builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+        return builder.insert_value(self.get_data_type()(ir.Undefined), value, 0)
+
+    def from_data(self, builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+        return builder.extract_value(value, 0)
+
+    def get_return_type(self) -> ir.Type:
+        return self.be_type
+
+
+def is_mask(operand: types.Type) -> bool:
+    return isinstance(operand, SIMD) and operand.dtype == types.boolean
+
+
+def require_numbers(operand: types.Type) -> None:
+    if not isinstance(operand, SIMD) or is_mask(operand):
+        raise errors.TypingError(f"expected a vector of numbers, not {operand}")
 
 
 # A definition takes the Numba types of an operation's arguments. It returns the result's type,
@@ -111,9 +136,16 @@ def lane_type(*operands: types.Type) -> types.Type:
 
 
 def lane_by_lane(
-    emit: Emitter, operands: Sequence[Any], result: types.Type | None = None
+    emit: Emitter, operands: Sequence[Any], result: types.Type | None = None, n_masks: int = 0
 ) -> Lowering:
-    """Applies `emit` to each cell of the operands. A scalar operand fills every lane."""
+    """Applies `emit` to each cell of the operands. A scalar operand fills every lane.
+
+    The first `n_masks` operands are masks, and the others numbers.
+    """
+    for index, x in enumerate(operands):
+        if is_mask(x) != (index < n_masks) or not isinstance(x, SIMD | types.Number):
+            kind = "a mask from a comparison" if index < n_masks else "numbers"
+            raise errors.TypingError(f"expected {kind}, not {x}")
     dtype = lane_type(*operands)
     if any(isinstance(x, SIMD) and x.dtype not in (dtype, types.boolean) for x in operands):
         raise errors.TypingError(f"{operands} mix integers and floats: convert one side")
@@ -131,9 +163,9 @@ def lane_by_lane(
     return out, emit_tile
 
 
-def lanewise(result: types.Type | None = None) -> Callable[[Emitter], Any]:
+def lanewise(result: types.Type | None = None, n_masks: int = 0) -> Callable[[Emitter], Any]:
     """Turns code for one vector into an operation on tiles of any shape."""
-    return lambda emit: operation(lambda *operands: lane_by_lane(emit, operands, result))
+    return lambda emit: operation(lambda *operands: lane_by_lane(emit, operands, result, n_masks))
 
 
 def literal(operand: types.Type) -> int:
