@@ -22,7 +22,9 @@ def kernels(plot) -> None:
     print(ladder, f"\n\nThat took {time.perf_counter() - start:.0f} s.\n")
     if plot:
         save_plot(ladder.plot(), plot)
-    rows = {(r.layer, r.n_rows, r.n_matrices, r.variant): r for r in ladder.rows if r.format == "f32"}
+    rows = {
+        (r.layer, r.n_rows, r.n_matrices, r.variant): r for r in ladder.rows if r.format == "f32"
+    }
     on_prange = rungs.SEPARATE, rungs.ONE_LAUNCH, rungs.EMPTY_LAUNCH
     on_team = rungs.TEAM_SEPARATE, rungs.TEAM_FUSED, rungs.EMPTY_STEP
     print_header("Side", "Launcher", "Launch, µs", "N = 2", "Predicted", "N = 3", "Predicted")
@@ -32,7 +34,10 @@ def kernels(plot) -> None:
             for n in 2, 3:
                 separate, fused, empty = (rows[layer, side, n, variant] for variant in variants)
                 predicted = 1 + (n - 1) * empty.median_us / fused.median_us
-                cells += [shown(measurable_ratio(separate.samples_us, fused.samples_us)), shown(predicted)]
+                cells += [
+                    shown(measurable_ratio(separate.samples_us, fused.samples_us)),
+                    shown(predicted),
+                ]
             print_row(side, name, figure(empty.median_us), *cells)
 
 
@@ -41,8 +46,15 @@ def models() -> None:
     for name, format in [*((name, "f32") for name in STORIES_SHAPES), ("15M", "q4_0")]:
         result = lab.fusion(stories_shape(name), quantize=format, pure=True, progress=False)
         fused, *_, pair, unfused = result.rows
-        ratios = [measurable_ratio(fused.decode_samples, row.decode_samples) for row in (pair, unfused)]
-        print_row(name, format, *map(shown, ratios), shown(measurable_ratio(fused.prefill_samples, unfused.prefill_samples)))
+        ratios = [
+            measurable_ratio(fused.decode_samples, row.decode_samples) for row in (pair, unfused)
+        ]
+        print_row(
+            name,
+            format,
+            *map(shown, ratios),
+            shown(measurable_ratio(fused.prefill_samples, unfused.prefill_samples)),
+        )
 
 
 if __name__ == "__main__":

@@ -27,11 +27,20 @@ def blocks(page):
 
 
 def test_lesson_1_in_a_notebooks_cells(python, tmp_path):
-    result = python("-c", IN_CELLS, *blocks("lesson-matvec.md"), env={"IPYTHONDIR": str(tmp_path), "PYTHONUTF8": "1"})
-    assert (result.returncode, result.stdout.count(" µs\n")) == (0, 7), result.stdout + result.stderr
+    result = python(
+        "-c",
+        IN_CELLS,
+        *blocks("lesson-matvec.md"),
+        env={"IPYTHONDIR": str(tmp_path), "PYTHONUTF8": "1"},
+    )
+    assert (result.returncode, result.stdout.count(" µs\n")) == (0, 7), (
+        result.stdout + result.stderr
+    )
 
 
-@pytest.mark.parametrize(("page", "printed"), [("lesson-fusion.md", "predicted"), ("kernels.md", "")])
+@pytest.mark.parametrize(
+    ("page", "printed"), [("lesson-fusion.md", "predicted"), ("kernels.md", "")]
+)
 def test_a_page_as_a_script(page, printed, llama2c_data, python, tmp_path):
     shutil.copy(llama2c_data / "stories260K.bin", tmp_path / "stories260K")
     shutil.copy(llama2c_data / "tok512.bin", tmp_path)

@@ -65,11 +65,17 @@ FUNCTIONS = {
     ops.Packed.unpack: ({}, {}),
     ops.fused_matvec: ({"x": REQUIRED, "matrices": REQUIRED}, THREADS),
     ops.linear: ({"x": REQUIRED, "weights": REQUIRED}, THREADS | {"bias": None}),
-    ops.scatter_nd: (dict.fromkeys(["data", "indices", "updates"], REQUIRED), THREADS | {"mode": "update"}),
+    ops.scatter_nd: (
+        dict.fromkeys(["data", "indices", "updates"], REQUIRED),
+        THREADS | {"mode": "update"},
+    ),
     lab.bench: ({"models": DEFAULT_MODEL}, LOADING | WORK | {"repeats": 5, "vs": ()}),
     lab.fusion: ({"model": None}, LOADING | {"rows": None, "cols": None}),
     lab.profile: ({"model": DEFAULT_MODEL}, LOADING | WORK),
-    lab.perplexity: ({"model": REQUIRED, "text": REQUIRED}, LOADING | {"reference": None, "window": None}),
+    lab.perplexity: (
+        {"model": REQUIRED, "text": REQUIRED},
+        LOADING | {"reference": None, "window": None},
+    ),
 }
 SIMD_FUNCTIONS = {
     "splat": "number",
@@ -88,7 +94,10 @@ SIMD_FUNCTIONS = {
     "unroll": "body count args",
     "parallelize": "body count args",
 }
-FUNCTIONS |= {getattr(simd, name): (dict.fromkeys(parameters.split(), REQUIRED), {}) for name, parameters in SIMD_FUNCTIONS.items()}
+FUNCTIONS |= {
+    getattr(simd, name): (dict.fromkeys(parameters.split(), REQUIRED), {})
+    for name, parameters in SIMD_FUNCTIONS.items()
+}
 
 FIELDS = {
     simdrt.Completion: "text token_ids prompt_ids finish_reason seed logprobs "

@@ -122,4 +122,6 @@ def ablate(name: str, engine: Engine, progress: bool) -> Ablation:
                 prefill_samples=rates[PREFILL][index],
             )
         )
-    return Ablation(name, system.cpu_name(), engine.team.n_threads, engine.tuning.prefill_threads, rows)
+    return Ablation(
+        name, system.cpu_name(), engine.team.n_threads, engine.tuning.prefill_threads, rows
+    )

@@ -104,7 +104,9 @@ class _Recorder:
         if is_sampled:
             self._sampler.choose(logits, self.cache.tokens)
         stop, laps = perf_counter(), words.copy().view(Lap.dtype)
-        return _Pass(watched, laps, len(self.cache.tokens), stop - start, (stop - middle) * is_sampled)
+        return _Pass(
+            watched, laps, len(self.cache.tokens), stop - start, (stop - middle) * is_sampled
+        )
 
     def _count(self, phase: Phase, passes: list[_Pass], run: int, is_traced: bool) -> None:
         """The passes are of one plan and one number of rows."""

@@ -118,7 +118,9 @@ def _share(
             )
 
         python = context.get_python_api(builder)  # a body that prints needs the GIL to be free
-        has_gil = cgutils.is_not_null(builder, call_by_name(builder, "PyGILState_Check", cgutils.int32_t))
+        has_gil = cgutils.is_not_null(
+            builder, call_by_name(builder, "PyGILState_Check", cgutils.int32_t)
+        )
         thread_state = cgutils.alloca_once(builder, python.voidptr)
         with builder.if_then(has_gil):
             builder.store(python.save_thread(), thread_state)

@@ -79,7 +79,9 @@ def test_each_of_a_models_fusions_is_turned_off(tiny_path, tmp_path, monkeypatch
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
     result = lab.fusion(tiny_path, no_fuse="qkv", progress=False)
-    assert [row.turned_off for row in result.rows[:2]] == ["qkv", "gate_up"] and len(result.rows) == 7
+    assert [row.turned_off for row in result.rows[:2]] == ["qkv", "gate_up"] and len(
+        result.rows
+    ) == 7
     rows = [
         replace(row, decode_samples=[100 + 5 * (row.turned_off == "rope")] * 9)
         for row in result.rows

@@ -32,7 +32,11 @@ def test_waiting_is_what_a_step_lasts_beyond_its_mean_threads_work(tiny):
     watched = _Watched(tiny._engine.token_plan, 2, tiny._engine)
     laps = np.zeros(watched.laps.shape, Lap.dtype)
     laps["start"], laps["stop"] = 100, 200
-    laps["start"][0], laps["stop"][0], laps["busy"][0] = [100, 0], [110, 0], [10, 0]  # on one thread
+    laps["start"][0], laps["stop"][0], laps["busy"][0] = (
+        [100, 0],
+        [110, 0],
+        [10, 0],
+    )  # on one thread
     laps["busy"][1:3] = [[4, 6], [70, 80]]  # preparing, and the matmul
     busy, waiting = np.multiply(watched.seconds(laps), system.ticks_per_second()).round()
     assert (busy[:3].tolist(), waiting[:3].tolist()) == ([5, 5, 75], [5, 0, 10])

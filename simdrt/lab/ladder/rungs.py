@@ -31,7 +31,9 @@ def steps_of_each(
         tuned, span = Tuning(streams=n_accumulators, prefetch_bytes=0), Span(start=0, stop=1)
         (step,) = projection_steps(replace(launch, tuned=tuned), "", x, None, chosen, span)
         # Even a tiny matrix is shared by all the threads, or a rung would change their number too.
-        tasks = [replace(task, n_chunks=max(task.n_chunks, launch.n_threads)) for task in step.tasks]
+        tasks = [
+            replace(task, n_chunks=max(task.n_chunks, launch.n_threads)) for task in step.tasks
+        ]
         return replace(step, tasks=tasks)
 
     separate = [fused([product], n_accumulators=1) for product in products]

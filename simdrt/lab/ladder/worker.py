@@ -129,7 +129,11 @@ def _blas_runners(matrices: np.ndarray, x: np.ndarray, outs: np.ndarray) -> dict
 
 
 def _check(
-    runners: dict[str, Runner], outs: list[np.ndarray], expected: np.ndarray, tolerance: float, same_bits: bool = True
+    runners: dict[str, Runner],
+    outs: list[np.ndarray],
+    expected: np.ndarray,
+    tolerance: float,
+    same_bits: bool = True,
 ) -> None:
     """Every variant must give the right answer, and all of simdrt's the same bits."""
     first = None

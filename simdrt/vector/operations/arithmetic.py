@@ -11,7 +11,6 @@ from simdrt.vector.operations.tiles import (
     FLOATS,
     INTS,
     SIMD,
-    VECTOR_OF,
     Emitter,
     Lowering,
     compile_target,
@@ -70,7 +69,14 @@ for _name, _on_floats, _on_ints in [
     for _method in f"__{_name}__", f"__i{_name}__":
         _define_operator(getattr(operator, _method), _instruction(_on_floats, _on_ints))
 
-for _name, _symbol in {"lt": "<", "le": "<=", "eq": "==", "ne": "!=", "ge": ">=", "gt": ">"}.items():
+for _name, _symbol in {
+    "lt": "<",
+    "le": "<=",
+    "eq": "==",
+    "ne": "!=",
+    "ge": ">=",
+    "gt": ">",
+}.items():
     _define_operator(getattr(operator, _name), _comparison(_symbol), types.boolean)
 
 

@@ -144,7 +144,9 @@ def _reduction(x: SIMD, combine: Emitter) -> Lowering:
 @operation
 def reduce_add(x: SIMD) -> Lowering:
     """A 1 x t tile with the sum over n and over the lanes in every lane."""
-    return _reduction(x, lambda builder, a, b: (builder.fadd if x.dtype == types.float32 else builder.add)(a, b))
+    return _reduction(
+        x, lambda builder, a, b: (builder.fadd if x.dtype == types.float32 else builder.add)(a, b)
+    )
 
 
 @operation

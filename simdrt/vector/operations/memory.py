@@ -80,12 +80,18 @@ def store(p: Pointers, x: SIMD) -> Lowering:
 
 
 def _whole_or_masked(
-    builder: IRBuilder, bounds: Sequence[Value], kinds: Sequence[types.Type], whole: Emitter, masked: Emitter
+    builder: IRBuilder,
+    bounds: Sequence[Value],
+    kinds: Sequence[types.Type],
+    whole: Emitter,
+    masked: Emitter,
 ) -> None:
     """For the lanes of range(*bounds). A masked access is many times slower on AMD's AVX2."""
     numbers = [convert(builder, *each, types.int32) for each in zip(bounds, kinds, strict=True)]
     (start, stop), lanes = [INT32(0), *numbers][-2:], INTS(list(range(LANES)))
-    is_whole = builder.and_(builder.icmp_signed("<=", start, INT32(0)), builder.icmp_signed(">=", stop, INT32(LANES)))
+    is_whole = builder.and_(
+        builder.icmp_signed("<=", start, INT32(0)), builder.icmp_signed(">=", stop, INT32(LANES))
+    )
     with builder.if_else(is_whole, likely=True) as (yes, no):
         with yes:
             whole()
@@ -109,7 +115,8 @@ def load_some(p: Pointers, *bound_types: types.Type) -> Lowering:
         name = _masked_name("load", stored)
         _whole_or_masked(
             builder,
-            bounds, bound_types,
+            bounds,
+            bound_types,
             lambda: builder.store(builder.load(source, align=1), slot),
             lambda mask: builder.store(
                 intrinsic(builder, name, stored, source, INT32(1), mask, stored(None)), slot
@@ -132,7 +139,8 @@ def store_some(p: Pointers, x: SIMD, *bound_types: types.Type) -> Lowering:
         to, name = p.typed(builder, pointers, vector.type), _masked_name("store", vector.type)
         _whole_or_masked(
             builder,
-            bounds, bound_types,
+            bounds,
+            bound_types,
             lambda: builder.store(vector, to, align=1),
             lambda mask: intrinsic(builder, name, ir.VoidType(), vector, to, INT32(1), mask),
         )
