@@ -30,6 +30,7 @@ from simdrt.loaders.sources import DEFAULT_MODEL
 from simdrt.runtime import linker
 from simdrt.runtime.kernel import Kernel
 from simdrt.runtime.team import TEAM_KERNEL
+from simdrt.transformer.engine import MAX_ROWS
 from simdrt.vector.targets import host_targets
 from tests.builders import TinyLlama
 
@@ -71,7 +72,7 @@ def common_kernels(target):
         yield Kernel(embed, (name,))
         if format.pack:
             yield pack_kernel(format, np.dtype(np.float32))
-        for max_rows, n_matrices in itertools.product([1, 2], [1, 2, 3, 4]):
+        for max_rows, n_matrices in itertools.product([1, 2, MAX_ROWS], [1, 2, 3, 4]):
             launch = Launch(target, 1, max_rows)
             yield Kernel(matmul, (name, *matmul_tile(launch, format, n_matrices)))
 

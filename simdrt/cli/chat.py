@@ -23,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     options, is_live = Options.among(vars(args)), sys.stdin is not None and sys.stdin.isatty()
     model = flags.load_model(args)
+    options.draft = flags.load_draft(args, model)
     conversation = Conversation(model, options, args.system)
     keys = "; Ctrl-C ends an answer, and Ctrl-D the chat" if is_live else ""
     print(f"seed {options.seed}{keys}", file=sys.stderr)
@@ -39,7 +40,7 @@ def _answer(conversation: Conversation, message: str) -> None:
     for text in conversation.answer(message):
         show(text)
     show("\n")
-    if conversation.last.finish_reason == "length":
+    if conversation.last.completion().finish_reason == "length":
         print("(cut short by --max-tokens, -n or the context)", file=sys.stderr)
 
 

@@ -6,7 +6,12 @@ from typing import Any
 from simdrt.formats import PACKABLE
 from simdrt.generation.loading import load
 from simdrt.generation.model import Model
-from simdrt.generation.options import DEFAULT_MAX_TOKENS, DEFAULT_TEMPERATURE, DEFAULT_TOP_P
+from simdrt.generation.options import (
+    DEFAULT_MAX_TOKENS,
+    DEFAULT_TEMPERATURE,
+    DEFAULT_TOP_P,
+    SPECULATE_CHOICES,
+)
 from simdrt.loaders.sources import DEFAULT_MODEL
 from simdrt.transformer.fusion import FUSIONS
 
@@ -59,6 +64,14 @@ def add_sampling(parser: argparse.ArgumentParser) -> None:
     add("-s", "--seed", type=int, metavar="N", help="any value repeats (default: random, reported)")
     add("--stop", action="append", metavar="TEXT", help="end at this text; may be repeated")
     add("--ignore-eos", action="store_true", help="go on past an end-of-text token")
+    add_speculation(parser)
+
+
+def add_speculation(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("speculation, which never changes the output").add_argument
+    text = "check guesses at the next tokens where that is faster (default: %(default)s)"
+    add("--speculate", choices=SPECULATE_CHOICES, default="auto", help=text)
+    add("--draft", metavar="MODEL", help="a smaller model with the same vocabulary, to guess with")
 
 
 def add_default_model(parser: argparse.ArgumentParser) -> None:
@@ -128,3 +141,7 @@ def loading_options(args: argparse.Namespace) -> dict[str, Any]:
 
 def load_model(args: argparse.Namespace) -> Model:
     return load(args.model, **loading_options(args))
+
+
+def load_draft(args: argparse.Namespace, model: Model) -> Model | None:
+    return None if args.draft is None or args.speculate == "off" else model._draft(args.draft)

@@ -43,21 +43,19 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError("-y is for -m chat")
     options, prompt = Options.among(vars(args)), args.prompt
     model = flags.load_model(args)
-    generation = model._start(prompt, options)
+    generation = model._generation(prompt, options)
     if options.steps and options.steps < len(generation.prompt_ids):
         print(
             "-n counts the prompt, which is longer; --max-tokens counts new tokens", file=sys.stderr
         )
-    pieces = []
     if args.json:
-        pieces = list(generation.pieces())
+        done = model._complete([generation])[0]
     else:
         show(prompt)
-        for piece in generation.pieces():
+        for piece in model._pieces(generation):
             show(piece.text)
-            pieces.append(piece)
         show("\n")
-    done = generation.completion(pieces)
+        done = generation.completion()
     if args.json:
         report = dataclasses.asdict(done) | {"n_threads": model.n_threads, "target": model.target}
         del report["logprobs"]
@@ -67,9 +65,11 @@ def run(args: argparse.Namespace) -> None:
 
 def _statistics(model: Model, done: Completion) -> str:
     threads = f"{model.n_threads} thread{'s' * (model.n_threads > 1)}"
+    guesses = f"guesses: {done.n_drafted}, of which {done.n_accepted} were right\n"
     return (
         f"{model.target}, {threads}, seed {done.seed}\n"
         f"prompt tokens: {len(done.prompt_ids)}, at {done.prefill_tps:.1f} tok/s; "
         f"new tokens: {len(done.token_ids)}, ended by {done.finish_reason}\n"
+        f"{guesses if done.n_drafted else ''}"
         f"achieved tok/s: {done.decode_tps:f}"
     )

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from simdrt import lab
 from simdrt.cli import flags, reports
-from simdrt.runtime.plan import kernels_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,6 +38,6 @@ def _print_assembly(args: argparse.Namespace) -> None:
     if args.trace or args.plot:
         raise ValueError("--asm runs nothing, so there is nothing to trace or plot")
     engine = flags.load_model(args)._engine
-    kernels = kernels_of([*engine.token_plan.steps, *engine.prompt_plan.steps])
+    kernels = engine.kernels
     assembly = inner_loops_of(args.asm, kernels, engine.target)
     print(json.dumps({"assembly": assembly}) if args.json else assembly)

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Iterator
 from dataclasses import replace
 
-from simdrt.generation.loop import Generation
 from simdrt.generation.model import Model
 from simdrt.generation.options import DEFAULT_MAX_TOKENS, Options
 
@@ -25,12 +24,10 @@ class Conversation:
         # Each answer has coins of its own, and the seed still decides the whole conversation.
         options = replace(self._options, seed=self._options.seed + self._n_answers)
         self._n_answers += 1
-        self.last = Generation(
-            model._engine, model.tokenizer, model._end_ids, prompt_ids, options, self._cache
-        )
+        self.last = model._generation(prompt_ids, options)
         said = {"role": "assistant", "content": ""}
         self.turns += [question, said]
-        for piece in self.last.pieces():
+        for piece in model._pieces(self.last, self._cache):
             said["content"] += piece.text
             yield piece.text
 

@@ -1,5 +1,6 @@
 """`simdrt.load`: decide how a model will run, then build it."""
 
+import functools
 import math
 import os
 from collections import Counter
@@ -7,7 +8,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 
 from simdrt.checks import flag, integer
-from simdrt.formats import PACKABLE
+from simdrt.formats import FORMATS, PACKABLE
 from simdrt.formats.format import Format
 from simdrt.generation.model import Model
 from simdrt.generation.sampler import SAMPLE_KERNEL
@@ -137,7 +138,17 @@ def build(
         other_kernels=[SAMPLE_KERNEL],
         progress=progress,
     )
-    return Model(engine, vocabulary, end_ids)
+
+    @functools.lru_cache(maxsize=1)
+    def load_draft(name: str) -> Model:
+        """A guess needs speed more than precision, so float weights are quantised."""
+        draft = draw_up(name, target=blueprint.target.name, progress=progress)
+        if not FORMATS[draft.main_format].is_quantized:
+            draft = draw_up(name, quantize="q4_0", target=blueprint.target.name, progress=progress)
+        n_threads = min(draft.tuning.decode_threads, blueprint.tuning.decode_threads)
+        return build(draft.with_threads(n_threads), None, (), progress)
+
+    return Model(engine, vocabulary, end_ids, load_draft)
 
 
 def load(

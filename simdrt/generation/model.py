@@ -1,31 +1,52 @@
 """A loaded model."""
 
+import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+import os
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from dataclasses import replace
 
 import numpy as np
 
-from simdrt.generation.loop import Generation
+from simdrt.errors import SimdrtError
+from simdrt.generation.generation import Generation
+from simdrt.generation.guessing import Draft, Guesser
 from simdrt.generation.options import DEFAULT_TEMPERATURE, DEFAULT_TOP_P, Options
 from simdrt.generation.results import Completion, Piece, Score
 from simdrt.generation.sampler import finite, log_softmax
+from simdrt.generation.scheduler import MAX_RUNNING, Scheduler
 from simdrt.generation.session import Session, fitting_ids
+from simdrt.generation.speculation import Speculator
 from simdrt.runtime import system
 from simdrt.tokenizer.base import Tokenizer
 from simdrt.transformer.config import Config
 from simdrt.transformer.engine import MAX_ROWS, Engine
+from simdrt.transformer.kv_cache import KVCache
 
 Prompt = str | Sequence[int] | np.ndarray
 
 # Real text has about 4 characters a token. A longer text than this allows is refused unread.
 MAX_CHARACTERS_PER_TOKEN = 64
 
+# A finished sequence's cache may start a later one: the next turn of a chat, or another question
+# after the same instructions. Each such cache is searched for every new prompt.
+N_KEPT_CACHES = 8
+
 
 class Model:
     """Get one from `simdrt.load`. Threads may share it; their passes take turns."""
 
-    def __init__(self, engine: Engine, tokenizer: Tokenizer, end_ids: Set[int]) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        tokenizer: Tokenizer,
+        end_ids: Set[int],
+        load_draft: Callable[[str], "Model"],
+    ) -> None:
         self._engine, self._tokenizer, self._end_ids = engine, tokenizer, end_ids
+        self._speculator, self._load_draft = Speculator(engine), load_draft
+        self._drafts: weakref.WeakSet[Model] = weakref.WeakSet()  # those that have been checked
 
     @property
     def config(self) -> Config:
@@ -59,6 +80,8 @@ class Model:
         ignore_eos: bool = False,
         logprobs: int | None = None,
         logit_bias: Mapping[int, float] | None = None,
+        speculate: str = "auto",
+        draft: "Model | str | os.PathLike[str] | None" = None,
     ) -> Completion:
         """Continues a prompt, which is text or token ids.
 
@@ -73,9 +96,11 @@ class Model:
         ignore_eos: go on past an end-of-text token.
         logprobs: also report each token's log-probability, and this many of the likeliest.
         logit_bias: token id -> a number to add to its logit; -inf bans it.
+        speculate: "auto" checks guesses at the next tokens where that is faster; "off" never does.
+        draft: a smaller model with the same vocabulary to guess with, or its name. Neither of
+            these two changes the output.
         """
-        generation = self._start(prompt, Options.among(locals()))
-        return generation.completion(list(generation.pieces()))
+        return self._complete([self._generation(prompt, Options.among(locals()))])[0]
 
     def stream(
         self,
@@ -93,9 +118,43 @@ class Model:
         ignore_eos: bool = False,
         logprobs: int | None = None,
         logit_bias: Mapping[int, float] | None = None,
+        speculate: str = "auto",
+        draft: "Model | str | os.PathLike[str] | None" = None,
     ) -> Iterator[Piece]:
         """As `generate`, a piece at a time. The arguments are checked at once."""
-        return self._start(prompt, Options.among(locals())).pieces()
+        return self._pieces(self._generation(prompt, Options.among(locals())))
+
+    def generate_batch(
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        max_tokens: int | None = None,
+        steps: int | None = None,
+        temperature: float = DEFAULT_TEMPERATURE,
+        top_p: float = DEFAULT_TOP_P,
+        top_k: int = 0,
+        min_p: float = 0.0,
+        repeat_penalty: float = 1.0,
+        seed: int | Iterable[int | None] | None = None,
+        stop: str | Iterable[str] | None = None,
+        ignore_eos: bool = False,
+        logprobs: int | None = None,
+        logit_bias: Mapping[int, float] | None = None,
+        speculate: str = "auto",
+        draft: "Model | str | os.PathLike[str] | None" = None,
+    ) -> list[Completion]:
+        """What `generate` gives for each prompt, in order, from passes that they share.
+
+        seed: one for all the prompts, or one for each.
+        """
+        if isinstance(prompts, str):
+            raise TypeError("prompts must be a list of texts, not one text")
+        options, all_ids = Options.among(locals() | {"seed": 0}), [*map(self._prompt_ids, prompts)]
+        seeds = list(seed) if isinstance(seed, Iterable) else [seed] * len(all_ids)
+        if len(seeds) != len(all_ids):
+            raise ValueError(f"there are {len(all_ids)} prompts and {len(seeds)} seeds")
+        seeded = [replace(options, seed=each) for each in seeds]
+        return self._complete(map(self._generation, all_ids, seeded), n_kept=N_KEPT_CACHES)
 
     def score(self, prefix: Prompt, continuations: Iterable[Prompt]) -> list[Score]:
         """The log-probability of each continuation after the prefix, which runs once.
@@ -145,10 +204,44 @@ class Model:
         """A new, empty sequence with a KV cache of its own."""
         return Session(self._engine)
 
-    def _start(self, prompt: Prompt, options: Options) -> Generation:
-        return Generation(
-            self._engine, self._tokenizer, self._end_ids, self._prompt_ids(prompt), options
-        )
+    def _generation(self, prompt: Prompt, options: Options) -> Generation:
+        ids, guesser = self._prompt_ids(prompt), None
+        if options.speculate == "auto" and options.draft is None:
+            guesser = Guesser()
+        elif options.speculate == "auto":
+            engine = self._draft(options.draft)._engine
+            guesser = Guesser(Draft(engine, options, self.config.vocab_size))
+        return Generation(self._engine, self._tokenizer, self._end_ids, ids, options, guesser)
+
+    def _scheduler(self, n_kept: int = N_KEPT_CACHES) -> Scheduler:
+        return Scheduler(self._engine, self._speculator, n_kept)
+
+    def _pieces(self, generation: Generation, cache: KVCache | None = None) -> Iterator[Piece]:
+        return self._scheduler(n_kept=0).stream(generation, cache)
+
+    def _complete(self, generations: Iterable[Generation], n_kept: int = 0) -> list[Completion]:
+        """Takes them only as there is room, and keeps only their results."""
+        scheduler, numbered = self._scheduler(n_kept), enumerate(generations)
+        places, results = dict[Generation, int](), dict[int, Completion]()
+        while True:
+            for place, generation in itertools.islice(numbered, MAX_RUNNING - len(places)):
+                places[generation] = place
+                scheduler.add(generation)
+            if not places:
+                return [results[place] for place in sorted(results)]
+            for generation in scheduler.step():
+                if generation.is_done:
+                    results[places.pop(generation)] = generation.completion()
+
+    def _draft(self, draft: object) -> "Model":
+        if isinstance(draft, str | os.PathLike):
+            draft = self._load_draft(os.fspath(draft))
+        if not isinstance(draft, Model):
+            raise TypeError(f"draft must be a model or its name, not {draft!r}")
+        if draft not in self._drafts and not self._tokenizer._has_same_tokens(draft.tokenizer):
+            raise SimdrtError("the draft model has another vocabulary")
+        self._drafts.add(draft)
+        return draft
 
     def _prompt_ids(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt, str):

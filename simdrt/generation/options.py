@@ -11,6 +11,7 @@ from simdrt.tokenizer.base import checked_text
 
 DEFAULT_MAX_TOKENS = 256
 DEFAULT_TEMPERATURE, DEFAULT_TOP_P = 1.0, 0.9
+SPECULATE_CHOICES = "auto", "off"
 MAX_FACTOR = 1e30  # anything larger would overflow a float32 logit
 
 
@@ -30,6 +31,8 @@ class Options:
     ignore_eos: bool = False
     logprobs: int | None = None
     logit_bias: Any = None
+    speculate: str = "auto"
+    draft: Any = None
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> "Options":
@@ -57,6 +60,8 @@ class Options:
         self.stop = _stop_texts(self.stop)
         self.ignore_eos = flag("ignore_eos", self.ignore_eos)
         self.logit_bias = _biases(self.logit_bias)
+        if self.speculate not in SPECULATE_CHOICES:
+            raise ValueError(f"speculate must be 'auto' or 'off', not {self.speculate!r}")
 
     def token_limit(self, n_prompt: int, context_length: int) -> int:
         """How many new tokens there may be. The last one is never fed, so it needs no position."""

@@ -35,6 +35,8 @@ class Completion:
     logprobs: list[TokenLogprob] | None  # one for each of `token_ids`, if asked for
     prefill_tps: float  # prompt tokens a second, up to the choice of the first new token
     decode_tps: float  # tokens a second after that; 0 if there were none
+    n_drafted: int  # guesses that speculation checked
+    n_accepted: int  # those of them that were right, and so saved a pass
 
 
 @dataclass(frozen=True, kw_only=True)

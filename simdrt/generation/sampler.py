@@ -39,7 +39,7 @@ class Coins:
 
 class Sampler:
     def __init__(self, options: Options, vocab_size: int, target: Target) -> None:
-        self._coins, self._repeat_penalty = Coins(options.seed), options.repeat_penalty
+        self.coins, self._repeat_penalty = Coins(options.seed), options.repeat_penalty
         self._biased = checked_ids(options.logit_bias, vocab_size)
         self._biases = np.array([*options.logit_bias.values()]).clip(-MAX_FACTOR).astype(np.float32)
         if np.count_nonzero(self._biases == -MAX_FACTOR) == vocab_size:
@@ -73,7 +73,7 @@ class Sampler:
             logits[self._biased] += self._biases
         if logits is not self._logits:
             self._args.logits = self._logits = logits
-        self._sample(self._address, 0 if self._is_greedy else self._coins.toss())
+        self._sample(self._address, 0 if self._is_greedy else self.coins.toss())
         token = self._token.item()
         if token == NOT_FINITE:
             raise not_finite()

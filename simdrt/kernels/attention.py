@@ -40,6 +40,7 @@ class AttentionArgs(Struct):
     scratch = pointer(BYTE)  # for each thread: `n_places` queries, then twice as many partials
     thread_stride = scalar(I64)
     n_places = scalar(I64)
+    rows_per_job = scalar(I64)
     partials = pointer(BYTE)  # for one row: [KV head][page][place]
     n_reduced = pointer(I64)  # for one row: each KV head's finished pages, a cache line apart
 
@@ -98,12 +99,12 @@ def attention_by_rows(element_name: str, t: int, n_keys: int, n_values: int) -> 
 
     @native
     def kernel(args: AttentionArgs, chunk: int, n_chunks: int, thread: int) -> None:
-        """A job is one KV head for a run of up to t rows."""
-        span = args.span
-        n_runs = (span.stop - span.start + t - 1) // t
+        """A job is one KV head for a run of rows."""
+        span, size = args.span, args.rows_per_job
+        n_runs = (span.stop - span.start + size - 1) // size
         for job in range(*share(args.heads.n_kv_heads * n_runs, chunk, n_chunks)):
-            row = span.start + job % n_runs * t
-            attend_rows(args, job // n_runs, row, min(row + t, span.stop), thread)
+            row = span.start + job % n_runs * size
+            attend_rows(args, job // n_runs, row, min(row + size, span.stop), thread)
 
     return kernel
 
@@ -190,6 +191,8 @@ def attention_task(
         task_args.n_reduced = tallies(heads.n_kv_heads * WORDS_PER_LINE)
         kernel = Kernel(attention_by_pages, (heads.element.name, *tile, with_rope))
     else:
-        n_jobs = heads.n_kv_heads * -(-launch.max_rows // tile.t)
+        # A guess shares no tile: if its values are infinite, even a weight of 0 spreads them.
+        task_args.rows_per_job = rows_per_job = tile.t if launch.is_prompt else 1
+        n_jobs = heads.n_kv_heads * -(-launch.max_rows // rows_per_job)
         kernel = Kernel(attention_by_rows, (heads.element.name, *tile))
     return Task(kernel, task_args, min(n_jobs, tuning.attention_chunks(launch)))

@@ -7,6 +7,9 @@ import numpy as np
 from simdrt.runtime import system
 from simdrt.vector.targets import Target
 
+# Up to this many rows, reading the weights still takes a good part of a pass's time.
+FEW_ROWS = 16
+
 
 @dataclass(frozen=True, kw_only=True)
 class Tuning:
@@ -17,6 +20,7 @@ class Tuning:
     streams: int | None = None  # panels that a matvec reads side by side
     prefetch_bytes: int | None = None  # how far ahead of each
     tile: tuple[int, int] | None = None  # a prompt's: panels by input rows
+    few: tuple | None = None
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,10 @@ class Launch:
     @property
     def is_matvec(self) -> bool:
         return self.max_rows == 1
+
+    @property
+    def is_prompt(self) -> bool:
+        return self.max_rows > FEW_ROWS
 
     @property
     def row_chunks(self) -> int:

@@ -112,29 +112,51 @@ def weight_source(format: Format, n: int, expands: bool) -> Callable[..., tuple[
     return expanded
 
 
+def tile_runner(format: Format, n: int, t: int, prefetch_bytes: int) -> Callable[..., None]:
+    """run(args, n panels' entries, their weights and blocks, first row, rows left, thread)"""
+    multiply, Input = multiplier(format, n, t, prefetch_bytes), format.input.block
+    tile_size = n * t * LANES
+
+    @inline
+    def run(
+        args: MatmulArgs,
+        panels: Panel,
+        source: tuple[Pointer, int],
+        row: int,
+        n_left: int,
+        thread: int,
+    ) -> None:
+        (weights, n_blocks), sums = source, simd.stack(F32, tile_size)
+        inputs = simd.along_t(prepared_row(args.x, row, thread), t, args.x.row_stride)
+        tile = multiply(weights, simd.cast(inputs, Input), n_blocks)
+        simd.store(simd.along_t(simd.along_n(sums, n, t * LANES), t, LANES), tile)
+        for i in range(n):
+            if (panels + i).sink != NOWHERE:
+                deliver(args.sinks, panels + i, sums + i * t * LANES, row, min(t, n_left))
+
+    return run
+
+
 def matmul(
-    format_name: str, n: int, t: int, prefetch_bytes: int, expands: bool
+    format_name: str, n: int, t: int, prefetch_bytes: int, expands: bool, short_t: int
 ) -> Callable[..., None]:
-    format = FORMATS[format_name]
-    source, Input, tile_size = weight_source(format, n, expands), format.input.block, n * t * LANES
-    multiply = multiplier(format.expanded() if expands else format, n, t, prefetch_bytes)
+    source = weight_source(FORMATS[format_name], n, expands)
+    format = FORMATS[format_name].expanded() if expands else FORMATS[format_name]
+    run_tile = tile_runner(format, n, t, prefetch_bytes)
+    run_short_tile = tile_runner(format, n, short_t, prefetch_bytes) if short_t else run_tile
 
     @native
     def kernel(args: MatmulArgs, chunk: int, n_chunks: int, thread: int) -> None:
         start, stop = share(args.n_bundles, chunk, n_chunks)
-        sums = simd.stack(F32, tile_size)
         for first_row in range(args.span.start, args.span.stop, args.rows_per_pass):
             last_row = min(first_row + args.rows_per_pass, args.span.stop)
             for index in range(start * args.bundle_size, stop * args.bundle_size, n):
                 panels = args.panels + index
-                weights, n_blocks = source(args, panels, thread)
+                weights = source(args, panels, thread)
                 for row in range(first_row, last_row, t):
-                    inputs = simd.along_t(prepared_row(args.x, row, thread), t, args.x.row_stride)
-                    tile = multiply(weights, simd.cast(inputs, Input), n_blocks)
-                    simd.store(simd.along_t(simd.along_n(sums, n, t * LANES), t, LANES), tile)
-                    for i in range(n):
-                        if (panels + i).sink != NOWHERE:
-                            n_rows = min(t, last_row - row)
-                            deliver(args.sinks, panels + i, sums + i * t * LANES, row, n_rows)
+                    if not short_t or last_row - row > short_t:
+                        run_tile(args, panels, weights, row, last_row - row, thread)
+                    else:
+                        run_short_tile(args, panels, weights, row, last_row - row, thread)
 
     return kernel

@@ -33,11 +33,14 @@ class MatmulTile(NamedTuple):
     t: int  # input rows
     prefetch_bytes: int  # how far ahead of each panel; 0 leaves it to the hardware
     expands: bool = False  # takes a panel's bits apart once, for all the rows
+    short_t: int = 0  # the height of a second tile, for rows that would leave the first half empty
 
 
 def matmul_tile(launch: Launch, format: Format, n_matrices: int) -> MatmulTile:
     if launch.is_matvec:
         return _matvec_tile(launch, format, n_matrices)
+    if not launch.is_prompt:
+        return _few_rows_tile(launch, format)
     # Expanding gains 5% for q4_0, 35% for q4_k and 60% for q6_k.
     n, t = launch.tuned.tile or _prompt_tile(launch.target, format)
     return MatmulTile(n, t, 0, expands=not _is_in_bytes(format))
@@ -50,6 +53,14 @@ def _prompt_tile(target: Target, format: Format) -> tuple[int, int]:
         return 2, 6 if format.is_quantized else 8
     # AVX2 keeps only the integer sums in registers: the floats, used once a block, spill cheaply.
     return 1, 4 if format.is_quantized else 6
+
+
+def _few_rows_tile(launch: Launch, format: Format) -> MatmulTile:
+    """Both memory and arithmetic count: it prefetches, and no row of a tile should be wasted."""
+    if launch.tuned.few:
+        return MatmulTile(*launch.tuned.few)
+    n, t = 2 if _has_wide_registers(launch.target) else 1, 4
+    return MatmulTile(n, t, 2048, short_t=t // 2)
 
 
 def _matvec_tile(launch: Launch, format: Format, n_matrices: int) -> MatmulTile:
@@ -95,7 +106,7 @@ def _has_wide_registers(target: Target) -> bool:
 
 def matmul_chunks(launch: Launch, weight_bytes: int) -> int:
     """The same number for each thread that the step has work for."""
-    work = weight_bytes * launch.max_rows
+    work = weight_bytes * (launch.max_rows if launch.is_prompt else 1)
     n_threads = min(launch.n_threads, work // MIN_CHUNK_BYTES)
     if n_threads <= 1:
         return 1
@@ -104,7 +115,7 @@ def matmul_chunks(launch: Launch, weight_bytes: int) -> int:
 
 def attention_chunks(launch: Launch) -> int:
     # A chunk of one row's attention prepares its own queries, so more than one a thread loses 3%.
-    is_cut_finely = launch.n_threads > 1 and not launch.is_matvec
+    is_cut_finely = launch.n_threads > 1 and launch.is_prompt
     return launch.n_threads * (MAX_CHUNKS_PER_THREAD if is_cut_finely else 1)
 
 
@@ -115,9 +126,9 @@ class AttentionTile(NamedTuple):
 
 
 def attention_tile(launch: Launch, heads: Heads) -> AttentionTile:
-    # One row offers only the query heads that share a KV head; a prompt offers many rows.
+    # Decoding offers only the query heads that share a KV head; a prompt offers many rows.
     n_tiles = math.ceil(heads.group / MAX_QUERIES)
-    t = math.ceil(heads.group / n_tiles) if launch.is_matvec else MAX_QUERIES
+    t = MAX_QUERIES if launch.is_prompt else math.ceil(heads.group / n_tiles)
     most_vectors = launch.target.n_accumulators // t
     n_keys = _largest_divisor(PAGE // LANES, most_vectors)
     return AttentionTile(t, n_keys, _largest_divisor(heads.head_stride // LANES, most_vectors))

@@ -109,7 +109,7 @@ def ablate(name: str, engine: Engine, progress: bool) -> Ablation:
             advance(1)
     rows = []
     for index, (choice, contestant) in enumerate(zip(choices.values(), contestants, strict=True)):
-        steps, n_positions = contestant.engine.token_plan.steps, len(contestant.prompt) + 1
+        steps, n_positions = contestant.engine.plans[1].steps, len(contestant.prompt) + 1
         tasks = [task for step in steps for task in (*step.setup, *step.tasks)]
         rows.append(
             Variant(

@@ -10,14 +10,15 @@ import numpy as np
 
 from simdrt.generation.options import Options
 from simdrt.generation.sampler import Sampler
+from simdrt.kernels.launch import FEW_ROWS
 from simdrt.kernels.stopwatch import Lap, timed
 from simdrt.lab.profile_report import Event, KernelTime, Profile
 from simdrt.lab.race import DECODE, PREFILL, Phase, Work
 from simdrt.lab.runners import random_tokens
 from simdrt.lab.traffic import FLOAT, bytes_moved
 from simdrt.runtime import system
-from simdrt.runtime.plan import Plan, Step, kernels_of
-from simdrt.transformer.engine import MAX_ROWS, Engine
+from simdrt.runtime.plan import Plan, Step
+from simdrt.transformer.engine import MAX_ROWS, Engine, Feed
 
 N_RUNS = 3  # of each phase, for the spread
 MAX_TRACED_PASSES = 16  # of each phase, which keeps a trace to a few megabytes
@@ -72,9 +73,11 @@ class _Tally:
 class _Recorder:
     def __init__(self, engine: Engine) -> None:
         self._engine, tuning = engine.retuned(engine.tuning), engine.tuning
-        self._token = _Watched(self._engine.token_plan, tuning.decode_threads, engine)
-        self._prompt = _Watched(self._engine.prompt_plan, tuning.prefill_threads, engine)
-        self._engine.token_plan, self._engine.prompt_plan = self._token.plan, self._prompt.plan
+        self._watched: dict[Plan, _Watched] = {}
+        for max_rows, plan in self._engine.plans.items():
+            n_threads = tuning.decode_threads if max_rows == 1 else tuning.prefill_threads
+            watched = _Watched(plan, n_threads, engine)
+            self._engine.plans[max_rows], self._watched[watched.plan] = watched.plan, watched
         self._sampler = Sampler(Options(temperature=0), engine.config.vocab_size, engine.target)
         self.cache, self.events = engine.new_cache(), list[Event]()
         self.tallies: dict[tuple[Phase, str, str], _Tally] = defaultdict(_Tally)
@@ -92,17 +95,14 @@ class _Recorder:
             self._count(phase, [done], run, is_traced=first < MAX_TRACED_PASSES * MAX_ROWS)
 
     def timed(self, tokens: list[int], is_sampled: bool) -> _Pass:
-        watched, engine = self._prompt if len(tokens) > 1 else self._token, self._engine
+        watched = self._watched[self._engine.plan_for(len(tokens))]
         words = watched.laps.view(np.int64)
         words.fill(0)
         start = perf_counter()
-        if len(tokens) == 1:
-            logits = engine.step(self.cache, tokens[0])
-        else:
-            logits = engine.run_pass(self.cache, tokens, n_wanted=int(is_sampled)).reshape(-1)
+        rows = self._engine.run_pass([Feed(self.cache, tokens, n_wanted=int(is_sampled))])
         middle = perf_counter()
         if is_sampled:
-            self._sampler.choose(logits, self.cache.tokens)
+            self._sampler.choose(rows[0], self.cache.tokens)
         stop, laps = perf_counter(), words.copy().view(Lap.dtype)
         return _Pass(
             watched, laps, len(self.cache.tokens), stop - start, (stop - middle) * is_sampled
@@ -142,7 +142,9 @@ def record(name: str, engine: Engine, work: Work) -> Profile:
     for phase, count in work.n_tokens.items():
         for run in range(N_RUNS):
             recorder.cache.truncate(work.depth)
-            recorder.timed(tokens[work.depth :][: min(count, 2) if phase == PREFILL else 1], True)
+            recorder.timed(
+                tokens[work.depth :][: min(count, FEW_ROWS + 1) if phase == PREFILL else 1], True
+            )
             recorder.cache.truncate(work.depth)  # that was a warm-up
             recorder.run(phase, tokens[work.depth :][:count], run)
     rows = [
@@ -158,7 +160,6 @@ def record(name: str, engine: Engine, work: Work) -> Profile:
         )
         for (phase, step, kernel), tally in recorder.tallies.items()
     ]
-    kernels = kernels_of([*engine.token_plan.steps, *engine.prompt_plan.steps])
     return Profile(
         model=name,
         cpu=system.cpu_name(),
@@ -168,6 +169,6 @@ def record(name: str, engine: Engine, work: Work) -> Profile:
         wall_seconds=dict(recorder.wall_seconds),
         rows=rows,
         _events=recorder.events,
-        _kernels=list(dict.fromkeys(kernels)),
+        _kernels=engine.kernels,
         _target=engine.target,
     )

@@ -7,7 +7,6 @@ from time import perf_counter
 import numpy as np
 
 import simdrt
-from simdrt.generation.loop import Generation
 from simdrt.generation.model import Model
 from simdrt.generation.options import Options
 from simdrt.kernels.bandwidth import read_task
@@ -32,7 +31,7 @@ def rate_of(job: Callable[[], object], n_tokens: int) -> float:
 
 
 class Simdrt(Runner):
-    """Through the generation loop, so Python and greedy sampling are in the time."""
+    """Through the generation loop, so Python is in the time; with no speculation, as for peers."""
 
     name, version = "simdrt", simdrt.__version__
 
@@ -55,9 +54,9 @@ class Simdrt(Runner):
             cache.truncate(0)
             model._engine.feed(cache, prompt[:depth])
         cache.truncate(depth)
-        options = Options(max_tokens=n_written, temperature=0, ignore_eos=True)
-        tokens = Generation(model._engine, model.tokenizer, set(), prompt, options, cache).tokens()
-        return rate_of(lambda: list(tokens), n_tokens)
+        options = Options(max_tokens=n_written, temperature=0, ignore_eos=True, speculate="off")
+        pieces = model._pieces(model._generation(prompt, options), cache)
+        return rate_of(lambda: list(pieces), n_tokens)
 
 
 class Memory(Runner):

@@ -2,13 +2,14 @@
 
 import copy
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from simdrt.formats.format import Format
 from simdrt.formats.matrix import Matrix
-from simdrt.kernels.batch import Heads
-from simdrt.kernels.launch import Launch, Tuning
+from simdrt.kernels.batch import PAGE, Heads
+from simdrt.kernels.launch import FEW_ROWS, Launch, Tuning
 from simdrt.runtime import linker
 from simdrt.runtime.kernel import Kernel
 from simdrt.runtime.plan import Plan, Step, kernels_of
@@ -38,8 +39,20 @@ def heads_of(config: Config, formats: Iterable[Format]) -> Heads:
     return Heads(*shape, element, config.context_length, config.sliding_window)
 
 
+class Feed(NamedTuple):
+    """One sequence's part in a pass."""
+
+    cache: KVCache
+    tokens: Sequence[int]
+    n_wanted: int  # the last of them, whose logits are asked for
+
+
 class Engine:
-    """One model's weights, plans and threads. Hold `team.lock` to use it."""
+    """One model's weights, plans and threads. Hold `team.lock` to use it.
+
+    It has a plan for one row, one for a few (a draft, or a token of each of several sequences),
+    and one for a prompt. All three give the same bits.
+    """
 
     def __init__(
         self,
@@ -56,7 +69,7 @@ class Engine:
         self.config, self.target, self.no_fuse = checkpoint.config, target, no_fuse
         self.weights = Weights(checkpoint, formats)
         self.heads = heads_of(self.config, formats.values())
-        self._pages = PagePool(self.heads, self.config.n_layers, checkpoint.rope_frequencies())
+        self.pool = PagePool(self.heads, self.config.n_layers, checkpoint.rope_frequencies())
         self._make_plans(tuning, [*self.weights.kernels(), TEAM_KERNEL, *other_kernels], progress)
         self.weights.fill(target, tuning.prefill_threads, progress)
 
@@ -69,85 +82,101 @@ class Engine:
 
     def _make_plans(self, tuning: Tuning, other_kernels: list[Kernel], progress: bool) -> None:
         self.tuning, target = tuning, self.target
-        self._token_state, self._prompt_state = State(self.config, 1), State(self.config, MAX_ROWS)
+        self._token_state, self._state = State(self.config, 1), State(self.config, MAX_ROWS)
         self._token_logits = self._token_state.logits.array[0, : self.config.vocab_size]
-
-        def operations_for(state: State, n_threads: int) -> list[tuple[Operation, list[Step]]]:
-            launch = Launch(target, n_threads, len(state.rows), self.weights.n_bytes, tuning)
-            operations = fuse(forward(self.weights, self.heads, state), launch, self.no_fuse)
-            return [(operation, operation.steps(launch)) for operation in operations]
-
-        token_operations = operations_for(self._token_state, tuning.decode_threads)
-        self._prompt_operations = operations_for(self._prompt_state, tuning.prefill_threads)
-        for_token = [step for _, steps in token_operations for step in steps]
-        for_prompt = [step for _, steps in self._prompt_operations for step in steps]
-        kernels = *kernels_of(for_token + for_prompt), *other_kernels
-        linker.load_kernels(kernels, target, progress=progress)
-        self.token_plan, self.prompt_plan = Plan(for_token, target), Plan(for_prompt, target)
+        self._logits = self._state.logits.array[:, : self.config.vocab_size]
+        steps = {
+            max_rows: [step for _, steps in self._operations(max_rows) for step in steps]
+            for max_rows in (1, FEW_ROWS, MAX_ROWS)
+        }
+        kernels = [kernel for each in steps.values() for kernel in kernels_of(each)]
+        linker.load_kernels(kernels + other_kernels, target, progress=progress)
+        self.plans = {max_rows: Plan(each, target) for max_rows, each in steps.items()}
         # A thread with no share of a plan would spin through it, so each size has its own team.
-        self.team = self._prompt_team = Team(tuning.decode_threads, target)
+        self.team = self._rows_team = Team(tuning.decode_threads, target)
         if tuning.prefill_threads != tuning.decode_threads:
-            self._prompt_team = Team(tuning.prefill_threads, target)
+            self._rows_team = Team(tuning.prefill_threads, target)
+
+    def _operations(self, max_rows: int) -> list[tuple[Operation, list[Step]]]:
+        tuning, is_token = self.tuning, max_rows == 1
+        n_threads = tuning.decode_threads if is_token else tuning.prefill_threads
+        launch = Launch(self.target, n_threads, max_rows, self.weights.n_bytes, tuning)
+        unfused = forward(self.weights, self.heads, self._token_state if is_token else self._state)
+        return [(each, each.steps(launch)) for each in fuse(unfused, launch, self.no_fuse)]
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        steps = [step for plan in self.plans.values() for step in plan.steps]
+        return list(dict.fromkeys(kernels_of(steps)))
+
+    def plan_for(self, n_rows: int) -> Plan:
+        return self.plans[1 if n_rows == 1 else FEW_ROWS if n_rows <= FEW_ROWS else MAX_ROWS]
 
     def new_cache(self) -> KVCache:
-        return KVCache(self._pages, self.config.context_length)
+        return KVCache(self.pool)
 
     def step(self, cache: KVCache, token: int) -> np.ndarray:
         """Appends a token. Its logits are valid until the next call."""
         position = len(cache.tokens)
-        if position == cache.capacity:
+        if position % PAGE == 0:
             cache.reserve(position + 1)
         self._token_state.rows[0] = token, position, cache.table_address
-        self.team.run(self.token_plan)
+        self.team.run(self.plans[1])
         cache.tokens.append(token)
         return self._token_logits
+
+    def run_pass(self, feeds: Sequence[Feed]) -> Sequence[np.ndarray]:
+        """Appends up to MAX_ROWS tokens in all, and gives the wanted logits in the feeds' order."""
+        if len(feeds) == 1 and len(feeds[0].tokens) == 1:
+            return [self.step(feeds[0].cache, feeds[0].tokens[0])]
+        n_rows = self._stage(feeds)
+        steps_per_call = PROMPT_STEPS_PER_CALL if n_rows > FEW_ROWS else None
+        self._rows_team.run(self.plan_for(n_rows), steps_per_call)
+        for feed in feeds:
+            feed.cache.tokens += feed.tokens
+        return list(self._logits[self._state.wanted_rows.start : n_rows])
 
     def feed(self, cache: KVCache, tokens: Sequence[int]) -> np.ndarray:
         """Appends one token or more, and gives the last one's logits as `step` does."""
         *earlier, last = _batches(tokens)
         for batch in earlier:
-            self.run_pass(cache, batch, n_wanted=0)
-        return self.run_pass(cache, last, n_wanted=1)[0]
+            self.run_pass([Feed(cache, batch, n_wanted=0)])
+        return self.run_pass([Feed(cache, last, n_wanted=1)])[0]
 
     def feed_for_every_logit(self, cache: KVCache, tokens: Sequence[int]) -> Iterator[np.ndarray]:
         """Appends tokens, and gives the logits of each in turn."""
         for batch in _batches(tokens):
-            yield from self.run_pass(cache, batch, n_wanted=len(batch))
+            yield from self.run_pass([Feed(cache, batch, n_wanted=len(batch))])
 
     def feed_for_inputs(
         self, cache: KVCache, tokens: Sequence[int]
     ) -> Iterator[tuple[Matrix, np.ndarray]]:
         """Appends tokens, and gives each matrix with the rows that it is about to multiply."""
+        operations = self._operations(MAX_ROWS)
         for batch in _batches(tokens):
-            self._stage(cache, batch, n_wanted=len(batch))
-            for operation, steps in self._prompt_operations:
+            self._stage([Feed(cache, batch, n_wanted=len(batch))])
+            for operation, steps in operations:
                 if isinstance(operation, Project):
                     assert not operation.norm, "a fused norm leaves no rows to see"
-                    yield from (
-                        (p.matrix, operation.x.array[: len(batch)]) for p in operation.products
-                    )
-                self._prompt_team.run(Plan(steps, self.target))
+                    inputs = operation.x.array[: len(batch)]
+                    yield from ((product.matrix, inputs) for product in operation.products)
+                self._rows_team.run(Plan(steps, self.target))
             cache.tokens += batch
 
-    def run_pass(self, cache: KVCache, tokens: Sequence[int], n_wanted: int) -> np.ndarray:
-        """Of up to MAX_ROWS tokens. It gives the logits of its last `n_wanted` tokens."""
-        if len(tokens) == 1:
-            return self.step(cache, tokens[0])[np.newaxis]
-        self._stage(cache, tokens, n_wanted)
-        self._prompt_team.run(self.prompt_plan, PROMPT_STEPS_PER_CALL)
-        cache.tokens += tokens
-        return self._prompt_state.logits.array[
-            len(tokens) - n_wanted : len(tokens), : self.config.vocab_size
-        ]
-
-    def _stage(self, cache: KVCache, tokens: Sequence[int], n_wanted: int) -> None:
-        state, position, n_rows = self._prompt_state, len(cache.tokens), len(tokens)
-        cache.reserve(position + n_rows)
-        rows = state.rows[:n_rows]
-        rows["token"], rows["pages"] = tokens, cache.table_address
-        rows["position"] = np.arange(position, position + n_rows)
+    def _stage(self, feeds: Sequence[Feed]) -> int:
+        """Lists the rows, the wanted ones last. Any order will do: each carries its position."""
+        unwanted, wanted = [], []
+        for cache, tokens, n_wanted in feeds:
+            start = len(cache.tokens)
+            cache.reserve(start + len(tokens))
+            rows = [(token, at, cache.table_address) for at, token in enumerate(tokens, start)]
+            unwanted += rows[: len(rows) - n_wanted]
+            wanted += rows[len(rows) - n_wanted :]
+        state, n_rows = self._state, len(unwanted) + len(wanted)
+        state.rows[:n_rows] = unwanted + wanted
         state.every_row.stop = state.wanted_rows.stop = n_rows
-        state.wanted_rows.start = n_rows - n_wanted
+        state.wanted_rows.start = len(unwanted)
+        return n_rows
 
 
 def _batches(tokens: Sequence[int]) -> list[Sequence[int]]:

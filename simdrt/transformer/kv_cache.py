@@ -1,6 +1,11 @@
-"""The KV cache: pages of 64 positions, allocated as a sequence reaches them."""
+"""The KV cache: pages of 64 positions, allocated as a sequence reaches them.
 
-import itertools
+A page is an array like any other. Sequences share one by holding it, and its memory is free again
+when the last of them lets go.
+"""
+
+import weakref
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -13,78 +18,106 @@ from simdrt.vector.structs import address_of
 # decoding after 4096 positions 9% faster.
 BLOCK_BYTES = 16 * 2**20
 
-# Fresh memory must be cleared, which a small model would notice. So pages are kept for reuse, from
-# this many blocks at most: one page keeps its whole block.
-MAX_SPARE_BLOCKS = 2
+# Fresh memory must be cleared, which a small model would notice. So this many blocks are kept even
+# when they are empty.
+N_LASTING_BLOCKS = 2
+
+
+def pages_for(n_positions: int) -> int:
+    return -(-n_positions // PAGE)
+
+
+def shared_length(a: Sequence[int], b: Sequence[int]) -> int:
+    """How many tokens two sequences start with in common."""
+    pairs = enumerate(zip(a, b, strict=False))
+    return next((index for index, (x, y) in pairs if x != y), min(len(a), len(b)))
+
+
+class _Block:
+    """Memory for some pages. Each page in use keeps it alive."""
+
+    def __init__(self, n_pages: int, page_bytes: int) -> None:
+        self._pages = system.allocate(n_pages * page_bytes, huge_pages=True).reshape(n_pages, -1)
+        self.free = list(reversed(range(n_pages)))
+
+    def take(self) -> np.ndarray:
+        page = self._pages[index := self.free.pop()]
+        weakref.finalize(page, self._give_back, index).atexit = False
+        return page
+
+    def _give_back(self, index: int) -> None:
+        self.free.append(index)
 
 
 class PagePool:
     """The pages and the RoPE table of one model."""
 
     def __init__(self, heads: Heads, n_layers: int, rope_frequencies: np.ndarray) -> None:
-        self._page_bytes, self._head_stride = heads.page_bytes(n_layers), heads.head_stride
-        self._max_pages = heads.max_pages
-        self._spare: list[np.ndarray] = []
+        self.heads, self.page_bytes = heads, heads.page_bytes(n_layers)
+        self._blocks: list[weakref.ref[_Block]] = []
+        self._lasting: list[_Block] = []
         self._frequencies = rope_frequencies
         self._rotations: dict[int, np.ndarray] = {}
 
     def take(self, index: int) -> np.ndarray:
         """Memory for a sequence's page number `index`. What it holds at first is never used."""
-        if self._spare:
-            return self._spare.pop()
-        n_pages = min(max(1, BLOCK_BYTES // self._page_bytes), self._max_pages)
+        for reference in self._blocks:  # the oldest first, so that the newer ones may empty
+            if (block := reference()) and block.free:
+                return block.take()
+        n_pages = min(max(1, BLOCK_BYTES // self.page_bytes), self.heads.max_pages)
         if index > 0:
             purpose = f"the KV cache past position {index * PAGE:,}"
-            system.require_memory(n_pages * self._page_bytes, purpose, "use a shorter text")
-        block = system.allocate(n_pages * self._page_bytes, huge_pages=True)
-        first, *others = block.reshape(n_pages, -1)
-        self._spare += reversed(others)
-        return first
-
-    def give_back(self, pages: list[np.ndarray]) -> None:
-        blocks = {id(page.base) for page in self._spare}
-        for page in pages:
-            if id(page.base) in blocks or len(blocks) < MAX_SPARE_BLOCKS:
-                blocks.add(id(page.base))
-                self._spare.append(page)
+            system.require_memory(n_pages * self.page_bytes, purpose, "use a shorter text")
+        block = _Block(n_pages, self.page_bytes)
+        self._blocks = [*(each for each in self._blocks if each()), weakref.ref(block)]
+        if len(self._lasting) < N_LASTING_BLOCKS:
+            self._lasting.append(block)
+        return block.take()
 
     def rotations(self, index: int) -> np.ndarray:
         if index not in self._rotations:
-            self._rotations[index] = rotation_table(self._frequencies, index, self._head_stride)
+            stride = self.heads.head_stride
+            self._rotations[index] = rotation_table(self._frequencies, index, stride)
         return self._rotations[index]
 
 
 class KVCache:
     """One sequence: its tokens, and the pages that hold their keys and values."""
 
-    def __init__(self, pool: PagePool, context_length: int) -> None:
+    def __init__(self, pool: PagePool) -> None:
         self.tokens: list[int] = []
-        self.capacity = 0  # positions that have a page
-        self._pool, self._pages = pool, list[np.ndarray]()
-        n_entries = -(-context_length // PAGE)
-        self._table = system.allocate(n_entries * Page.dtype.itemsize).view(Page.dtype)
+        self.pages: list[np.ndarray] = []
+        self._pool = pool
+        self._table = system.allocate(pool.heads.max_pages * Page.dtype.itemsize).view(Page.dtype)
         self.table_address = address_of(self._table)
 
     def reserve(self, n_positions: int) -> None:
-        while self.capacity < n_positions:
-            index = self.capacity // PAGE
-            self._pages[index:] = [self._pool.take(index)]
-            self._table[index] = (
-                address_of(self._pages[index]),
-                address_of(self._pool.rotations(index)),
-            )
-            self.capacity += PAGE
+        while len(self.pages) * PAGE < n_positions:
+            self._append(self._pool.take(len(self.pages)))
+
+    def start_like(self, other: "KVCache", n_positions: int) -> None:
+        """Takes another's first positions: whole pages are shared, and the rest is copied.
+
+        From then on, neither may be cut short to the middle of a shared page.
+        """
+        self.truncate(0)
+        for page in other.pages[: n_positions // PAGE]:
+            self._append(page)
+        if n_positions % PAGE:
+            self.reserve(n_positions)
+            self.pages[-1][:] = other.pages[n_positions // PAGE]
+        self.tokens += other.tokens[:n_positions]
 
     def keep_start_of(self, tokens: list[int]) -> list[int]:
         """Keeps what it shares with `tokens`, and returns the rest: always at least the last."""
-        pairs = zip(self.tokens, tokens[:-1], strict=False)
-        self.truncate(sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
+        self.truncate(shared_length(self.tokens, tokens[:-1]))
         return tokens[len(self.tokens) :]
 
     def truncate(self, n_positions: int) -> None:
         del self.tokens[n_positions:]
-        n_kept = -(-n_positions // PAGE)
-        self.capacity = n_kept * PAGE
-        unused, self._pages = self._pages[n_kept:], self._pages[:n_kept]
-        if unused:
-            self._pool.give_back(unused)
+        del self.pages[pages_for(n_positions) :]
+
+    def _append(self, page: np.ndarray) -> None:
+        index = len(self.pages)
+        self._table[index] = address_of(page), address_of(self._pool.rotations(index))
+        self.pages.append(page)

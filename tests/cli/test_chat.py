@@ -15,19 +15,12 @@ from tests.cli.test_commands import heed_ctrl_c
 ONLY_LETTERS = dict.fromkeys(range(3 + ord("a"), 3 + ord("z")), 50)
 
 
-def test_each_turn_reads_only_what_is_new_and_answers_as_if_from_cold(tiny, monkeypatch):
+def test_each_turn_reads_only_what_is_new_and_answers_as_if_from_cold(tiny):
     options = {"max_tokens": 20, "temperature": 0, "logit_bias": ONLY_LETTERS}
-    conversation, fed, feed = (
-        Conversation(tiny, Options(**options), "Be brief."),
-        [],
-        tiny._engine.feed,
-    )
+    conversation, fed = Conversation(tiny, Options(**options), "Be brief."), []
     for message in "One", "Two", "Three":
-        with monkeypatch.context() as patch:
-            patch.setattr(
-                tiny._engine, "feed", lambda cache, ids: fed.append(len(ids)) or feed(cache, ids)
-            )
-            answer = "".join(conversation.answer(message))
+        answer = "".join(conversation.answer(message))
+        fed.append(len(conversation.last.prompt_ids) - conversation.last.n_reused)
         chat = [{"role": "system", "content": "Be brief."}, *conversation.turns[:-1]]
         assert answer == tiny.generate(tiny.tokenizer.apply_chat_template(chat), **options).text
     assert fed[2] == fed[1] + 2 < fed[0] + 20 and fed[2] < len(conversation.last.prompt_ids) / 4

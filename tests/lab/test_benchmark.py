@@ -227,7 +227,7 @@ def test_the_llama2s_have_a_decode_rate(peer, flags, stand_in, tiny_path, caplog
 @pytest.mark.parametrize("x86", X86_TARGETS, ids=lambda target: target.name)
 def test_a_builds_instructions_are_recognised(x86, tmp_path):
     (tmp_path / "code").write_bytes(
-        *compile_kernels([Kernel(matmul, ("q4_0", 1, 1, 0, False))], x86)
+        *compile_kernels([Kernel(matmul, ("q4_0", 1, 1, 0, False, 0))], x86)
     )
     expected = x86.features & set(programs.SIGNATURES) - ({"avx2"} if "512" in x86.name else set())
     assert programs.extensions_in([tmp_path / "code"]) == expected

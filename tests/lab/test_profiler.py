@@ -10,7 +10,6 @@ from simdrt.kernels.stopwatch import Lap
 from simdrt.lab.assembly import busiest_loops
 from simdrt.lab.profiler import _Recorder, _Watched
 from simdrt.runtime import system
-from simdrt.runtime.plan import kernels_of
 
 
 @pytest.fixture(scope="module")
@@ -24,12 +23,12 @@ def test_the_stopwatch_changes_no_bit_and_is_in_no_other_plan(tiny):
     recorder, engine = _Recorder(tiny._engine), tiny._engine
     recorder.timed([5, 6, 7], is_sampled=False)
     assert np.array_equal(recorder._engine.step(recorder.cache, 8), tiny.logits([5, 6, 7, 8])[-1])
-    kernels = kernels_of([*engine.token_plan.steps, *engine.prompt_plan.steps])
+    kernels = engine.kernels
     assert "stopwatch" not in {kernel.factory.__name__ for kernel in kernels}
 
 
 def test_waiting_is_what_a_step_lasts_beyond_its_mean_threads_work(tiny):
-    watched = _Watched(tiny._engine.token_plan, 2, tiny._engine)
+    watched = _Watched(tiny._engine.plans[1], 2, tiny._engine)
     laps = np.zeros(watched.laps.shape, Lap.dtype)
     laps["start"], laps["stop"] = 100, 200
     laps["start"][0], laps["stop"][0], laps["busy"][0] = (

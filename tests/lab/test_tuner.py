@@ -11,6 +11,7 @@ from simdrt.generation import tuning_file
 from simdrt.generation.loading import draw_up
 from simdrt.kernels.launch import Tuning
 from simdrt.lab import tuner
+from simdrt.transformer.engine import MAX_ROWS
 
 # As the first release wrote it. Every later release must read this.
 VERSION_1 = """{"version": 1, "entries": [{
@@ -68,8 +69,8 @@ def test_stored_settings_reach_the_kernels_and_change_no_bit(format, tiny_path):
     model, logits = run()
     assert np.array_equal(logits, expected) and model.n_threads == 3
     for plan, shape in (
-        (model._engine.token_plan, (1, 1, 512)),
-        (model._engine.prompt_plan, (2, 3, 0)),
+        (model._engine.plans[1], (1, 1, 512)),
+        (model._engine.plans[MAX_ROWS], (2, 3, 0)),
     ):
         assert plan.steps[-1].tasks[0].kernel.constants[1:4] == shape
     assert draw_up(tiny_path, quantize=format, threads=1).tuning.prefill_threads == 1

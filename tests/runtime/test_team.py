@@ -106,7 +106,7 @@ def test_a_dropped_model_frees_its_threads_and_weights_without_the_collector(tin
     try:
         before, model = helpers(), simdrt.load(tiny_path, threads=3, progress=False)
         next(model.stream())
-        table = model._engine.token_plan.steps[0].tasks[0].args.referents["table"]
+        table = model._engine.plans[1].steps[0].tasks[0].args.referents["table"]
         weights, ours = weakref.ref(table.base), helpers() - before
         assert len(ours) == 2 and weights() is not None
         del model, table

@@ -8,6 +8,7 @@ from simdrt import SimdrtError
 from simdrt.generation.loading import draw_up
 from simdrt.runtime import linker, system
 from simdrt.runtime.threads import choose_threads
+from simdrt.transformer.engine import MAX_ROWS
 from simdrt.vector.structs import address_of
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="describes machines as Linux does")
@@ -105,7 +106,7 @@ def test_a_tiny_model_decodes_on_one_thread_and_reads_on_more(tiny, tiny_path, m
 
 def test_every_step_of_a_real_model_has_chunks_for_16_threads(smollm2_folder):
     engine = simdrt.load(smollm2_folder, quantize="q4_0", threads=16, progress=False)._engine
-    for step in *engine.token_plan.steps[1:], *engine.prompt_plan.steps:  # one row is one look-up
+    for step in *engine.plans[1].steps[1:], *engine.plans[MAX_ROWS].steps:  # one row is one look-up
         assert sum(task.n_chunks for task in step.tasks) >= 16, step.name
 
 
@@ -126,7 +127,7 @@ def test_a_containers_memory_limit_counts(machine):
 def test_one_rows_attention_is_shared_by_page(tiny_path):
     """With 2 KV heads and 7 pages, 14 threads each find a job."""
     engine = simdrt.load(tiny_path, threads=14)._engine
-    cache, (task,) = engine.new_cache(), engine.token_plan.steps[2].tasks
+    cache, (task,) = engine.new_cache(), engine.plans[1].steps[2].tasks
     engine.feed(cache, [5] * 390)
     engine.step(cache, 5)
     kernel, partials = (

@@ -6,15 +6,39 @@ from simdrt.transformer.kv_cache import KVCache, PagePool
 from simdrt.vector.structs import F16, address_of
 
 
+def new_pool():
+    return PagePool(Heads(8, 8, 128, F16, 4096), 16, np.ones(64))  # four pages a block
+
+
+def addresses(*caches):
+    return {address_of(page) for cache in caches for page in cache.pages}
+
+
 def test_pages_are_distinct_reused_and_keep_few_blocks():
-    pool = PagePool(Heads(8, 8, 128, F16, 4096), 16, np.ones(64))  # four pages a block
-    caches = [KVCache(pool, 4096) for _ in range(3)]
+    pool = new_pool()
+    caches = [KVCache(pool) for _ in range(3)]
     for n_pages in range(1, 9):
         for cache in caches:
             cache.reserve(64 * n_pages)
-    addresses = {address_of(page) for cache in caches for page in cache._pages}
-    assert len(addresses) == 24
+    used = addresses(*caches)
+    assert len(used) == 24
     for cache in caches:
         cache.truncate(0)
-    assert len({id(page.base) for page in pool._spare}) == kv_cache.MAX_SPARE_BLOCKS
-    assert address_of(pool.take(0)) in addresses
+    assert sum(block() is not None for block in pool._blocks) == kv_cache.N_LASTING_BLOCKS
+    assert address_of(pool.take(0)) in used
+
+
+def test_a_shared_page_is_free_only_when_its_last_holder_lets_go():
+    first, second, third = map(KVCache, [new_pool()] * 3)
+    first.reserve(100)
+    first.tokens += range(100)
+    first.pages[1][:] = 7
+    second.start_like(first, 70)
+    assert second.tokens == list(range(70)) and (second.pages[1] == 7).all()
+    (shared,) = addresses(first) & addresses(second)
+    del first
+    third.reserve(256)
+    assert shared not in addresses(third)
+    second.truncate(0)
+    third.reserve(384)
+    assert shared in addresses(third)

@@ -1,0 +1,130 @@
+"""Guesses at a sequence's next tokens, and how likely each is to be right.
+
+A guess decides only how many tokens a pass yields, never which.
+"""
+
+import contextlib
+import copy
+from collections.abc import Iterator
+
+from simdrt.errors import SimdrtError
+from simdrt.generation.options import Options
+from simdrt.generation.sampler import Sampler
+from simdrt.transformer.engine import Engine
+
+# The longer a repeat is already, the likelier it goes on. Repeats are classed by these lengths,
+# each with its chance before anything is measured.
+PRIOR_CHANCES = {1: 0.1, 2: 0.25, 4: 0.5, 8: 0.7, 16: 0.85}
+CLASS_OF_LENGTH = [max(c for c in PRIOR_CHANCES if c <= max(n, 1)) for n in range(17)]
+LONGEST_CLASS = CLASS_OF_LENGTH[-1]
+DRAFT_PRIOR_CHANCE = 0.7
+
+# A chance moves this far towards each new result: a text's character changes within a paragraph.
+LEARNING_RATE = 0.06
+# An idle draft model is trusted this much more with each token, so that it gets another try.
+FORGIVING_RATE = 0.002
+
+
+class Repeats:
+    """Guesses that the text goes on as it did after the last time that it ended like this.
+
+    It costs no pass, so every guess is scored, whether or not it was used.
+    """
+
+    def __init__(self) -> None:
+        self._chance = dict(PRIOR_CHANCES)
+        self._text = ""  # a character a token, so that `str.rfind` does the searching
+        self._length = self._source = 0  # of the repeat; and where its sequel starts
+
+    def follow(self, tokens: list[int]) -> None:
+        """Reads the tokens that are new."""
+        if not self._text:
+            self._text = "".join(map(chr, tokens[:-1]))
+        for token in tokens[len(self._text) :]:
+            is_right = self._length > 0 and tokens[self._source] == token
+            if self._length:
+                kind = CLASS_OF_LENGTH[self._length]
+                self._chance[kind] += LEARNING_RATE * (is_right - self._chance[kind])
+            self._text += chr(token)
+            if is_right:
+                self._length, self._source = min(self._length + 1, LONGEST_CLASS), self._source + 1
+            else:
+                self._length = 0
+            self._find_longer_repeat()
+
+    def _find_longer_repeat(self) -> None:
+        text = self._text
+        while self._length < LONGEST_CLASS:
+            ending = text[-self._length - 1 :]
+            if (start := text.rfind(ending, 0, -1)) < 0:
+                return
+            self._length, self._source = len(ending), start + len(ending)
+
+    def chances(self, most: int) -> Iterator[float]:
+        """For each guess in turn, that it and all before it are right."""
+        chance = 1.0
+        for length in range(self._length, self._length + most if self._length else 0):
+            chance *= self._chance[CLASS_OF_LENGTH[min(length, LONGEST_CLASS)]]
+            yield chance
+
+    def guess(self, count: int) -> list[int]:
+        sequel = self._text[self._source : self._source + count]
+        return list(map(ord, (sequel * count)[:count]))  # a repeat may run into itself
+
+
+class Draft:
+    """Guesses with a smaller model. It draws with the same coins, so the two agree more often."""
+
+    def __init__(self, engine: Engine, options: Options, vocab_size: int) -> None:
+        self.engine, self.cache, self.chance = engine, engine.new_cache(), DRAFT_PRIOR_CHANCE
+        self._sampler = Sampler(options, min(vocab_size, engine.config.vocab_size), engine.target)
+        self._guesses, self._n_before = list[int](), 0
+
+    def follow(self, tokens: list[int]) -> None:
+        """Scores the last guesses, up to the first wrong one."""
+        if not self._guesses:
+            self.chance += FORGIVING_RATE * (1 - self.chance)
+        for guess, token in zip(self._guesses, tokens[self._n_before :], strict=False):
+            self.chance += LEARNING_RATE * ((guess == token) - self.chance)
+            if guess != token:
+                break
+        self._guesses = []
+
+    def chances(self, most: int, n_tokens: int) -> Iterator[float]:
+        count = min(most, self.engine.config.context_length - n_tokens + 1)
+        return (self.chance**n for n in range(1, count + 1))
+
+    def guess(self, count: int, tokens: list[int], sampler: Sampler) -> list[int]:
+        """It gives fewer where the draft model fails: the real one may well not."""
+        engine, history = self.engine, list(tokens)
+        self._sampler.coins = copy.copy(sampler.coins)
+        with engine.team.lock, contextlib.suppress(SimdrtError):
+            unread = self.cache.keep_start_of(history)
+            while len(history) < len(tokens) + count and max(unread) < engine.config.vocab_size:
+                unread = [self._sampler.choose(engine.feed(self.cache, unread), history)]
+                history += unread
+        self._guesses, self._n_before = history[len(tokens) :], len(tokens)
+        return self._guesses
+
+
+class Guesser:
+    """One sequence's guesses: from repeats, which are free, or from a draft that is likelier."""
+
+    def __init__(self, draft: Draft | None = None) -> None:
+        self.draft, self._repeats = draft, Repeats()
+        self.uses_draft = False
+
+    def chances(self, tokens: list[int], most: int) -> Iterator[float]:
+        """Picks the source of the next guesses, and gives its chances."""
+        self._repeats.follow(tokens)
+        if draft := self.draft:
+            draft.follow(tokens)
+            self.uses_draft = draft.chance > next(self._repeats.chances(1), 0)
+            if self.uses_draft:
+                return draft.chances(most, len(tokens))
+        return self._repeats.chances(most)
+
+    def guess(self, count: int, tokens: list[int], sampler: Sampler) -> list[int]:
+        if self.draft and self.uses_draft:
+            return self.draft.guess(count, tokens, sampler)
+        return self._repeats.guess(count)

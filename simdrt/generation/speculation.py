@@ -1,0 +1,76 @@
+"""Decides how many guesses a pass checks: as many as give the most tokens a second."""
+
+from collections.abc import Sequence
+
+from simdrt.generation.generation import Generation
+from simdrt.kernels.launch import FEW_ROWS
+from simdrt.transformer.engine import Engine
+
+# Before it is measured, each further row is taken to cost this share of the first. That is about
+# the least that it can, so every size gets tried when it might pay.
+PRIOR_ROW_COST = 0.12
+
+LEARNING_RATE = 0.25
+MAX_SURPRISE = 1.5  # a pass that took longer than expected by more than this was interrupted
+MIN_CHANCE = 0.1  # a guess that is less likely would not pay even for the cheapest row
+MIN_GAIN = 1.03  # chances and costs are both estimates
+
+# Finding guesses takes about 5 µs of Python a token, which a faster model would not win back.
+MIN_PASS_SECONDS = 200e-6
+
+
+class Speculator:
+    """What one model's passes cost on this machine, and so which guesses are worth checking."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._weight_bytes = engine.weights.n_bytes
+        self._one_row_seconds = 0.0
+        # Costs are relative to one row's, so that they stay true when the machine's speed drifts.
+        self._cost = {n: 1 + PRIOR_ROW_COST * (n - 1) for n in range(1, FEW_ROWS + 1)}
+
+    def learn(self, n_rows: int, seconds: float) -> None:
+        """From a pass in which every row was decoding."""
+        expected = self._one_row_seconds * self._cost[n_rows]
+        if not expected:
+            self._one_row_seconds = seconds / self._cost[n_rows]
+            return
+        change = min(seconds / expected, MAX_SURPRISE) ** LEARNING_RATE
+        if n_rows == 1:
+            self._one_row_seconds *= change
+            return
+        self._cost[n_rows] *= change
+        self._one_row_seconds *= change**LEARNING_RATE
+        for n in range(n_rows + 1, FEW_ROWS + 1):  # more rows never cost less
+            self._cost[n] = max(self._cost[n], self._cost[n_rows])
+
+    def allot(self, generations: Sequence[Generation]) -> list[int]:
+        """The number of guesses for each. The likeliest guesses of them all get the rows."""
+        counts, n_rows = [0] * len(generations), len(generations)
+        if self._one_row_seconds < MIN_PASS_SECONDS:
+            return counts
+        offers = []
+        for index, generation in enumerate(generations):
+            if guesser := generation.guesser:
+                most = min(generation.n_left - 1, FEW_ROWS - n_rows)
+                for chance in guesser.chances(generation.tokens, most):
+                    if chance < MIN_CHANCE:
+                        break
+                    offers.append((chance, index))
+        offers.sort(reverse=True)
+        n_tokens, drafting = float(n_rows), 0.0
+        best_rate, n_taken = MIN_GAIN * n_tokens / self._cost[n_rows], 0
+        for count, (chance, index) in enumerate(offers[: FEW_ROWS - n_rows], 1):
+            n_tokens += chance
+            drafting += self._guess_cost(generations[index])
+            if (rate := n_tokens / (self._cost[n_rows + count] + drafting)) > best_rate:
+                best_rate, n_taken = rate, count
+        for _, index in offers[:n_taken]:
+            counts[index] += 1
+        return counts
+
+    def _guess_cost(self, generation: Generation) -> float:
+        """A draft model's token, like the real one's, costs a read of its weights."""
+        guesser = generation.guesser
+        if guesser and guesser.draft and guesser.uses_draft:
+            return guesser.draft.engine.weights.n_bytes / self._weight_bytes
+        return 0.0
