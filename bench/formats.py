@@ -6,7 +6,6 @@ Files from other tools can join the table.
 
 import argparse
 import tempfile
-import time
 from functools import partial
 from pathlib import Path
 
@@ -17,6 +16,9 @@ from common import SMOLLM2, alternate, print_header, print_row
 import simdrt
 from simdrt.cli.text_files import read_text
 from simdrt.generation.loading import draw_up
+from simdrt.lab.benchmark import work_for
+from simdrt.lab.race import DECODE, PREFILL
+from simdrt.lab.runners import Simdrt
 from simdrt.lab.quality import perplexities
 from simdrt.lab.quantize import quantize
 from simdrt.loaders.gguf_writer import write_gguf
@@ -42,15 +44,10 @@ def write_plain_q4_0(model: str, out: Path) -> None:
     )
 
 
-def speed(model: simdrt.Model) -> dict[str, float]:
-    start = time.perf_counter()
-    model.generate([1], max_tokens=N_DECODED, temperature=0, ignore_eos=True)
-    middle = time.perf_counter()
-    model.generate(range(N_READ), max_tokens=1)
-    return {
-        "decode": N_DECODED / (middle - start),
-        "prefill": N_READ / (time.perf_counter() - middle),
-    }
+def speed(runner: Simdrt) -> dict[str, float]:
+    work = work_for(N_READ, N_DECODED, 0, N_READ)
+    rates = runner.run("", work, {DECODE: 1, PREFILL: 1})
+    return {phase: rates[phase][0] for phase in (DECODE, PREFILL)}
 
 
 def main() -> None:
@@ -85,7 +82,7 @@ def main() -> None:
         models = {name: simdrt.load(path, progress=False) for name, path in files.items()}
 
     original, text = simdrt.load(args.model, progress=False), read_text(args.text)
-    speeds = alternate({name: partial(speed, model) for name, model in models.items()}, args.rounds)
+    speeds = alternate({name: partial(speed, Simdrt(model)) for name, model in models.items()}, args.rounds)
     print_header("File", "MB", "KL", "Top-1", "Perplexity", "Decode", "Prefill")
     results = perplexities(list(models.values()), text, original, window=None, progress=False)
     for name, result in zip(models, results, strict=True):

@@ -54,11 +54,9 @@ def main() -> None:
     w, xs = floats((2048, 2048)), floats((512, 2048))
     linear = partial(ops.linear, xs, ops.pack(w), threads=N_THREADS)
     compare("linear, 512 x 2048 x 2048", linear, partial(np.matmul, xs, w.T))
-    data, updates, rows = (
-        floats((10_000, 64)),
-        floats((20_000, 64)),
-        rng.integers(10_000, size=20_000),
-    )
+    data = floats((10_000, 64))
+    updates = floats((20_000, 64))
+    rows = rng.integers(10_000, size=20_000)
     scatter = partial(
         ops.scatter_nd, data, rows[:, np.newaxis], updates, mode="add", threads=N_THREADS
     )

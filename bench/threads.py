@@ -18,7 +18,7 @@ from common import alternate, print_header, print_row
 import simdrt
 from simdrt.lab.tables import figure
 
-TURN_SECONDS = 0.25  # many of the scheduler's time slices
+TURN_SECONDS = 0.5  # many of the scheduler's time slices
 N_DECODED, N_READ = 128, 24  # a short prompt is the harder case for threads
 
 
@@ -73,12 +73,13 @@ def main() -> None:
     parser.add_argument("models", nargs="+")
     parser.add_argument("-q", "--quantize")
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--busy", type=int, nargs="+", help="(default: 0, 1, and one for each CPU)")
+    parser.add_argument("--pin", action="store_true", help="also time pinned over unpinned threads")
     args = parser.parse_args()
 
     n_cpus = len(os.sched_getaffinity(0))
-    print_header(
-        "Model", "Busy", "Work", "Threads", "tok/s", "Over -j 1", "Over the best other -j", "Pinned"
-    )
+    ratio_names = "Over -j 1", "Over the best -j", f"-j {n_cpus} over -j 1", *["Pinned"] * args.pin
+    print_header("Model", "Busy", "Work", "Threads", "tok/s", *ratio_names)
     for name in args.models:
         engine = simdrt.load(name, quantize=args.quantize, pure=True, progress=False)._engine
         default, cache = engine.tuning, engine.new_cache()
@@ -88,17 +89,18 @@ def main() -> None:
             for j in range(1, n_cpus + 1)
         }
         sides = {j: partial(rates, each, cache) for j, each in engines.items()}
-        sides["pinned"] = partial(pinned_rates, engines[n_cpus], cache)
-        for n_busy in 0, 1, n_cpus:
+        sides["default"] = partial(rates, engine, cache)
+        if args.pin:
+            sides["pinned"] = partial(pinned_rates, engines[n_cpus], cache)
+        for n_busy in args.busy or (0, 1, n_cpus):
             with busy_processes(n_busy):
                 medians = alternate(sides, args.rounds)
             for work, j in chosen.items():
-                ours, other = medians[j][work], max(medians[k][work] for k in engines if k != j)
-                ratios = (
-                    ours / medians[1][work],
-                    ours / other,
-                    medians["pinned"][work] / medians[n_cpus][work],
-                )
+                ours, best = medians["default"][work], max(medians[k][work] for k in engines)
+                ratios = [ours / medians[1][work], ours / best]
+                ratios.append(medians[n_cpus][work] / medians[1][work])
+                if args.pin:
+                    ratios.append(medians["pinned"][work] / medians[n_cpus][work])
                 print_row(
                     os.path.basename(name),
                     n_busy,

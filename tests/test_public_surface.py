@@ -30,6 +30,8 @@ SAMPLING = {
     "ignore_eos": False,
     "logprobs": None,
     "logit_bias": None,
+    "speculate": "auto",
+    "draft": None,
 }
 LOADING = {
     "quantize": None,
@@ -50,6 +52,7 @@ FUNCTIONS = {
     simdrt.load_tokenizer: ({"path": REQUIRED}, {"progress": True}),
     simdrt.Model.generate: ({"prompt": ""}, SAMPLING),
     simdrt.Model.stream: ({"prompt": ""}, SAMPLING),
+    simdrt.Model.generate_batch: ({"prompts": REQUIRED}, SAMPLING),
     simdrt.Model.score: ({"prefix": REQUIRED, "continuations": REQUIRED}, {}),
     simdrt.Model.logits: ({"prompt": REQUIRED}, {}),
     simdrt.Model.session: ({}, {}),
@@ -101,7 +104,7 @@ FUNCTIONS |= {
 
 FIELDS = {
     simdrt.Completion: "text token_ids prompt_ids finish_reason seed logprobs "
-    "prefill_tps decode_tps",
+    "prefill_tps decode_tps n_drafted n_accepted",
     simdrt.Piece: "text token_id logprob finish_reason",
     simdrt.TokenLogprob: "token_id logprob top",
     simdrt.Score: "logprob token_logprobs token_ids",
@@ -137,11 +140,15 @@ COMMAND_LINES = [
     "fusion m --rows 1 --cols 1 --json --plot f.png -q f32 --pure -j 1 -z t -c 9 --no-fuse all",
     "profile m --prompt-tokens 1 --max-tokens 1 --depth 1 --json --plot f.png --trace t --asm k",
     "profile -q f32 --pure -j 1 -z t -c 9 --no-fuse all",
+    "generate --speculate auto --speculate off --draft d",
+    "chat --speculate off --draft d",
+    "batch m i o --cluster a -s 1 -t 0 --max-tokens 1 --speculate off --draft d -q q4_0 -j 1 -z t",
+    "serve m --host h --port 1 --api-key k --speculate off --draft d -q q4_0 --pure -j 1 -z t -c 9",
 ]
 
 JSON_KEYS = {
     "generate": "text token_ids prompt_ids finish_reason seed n_threads target "
-    "prefill_tps decode_tps",
+    "prefill_tps decode_tps n_drafted n_accepted",
     "info": "model kind config n_parameters formats weight_bytes kv_cache_bytes memory_bytes "
     "cpu target targets n_threads threads_reason available_memory_bytes cache_dir version "
     "n_prefill_threads",

@@ -25,10 +25,8 @@ def build_parser() -> Parser:
     parser.add_argument("--version", action="version", version=f"simdrt {simdrt.__version__}")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
     for module in generate, chat, info, quantize, perplexity, bench, tune, fusion, profile:
-        name, summary = (
-            module.__name__.rpartition(".")[2],
-            (module.__doc__ or "").partition(": ")[2],
-        )
+        name = module.__name__.rpartition(".")[2]
+        summary = (module.__doc__ or "").partition(": ")[2]
         command = commands.add_parser(name, help=summary, description=summary)
         module.add_arguments(command)
         command.set_defaults(run=module.run)

@@ -12,7 +12,7 @@ from simdrt.formats import FORMATS, PACKABLE
 from simdrt.formats.format import Format
 from simdrt.generation.model import Model
 from simdrt.generation.sampler import SAMPLE_KERNEL
-from simdrt.generation.tuning_file import Workload, stored_tuning
+from simdrt.generation.tuning_file import Workload, stored_tuning, tuning_path
 from simdrt.kernels.launch import Tuning
 from simdrt.loaders.sources import DEFAULT_MODEL, Source, open_model, open_tokenizer, tokenizer_for
 from simdrt.runtime import system
@@ -42,6 +42,7 @@ class Blueprint:
     tuning: Tuning
     threads_reason: str
     is_tuned: bool = False
+    gives_way: bool = True  # uses fewer threads while the machine is busy
 
     @property
     def page_bytes(self) -> int:
@@ -78,7 +79,7 @@ class Blueprint:
 
     def with_threads(self, count: int) -> "Blueprint":
         tuning = replace(self.tuning, decode_threads=count, prefill_threads=count)
-        return replace(self, tuning=tuning, threads_reason="as requested")
+        return replace(self, tuning=tuning, threads_reason="as requested", gives_way=False)
 
 
 def draw_up(
@@ -114,7 +115,7 @@ def draw_up(
     plan = Blueprint(
         source, checkpoint, formats, weight_bytes, chosen_target, tuning, decode.reason
     )
-    if use_tuning and (stored := stored_tuning(plan.workload)):
+    if use_tuning and tuning_path().exists() and (stored := stored_tuning(plan.workload)):
         plan = replace(
             plan, tuning=stored, threads_reason="measured by `simdrt tune`", is_tuned=True
         )
@@ -136,6 +137,7 @@ def build(
         blueprint.tuning,
         no_fuse=no_fuse,
         other_kernels=[SAMPLE_KERNEL],
+        gives_way=blueprint.gives_way,
         progress=progress,
     )
 
@@ -145,8 +147,9 @@ def build(
         draft = draw_up(name, target=blueprint.target.name, progress=progress)
         if not FORMATS[draft.main_format].is_quantized:
             draft = draw_up(name, quantize="q4_0", target=blueprint.target.name, progress=progress)
-        n_threads = min(draft.tuning.decode_threads, blueprint.tuning.decode_threads)
-        return build(draft.with_threads(n_threads), None, (), progress)
+        if not blueprint.gives_way:
+            draft = draft.with_threads(blueprint.tuning.decode_threads)
+        return build(draft, tokenizer if draft.source.kind == "llama2.c" else None, (), progress)
 
     return Model(engine, vocabulary, end_ids, load_draft)
 

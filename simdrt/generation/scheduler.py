@@ -148,7 +148,7 @@ class Scheduler:
                 if n_wanted:
                     guesses = list(tokens[len(tokens) - n_wanted + 1 :])
                     try:
-                        generation.advance(list(rows[n_used : n_used + n_wanted]), guesses)
+                        generation.advance(rows[n_used : n_used + n_wanted], guesses)
                     except SimdrtError as error:
                         generation.fail(error)
                     if guesses:

@@ -10,7 +10,10 @@ from simdrt.transformer.engine import Engine
 # the least that it can, so every size gets tried when it might pay.
 PRIOR_ROW_COST = 0.12
 
-LEARNING_RATE = 0.25
+# Costs drift back to that, so a size that was once unlucky gets another try.
+FORGETTING_PASSES, FORGETTING_RATE = 32, 0.03
+
+LEARNING_RATE = 0.5
 MAX_SURPRISE = 1.5  # a pass that took longer than expected by more than this was interrupted
 MIN_CHANCE = 0.1  # a guess that is less likely would not pay even for the cheapest row
 MIN_GAIN = 1.03  # chances and costs are both estimates
@@ -26,22 +29,23 @@ class Speculator:
         self._weight_bytes = engine.weights.n_bytes
         self._one_row_seconds = 0.0
         # Costs are relative to one row's, so that they stay true when the machine's speed drifts.
-        self._cost = {n: 1 + PRIOR_ROW_COST * (n - 1) for n in range(1, FEW_ROWS + 1)}
+        self._cost = {n: _prior_cost(n) for n in range(1, FEW_ROWS + 1)}
+        self._n_passes = 0
 
     def learn(self, n_rows: int, seconds: float) -> None:
         """From a pass in which every row was decoding."""
-        expected = self._one_row_seconds * self._cost[n_rows]
-        if not expected:
-            self._one_row_seconds = seconds / self._cost[n_rows]
-            return
-        change = min(seconds / expected, MAX_SURPRISE) ** LEARNING_RATE
+        cost, self._n_passes = self._cost, self._n_passes + 1
+        self._one_row_seconds = self._one_row_seconds or seconds / cost[n_rows]
+        surprise = min(seconds / (self._one_row_seconds * cost[n_rows]), MAX_SURPRISE)
+        if self._n_passes % FORGETTING_PASSES == 0:
+            for n in cost:
+                cost[n] += FORGETTING_RATE * (_prior_cost(n) - cost[n])
         if n_rows == 1:
-            self._one_row_seconds *= change
+            self._one_row_seconds *= surprise**LEARNING_RATE
             return
-        self._cost[n_rows] *= change
-        self._one_row_seconds *= change**LEARNING_RATE
+        cost[n_rows] *= surprise**LEARNING_RATE
         for n in range(n_rows + 1, FEW_ROWS + 1):  # more rows never cost less
-            self._cost[n] = max(self._cost[n], self._cost[n_rows])
+            cost[n] = max(cost[n], cost[n_rows])
 
     def allot(self, generations: Sequence[Generation]) -> list[int]:
         """The number of guesses for each. The likeliest guesses of them all get the rows."""
@@ -74,3 +78,7 @@ class Speculator:
         if guesser and guesser.draft and guesser.uses_draft:
             return guesser.draft.engine.weights.n_bytes / self._weight_bytes
         return 0.0
+
+
+def _prior_cost(n_rows: int) -> float:
+    return 1 + PRIOR_ROW_COST * (n_rows - 1)

@@ -141,10 +141,8 @@ def attention_by_pages(
         for index in range(first, last):
             page, stop = queries.start // PAGE + index, queries.stop
             for j in range(0, heads.group, t):
-                count, out = (
-                    min(t, heads.group - j),
-                    nth(partials, index * args.n_places + j, heads),
-                )
+                count = min(t, heads.group - j)
+                out = nth(partials, index * args.n_places + j, heads)
                 reduce_page(heads, kv_head, heads.rows.pages, page, stop, queries + j, count, out)
         if completes(last - first, n_pages, args, kv_head):
             for j in range(heads.group):

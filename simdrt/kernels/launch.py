@@ -20,7 +20,6 @@ class Tuning:
     streams: int | None = None  # panels that a matvec reads side by side
     prefetch_bytes: int | None = None  # how far ahead of each
     tile: tuple[int, int] | None = None  # a prompt's: panels by input rows
-    few: tuple | None = None
 
 
 @dataclass(frozen=True)

@@ -72,7 +72,14 @@ def multiplier(format: Format, n: int, t: int, prefetch_bytes: int) -> Callable[
             simd.prefetch(ahead + line)
         return accumulate(sums, weights, part, inputs + part)
 
-    add_block = unrolled(add_part, n_parts)
+    @inline
+    def add_parts(sums: Tile, blocks: tuple[Pointer, Pointer]) -> Tile:
+        for part in range(n_parts):
+            sums = add_part(sums, part, blocks)
+        return sums
+
+    # Unrolling makes each part's shifts constant. For several rows it makes too much code.
+    add_block = unrolled(add_part, n_parts) if t == 1 else add_parts
 
     @inline
     def multiply(weights: Pointer, inputs: Pointer, n_blocks: int) -> Tile:
@@ -99,10 +106,8 @@ def weight_source(format: Format, n: int, expands: bool) -> Callable[..., tuple[
 
     @inline
     def expanded(args: MatmulArgs, panels: Panel, thread: int) -> tuple[Pointer, int]:
-        out, count = (
-            simd.cast(args.scratch + thread * args.thread_stride, Expanded),
-            args.n_blocks * n_parts,
-        )
+        out = simd.cast(args.scratch + thread * args.thread_stride, Expanded)
+        count = args.n_blocks * n_parts
         for i in range(n):
             blocks = simd.cast((panels + i).weights, Block)
             for part in range(count):

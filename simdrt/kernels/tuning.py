@@ -56,11 +56,10 @@ def _prompt_tile(target: Target, format: Format) -> tuple[int, int]:
 
 
 def _few_rows_tile(launch: Launch, format: Format) -> MatmulTile:
-    """Both memory and arithmetic count: it prefetches, and no row of a tile should be wasted."""
-    if launch.tuned.few:
-        return MatmulTile(*launch.tuned.few)
-    n, t = 2 if _has_wide_registers(launch.target) else 1, 4
-    return MatmulTile(n, t, 2048, short_t=t // 2)
+    """Both memory and arithmetic count, and so does each row that a tile wastes."""
+    # Prefetching gains 15% at 2 to 8 rows. Expanding would cost as much as two rows.
+    n = 2 if _has_wide_registers(launch.target) else 1
+    return MatmulTile(n, 4, prefetch_bytes=4096 // n, short_t=2)
 
 
 def _matvec_tile(launch: Launch, format: Format, n_matrices: int) -> MatmulTile:
@@ -68,10 +67,8 @@ def _matvec_tile(launch: Launch, format: Format, n_matrices: int) -> MatmulTile:
     # Four streams run up to 19% faster than two. If they must be unpacked, they crowd the
     # registers, and pay only where they are long.
     is_long = format.n_parts == 1 and launch.weight_bytes > LONG_STREAMS_BYTES
-    n_streams, target = (
-        launch.tuned.streams or (4 if _is_in_bytes(format) or is_long else 2),
-        launch.target,
-    )
+    n_streams = launch.tuned.streams or (4 if _is_in_bytes(format) or is_long else 2)
+    target = launch.target
     most_panels = target.n_accumulators // 3 if format.is_quantized else target.n_accumulators
     n = min(n_matrices * max(1, n_streams // n_matrices), max(most_panels, n_streams))
     return MatmulTile(n, 1, _prefetch_bytes(launch, format, n_streams))

@@ -80,10 +80,8 @@ def bench(
     if starters:  # a peer takes one count for both phases
         blueprint = blueprint.with_threads(blueprint.tuning.decode_threads)
     work = work_for(prompt_tokens, max_tokens, depth, blueprint.checkpoint.config.context_length)
-    loaded, token_bytes = (
-        build(blueprint, tokenizer, turned_off, progress),
-        _token_bytes(blueprint, work),
-    )
+    loaded = build(blueprint, tokenizer, turned_off, progress)
+    token_bytes = _token_bytes(blueprint, work)
     with contextlib.ExitStack() as cleanup:
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="simdrt-")))
         subject = Subject(blueprint, loaded.tokenizer, work, folder, cleanup, progress)

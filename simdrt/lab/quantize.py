@@ -17,8 +17,8 @@ from simdrt.loaders.sources import tokenizer_for
 from simdrt.progress import progress_bar
 from simdrt.runtime import linker, system
 from simdrt.runtime.threads import machine_threads
-from simdrt.tokenizer.base import Tokenizer
 from simdrt.tokenizer.export import vocabulary_of
+from simdrt.tokenizer.vocabulary import Vocabulary
 from simdrt.transformer import filling
 from simdrt.transformer.tensors import Tensor
 
@@ -38,8 +38,7 @@ def quantize(
     plan = draw_up(model, quantize=format, pure=pure, threads=threads, progress=progress)
     if out.exists() and (not out.is_file() or any(map(out.samefile, plan.source.files))):
         raise SimdrtError(f"{out} is one of the model's own files, or not a file at all")
-    vocabulary = tokenizer_for(plan.source, tokenizer, progress)
-    vocabulary_of(vocabulary)  # one that GGUF cannot hold is refused before the long work
+    vocabulary = vocabulary_of(tokenizer_for(plan.source, tokenizer, progress))
     with system.atomic_output(out) as path:  # first, so that a bad name fails before the long work
         measured = {}
         if calibration_text is not None:
@@ -57,13 +56,12 @@ def write_model(
     path: Path,
     name: str,
     plan: Blueprint,
-    tokenizer: Tokenizer,
+    vocabulary: Vocabulary,
     importance: dict[str, np.ndarray],
     n_threads: int,
     progress: bool,
 ) -> None:
     """A matrix with no measured `importance` is packed as it would be at load."""
-    vocabulary = vocabulary_of(tokenizer)
     end_ids = dict.fromkeys([*vocabulary.end_ids, *sorted(plan.source.end_ids)])
     vocabulary = dataclasses.replace(vocabulary, end_ids=tuple(end_ids))
     matrices = [(plan.checkpoint.tensors[key], chosen) for key, chosen in plan.formats.items()]

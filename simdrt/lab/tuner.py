@@ -1,6 +1,6 @@
 """Searches this CPU's best tile shapes, prefetch distance and thread counts, one at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -43,17 +43,17 @@ def tune(blueprint: Blueprint, tokenizer: PathLike | None, progress: bool) -> Tu
     knobs, gains = list(_knobs(blueprint)), {}
     with progress_bar("Tuning", len(knobs) + 2, shown=progress) as advance:
         for phase, name, values in knobs:
-            others = [value for value in values if value != getattr(best.engine.tuning, name)]
-            if rivals := [_changed(best, **{name: value}) for value in others]:
+            rivals = [_changed(best, **{name: value}) for value in values]
+            if rivals := [rival for rival in rivals if _differs(rival, best)]:
                 best = _winner(best, rivals, phase)
             advance(1)
         for phase in DECODE, PREFILL:
             names = [name for of, name, _ in knobs if of == phase]
             untuned = {name: getattr(blueprint.tuning, name) for name in names}
-            before, after = np.median(
-                contest([default, best], phase, SECONDS_A_CONTEST), axis=1
-            ).tolist()
-            if after <= before or best.engine.tuning == replace(best.engine.tuning, **untuned):
+            samples = contest([default, best], phase, SECONDS_A_CONTEST)
+            before, after = np.median(samples, axis=1).tolist()
+            is_changed = best.engine.tuning != replace(best.engine.tuning, **untuned)
+            if not is_changed or after <= before or _gain(samples[1], samples[0]) < MIN_GAIN:
                 best, after = _changed(best, **untuned), before
             gains[phase] = Gain(before, after)
             advance(1)
@@ -83,7 +83,20 @@ def _changed(contestant: Contestant, **changes: Any) -> Contestant:
     return Contestant(engine.retuned(replace(engine.tuning, **changes)), like=contestant)
 
 
+def _differs(a: Contestant, b: Contestant) -> bool:
+    """A setting may only spell out what the rules chose. It would then win or lose by noise."""
+    first, second = a.engine, b.engine
+    threads = [
+        (each.tuning.decode_threads, each.tuning.prefill_threads) for each in (first, second)
+    ]
+    return first.kernels != second.kernels or threads[0] != threads[1]
+
+
+def _gain(rates: Sequence[float], over: Sequence[float]) -> float:
+    return measurable_ratio(rates, over) or 1
+
+
 def _winner(holder: Contestant, rivals: list[Contestant], phase: Phase) -> Contestant:
     held, *others = contest([holder, *rivals], phase, SECONDS_A_CONTEST)
-    gains = [measurable_ratio(rates, held) or 1 for rates in others]
+    gains = [_gain(rates, held) for rates in others]
     return rivals[np.argmax(gains)] if max(gains) >= MIN_GAIN else holder

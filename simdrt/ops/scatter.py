@@ -41,10 +41,8 @@ def scatter_nd(
     # The copy is one update as large as the output.
     copy = scatter_task(out, np.zeros(1, np.int64), np.ascontiguousarray(data), False, n_threads)
     update = scatter_task(out, offsets, np.ascontiguousarray(updates), mode == "add", n_threads)
-    plan, team = (
-        Plan([Step("copy", [copy]), Step(mode, [update])], target),
-        team_of(n_threads, target),
-    )
+    plan = Plan([Step("copy", [copy]), Step(mode, [update])], target)
+    team = team_of(n_threads, target)
     with team.lock:
         team.run(plan)
     return out

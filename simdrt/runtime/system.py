@@ -145,6 +145,12 @@ CGROUP_ROOT, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 CGROUP_MEMORY = ("", "memory.max", "anon"), ("memory", "memory.limit_in_bytes", "total_rss")
 
 
+def seconds_without_a_core(thread_id: int) -> float:
+    """How long one of this process's threads has been ready but not running. Only Linux says."""
+    counts = _setting(Path(f"/proc/self/task/{thread_id}/schedstat")).split()
+    return int(counts[1]) / 1e9 if counts else 0.0
+
+
 def _cgroups(controller: str) -> Iterator[Path]:
     """This process's group and each one above it."""
     for line in _setting(OWN_CGROUPS).splitlines():

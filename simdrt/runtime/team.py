@@ -3,11 +3,13 @@
 import threading
 import weakref
 from collections.abc import Callable
+from time import perf_counter
 
 import numpy as np
 
 from simdrt.runtime import linker, system
 from simdrt.runtime.board import WORDS_PER_LINE, Board, StepEntry
+from simdrt.runtime.crowding import Crowding
 from simdrt.runtime.kernel import Kernel
 from simdrt.runtime.plan import Plan
 from simdrt.runtime.protocol import CALLER, team_loop
@@ -31,11 +33,15 @@ class Team:
     """The calling thread and `n_threads - 1` helpers, which sleep when there is no work.
 
     A caller holds `lock` from filling a plan's inputs until it has read the outputs.
+    A team that `gives_way` shrinks while other programs want its cores.
     `hook` is the address of a C function for the protocol to call; only tests pass one.
     """
 
-    def __init__(self, n_threads: int, target: Target, hook: int = 0) -> None:
+    def __init__(
+        self, n_threads: int, target: Target, hook: int = 0, gives_way: bool = False
+    ) -> None:
         self.n_threads, self._hook = n_threads, hook
+        self._crowding = Crowding(n_threads) if gives_way and n_threads > 1 else None
         self._serve = linker.entry_point(HOOKED_TEAM_KERNEL if hook else TEAM_KERNEL, target, 3)
         self.reset()
         _teams.add(self)
@@ -47,32 +53,44 @@ class Team:
 
     def run(self, plan: Plan, steps_per_call: int | None = None) -> None:
         """Runs every step. Python, and so Ctrl-C, gets a turn after each `steps_per_call`."""
-        board = self._board_address or self.start()
         n_steps = len(plan.steps)
         if steps_per_call is None:
-            self._serve(board, CALLER, plan.address, n_steps)
+            self._serve(self._ready_board(), CALLER, plan.address, n_steps)
             return
         for first in range(0, n_steps, steps_per_call):
             steps = plan.address + first * StepEntry.dtype.itemsize
-            self._serve(board, CALLER, steps, min(steps_per_call, n_steps - first))
+            self._serve(self._ready_board(), CALLER, steps, min(steps_per_call, n_steps - first))
 
-    def start(self) -> int:
+    def _ready_board(self) -> int:
+        if not self._board_address:
+            return self.start()
+        if self._crowding and (now := perf_counter()) > self._crowding.next_look:
+            thread_ids = threading.get_native_id(), *(h.native_id or 0 for h in self._helpers)
+            if (size := self._crowding.look(thread_ids, now)) != self.board.n_threads:
+                self._board_address = 0
+                self._dismiss()
+                return self.start(size)
+        return self._board_address
+
+    def start(self, size: int | None = None) -> int:
         """Gives the board's address. `run` calls this when it must."""
-        words = system.allocate((1 + self.n_threads) * WORDS_PER_LINE * 8).view(np.int64)
+        size = size or self.n_threads
+        words = system.allocate((1 + size) * WORDS_PER_LINE * 8).view(np.int64)
         self.board = board = Board(
             state=words,
             queues=words[WORDS_PER_LINE:],
-            n_threads=self.n_threads,
+            n_threads=size,
             spin_ticks=int(SPIN_SECONDS * system.ticks_per_second()),
             sleep=system.SLEEP.address,
             wake=system.WAKE.address,
             clock=system.CLOCK.address,
             hook=self._hook,
         )
-        helpers: list[threading.Thread] = []
+        self._helpers = helpers = list[threading.Thread]()
         # At exit another thread may be in mid-run, so the helpers are left to end with the process.
-        weakref.finalize(self, _dismiss, self._serve, board, helpers).atexit = False
-        for thread in range(1, self.n_threads):
+        self._dismiss = weakref.finalize(self, _dismiss, self._serve, board, helpers)
+        self._dismiss.atexit = False
+        for thread in range(1, size):
             args = self._serve, board, thread
             helper = threading.Thread(target=_help, args=args, name=f"simdrt-{thread}", daemon=True)
             try:

@@ -7,8 +7,9 @@ from simdrt.runtime import system
 MAX_THREADS = 256
 
 # Handing a step to another core costs about as long as reading this many bytes of weights, so a
-# thread that would get less of an average step slows it down.
-MIN_STEP_BYTES_PER_THREAD = 48 * 1024
+# thread that would get less of an average step slows it down. stories260K, with 50 KB a step,
+# gains 13% from a second thread.
+MIN_STEP_BYTES_PER_THREAD = 24 * 1024
 
 # A prompt's step uses each weight for many rows. Even a short one has this much more work.
 PREFILL_WORK_FACTOR = 8

@@ -63,9 +63,11 @@ class Engine:
         *,
         no_fuse: Collection[str] = (),
         other_kernels: Iterable[Kernel] = (),
+        gives_way: bool = False,
         progress: bool = False,
     ) -> None:
         """`other_kernels` are the caller's, which a first run then compiles along with these."""
+        self._gives_way = gives_way
         self.config, self.target, self.no_fuse = checkpoint.config, target, no_fuse
         self.weights = Weights(checkpoint, formats)
         self.heads = heads_of(self.config, formats.values())
@@ -74,8 +76,9 @@ class Engine:
         self.weights.fill(target, tuning.prefill_threads, progress)
 
     def retuned(self, tuning: Tuning, no_fuse: Collection[str] | None = None) -> "Engine":
-        """Another engine on the same weights."""
+        """Another engine on the same weights, which keeps its threads whatever else runs."""
         other = copy.copy(self)
+        other._gives_way = False
         other.no_fuse = self.no_fuse if no_fuse is None else no_fuse
         other._make_plans(tuning, [], progress=False)
         return other
@@ -84,7 +87,7 @@ class Engine:
         self.tuning, target = tuning, self.target
         self._token_state, self._state = State(self.config, 1), State(self.config, MAX_ROWS)
         self._token_logits = self._token_state.logits.array[0, : self.config.vocab_size]
-        self._logits = self._state.logits.array[:, : self.config.vocab_size]
+        self._logits = list(self._state.logits.array[:, : self.config.vocab_size])
         steps = {
             max_rows: [step for _, steps in self._operations(max_rows) for step in steps]
             for max_rows in (1, FEW_ROWS, MAX_ROWS)
@@ -93,9 +96,9 @@ class Engine:
         linker.load_kernels(kernels + other_kernels, target, progress=progress)
         self.plans = {max_rows: Plan(each, target) for max_rows, each in steps.items()}
         # A thread with no share of a plan would spin through it, so each size has its own team.
-        self.team = self._rows_team = Team(tuning.decode_threads, target)
+        self.team = self._rows_team = Team(tuning.decode_threads, target, gives_way=self._gives_way)
         if tuning.prefill_threads != tuning.decode_threads:
-            self._rows_team = Team(tuning.prefill_threads, target)
+            self._rows_team = Team(tuning.prefill_threads, target, gives_way=self._gives_way)
 
     def _operations(self, max_rows: int) -> list[tuple[Operation, list[Step]]]:
         tuning, is_token = self.tuning, max_rows == 1
@@ -125,7 +128,7 @@ class Engine:
         cache.tokens.append(token)
         return self._token_logits
 
-    def run_pass(self, feeds: Sequence[Feed]) -> Sequence[np.ndarray]:
+    def run_pass(self, feeds: Sequence[Feed]) -> list[np.ndarray]:
         """Appends up to MAX_ROWS tokens in all, and gives the wanted logits in the feeds' order."""
         if len(feeds) == 1 and len(feeds[0].tokens) == 1:
             return [self.step(feeds[0].cache, feeds[0].tokens[0])]
@@ -134,7 +137,7 @@ class Engine:
         self._rows_team.run(self.plan_for(n_rows), steps_per_call)
         for feed in feeds:
             feed.cache.tokens += feed.tokens
-        return list(self._logits[self._state.wanted_rows.start : n_rows])
+        return self._logits[n_rows - sum(feed.n_wanted for feed in feeds) : n_rows]
 
     def feed(self, cache: KVCache, tokens: Sequence[int]) -> np.ndarray:
         """Appends one token or more, and gives the last one's logits as `step` does."""

@@ -91,10 +91,8 @@ class Weights:
             yield from filling.kernels_for(self._checkpoint.tensors[name], matrix.format)
 
     def fill(self, target: Target, n_threads: int, progress: bool) -> None:
-        tensors, matrices = (
-            [self._checkpoint.tensors[name] for name in self.matrices],
-            self.matrices.values(),
-        )
+        tensors = [self._checkpoint.tensors[name] for name in self.matrices]
+        matrices = self.matrices.values()
         with ThreadPoolExecutor(n_threads) as pool:
             guesses = pool.map(filling.guess_importance, tensors, [m.format for m in matrices])
             jobs = list(map(filling.Job, tensors, matrices, guesses))

@@ -96,11 +96,12 @@ def test_64_cpus_with_a_quota_of_2_give_a_model_2_threads(smollm2_folder, machin
     assert (tuning.decode_threads, tuning.prefill_threads) == (2, 2)
 
 
-def test_a_tiny_model_decodes_on_one_thread_and_reads_on_more(tiny, tiny_path, machine):
+def test_a_tiny_model_decodes_on_one_thread_and_reads_on_more(tiny_path, machine):
+    alone = simdrt.load(tiny_path, quantize="q8_0", threads=1)
     machine()
-    model, tokens = simdrt.load(tiny_path), list(range(40))
+    model, tokens = simdrt.load(tiny_path, quantize="q8_0"), list(range(40))
     assert model.n_threads == 1 < model._engine.tuning.prefill_threads
-    assert (model.logits(tokens) == tiny.logits(tokens)).all()
+    assert (model.logits(tokens) == alone.logits(tokens)).all()
     assert simdrt.load(tiny_path, threads=7).n_threads == 7
 
 

@@ -44,11 +44,9 @@ def climb(
     n_threads = (
         machine_threads().count if threads is None else integer("threads", threads, 1, MAX_THREADS)
     )
-    shapes, formats, chosen = (
-        _shapes(rows, cols),
-        [format] if format else FORMATS,
-        choose_target(target),
-    )
+    shapes = _shapes(rows, cols)
+    formats = [format] if format else FORMATS
+    chosen = choose_target(target)
     cases = [(name, *shape) for name in formats for shape in shapes]
     second = [(formats[0], *(shapes[0] if len(shapes) == 1 else (WORKQUEUE_SIDE, WORKQUEUE_SIDE)))]
 

@@ -13,9 +13,8 @@ from simdrt.runtime import system
 from simdrt.transformer.tensors import Checkpoint
 
 MAX_ROWS = 512  # read at a time, which bounds the table of scores
-SETTLE_SECONDS = (
-    0.2  # BLAS threads spin about half as long after a call, and would slow the next turn
-)
+# BLAS threads spin about half this long after a call, and would slow the next turn.
+SETTLE_SECONDS = 0.2
 
 
 class NumpyModel:

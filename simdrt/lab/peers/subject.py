@@ -7,6 +7,7 @@ from pathlib import Path
 
 from simdrt.generation.loading import Blueprint
 from simdrt.lab.quantize import write_model
+from simdrt.tokenizer.export import vocabulary_of
 from simdrt.lab.race import Work
 from simdrt.tokenizer.base import Tokenizer
 
@@ -36,7 +37,6 @@ class Subject:
         if source.kind == "GGUF" and self.is_as_stored:
             return min(source.files)  # llama.cpp takes a split model by its first part
         path = self.folder / "model.gguf"
-        write_model(
-            path, "model", self.blueprint, self.tokenizer, {}, self.n_threads, self.progress
-        )
+        vocabulary = vocabulary_of(self.tokenizer)
+        write_model(path, "model", self.blueprint, vocabulary, {}, self.n_threads, self.progress)
         return path

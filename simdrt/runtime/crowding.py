@@ -1,0 +1,44 @@
+"""Notices when other programs take a team's cores, and says how many threads are still worth it.
+
+A thread that loses its core in the middle of a chunk holds up its step for a whole time slice. So
+on a busy machine, fewer threads are faster.
+"""
+
+import math
+from collections.abc import Iterable
+
+from simdrt.runtime import system
+
+LOOK_SECONDS = 0.03  # several time slices
+
+# Threads that are waiting for a core, on average. One that shares a core with a busy process waits
+# half the time; on an idle machine it is nearly 0.
+CROWDED = 0.3
+
+# The whole team tries again after this long, which doubles for as long as the crowd stays.
+FIRST_RETREAT_SECONDS, LONGEST_RETREAT_SECONDS = 0.1, 3.2
+
+
+class Crowding:
+    def __init__(self, n_threads: int) -> None:
+        self._most = self._size = n_threads
+        self._waited: dict[int, float] = {}
+        self._last_look = self.next_look = self._next_try = 0.0
+        self._retreat = FIRST_RETREAT_SECONDS
+
+    def look(self, thread_ids: Iterable[int], now: float) -> int:
+        """The size that the team should have, given the threads that it has had."""
+        waited = {thread: system.seconds_without_a_core(thread) for thread in thread_ids}
+        is_measured = waited.keys() == self._waited.keys()
+        lately = sum(waited.values()) - sum(self._waited.values())
+        n_waiting = lately / (now - self._last_look) if is_measured else 0
+        self._waited, self._last_look, self.next_look = waited, now, now + LOOK_SECONDS
+        if n_waiting > CROWDED and self._size > 1:
+            self._size = max(1, self._size - math.ceil(n_waiting - CROWDED))
+            self._next_try = now + self._retreat
+            self._retreat = min(2 * self._retreat, LONGEST_RETREAT_SECONDS)
+        elif self._size < self._most and now > self._next_try:
+            self._size = self._most
+        elif is_measured and now > self._next_try + self._retreat:
+            self._retreat = FIRST_RETREAT_SECONDS
+        return self._size

@@ -1,0 +1,239 @@
+"""Whatever shares a pass with a sequence, it gets the tokens of a plain loop over a session."""
+
+import random
+
+import numpy as np
+import pytest
+
+import simdrt
+from simdrt.generation import speculation
+from simdrt.generation.guessing import Repeats
+from simdrt.generation.options import Options
+from simdrt.generation.sampler import Sampler
+from simdrt.generation.scheduler import MAX_MIXED_ROWS, MAX_RUNNING
+from simdrt.generation.speculation import Speculator
+from simdrt.kernels.launch import FEW_ROWS
+from simdrt.transformer.kv_cache import shared_length
+from tests.builders import TinyLlama
+
+STORY = (
+    "Once upon a time, there was a little girl named Lily. She loved to play outside in the park. "
+    "One day, she saw a big, red ball. She wanted to play with it, but it was too high. Lily's mom "
+    "said, \"Lily, let's go to the park.\" Lily was sad and didn't know what to do. "
+)
+
+
+@pytest.fixture(scope="module", params=["f32", "q4_0"])
+def model(request, llama2c_data):
+    return simdrt.load(llama2c_data / "stories260K.bin", quantize=request.param, progress=False)
+
+
+@pytest.fixture
+def eager(monkeypatch):
+    """Speculation as on a large model, where further rows are cheap, whatever the clock says."""
+    monkeypatch.setattr(speculation, "MIN_PASS_SECONDS", 0)
+    monkeypatch.setattr(speculation, "PRIOR_ROW_COST", 0.01)
+    monkeypatch.setattr(Speculator, "learn", lambda self, n_rows, seconds: None)
+    monkeypatch.setattr(Speculator, "_guess_cost", lambda self, generation: 0)
+
+    def prepare(model):
+        monkeypatch.setattr(model, "_speculator", Speculator(model._engine))
+        return model
+
+    return prepare
+
+
+def some_options(rng):
+    choices = {
+        "temperature": [0, 0.3, 1, 1.5],
+        "top_p": [0.5, 0.9, 1],
+        "top_k": [0, 0, 5],
+        "min_p": [0, 0, 0.1],
+        "repeat_penalty": [1, 1, 1.3],
+        "logit_bias": [None, {426: 2.0, 261: -np.inf}],
+        "logprobs": [None, 2],
+        "ignore_eos": [False, True],
+        "stop": [None, None, "happy"],
+    }
+    options = {name: rng.choice(values) for name, values in choices.items()}
+    return options | {"seed": rng.randrange(2**31), "max_tokens": rng.randrange(1, 90)}
+
+
+def some_prompt(rng):
+    return (STORY * 3)[: rng.choice([0, 30, 200, 500])] + rng.choice(["", " Tom", " The dog ran"])
+
+
+def outcome(done):
+    return done.token_ids, done.text, done.finish_reason, done.logprobs
+
+
+def plainly(model, prompt, options):
+    """The result with no speculation, checked against a loop that knows no scheduler."""
+    done, session = model.generate(prompt, speculate="off", **options), model.session()
+    sampler = Sampler(Options(**options), model.config.vocab_size, model._engine.target)
+    logits = session.feed(done.prompt_ids)
+    for token in done.token_ids:
+        assert sampler.choose(logits, session.token_ids) == token  # 512 logits need no padding
+        logits = session.feed([token])
+    assert done.n_drafted == 0
+    return outcome(done)
+
+
+def watch_passes(model, monkeypatch):
+    passes, run_pass = [], model._engine.run_pass
+
+    def watched(feeds):
+        passes.append([len(feed.tokens) for feed in feeds])
+        return run_pass(feeds)
+
+    monkeypatch.setattr(model._engine, "run_pass", watched)
+    return passes
+
+
+@pytest.mark.parametrize("with_draft", [False, True])
+def test_speculation_changes_nothing(with_draft, model, stories, eager):
+    rng, model, n_drafted, n_accepted = random.Random(0), eager(model), 0, 0
+    for _ in range(40):
+        prompt, options = some_prompt(rng), some_options(rng)
+        done = model.generate(prompt, draft=stories if with_draft else None, **options)
+        assert outcome(done) == plainly(model, prompt, options)
+        n_drafted, n_accepted = n_drafted + done.n_drafted, n_accepted + done.n_accepted
+    assert 50 < n_accepted <= n_drafted
+    assert n_accepted < n_drafted or with_draft
+
+
+@pytest.mark.parametrize("max_pages", [1000, 12, 1])
+def test_sequences_join_leave_share_and_wait_with_no_change(max_pages, model, stories, eager):
+    rng, model = random.Random(max_pages), eager(model)
+    jobs = [(some_prompt(rng), some_options(rng)) for _ in range(50)]
+    generations = [
+        model._generation(prompt, Options(draft=rng.choice([None, None, stories]), **options))
+        for prompt, options in jobs
+    ]
+    scheduler, arrivals, cancelled, ended = model._scheduler(), generations[::-1], set(), []
+    residents = scheduler._residents
+    residents.max_pages = max_pages
+    while arrivals or len(scheduler):
+        for _ in range(min(len(arrivals), rng.choice([0, 0, 1, 5]))):
+            scheduler.add(arrivals.pop())
+        if rng.random() < 0.02 and residents.running:
+            cancelled.add(leaver := rng.choice(list(residents.running)))
+            scheduler.cancel(leaver)
+        ended += [generation for generation in scheduler.step() if generation.is_done]
+        caches = list(residents._caches())
+        n_pages = len({id(page) for cache in caches for page in cache.pages})
+        assert n_pages <= max_pages or len(caches) == 1
+        assert len(residents.running) <= MAX_RUNNING
+    assert len(ended) == len(set(ended)) == len(generations) - len(cancelled)
+    for generation, job in zip(generations, jobs, strict=True):
+        if generation not in cancelled:
+            assert outcome(generation.completion()) == plainly(model, *job)
+    assert any(generation.n_reused > 64 for generation in generations) or max_pages == 1
+
+
+def test_a_batch_reads_its_shared_prefix_once_and_decodes_together(stories, monkeypatch):
+    prompts = [STORY * 2 + ending for ending in ("Tom", "The cat", "One day", "She", "Ben ran")]
+    options = {"max_tokens": 20, "ignore_eos": True}
+    alone = [stories.generate(prompt, seed=i, **options) for i, prompt in enumerate(prompts)]
+    passes = watch_passes(stories, monkeypatch)
+    batch = stories.generate_batch(iter(prompts), seed=range(5), speculate="off", **options)
+    assert list(map(outcome, batch)) == list(map(outcome, alone))
+    assert sum(map(sum, passes)) < len(alone[0].prompt_ids) + 5 * 25
+    assert len(passes) <= 22 and passes[5] == [1] * 5
+
+
+def test_a_long_prompt_is_read_between_the_tokens_of_others(stories, monkeypatch):
+    scheduler, passes = stories._scheduler(), watch_passes(stories, monkeypatch)
+    options = Options(max_tokens=50, ignore_eos=True, speculate="off")
+    scheduler.add(first := stories._generation("Tom", options))
+    scheduler.step()
+    scheduler.add(stories._generation(STORY * 3, options))
+    for _ in range(3):
+        scheduler.step()
+    assert passes[1:] == [[1, MAX_MIXED_ROWS - 1]] * 3 and len(first.pieces) == 4
+
+
+def test_batches_of_any_length_and_their_arguments(stories):
+    assert stories.generate_batch([]) == []
+    many = stories.generate_batch(["Tom"] * 40, seed=3, max_tokens=5)
+    assert {done.text for done in many} == {stories.generate("Tom", seed=3, max_tokens=5).text}
+    assert len({done.seed for done in stories.generate_batch(["a"] * 3, max_tokens=0)}) == 3
+    with pytest.raises(TypeError, match="not one text"):
+        stories.generate_batch("Tom")
+    with pytest.raises(ValueError, match="2 prompts and 1 seeds"):
+        stories.generate_batch(["a", "b"], seed=[1])
+    with pytest.raises(ValueError, match="speculate must be"):
+        stories.generate("a", speculate=True)
+
+
+def test_guesses_stop_at_the_end_of_the_context(llama2c_data, stories, eager):
+    path = llama2c_data / "stories260K.bin"
+    short, shorter = (simdrt.load(path, context=context) for context in (64, 20))
+    expected = short.generate("Once", temperature=0, speculate="off").token_ids
+    for draft in stories, shorter, path:
+        done = eager(short).generate("Once", temperature=0, draft=draft)
+        assert done.token_ids == expected and done.n_accepted > 10
+
+
+def test_a_draft_needs_the_same_vocabulary(stories, tiny):
+    with pytest.raises(simdrt.SimdrtError, match="another vocabulary"):
+        stories.generate("a", draft=tiny)
+    with pytest.raises(TypeError, match="draft must be"):
+        stories.generate("a", draft=5)
+
+
+def test_a_token_that_overflows_harms_no_other_row(tmp_path, eager, monkeypatch):
+    """Neither as a wrong guess, nor in another sequence of the batch."""
+    model = eager(simdrt.load(TinyLlama(tie_word_embeddings=False).save_llama2c(tmp_path / "tiny.bin")))
+    options = {"max_tokens": 10, "seed": 1, "ignore_eos": True}
+    expected = model.generate([5, 6, 7], speculate="off", **options).token_ids
+    poison = next(token for token in range(16, 99) if token not in expected)
+    embedding = model._engine.weights.embedding
+    embedding.panels[poison // 16].view(np.float32)[poison % 16 :: 16] = np.nan
+    monkeypatch.setattr(Repeats, "chances", lambda self, most: iter([0.9] * min(most, 2)))
+    monkeypatch.setattr(Repeats, "guess", lambda self, count: [poison] * count)
+    good, bad = (model._generation(ids, Options(**options)) for ids in ([5, 6, 7], [poison, 6]))
+    scheduler = model._scheduler()
+    scheduler.add(good)
+    scheduler.step()
+    scheduler.add(bad)
+    while len(scheduler):
+        scheduler.step()
+    assert good.completion().token_ids == expected and good.n_drafted > 5
+    with pytest.raises(simdrt.SimdrtError, match="NaN"):
+        bad.completion()
+
+
+@pytest.mark.parametrize(
+    "tokens, guesses",
+    [
+        ([1, 2, 3], None),
+        ([1, 2, 3, 4, 5, 1], [2, 3, 4]),
+        ([7, 1, 2, 8, 1, 3, 7, 1], [2, 8, 1]),  # the longest repeat, not the latest
+        ([9, 4, 5, 4, 5], [4, 5, 4]),
+        ([0xD800, 200_000, 0xD800], [200_000, 0xD800, 200_000]),
+    ],
+)
+def test_repeats(tokens, guesses):
+    for start in 1, len(tokens):
+        repeats = Repeats()
+        for stop in range(start, len(tokens) + 1):
+            repeats.follow(tokens[:stop])
+        assert (repeats.guess(3) if list(repeats.chances(3)) else None) == guesses
+
+
+@pytest.mark.parametrize(
+    "row_cost, is_repeating, least_gain", [(0.05, True, 8), (1.1, True, 0.97), (0.3, False, 0.97)]
+)
+def test_the_draft_length_follows_cost_and_acceptance(row_cost, is_repeating, least_gain, stories):
+    """On a pretended clock, where a pass of one row takes a second, and a pretended text."""
+    rng, speculator = random.Random(0), Speculator(stories._engine)
+    text = [n % 20 if is_repeating else rng.randrange(40) for n in range(2000)]
+    generation, seconds = stories._generation(text[:1], Options()), 0
+    while (n_done := len(generation.tokens)) < len(text) - FEW_ROWS:
+        (count,) = speculator.allot([generation])
+        guesses = generation.guesser.guess(count, generation.tokens, generation.sampler)
+        generation.tokens += text[n_done : n_done + 1 + shared_length(guesses, text[n_done:])]
+        speculator.learn(1 + count, (1 + row_cost * count) * rng.uniform(0.9, 1.1))
+        seconds += 1 + row_cost * count
+    assert n_done / seconds >= least_gain
