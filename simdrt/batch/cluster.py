@@ -1,0 +1,107 @@
+"""Spreads a job over a Dask cluster, in chunks of lines.
+
+A chunk's records depend on nothing but the chunk, so Dask may run it anywhere, and again when a
+worker dies. Only this process reads the input and writes the output.
+"""
+
+import logging
+import uuid
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from itertools import islice
+
+import distributed
+
+import simdrt
+from simdrt.batch import worker
+from simdrt.batch.input_file import Line
+from simdrt.batch.job import Job
+from simdrt.batch.model_files import ModelChoice
+from simdrt.batch.records import Record
+from simdrt.errors import SimdrtError
+from simdrt.generation.scheduler import MAX_RUNNING
+
+logger = logging.getLogger(__name__)
+
+# A worker's batch runs low at the end of each chunk, so a chunk fills it more than once. A larger
+# one would leave workers idle in a small job.
+CHUNK_LINES = 2 * MAX_RUNNING
+
+UNFINISHED_CHUNKS_PER_WORKER = 2  # one running, and one at hand for when it ends
+HELD_CHUNKS_PER_WORKER = 16  # with the finished ones that wait behind a slow one
+RECOUNT_SECONDS = 1  # how soon a worker that joins gets work
+
+Submit = Callable[[list[Line]], distributed.Future]
+
+
+@contextmanager
+def answer_on_cluster(
+    address: str, choice: ModelChoice, job: Job, lines: Iterator[Line]
+) -> Iterator[Iterator[Record]]:
+    """Connects at once, and gives the records in order."""
+    choice, chunks = choice.from_any_folder(), deque[distributed.Future]()
+
+    def submit(some: list[Line]) -> distributed.Future:
+        # Bound here, since Dask would take a task's own arguments apart in search of futures.
+        task = partial(worker.answer_chunk, simdrt.__version__, choice, job, some)
+        return client.submit(task, key=f"simdrt-{uuid.uuid4().hex}")
+
+    with _connect(address) as client:
+        if not client.nthreads():
+            logger.warning("the cluster has no workers yet; waiting for one")
+        try:
+            yield _in_order(client, submit, lines, chunks)
+        finally:
+            with suppress(Exception):  # the cluster may be gone, which has been reported
+                client.cancel(list(chunks))
+                client.run(worker.unload, choice, job.model_checksum, on_error="ignore")
+
+
+def _connect(address: str) -> distributed.Client:
+    try:
+        return distributed.Client(address, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise SimdrtError(f"cannot reach a Dask scheduler at {address!r}: {error}") from error
+
+
+def _in_order(
+    client: distributed.Client,
+    submit: Submit,
+    lines: Iterator[Line],
+    chunks: deque[distributed.Future],
+) -> Iterator[Record]:
+    while True:
+        with _explained():
+            n_workers = max(1, len(client.nthreads()))
+            unfinished = [chunk for chunk in chunks if not chunk.done()]
+        while (
+            len(unfinished) < UNFINISHED_CHUNKS_PER_WORKER * n_workers
+            and len(chunks) < HELD_CHUNKS_PER_WORKER * n_workers
+            and (some := list(islice(lines, CHUNK_LINES)))
+        ):
+            with _explained():
+                chunks.append(submit(some))
+            unfinished.append(chunks[-1])
+        if not chunks:
+            return
+        with _explained():
+            if chunks[0] in unfinished:
+                with suppress(TimeoutError):
+                    distributed.wait(unfinished, RECOUNT_SECONDS, "FIRST_COMPLETED")
+            else:
+                yield from chunks.popleft().result()
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except SimdrtError as error:
+        raise SimdrtError(f"a worker cannot run the job: {error}") from error
+    except Exception as error:  # Dask passes on whatever went wrong, anywhere in the cluster
+        raise SimdrtError(
+            f"the cluster failed ({type(error).__name__}: {error}); "
+            "the same command resumes the job"
+        ) from error

@@ -1,0 +1,81 @@
+"""Splits a job's input into lines, without ever holding more than one."""
+
+import os
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+from itertools import chain, islice
+from typing import TextIO
+
+from simdrt.errors import SimdrtError
+from simdrt.loaders.files import reading
+
+STDIN = "-"
+MAX_LINE_CHARACTERS = 2**22  # about a million tokens of text
+
+# JSON's own white space, and the byte-order marks that joining files leaves at the starts of lines.
+PADDING = " \t\n\ufeff"
+
+
+@dataclass(frozen=True)
+class Line:
+    number: int  # as an editor shows it
+    index: int  # from 0, among the lines that are not blank
+    text: str  # a byte that is not UTF-8 is a lone surrogate here, so it spoils only its own line
+    is_too_long: bool  # then `text` is only its start
+
+
+def read_lines(name: str) -> Generator[Line, None, None]:
+    """The lines that are not blank, of a file or of stdin."""
+    source, label = (0, "stdin") if name == STDIN else (name, name)
+    with (
+        reading(label),
+        open(source, encoding="utf-8", errors="surrogateescape", closefd=name != STDIN) as file,
+    ):
+        lines = _split(file)
+        if (first := next(lines, None)) is None:
+            return
+        # A first line that opens an object is at worst one bad line.
+        if "\0" in first.text and not first.text.startswith('{"'):
+            raise SimdrtError(
+                f"{label} is not UTF-8 text (it has NUL bytes, as UTF-16 does); save it as UTF-8"
+            )
+        start = [first, *islice(lines, 1)]
+        if kind := _single_json_value(start):
+            raise SimdrtError(
+                f"{label} is {kind}, not JSON Lines; put each request on a line of its own, "
+                "as `jq -c 'arrays[] // .'` does"
+            )
+        yield from chain(start, lines)
+
+
+def count_lines(name: str) -> int | None:
+    """None for a pipe, which can be read only once."""
+    if name == STDIN or not os.path.isfile(name):
+        return None
+    return sum(1 for _ in read_lines(name))
+
+
+def _split(file: TextIO) -> Iterator[Line]:
+    number = index = 0
+    while part := file.readline(MAX_LINE_CHARACTERS + 1):
+        number += 1
+        text, is_too_long = part.strip(PADDING), _is_cut_short(part)
+        if text or is_too_long:
+            yield Line(number, index, text, is_too_long)
+            index += 1
+        while _is_cut_short(part):
+            part = file.readline(MAX_LINE_CHARACTERS + 1)
+
+
+def _is_cut_short(part: str) -> bool:
+    return len(part) > MAX_LINE_CHARACTERS and not part.endswith("\n")
+
+
+def _single_json_value(start: list[Line]) -> str | None:
+    """What a file is, if its first two lines show that it is one JSON value."""
+    first = start[0].text
+    if first == "{":
+        return "indented JSON"
+    opens_array = first.startswith("[") and first[1:].lstrip()[:1] in ("", "{", '"')
+    is_one_of_many = first.endswith("]") and len(start) > 1
+    return "a JSON array" if opens_array and not is_one_of_many else None

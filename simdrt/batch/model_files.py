@@ -1,0 +1,101 @@
+"""The model that a job names: a checksum of it that needs no loading, and then the model itself."""
+
+import os
+import zlib
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from simdrt.batch.job import checksum
+from simdrt.generation.loading import build, draw_up
+from simdrt.generation.model import Model
+from simdrt.loaders.files import reading
+from simdrt.loaders.sources import tokenizer_for
+from simdrt.transformer.fusion import fusion_names
+
+READ_BYTES = 2**20  # small enough to be summed while it is still in the CPU's cache
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelChoice:
+    """The arguments of `simdrt.load`, and a draft model's name. It can be sent to a worker."""
+
+    model: str
+    quantize: str | None = None
+    pure: bool = False
+    threads: int | None = None
+    tokenizer: str | None = None
+    context: int | None = None
+    no_fuse: str | None = None
+    draft: str | None = None
+
+    def from_any_folder(self) -> "ModelChoice":
+        """With absolute paths. Names in the catalogue or on the hub stay as they are."""
+
+        def anchored(name: str) -> str:
+            return os.path.abspath(name) if os.path.exists(name) else name
+
+        return replace(
+            self,
+            model=anchored(self.model),
+            tokenizer=self.tokenizer and anchored(self.tokenizer),
+            draft=self.draft and anchored(self.draft),
+        )
+
+
+class ModelFiles:
+    def __init__(self, choice: ModelChoice, progress: bool) -> None:
+        self.choice, self._progress = choice, progress
+        self._no_fuse = fusion_names(choice.no_fuse)
+        self._blueprint = draw_up(
+            choice.model,
+            quantize=choice.quantize,
+            pure=choice.pure,
+            threads=choice.threads,
+            context=choice.context,
+            progress=progress,
+        )
+        self._tokenizer = tokenizer_for(self._blueprint.source, choice.tokenizer, progress)
+
+    def checksum(self) -> str:
+        """Of what can change the output: the files' contents, and not their names or the CPU."""
+        blueprint, tokenizer = self._blueprint, self._tokenizer
+        source, config = blueprint.source, blueprint.checkpoint.config
+        divisors = blueprint.checkpoint.rope_divisors
+        return checksum(
+            {
+                "files": sorted(map(_file_checksum, {*source.files, tokenizer._path})),
+                "formats": {name: format.name for name, format in blueprint.formats.items()},
+                # A Hugging Face folder keeps the rest in other files.
+                "context": [config.context_length, config.sliding_window],
+                "norm": config.norm_epsilon,
+                "rope": [config.rope_theta, _rounded(divisors)],
+                "start": [tokenizer.bos_id, tokenizer._adds_bos],
+                "ends": sorted(source.end_ids.union(tokenizer._end_ids)),
+                "template": tokenizer._chat_template,
+            }
+        )
+
+    def load(self, max_threads: int | None = None) -> tuple[Model, Model | None]:
+        """The model and its draft. `max_threads` gives way to a count that was asked for."""
+        choice, blueprint = self.choice, self._blueprint
+        if max_threads and not choice.threads:
+            blueprint = blueprint.with_threads(min(max_threads, blueprint.tuning.prefill_threads))
+        # A tokenizer that was searched for is named, so that it is not reported twice.
+        found = None if blueprint.source.own_tokenizer else self._tokenizer._path
+        model = build(blueprint, choice.tokenizer or found, self._no_fuse, self._progress)
+        return model, None if choice.draft is None else model._draft(choice.draft)
+
+
+def _file_checksum(path: Path) -> int:
+    total = 0
+    with reading(path), path.open("rb") as file:
+        while block := file.read(READ_BYTES):
+            total = zlib.crc32(block, total)
+    return total
+
+
+def _rounded(values: np.ndarray | float) -> list[float]:
+    """To float32, since the last bits of a computed float64 differ between machines."""
+    return np.asarray(values, np.float32).ravel().tolist()

@@ -1,0 +1,132 @@
+"""What one line asks for. Everything here raises ValueError or TypeError for a bad line."""
+
+import difflib
+import json
+import math
+from collections import Counter
+from dataclasses import replace
+from typing import Any
+
+from simdrt.batch.input_file import MAX_LINE_CHARACTERS, Line
+from simdrt.checks import integer
+from simdrt.generation.model import Model, Prompt
+from simdrt.generation.options import Options
+from simdrt.tokenizer.base import checked_text
+
+Request = dict[str, Any]
+Id = str | int | float
+
+# Listed, not taken from `Options`, so that no new option is open to a file by accident: a line must
+# never name a model or a path.
+SAMPLING_KEYS = (
+    "max_tokens",
+    "steps",
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "repeat_penalty",
+    "stop",
+    "ignore_eos",
+    "logprobs",
+    "logit_bias",
+)
+KEYS = ("prompt", "messages", "id", "seed", *SAMPLING_KEYS)
+
+# Python's own limit depends on the caller's stack, and a record must not.
+MAX_DEPTH = 32
+# An id and a seed go into the record, and readers such as pandas refuse a wider integer.
+INTEGER_RANGE = -(2**63), 2**64 - 1
+MAX_EXACT_FLOAT = 2**53
+# These two keep the records that wait for their turn small. The second is OpenAI's limit.
+MAX_ID_CHARACTERS = 1024
+MAX_LOGPROBS = 20
+
+
+def parse(line: Line) -> Request:
+    """The line's object. A null counts as a missing key, since tables write empty cells so."""
+    if line.is_too_long:
+        raise ValueError(f"the line is over the limit of {MAX_LINE_CHARACTERS:,} characters")
+    too_deep = f"the line is nested over {MAX_DEPTH} levels deep"
+    try:
+        line.text.encode()
+        value = json.loads(line.text, parse_float=_number, object_pairs_hook=_object)
+    except UnicodeEncodeError:
+        raise ValueError("the line is not UTF-8 text; save the file as UTF-8") from None
+    except json.JSONDecodeError as error:
+        raise ValueError(f"the line is not JSON: {error.msg}: character {error.colno}") from None
+    except RecursionError:
+        raise ValueError(too_deep) from None
+    if _is_deeper(value, MAX_DEPTH):
+        raise ValueError(too_deep)
+    if not isinstance(value, dict):
+        raise TypeError('the line must be a JSON object, such as {"prompt": "Once"}')
+    return {key: item for key, item in value.items() if item is not None}
+
+
+def id_of(request: Request) -> Id | None:
+    match value := request.get("id"):
+        case None:
+            return None
+        case str() if len(value) <= MAX_ID_CHARACTERS:
+            return checked_text(value)
+        case int():
+            return integer("id", value, *INTEGER_RANGE)
+        case float() if math.isfinite(value):
+            return value
+    raise ValueError(
+        f"id must be a finite number or a text of at most {MAX_ID_CHARACTERS} characters"
+    )
+
+
+def options_of(request: Request, defaults: Options, default_seed: int) -> Options:
+    _check_keys(request)
+    changes = {key: request[key] for key in SAMPLING_KEYS if key in request}
+    if not isinstance(changes.get("stop", ""), str | list):
+        raise TypeError("stop must be a text or a list of texts")
+    if isinstance(biases := changes.get("logit_bias"), dict):  # JSON's keys are always texts
+        changes["logit_bias"] = {int(k) if k.isdecimal() else k: v for k, v in biases.items()}
+    seed = integer("seed", request.get("seed", default_seed), *INTEGER_RANGE)
+    options = replace(defaults, seed=seed, **changes)
+    integer("logprobs", options.logprobs or 0, 0, MAX_LOGPROBS)
+    return options
+
+
+def prompt_of(request: Request, model: Model) -> Prompt:
+    if ("prompt" in request) == ("messages" in request):
+        raise ValueError("the line must have either prompt or messages")
+    if "messages" in request:
+        model._short(json.dumps(request["messages"], ensure_ascii=False))  # before it is encoded
+        return model.tokenizer.apply_chat_template(request["messages"])
+    if not isinstance(request["prompt"], str | list):
+        raise TypeError("prompt must be a text or a list of token ids")
+    return request["prompt"]
+
+
+def _check_keys(request: Request) -> None:
+    for key in request:
+        if key not in KEYS:
+            guesses = difflib.get_close_matches(key.lower(), KEYS, n=1)
+            hint = f"did you mean {guesses[0]!r}?" if guesses else f"use {', '.join(KEYS)}"
+            raise ValueError(f"unknown key {key!r}; {hint}")
+
+
+def _number(text: str) -> int | float:
+    """JSON has one kind of number, and pandas writes 8 as 8.0 in a column with gaps."""
+    value = float(text)
+    return int(value) if value.is_integer() and abs(value) <= MAX_EXACT_FLOAT else value
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """`json` would keep the last of two values in silence."""
+    if len(found := dict(pairs)) < len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"the key {key!r} is given twice")
+    return found
+
+
+def _is_deeper(value: object, n_levels: int) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return n_levels == 0 or any(_is_deeper(item, n_levels - 1) for item in items)

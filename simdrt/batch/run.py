@@ -1,0 +1,94 @@
+"""Runs a job from where its output file ends."""
+
+import importlib.util
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, closing, nullcontext
+from dataclasses import dataclass, replace
+from itertools import chain
+from pathlib import Path
+
+from simdrt.batch.answering import answer
+from simdrt.batch.input_file import STDIN, Line, count_lines, read_lines
+from simdrt.batch.job import Job
+from simdrt.batch.model_files import ModelChoice, ModelFiles
+from simdrt.batch.output_file import OutputFile, locked
+from simdrt.batch.records import Record
+from simdrt.errors import SimdrtError
+from simdrt.generation.options import Options
+from simdrt.progress import progress_bar
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Summary:
+    """Of the whole output file, earlier runs included."""
+
+    n_records: int
+    n_errors: int
+    n_earlier: int
+    seed: int
+
+
+def run_job(
+    choice: ModelChoice,
+    input_name: str,
+    output_path: Path,
+    options: Options,
+    *,
+    is_seed_given: bool,
+    cluster: str | None = None,
+) -> Summary:
+    """Unless it was given, the seed in `options` gives way to that of a job which has begun."""
+    if cluster is not None and not cluster.strip():  # Dask would choose a cluster of its own
+        raise ValueError("--cluster needs a scheduler's address, such as tcp://127.0.0.1:8786")
+    if cluster is not None and not importlib.util.find_spec("distributed"):
+        raise SimdrtError('--cluster needs Dask: pip install "simdrt[cluster]"')
+    _require_two_files(input_name, output_path)
+    n_lines = count_lines(input_name)
+    with locked(output_path), closing(read_lines(input_name)) as lines:
+        output = OutputFile(output_path)
+        if (seed := output.stored_seed()) is not None and not is_seed_given:
+            options = replace(options, seed=seed)
+        files = ModelFiles(choice, progress=True)
+        job = Job(files.checksum(), options)
+        output.skip_answered(job, lines)
+        n_earlier = output.n_records
+
+        answers: AbstractContextManager[Iterator[Record]] = nullcontext(iter(()))
+        if first := next(lines, None):  # a finished job needs no model and no cluster
+            logger.info("job seed %d; starting at line %d", options.seed, first.number)
+            answers = _answers(files, job, chain([first], lines), cluster)
+        with (
+            answers as records,
+            progress_bar("batch", n_lines, shown=bool(first), start=n_earlier) as advance,
+        ):
+            output.append(records, advance)
+    return Summary(
+        n_records=output.n_records, n_errors=output.n_errors, n_earlier=n_earlier, seed=options.seed
+    )
+
+
+def _answers(
+    files: ModelFiles, job: Job, lines: Iterator[Line], cluster: str | None
+) -> AbstractContextManager[Iterator[Record]]:
+    if cluster is None:
+        return nullcontext(answer(*files.load(), job, lines))
+    from simdrt.batch.cluster import answer_on_cluster  # imports Dask
+
+    return answer_on_cluster(cluster, files.choice, job, lines)
+
+
+def _require_two_files(input_name: str, output_path: Path) -> None:
+    if str(output_path) == STDIN:
+        raise ValueError("the output must be a file, since a job resumes from it")
+    try:
+        is_same = os.path.samestat(
+            os.stat(0 if input_name == STDIN else input_name), output_path.stat()
+        )
+    except OSError:  # whichever is missing, they are not one file
+        return
+    if is_same:
+        raise SimdrtError(f"{output_path} is the input too; name another output file")
