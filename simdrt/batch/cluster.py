@@ -61,7 +61,7 @@ def answer_on_cluster(
 
 def _connect(address: str) -> distributed.Client:
     try:
-        return distributed.Client(address, set_as_default=False)
+        return distributed.Client(address)
     except (OSError, ValueError) as error:
         raise SimdrtError(f"cannot reach a Dask scheduler at {address!r}: {error}") from error
 

@@ -1,0 +1,118 @@
+"""A job on a Dask cluster of two worker processes, on this machine."""
+
+import os
+import socket
+import sys
+
+import dask
+import distributed
+import psutil
+import pytest
+
+import simdrt
+from simdrt.batch import cluster as spreading
+from simdrt.batch import worker
+from simdrt.batch.input_file import Line
+from simdrt.batch.job import Job
+from simdrt.batch.model_files import ModelChoice, ModelFiles
+from simdrt.batch.output_file import OutputFile
+from simdrt.generation.options import Options
+
+ANY_LOCAL_PORT = "127.0.0.1:0"
+
+
+@pytest.fixture(scope="module")
+def client(tiny):
+    cluster = distributed.LocalCluster(
+        n_workers=2,
+        threads_per_worker=2,
+        host="127.0.0.1",
+        dashboard_address=ANY_LOCAL_PORT,  # a status page is served even with no dashboard
+        scheduler_kwargs={"dashboard": False},
+    )
+    with cluster, distributed.Client(cluster, set_as_default=False) as client:
+        yield client
+
+
+@pytest.fixture
+def on_cluster(client):
+    client.wait_for_workers(2)
+    return "--cluster", client.scheduler.address
+
+
+def after_record(monkeypatch, number, action):
+    """Calls `action` in the middle of a job."""
+    count = OutputFile._count
+
+    def counting(output, record):
+        count(output, record)
+        if output.n_records == number:
+            action()
+
+    monkeypatch.setattr(OutputFile, "_count", counting)
+
+
+def test_the_same_bytes_from_one_load_a_worker(batch, client, on_cluster, monkeypatch):
+    batch.write_many(400)
+    alone, n_earlier = batch.afresh("-s", 7), len(client.get_events("simdrt"))
+    monkeypatch.chdir(batch.model.parent)  # which the workers are not in
+    batch.model = batch.model.name
+    assert batch.afresh("-s", 7, *on_cluster) == alone
+    loaders = [event["worker"] for _, event in client.get_events("simdrt")[n_earlier:]]
+    assert sorted(loaders) == sorted(client.nthreads())
+    assert list(client.run(lambda: len(worker._loaded)).values()) == [0, 0]
+
+    batch.output.write_bytes(alone[: len(alone) // 3])
+    batch.run(*on_cluster)
+    assert batch.output.read_bytes() == alone
+
+
+def test_the_same_bytes_when_a_worker_is_killed(batch, client, on_cluster, monkeypatch):
+    batch.write_many(600)
+    alone, killed = batch.afresh("-s", 7), []
+
+    def kill_a_worker_that_has_a_chunk():
+        held, pids = client.has_what(), client.run(os.getpid)
+        address = next(a for a, chunks in client.processing().items() if chunks or held[a])
+        killed.append(address)
+        psutil.Process(pids[address]).kill()
+
+    after_record(monkeypatch, 40, kill_a_worker_that_has_a_chunk)
+    assert batch.afresh("-s", 7, *on_cluster) == alone
+    assert killed and killed[0] not in client.nthreads()
+
+
+def test_work_in_flight_is_bounded(tiny_path, on_cluster, monkeypatch):
+    monkeypatch.setattr(spreading, "HELD_CHUNKS_PER_WORKER", 3)
+    choice, n_lines = ModelChoice(model=str(tiny_path)), 2000
+    job = Job(ModelFiles(choice, False).checksum(), Options(max_tokens=1))
+    lines = iter([Line(n + 1, n, '{"prompt": "a"}', False) for n in range(n_lines)])
+    with spreading.answer_on_cluster(on_cluster[1], choice, job, lines) as records:
+        for n_given, _ in zip(range(300), records, strict=False):
+            assert n_lines - lines.__length_hint__() <= n_given + 2 * 3 * spreading.CHUNK_LINES
+    assert n_given == 299
+
+
+def test_a_worker_with_other_files_or_another_simdrt_writes_nothing(batch, on_cluster, monkeypatch):
+    batch.write_many(3)
+    batch.output.touch()
+    monkeypatch.setattr(ModelFiles, "checksum", lambda files: "00000000")
+    assert "a worker cannot run the job: its copy of" in batch.refusal(*on_cluster)
+    monkeypatch.setattr(simdrt, "__version__", "99")
+    assert "the job has 99" in batch.refusal(*on_cluster)
+
+
+def test_a_scheduler_that_cannot_be_reached(batch):
+    batch.write_many(3)
+    with socket.socket() as ours, dask.config.set({"distributed.comm.timeouts.connect": "0.2s"}):
+        ours.bind(("127.0.0.1", 0))  # it does not listen
+        address = f"tcp://127.0.0.1:{ours.getsockname()[1]}"
+        assert f"cannot reach a Dask scheduler at '{address}'" in batch.refusal(
+            "--cluster", address
+        )
+
+
+def test_without_dask_the_extra_is_named(batch, monkeypatch):
+    batch.write_many(3)
+    monkeypatch.setitem(sys.modules, "distributed", None)
+    assert "simdrt[cluster]" in batch.refusal("--cluster", ANY_LOCAL_PORT)

@@ -1,0 +1,212 @@
+"""An output file is resumed by its own job, and left alone by any other."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import time
+
+import pytest
+
+from simdrt.batch.model_files import ModelFiles
+from tests.builders import TinyLlama, write_tokenizer_bin
+
+# Every release must resume this file. Never change it.
+VERSION_1_INPUT = b"""\
+{"id": "a", "prompt": "Once upon a time"}
+{"prompt": 5}
+{"prompt": "Lily", "temperature": 1}
+"""
+VERSION_1_FLAGS = "--max-tokens", 4, "-t", 0, "--stop", "The end"
+VERSION_1_OUTPUT = (
+    b'{"simdrt_batch": 1, "job": "7:ef47e8d4:a665d68f:6b91ba95", "id": "a", '
+    b'"text": ", there was a", "finish_reason": "length", "seed": 1108973827, '
+    b'"n_prompt_tokens": 5, "token_ids": [432, 383, 286, 261]}\n'
+    b'{"simdrt_batch": 1, "job": "7:ef47e8d4:a665d68f:9cff7986", "line": 2, '
+    b'"error": "prompt must be a text or a list of token ids"}\n'
+    b'{"simdrt_batch": 1, "job": "7:ef47e8d4:a665d68f:e6856572", '
+    b'"text": " ate a", "finish_reason": "length", "seed": 1108973829, '
+    b'"n_prompt_tokens": 2, "token_ids": [261, 413, 411, 261]}\n'
+)
+
+
+def test_a_version_1_file_resumes(batch, llama2c_data):
+    batch.model = llama2c_data / "stories260K.bin"
+    batch.input.write_bytes(VERSION_1_INPUT)
+    batch.output.write_bytes(VERSION_1_OUTPUT[:-20])
+    batch.run(*VERSION_1_FLAGS)
+    assert "records: 3, of which 1 new" in batch.stderr
+    assert batch.output.read_bytes() == VERSION_1_OUTPUT
+
+
+def test_a_newer_version_is_refused_by_name(batch):
+    batch.write_many(1)
+    batch.output.write_bytes(b'{"simdrt_batch": 2, "anything": []}\n')
+    assert "version 2 of the batch format" in batch.refusal()
+
+
+def test_a_file_cut_anywhere_resumes_to_the_same_bytes(batch):
+    batch.write_many(5)
+    whole = batch.afresh("-s", 7)
+    ends = [found.end() for found in re.finditer(b"\n", whole)]
+    around_ends = [end + step for end in ends for step in (-2, -1, 0, 1)]
+    for size in sorted({*range(0, 70, 3), *range(0, len(whole), 41), *around_ends}):
+        batch.output.write_bytes(whole[:size])
+        batch.run("-s", 7)
+        n_left = sum(end > size for end in ends)
+        assert f"records: 5, of which {n_left} new" in batch.stderr and "errors: 1" in batch.stderr
+        assert batch.output.read_bytes() == whole
+
+
+def test_a_random_seed_is_reported_and_recovered(batch):
+    batch.write(b"an error has no seed", {"prompt": "a", "seed": 1}, {"prompt": "a"})
+    whole = batch.afresh()
+    seed = re.search(r"job seed (\d+)", batch.stderr)[1]
+    assert batch.afresh("-s", seed) == whole != batch.afresh()
+    for size in 80, whole.index(b"\n") + 1, len(whole) - 1:
+        batch.output.write_bytes(whole[:size])
+        batch.run()
+        assert batch.output.read_bytes() == whole
+
+
+def test_a_running_job_keeps_others_out_and_resumes_after_a_kill(batch):
+    batch.write_many(200)
+    whole = batch.afresh("-s", 7)
+    command = [sys.executable, "-m", "simdrt", "batch", batch.model, "-", batch.output, "-s", "7"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE) as process:
+        try:  # its input stays open, so it cannot finish
+            process.stdin.write(b"".join(batch.input.read_bytes().splitlines(True)[:100]))
+            process.stdin.flush()
+            deadline = time.monotonic() + 120  # only turns a hang into a failure
+            while not (batch.output.exists() and batch.output.read_bytes().count(b"\n") > 20):
+                assert process.poll() is None and time.monotonic() < deadline
+                time.sleep(0.005)
+            assert batch.run("-s", 7) == 1 and "another `simdrt batch` is writing" in batch.stderr
+        finally:
+            process.kill()
+    n_left = 200 - batch.output.read_bytes().count(b"\n")
+    batch.run()
+    assert f"of which {n_left} new" in batch.stderr and batch.output.read_bytes() == whole
+
+
+def test_a_finished_job_loads_nothing(batch, monkeypatch):
+    batch.write_many(3)
+    batch.run()
+    written = batch.output.stat().st_mtime_ns
+    monkeypatch.delattr(ModelFiles, "load")
+    assert batch.run() == 0 and "of which 0 new" in batch.stderr
+    assert batch.output.stat().st_mtime_ns == written
+
+
+def test_lines_added_to_the_input_extend_the_job(batch):
+    batch.write_many(9)
+    whole = batch.afresh("-s", 7)
+    for n_lines in 3, 9:
+        batch.write_many(n_lines)
+        batch.run("-s", 7)
+    assert batch.output.read_bytes() == whole
+
+
+def test_what_changes_no_output_makes_no_other_job(batch, tmp_path):
+    batch.write_many(30)
+    whole, draft = batch.afresh("-s", 7), batch.model
+    batch.model = shutil.copytree(batch.model.parent, tmp_path / "moved") / batch.model.name
+    batch.input = batch.input.rename(tmp_path / "renamed.jsonl")
+    for flags in (
+        ["-j", 2, "--no-fuse", "all", "--speculate", "off"],
+        ["-q", "f32", "-c", 400, "-t", 1, "-z", batch.model.with_name("tokenizer.bin")],
+        ["--draft", draft],
+    ):
+        batch.output.write_bytes(whole[: len(whole) // 2])
+        batch.run(*flags)
+        assert batch.output.read_bytes() == whole
+
+
+@pytest.fixture
+def begun(batch):
+    """Two whole records of three, and a torn one."""
+    batch.write_many(3)
+    batch.output.write_bytes(batch.afresh("-s", 7)[:-9])
+    return batch
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("-q q8_0", "quantisation"),
+        ("-c 99", "context"),
+        ("-s 8", "seed 7"),
+        *(
+            (flags, "other sampling options")
+            for flags in (
+                *("--max-tokens 9", "-n 9", "-t 0", "-p 1", "--top-k 9", "--min-p 0.1"),
+                *("--repeat-penalty 2", "--stop a", "--ignore-eos"),
+            )
+        ),
+    ],
+)
+def test_other_flags_are_another_job(flags, cause, begun):
+    assert cause in begun.refusal(*flags.split())
+
+
+def test_one_other_weight_or_another_tokenizer_is_another_job(begun, tmp_path):
+    other = write_tokenizer_bin(tmp_path / "tokenizer.bin", 300, stem="x")
+    assert "tokenizer" in begun.refusal("-z", other)
+    llama = TinyLlama()
+    llama.weights["model.layers.1.mlp.up_proj.weight"][40, 9] += 1
+    begun.model = llama.save_llama2c(tmp_path / "tiny.bin")
+    assert "another model" in begun.refusal()
+
+
+def test_a_folders_settings_are_part_of_its_model(batch, tmp_path):
+    batch.model = TinyLlama().save_hugging_face(tmp_path / "model")
+    batch.write_many(2)
+    assert batch.run() == 0
+    TinyLlama(rope_theta=500.0).save_hugging_face(batch.model)
+    assert "another model" in batch.refusal()
+    TinyLlama().save_hugging_face(batch.model)
+    assert batch.run() == 0
+    (batch.model / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    assert "another model" in batch.refusal()
+
+
+def test_other_lines_are_another_job(begun):
+    first, second, _ = begun.input.read_bytes().splitlines()
+    begun.write(first, b"", second.replace(b"line", b"lime"))
+    assert "the input's line 3" in begun.refusal()
+    begun.write(first)
+    assert "more records than the input has lines" in begun.refusal()
+
+
+def test_a_record_lost_among_equal_lines_is_noticed(batch):
+    batch.write(*[{"prompt": "a", "max_tokens": 1}] * 3)
+    first, _, third = batch.afresh().splitlines(True)
+    batch.output.write_bytes(first + third)
+    assert "line 2" in batch.refusal()
+
+
+@pytest.mark.parametrize(
+    "data", [b"notes", b"\n", b'{"prompt": "a"}', b'{"text": "a"}\n', b"\0" * 99, b'{"simdrt\n']
+)
+def test_somebody_elses_file_is_left_alone(data, begun):
+    ours = begun.output.read_bytes().splitlines(True)[0]
+    for number, start in enumerate([b"", ours], start=1):
+        begun.output.write_bytes(start + data)
+        assert f"its line {number} is not a record" in begun.refusal()
+
+
+def test_damage_before_the_end_is_not_taken_for_a_torn_record(begun):
+    first, second, _ = begun.output.read_bytes().splitlines(True)
+    begun.output.write_bytes(first[:-9] + b"\n" + second)
+    assert "line 1 is a damaged record" in begun.refusal()
+
+
+def test_the_output_is_a_regular_file_other_than_the_input(batch, tmp_path):
+    batch.write()  # an empty file would otherwise pass for an output
+    os.link(batch.input, batch.output)
+    assert "is the input too" in batch.refusal()
+    batch.output = tmp_path
+    assert "regular file" in batch.refusal()
+    batch.output = "-"
+    assert batch.run() == 2
