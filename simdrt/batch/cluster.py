@@ -54,9 +54,10 @@ def answer_on_cluster(
         try:
             yield _in_order(client, submit, lines, chunks)
         finally:
-            with suppress(Exception):  # the cluster may be gone, which has been reported
-                client.cancel(list(chunks))
-                client.run(worker.unload, choice, job.model_checksum, on_error="ignore")
+            if client.status == "running":  # or these would wait for a scheduler that is gone
+                with suppress(Exception):  # a failure to tidy up must not hide how the job ended
+                    client.cancel(list(chunks))
+                    client.run(worker.unload, choice, job.model_checksum, on_error="ignore")
 
 
 def _connect(address: str) -> distributed.Client:
