@@ -17,7 +17,8 @@ import distributed
 from common import SHARED, print_header, print_row
 
 STORIES = SHARED / "data" / "llama2c" / "stories260K.bin"
-N_LINES, N_TOKENS = 2000, 48
+STORIES = STORIES if STORIES.exists() else "stories260K"
+N_LINES, N_TOKENS = 2000, 32
 
 
 def run(folder: Path, n_lines: int, *flags: str) -> tuple[float, int, Path]:
@@ -26,21 +27,15 @@ def run(folder: Path, n_lines: int, *flags: str) -> tuple[float, int, Path]:
     with requests.open("w") as file:
         for n in range(n_lines):
             print(json.dumps({"id": n, "prompt": f"Once upon a time, {n} cats"}), file=file)
-    command = [
-        sys.executable,
-        "-m",
-        "simdrt",
-        "batch",
-        STORIES if STORIES.exists() else "stories260K",
-    ]
-    command += [requests, output, "-s", "1", "--max-tokens", str(N_TOKENS), "--ignore-eos", *flags]
-    start, peak = time.perf_counter(), 0
-    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+    command = [sys.executable, "-m", "simdrt", "batch", STORIES, requests, output, *flags]
+    command += ["-s", "1", "--max-tokens", str(N_TOKENS), "--ignore-eos"]
+    log, start, peak = folder / "log", time.perf_counter(), 0
+    with log.open("w") as stderr, subprocess.Popen(command, stderr=stderr) as process:
         while process.poll() is None:
             peak = max(peak, peak_bytes(process.pid))
             time.sleep(0.02)
     if process.returncode:
-        sys.exit(f"failed: {' '.join(map(str, command))}")
+        sys.exit(log.read_text())
     return time.perf_counter() - start, peak, output
 
 

@@ -5,6 +5,7 @@ worker dies. Only this process reads the input and writes the output.
 """
 
 import logging
+import textwrap
 import uuid
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -32,6 +33,7 @@ CHUNK_LINES = 2 * MAX_RUNNING
 UNFINISHED_CHUNKS_PER_WORKER = 2  # one running, and one at hand for when it ends
 HELD_CHUNKS_PER_WORKER = 16  # with the finished ones that wait behind a slow one
 RECOUNT_SECONDS = 1  # how soon a worker that joins gets work
+MAX_CAUSE_CHARACTERS = 300  # some of Dask's errors list every task
 
 Submit = Callable[[list[Line]], distributed.Future]
 
@@ -58,6 +60,8 @@ def answer_on_cluster(
                 with suppress(Exception):  # a failure to tidy up must not hide how the job ended
                     client.cancel(list(chunks))
                     client.run(worker.unload, choice, job.model_checksum, on_error="ignore")
+            else:  # closing cancels its attempt to reconnect, which Dask logs with a traceback
+                logging.getLogger("distributed.client").setLevel(logging.CRITICAL)
 
 
 def _connect(address: str) -> distributed.Client:
@@ -102,7 +106,7 @@ def _explained() -> Iterator[None]:
     except SimdrtError as error:
         raise SimdrtError(f"a worker cannot run the job: {error}") from error
     except Exception as error:  # Dask passes on whatever went wrong, anywhere in the cluster
+        cause = textwrap.shorten(f"{type(error).__name__}: {error}", MAX_CAUSE_CHARACTERS)
         raise SimdrtError(
-            f"the cluster failed ({type(error).__name__}: {error}); "
-            "the same command resumes the job"
+            f"the cluster failed; the same command resumes the job. {cause}"
         ) from error

@@ -102,6 +102,15 @@ def test_a_worker_with_other_files_or_another_simdrt_writes_nothing(batch, on_cl
     assert "the job has 99" in batch.refusal(*on_cluster)
 
 
+def test_any_other_failure_in_the_cluster_stops_the_job_with_a_message(
+    batch, on_cluster, monkeypatch
+):
+    batch.write_many(3)
+    batch.output.touch()
+    monkeypatch.setattr(worker, "answer_chunk", lambda *arguments: 1 / 0)
+    assert "resumes the job. ZeroDivisionError" in batch.refusal(*on_cluster)
+
+
 def test_a_scheduler_that_cannot_be_reached(batch):
     batch.write_many(3)
     with socket.socket() as ours, dask.config.set({"distributed.comm.timeouts.connect": "0.2s"}):
