@@ -38,7 +38,9 @@ def prefill(model) -> dict[str, float]:
 
 
 def theirs(program: Path, path: Path, n_threads: int, n_sequences: int, flash: str):
-    flags = f"-t {n_threads} -c 2048 -npp {N_PROMPT} -ntg {N_DECODED} -npl {n_sequences} -fa {flash}"
+    flags = (
+        f"-t {n_threads} -c 2048 -npp {N_PROMPT} -ntg {N_DECODED} -npl {n_sequences} -fa {flash}"
+    )
     command = [program, "-m", path, *flags.split(), "--output-format", "jsonl"]
     output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     return {"tps": json.loads(output[output.index("{") : output.rindex("}") + 1])["speed_tg"]}

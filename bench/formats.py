@@ -17,10 +17,10 @@ import simdrt
 from simdrt.cli.text_files import read_text
 from simdrt.generation.loading import draw_up
 from simdrt.lab.benchmark import work_for
-from simdrt.lab.race import DECODE, PREFILL
-from simdrt.lab.runners import Simdrt
 from simdrt.lab.quality import perplexities
 from simdrt.lab.quantize import quantize
+from simdrt.lab.race import DECODE, PREFILL
+from simdrt.lab.runners import Simdrt
 from simdrt.loaders.gguf_writer import write_gguf
 from simdrt.loaders.sources import tokenizer_for
 from simdrt.tokenizer.export import vocabulary_of
@@ -82,7 +82,9 @@ def main() -> None:
         models = {name: simdrt.load(path, progress=False) for name, path in files.items()}
 
     original, text = simdrt.load(args.model, progress=False), read_text(args.text)
-    speeds = alternate({name: partial(speed, Simdrt(model)) for name, model in models.items()}, args.rounds)
+    speeds = alternate(
+        {name: partial(speed, Simdrt(model)) for name, model in models.items()}, args.rounds
+    )
     print_header("File", "MB", "KL", "Top-1", "Perplexity", "Decode", "Prefill")
     results = perplexities(list(models.values()), text, original, window=None, progress=False)
     for name, result in zip(models, results, strict=True):

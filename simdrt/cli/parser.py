@@ -4,8 +4,21 @@ import argparse
 from typing import Any, NoReturn
 
 import simdrt
-from simdrt.cli import bench, chat, fusion, generate, info, perplexity, profile, quantize, tune
+from simdrt.cli import (
+    batch,
+    bench,
+    chat,
+    fusion,
+    generate,
+    info,
+    perplexity,
+    profile,
+    quantize,
+    tune,
+)
 from simdrt.cli.terminal import printable
+
+COMMANDS = generate, chat, batch, info, quantize, perplexity, bench, tune, fusion, profile
 
 
 class Parser(argparse.ArgumentParser):
@@ -24,7 +37,7 @@ def build_parser() -> Parser:
     parser = Parser(prog="simdrt", description="Runs small language models on the CPU.")
     parser.add_argument("--version", action="version", version=f"simdrt {simdrt.__version__}")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for module in generate, chat, info, quantize, perplexity, bench, tune, fusion, profile:
+    for module in COMMANDS:
         name = module.__name__.rpartition(".")[2]
         summary = (module.__doc__ or "").partition(": ")[2]
         command = commands.add_parser(name, help=summary, description=summary)

@@ -184,7 +184,9 @@ def test_a_draft_needs_the_same_vocabulary(stories, tiny):
 
 def test_a_token_that_overflows_harms_no_other_row(tmp_path, eager, monkeypatch):
     """Neither as a wrong guess, nor in another sequence of the batch."""
-    model = eager(simdrt.load(TinyLlama(tie_word_embeddings=False).save_llama2c(tmp_path / "tiny.bin")))
+    model = eager(
+        simdrt.load(TinyLlama(tie_word_embeddings=False).save_llama2c(tmp_path / "tiny.bin"))
+    )
     options = {"max_tokens": 10, "seed": 1, "ignore_eos": True}
     expected = model.generate([5, 6, 7], speculate="off", **options).token_ids
     poison = next(token for token in range(16, 99) if token not in expected)

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from simdrt.generation.loading import Blueprint
 from simdrt.lab.quantize import write_model
-from simdrt.tokenizer.export import vocabulary_of
 from simdrt.lab.race import Work
 from simdrt.tokenizer.base import Tokenizer
+from simdrt.tokenizer.export import vocabulary_of
 
 
 @dataclass(frozen=True)
