@@ -4,7 +4,18 @@ import argparse
 from typing import Any, NoReturn
 
 import simdrt
-from simdrt.cli import bench, chat, fusion, generate, info, perplexity, profile, quantize, tune
+from simdrt.cli import (
+    bench,
+    chat,
+    fusion,
+    generate,
+    info,
+    perplexity,
+    profile,
+    quantize,
+    serve,
+    tune,
+)
 from simdrt.cli.terminal import printable
 
 
@@ -24,7 +35,7 @@ def build_parser() -> Parser:
     parser = Parser(prog="simdrt", description="Runs small language models on the CPU.")
     parser.add_argument("--version", action="version", version=f"simdrt {simdrt.__version__}")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for module in generate, chat, info, quantize, perplexity, bench, tune, fusion, profile:
+    for module in generate, chat, serve, info, quantize, perplexity, bench, tune, fusion, profile:
         name, summary = (
             module.__name__.rpartition(".")[2],
             (module.__doc__ or "").partition(": ")[2],

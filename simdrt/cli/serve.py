@@ -1,0 +1,59 @@
+"""simdrt serve: answer OpenAI's clients over HTTP."""
+
+import argparse
+import importlib.util
+import os
+import re
+import sys
+
+from simdrt.checks import integer
+from simdrt.cli import flags
+from simdrt.errors import SimdrtError
+
+MAX_PORT = 65535
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    flags.add_default_model(parser)
+    add = parser.add_argument
+    text = "the address to listen on (default: %(default)s, this machine only)"
+    add("--host", default="127.0.0.1", metavar="H", help=text)
+    add("--port", type=int, default=8000, metavar="P", help="0 = any free one (default: 8000)")
+    add("--api-key", metavar="KEY", help="refuse requests that lack this key")
+    flags.add_speculation(parser)
+    flags.add_loading(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    integer("--port", args.port, 0, MAX_PORT)
+    # An unset shell variable gives an empty key, which must not mean an open server.
+    if args.api_key is not None and not re.fullmatch("[!-~]+", args.api_key):
+        raise ValueError("--api-key must be printable ASCII with no spaces, and not empty")
+    if not all(map(importlib.util.find_spec, ["starlette", "uvicorn"])):
+        raise SimdrtError("the server needs Starlette and Uvicorn: install simdrt's `serve` extra")
+
+    from simdrt.server.app import build_app
+    from simdrt.server.listener import Server, is_loopback, listen
+    from simdrt.server.worker import Worker
+
+    with listen(args.host, args.port) as listener:  # first: loading may take minutes
+        if args.api_key is None and not is_loopback(listener):
+            warning = "anyone who can reach this port can use the model; --api-key prevents that"
+            print(f"simdrt: warning: {warning}", file=sys.stderr)
+        model = flags.load_model(args)
+        draft = flags.load_draft(args, model)
+        with Worker(model) as worker:
+            app = build_app(
+                model,
+                worker,
+                model_id=_model_id(args.model),
+                api_key=args.api_key,
+                speculate=args.speculate,
+                draft=draft,
+            )
+            Server(app, listener).run_until_stopped()
+
+
+def _model_id(model: str) -> str:
+    """Clients are not told where a file lies."""
+    return os.path.basename(os.path.abspath(model)) if os.path.exists(model) else model

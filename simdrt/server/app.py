@@ -1,0 +1,106 @@
+"""The routes, the key that guards them, and an error body for whatever goes wrong."""
+
+import hmac
+import time
+
+from starlette.applications import Starlette
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from simdrt.errors import SimdrtError
+from simdrt.generation.model import Model
+from simdrt.generation.options import Options
+from simdrt.server.chat_order import ChatOrder
+from simdrt.server.order import Order
+from simdrt.server.reply import Endpoint
+from simdrt.server.text_order import TextOrder
+from simdrt.server.wire import ApiError, internal_error, json_response
+from simdrt.server.worker import Worker
+
+HEALTH = "/health"  # needs no key, since a load balancer has none
+
+
+def build_app(
+    model: Model,
+    worker: Worker,
+    *,
+    model_id: str,
+    api_key: str | None = None,
+    speculate: str = "auto",
+    draft: Model | None = None,
+) -> Starlette:
+    # A tokenizer may copy itself on first meeting control markers. If the first chats came
+    # together, each one's thread would make a copy.
+    model.tokenizer.encode("", special=True)
+    card = {"id": model_id, "object": "model", "created": int(time.time()), "owned_by": "simdrt"}
+
+    def defaults() -> Options:
+        """OpenAI's, with a new random seed each time."""
+        return Options(temperature=1, top_p=1, speculate=speculate, draft=draft)
+
+    def completions(path: str, kind: type[Order]) -> Route:
+        endpoint = Endpoint(lambda fields: kind(fields, model, defaults()), worker, model_id)
+        return Route(path, endpoint, methods=["POST"])
+
+    async def health(request: Request) -> Response:
+        return json_response({"status": "ok"})
+
+    async def list_models(request: Request) -> Response:
+        return json_response({"object": "list", "data": [card]})
+
+    async def show_model(request: Request) -> Response:
+        if request.path_params["id"] != model_id:
+            message = f"this server's only model is {model_id}"
+            raise ApiError(404, message, param="model", code="model_not_found")
+        return json_response(card)
+
+    routes = [
+        Route(HEALTH, health),
+        Route("/v1/models", list_models),
+        Route("/v1/models/{id:path}", show_model),
+        completions("/v1/completions", TextOrder),
+        completions("/v1/chat/completions", ChatOrder),
+    ]
+    # Starlette raises what it catches as `Exception` again, for the log; the others end here.
+    errors = ApiError, HTTPException, SimdrtError, ClientDisconnect, Exception
+    return Starlette(
+        routes=routes,
+        middleware=[] if api_key is None else [Middleware(KeyCheck, api_key)],
+        exception_handlers=dict.fromkeys(errors, _error_response),
+    )
+
+
+async def _error_response(request: Request, error: Exception) -> Response:
+    match error:
+        case ApiError():
+            return error.response()
+        case HTTPException():  # the router's 404 and 405
+            message = f"{error.detail}: {request.method} {request.scope['path']}"
+            return ApiError(error.status_code, message, headers=error.headers).response()
+        case SimdrtError():
+            return ApiError(500, str(error)).response()
+    return internal_error().response()
+
+
+class KeyCheck:
+    """Refuses a request without the key before any of its body is read."""
+
+    def __init__(self, app: ASGIApp, api_key: str) -> None:
+        self._app, self._key = app, api_key.encode()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self._app
+        if scope["type"] == "http" and scope["path"] != HEALTH and not self._has_key(scope):
+            message = "a wrong API key, or none; send it as `Authorization: Bearer KEY`"
+            headers = {"WWW-Authenticate": "Bearer"}
+            app = ApiError(401, message, code="invalid_api_key", headers=headers).response()
+        await app(scope, receive, send)
+
+    def _has_key(self, scope: Scope) -> bool:
+        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
+        return scheme.lower() == "bearer" and hmac.compare_digest(key.strip().encode(), self._key)

@@ -1,0 +1,78 @@
+"""Reads a request's fields, so that none is ignored by accident."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NoReturn
+
+from simdrt import checks
+from simdrt.server.wire import ApiError, Json, blaming
+
+# OpenAI's features that simdrt lacks, each with the values that do not ask for it.
+LACKING: Mapping[str, list[Any]] = {
+    "tools": [[]],
+    "tool_choice": ["none", "auto"],
+    "functions": [[]],
+    "function_call": ["none", "auto"],
+    "response_format": [{"type": "text"}],
+    "frequency_penalty": [0],
+    "presence_penalty": [0],
+    "modalities": [["text"]],
+    "audio": [],
+    "web_search_options": [],
+    "moderation": [],
+    "reasoning_effort": ["none"],
+    "verbosity": ["medium"],
+    "store": [False],
+    "suffix": [""],
+    "best_of": [1],
+}
+
+# Labels and hints on speed, which could not change an answer.
+IGNORED = (
+    "model",
+    "user",
+    "metadata",
+    "safety_identifier",
+    "service_tier",
+    "prediction",
+    "parallel_tool_calls",
+    "prompt_cache_key",
+    "prompt_cache_options",
+    "prompt_cache_retention",
+)
+
+
+def refuse_feature(feature: str, param: str) -> NoReturn:
+    message = f"simdrt does not support {feature}"
+    raise ApiError(400, message, param=param, code="unsupported_parameter")
+
+
+class Fields:
+    """A JSON object whose fields are taken out one by one. A null counts as left out."""
+
+    def __init__(self, body: Json) -> None:
+        self._left = {name: value for name, value in body.items() if value is not None}
+        for name, neutral_values in LACKING.items():
+            if name in self._left and self._left.pop(name) not in neutral_values:
+                refuse_feature(name, param=name)
+        for name in IGNORED:
+            self._left.pop(name, None)
+
+    def take(self, name: str, default: Any = None) -> Any:
+        return self._left.pop(name, default)
+
+    def take_all(self, names: Iterable[str]) -> Json:
+        return {name: self._left.pop(name) for name in names if name in self._left}
+
+    def flag(self, name: str) -> bool:
+        with blaming(name):
+            return checks.flag(name, self.take(name, False))
+
+    def integer(self, name: str, low: int, high: float = float("inf")) -> int | None:
+        if (value := self.take(name)) is None:
+            return None
+        with blaming(name):
+            return checks.integer(name, value, low, high)
+
+    def refuse_the_rest(self) -> None:
+        for name in self._left:
+            raise ApiError(400, f"unknown parameter {name}", param=name, code="unknown_parameter")

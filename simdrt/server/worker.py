@@ -1,0 +1,134 @@
+"""The one thread that runs the model, and how requests on the event loop hand it work."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+import queue
+import threading
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+
+from simdrt.generation.generation import Generation
+from simdrt.generation.model import Model
+from simdrt.generation.results import Piece
+from simdrt.server.wire import ApiError, internal_error
+
+logger = logging.getLogger(__name__)
+
+# Running or waiting. The last waits for 15 full batches; a longer queue only hides an overload.
+MAX_SEQUENCES = 256
+
+
+class Job:
+    """One request's generations. The worker adds pieces to them, and the request reads those."""
+
+    def __init__(self, generations: Sequence[Generation], is_streamed: bool) -> None:
+        self.generations, self.is_streamed = generations, is_streamed
+        self._loop, self._has_news = asyncio.get_running_loop(), asyncio.Event()
+        self._make_error: Callable[[], Exception] | None = None
+
+    def wake(self) -> None:
+        """From any thread."""
+        with contextlib.suppress(RuntimeError):  # after Ctrl-C the loop may have closed
+            self._loop.call_soon_threadsafe(self._has_news.set)
+
+    def fail(self, make_error: Callable[[], Exception]) -> None:
+        """From any thread. `news` will make the error and raise it.
+
+        An error kept here would hold this job through its traceback, until a full collection.
+        """
+        self._make_error = make_error
+        self.wake()
+
+    async def news(self) -> AsyncIterator[list[tuple[int, Piece]]]:
+        """The new pieces, each with its generation's index, until all have ended."""
+        n_read = dict.fromkeys(range(len(self.generations)), 0)  # of the unfinished ones
+        while n_read:
+            await self._has_news.wait()
+            self._has_news.clear()
+            fresh = [(i, p) for i, n in n_read.items() for p in self.generations[i].pieces[n:]]
+            for index, piece in fresh:
+                n_read[index] += 1
+                if piece.finish_reason:
+                    del n_read[index]
+            yield fresh
+            if self._make_error:
+                raise self._make_error()
+            for generation in self.generations:
+                if generation.error:
+                    raise generation.error
+
+
+class Worker:
+    """Owns the scheduler, which is not thread-safe, and sleeps while there is no work."""
+
+    def __init__(self, model: Model) -> None:
+        self._model, self.n_reserved = model, 0  # the count is the event loop's
+        self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._scheduler = model._scheduler()  # this and the next are the thread's
+        self._jobs: dict[Generation, Job] = {}
+        self._thread = threading.Thread(target=self._run, name="simdrt-server", daemon=True)
+
+    def __enter__(self) -> "Worker":
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._inbox.put(None)
+        self._thread.join()
+
+    @contextlib.contextmanager
+    def reserving(self, n_sequences: int) -> Iterator[None]:
+        """Places in the queue, or a 429."""
+        if self.n_reserved + n_sequences > MAX_SEQUENCES:
+            message = f"the queue of {MAX_SEQUENCES} sequences is full; try again later"
+            raise ApiError(429, message, code="rate_limit_exceeded", headers={"Retry-After": "1"})
+        self.n_reserved += n_sequences
+        try:
+            yield
+        finally:
+            self.n_reserved -= n_sequences
+
+    @contextlib.contextmanager
+    def running(self, job: Job) -> Iterator[None]:
+        """However the block ends, what is left of the job is dropped."""
+        self._inbox.put(functools.partial(self._add, job))
+        try:
+            yield
+        finally:
+            self._inbox.put(functools.partial(self._drop, job.generations))
+
+    def _run(self) -> None:
+        while True:
+            has_work = len(self._scheduler) and self._inbox.empty()
+            if (action := self._step if has_work else self._inbox.get()) is None:
+                return
+            try:
+                action()
+            except Exception:
+                logger.exception("a forward pass failed, and so do the requests in progress")
+                self._start_afresh()
+            del action  # or an idle server would hold on to its last job
+
+    def _add(self, job: Job) -> None:
+        self._jobs |= dict.fromkeys(job.generations, job)
+        for generation in job.generations:
+            self._scheduler.add(generation)
+        job.wake()  # with max_tokens=0, it may have ended already
+
+    def _drop(self, generations: Iterable[Generation]) -> None:
+        for generation in generations:
+            if self._jobs.pop(generation, None):
+                self._scheduler.cancel(generation)
+
+    def _step(self) -> None:
+        # A request that is not streamed sleeps on, which leaves the GIL to this thread.
+        advanced = [(self._jobs[g], g.is_done) for g in self._scheduler.step()]
+        for job in {job for job, is_done in advanced if is_done or job.is_streamed}:
+            job.wake()
+
+    def _start_afresh(self) -> None:
+        """A scheduler that raised may be in any state, so it is not used again."""
+        for job in set(self._jobs.values()):
+            job.fail(internal_error)
+        self._jobs, self._scheduler = {}, self._model._scheduler()

@@ -1,0 +1,118 @@
+"""A real server on loopback, in a thread, whose forward passes a test can hold back."""
+
+import contextlib
+import copy
+import http.client
+import json
+import threading
+import time
+
+import openai
+
+from simdrt.server.app import build_app
+from simdrt.server.listener import Server, base_url, listen
+from simdrt.server.worker import Worker
+
+PATIENCE = 120  # seconds; it only turns a hang into a failure
+HELLO = [{"role": "user", "content": "Hello"}]
+ENDLESS = {"1": -100, "2": -100}  # a logit_bias against the tiny model's end tokens
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
+
+
+def client_of(url, api_key="none"):
+    return openai.OpenAI(base_url=url, api_key=api_key, max_retries=0, timeout=PATIENCE)
+
+
+class Valve:
+    """Stands between the worker and a scheduler. Only `n_allowed` more passes run."""
+
+    def __init__(self, scheduler):
+        self._scheduler, self.n_allowed, self.error = scheduler, float("inf"), None
+        self.added, self.most_in_a_pass = [], 0
+        self.cancel = scheduler.cancel
+
+    def __len__(self):
+        return len(self._scheduler)
+
+    def add(self, generation):
+        self._scheduler.add(generation)
+        self.added.append(generation)
+
+    def step(self):
+        if self.error:
+            raise self.error
+        if not self.n_allowed:
+            time.sleep(0.001)
+            return []
+        self.n_allowed -= 1
+        advanced = self._scheduler.step()
+        self.most_in_a_pass = max(self.most_in_a_pass, len(advanced))
+        return advanced
+
+    def open(self):
+        self.n_allowed = float("inf")
+
+
+class Served:
+    def __init__(self, worker, listener):
+        self.worker, self.address = worker, listener.getsockname()
+        self.url = base_url(listener)
+        self.client = client_of(self.url)
+
+    @property
+    def valve(self):
+        return self.worker._scheduler
+
+    def complete(self, prompt="Once", **fields):
+        return self.client.completions.create(model="tiny", prompt=prompt, **fields)
+
+    def chat(self, messages=HELLO, **fields):
+        return self.client.chat.completions.create(model="tiny", messages=messages, **fields)
+
+    def send(self, path, body=None, method="POST", headers=None):
+        """The connection, with the answer not yet read."""
+        connection = http.client.HTTPConnection(*self.address, timeout=PATIENCE)
+        body = json.dumps(body) if isinstance(body, dict) else body
+        connection.request(method, path, body, headers or {})
+        return connection
+
+    def ask(self, *args, **options):
+        """The response, with its body read into `text`."""
+        with contextlib.closing(self.send(*args, **options)) as connection:
+            response = connection.getresponse()
+            response.text = response.read().decode()
+            return response
+
+
+@contextlib.contextmanager
+def serving(model, **settings):
+    watched = copy.copy(model)
+    watched._scheduler = lambda: Valve(model._scheduler())
+    with listen("127.0.0.1", 0) as listener, Worker(watched) as worker:
+        server = Server(build_app(model, worker, model_id="owner/tiny", **settings), listener)
+        served, thread = (
+            Served(worker, listener),
+            threading.Thread(target=server.run, args=[[listener]]),
+        )
+        thread.start()
+        try:
+            with served.client:
+                yield served
+        finally:
+            server.should_exit = server.force_exit = True
+            thread.join()
+
+
+def error_of(response, status):
+    """Checks that it is OpenAI's error body."""
+    assert response.status == status, response.text
+    assert response.getheader("content-type") == "application/json"
+    error = json.loads(response.text)["error"]
+    assert error.keys() == {"message", "type", "param", "code"} and error["message"]
+    return error

@@ -1,0 +1,118 @@
+"""`simdrt serve` as a process: starting, refusing to start, and stopping."""
+
+import contextlib
+import re
+import signal
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from simdrt.cli.main import main
+from simdrt.server import listener
+from tests.builders import TinyLlama
+from tests.server.helpers import ENDLESS, PATIENCE, client_of, wait_until
+
+needs_signals = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+
+# The command, but each pass first reads a byte of stdin: closing that lets them all run.
+HELD_SERVER = """
+import os, sys
+from simdrt.cli.main import main
+from simdrt.generation.scheduler import Scheduler
+step = Scheduler.step
+Scheduler.step = lambda self: (os.read(0, 1), step(self))[1]
+sys.exit(main())
+"""
+
+
+@contextlib.contextmanager
+def started(*args):
+    command = [sys.executable, "-c", HELD_SERVER, "serve", *map(str, args), "--port", "0"]
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    with subprocess.Popen(command, text=True, **pipes) as process:
+        try:
+            line = next(line for line in process.stderr if line.startswith("serving at "))
+            url, port = re.search(r"(http://127\.0\.0\.1:(\d+)/v1)", line).groups()
+            with client_of(url, "sesame") as client:
+                yield process, client, int(port)
+        finally:
+            process.kill()
+
+
+def is_taken(port):
+    try:
+        socket.create_server(("127.0.0.1", port)).close()
+    except OSError:
+        return True
+    return False
+
+
+@needs_signals
+def test_sigterm_finishes_what_is_running(tiny_path, tiny, tmp_path):
+    draft = TinyLlama(seed=1).save_llama2c(tmp_path / "draft.bin")
+    options = {"prompt": "Once", "seed": 1, "top_p": 1, "max_tokens": 50}
+    with started(tiny_path, "--api-key", "sesame", "--draft", draft) as (process, client, port):
+        assert [card.id for card in client.models.list()] == ["tiny.bin"]
+        stream = client.completions.create(model="", stream=True, **options)
+        process.send_signal(signal.SIGTERM)
+        wait_until(lambda: not is_taken(port))
+        process.stdin.close()
+        assert "".join(chunk.choices[0].text for chunk in stream) == tiny.generate(**options).text
+        assert process.wait(PATIENCE) == 0
+        assert process.stdout.read() == process.stderr.read() == ""
+
+
+@needs_signals
+def test_ctrl_c_drops_what_is_running(tiny_path):
+    with started(tiny_path) as (process, client, _):
+        stream = client.completions.create(model="", prompt="a", stream=True, logit_bias=ENDLESS)
+        process.send_signal(signal.SIGINT)
+        with pytest.raises(Exception, match=r"(?i)connection"):  # its type is the HTTP library's
+            list(stream)
+        process.stdin.close()
+        assert process.wait(PATIENCE) == 130 and process.stderr.read().strip() == ""
+
+
+def test_a_busy_port_is_reported_before_the_model_is_opened(capsys):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert main(["serve", "./missing.bin", "--port", str(port)]) == 1
+    assert f"cannot listen on 127.0.0.1 port {port}" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("flag", ["--api-key=", "--api-key=a b", "--port=65536", "--port=-1"])
+def test_bad_flags(flag, capsys):
+    assert main(["serve", "./missing.bin", "--port=0", flag]) == 2
+    assert flag.partition("=")[0] in capsys.readouterr().err
+
+
+def test_a_missing_extra_is_named(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "uvicorn", None)
+    assert main(["serve", "./missing.bin", "--port=0"]) == 1
+    assert "`serve` extra" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("address", "flags", "warns"),
+    [("::1", [], False), ("0.0.0.0", [], True), ("0.0.0.0", ["--api-key=k"], False)],
+)
+def test_an_open_server_is_warned_of(address, flags, warns, monkeypatch, capsys):
+    class Unbound(contextlib.AbstractContextManager):
+        """So that the test itself opens no port to the network."""
+
+        def getsockname(self):
+            return address, 8000
+
+        def __exit__(self, *_):
+            pass
+
+    monkeypatch.setattr(listener, "listen", lambda host, port: Unbound())
+    main(["serve", "./missing.bin", "--host", address, *flags])
+    assert ("warning: anyone" in capsys.readouterr().err) == warns
+
+
+def test_other_commands_do_without_the_extra(python):
+    script = "import sys, simdrt.cli.parser; print({'starlette', 'uvicorn'} & set(sys.modules))"
+    assert python("-c", script).stdout == "set()\n"

@@ -1,0 +1,196 @@
+"""Every refusal has OpenAI's error body, and says what to change."""
+
+import json
+import socket
+
+import openai
+import pytest
+
+from simdrt.server import wire
+from simdrt.server.wire import MAX_BODY_BYTES
+from tests.server.helpers import HELLO, client_of, error_of, serving
+
+TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
+GOOD = {TEXT: {"prompt": "a", "max_tokens": 1}, CHAT: {"messages": HELLO, "max_tokens": 1}}
+TOOL = {"type": "function", "function": {"name": "f"}}
+
+
+def saying(content, role="user", **more):
+    return {"messages": [{"role": role, "content": content, **more}]}
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "name"),
+    [
+        (CHAT, {"tools": [TOOL]}, "tools"),
+        (CHAT, {"tool_choice": "required"}, "tool_choice"),
+        (CHAT, {"functions": [TOOL["function"]]}, "functions"),
+        (CHAT, {"response_format": {"type": "json_object"}}, "response_format"),
+        (CHAT, {"frequency_penalty": 0.5}, "frequency_penalty"),
+        (CHAT, {"modalities": ["text", "audio"]}, "modalities"),
+        (CHAT, {"web_search_options": {}}, "web_search_options"),
+        (CHAT, {"store": True}, "store"),
+        (CHAT, saying([{"type": "image_url", "image_url": {"url": "x"}}]), "image_url"),
+        (CHAT, saying("1", role="tool"), "tools"),
+        (CHAT, saying(None, role="assistant", tool_calls=[TOOL]), "tool_calls"),
+        (TEXT, {"presence_penalty": -1}, "presence_penalty"),
+        (TEXT, {"suffix": "end"}, "suffix"),
+        (TEXT, {"best_of": 2}, "best_of"),
+        (TEXT, {"echo": True, "logprobs": 0}, "echo together with logprobs"),
+    ],
+)
+def test_a_feature_that_we_lack_is_named(server, path, fields, name):
+    error = error_of(server.ask(path, GOOD[path] | fields), 400)
+    assert name in error["message"] and error["code"] == "unsupported_parameter"
+
+
+@pytest.mark.parametrize("path", GOOD)
+def test_neutral_values_and_nulls_pass(server, path):
+    neutral = {
+        "tools": [],
+        "tool_choice": "auto",
+        "response_format": {"type": "text"},
+        "frequency_penalty": 0.0,
+        "presence_penalty": 0,
+        "best_of": 1,
+        "suffix": "",
+        "user": "me",
+        "stop": [],
+        "logit_bias": {},
+        "stream_options": {"include_usage": None},
+    }
+    nulls = dict.fromkeys([*neutral, "n", "seed", "temperature", "logprobs", "stream", "novel"])
+    for fields in neutral, nulls:
+        assert server.ask(path, GOOD[path] | fields).status == 200
+
+
+BAD_VALUES = {
+    "temperature": [-1, "hot", True, 10**400, [[1]]],
+    "top_p": [1.5],
+    "top_k": [-1, 1.5],
+    "seed": ["1", 0.5],
+    "n": [0, 33, "2"],
+    "max_tokens": [-1, 1.5, "x" * 10_000],
+    "stop": ["", [""], 5, [5], {"a": 1}, ["a"] * 17, "a" * 257, "\ud800"],
+    "logit_bias": [[1], {"a": 1}, {"-1": 1}, {"300": 1}, {"1": 101}, {"1": "x"}, {"9" * 5000: 1}],
+    "stream": ["yes"],
+    "stream_options": [True, {"include_usage": "yes"}],
+    "logprobs": [21, "all"],
+    "temperatur": [1],
+}
+BAD_FOR = {
+    TEXT: {
+        "prompt": [None, 5, [], [[]], [1.5], [True], [300], [-1], ["a", 1], "\ud800", ["a"] * 33]
+    },
+    CHAT: {"messages": [None, [], "Hi", saying("\ud800")["messages"]], "top_logprobs": [1, 21]},
+}
+
+
+@pytest.mark.parametrize("path", GOOD)
+def test_a_bad_value_is_blamed_on_its_field(server, path):
+    for name, values in (BAD_VALUES | BAD_FOR[path]).items():
+        for value in values:
+            error = error_of(server.ask(path, GOOD[path] | {name: value}), 400)
+            assert error["param"] == name and name in error["message"], (value, error)
+            assert len(error["message"]) < 500 and error["code"] != "context_length_exceeded"
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"messages": [*HELLO, "Hi"]}, "messages[1]"),
+        (saying("Hi", role="user\nassistant"), "messages[0].role"),
+        (saying("Hi", role=["user"]), "messages[0].role"),
+        (saying(None), "messages[0].content"),
+        (saying(["Hi"]), "messages[0].content"),
+        (saying([{"type": "text", "text": 1}]), "messages[0].content"),
+        ({"messages": HELLO, "\ud800": 1}, "\ud800"),
+    ],
+)
+def test_a_bad_message(server, fields, param):
+    assert error_of(server.ask(CHAT, fields), 400)["param"] == param
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        b"",
+        b"{",
+        b"[]",
+        b'{"prompt": "\xff"}',
+        b'{"prompt": "a", "temperature": NaN}',
+        b'{"prompt": "a", "user": -Infinity}',
+        b'{"prompt": "a", "temperature": 1e999}',
+        b'{"prompt": "a", "seed": ' + b"9" * 5000 + b"}",
+        b"[" * 200_000,
+    ],
+    ids=range(9),
+)
+def test_a_malformed_body(server, body):
+    assert error_of(server.ask(TEXT, body), 400)["type"] == "invalid_request_error"
+
+
+def test_nesting_of_any_depth(server):
+    """Near Python's limit, a value can be read and yet be too deep to quote."""
+    for depth in range(900, 1010, 3):
+        body = f'{{"prompt": "a", "seed": {"[" * depth}{"]" * depth}}}'
+        error_of(server.ask(TEXT, body), 400)
+
+
+@pytest.mark.parametrize("length", [401, 100_000])
+def test_a_prompt_over_the_context(server, length):
+    bodies = (
+        {"prompt": "a" * length},
+        {"prompt": [1] * length, "stream": True},
+        saying("a" * length),
+    )
+    for body in bodies:
+        error = error_of(server.ask(TEXT if "prompt" in body else CHAT, body), 400)
+        assert error["code"] == "context_length_exceeded" and "400" in error["message"]
+    assert server.worker.n_reserved == 0
+
+
+def test_other_paths_and_methods(server):
+    assert "/v1/embeddings" in error_of(server.ask("/v1/embeddings", {}), 404)["message"]
+    response = server.ask(CHAT, method="GET")
+    assert error_of(response, 405) and response.getheader("allow") == "POST"
+
+
+@pytest.mark.parametrize("is_chunked", [False, True])
+def test_the_size_of_the_body(server, is_chunked):
+    def ask(size):
+        body = json.dumps(GOOD[TEXT]).ljust(size).encode()
+        return server.ask(TEXT, iter([body[:99], body[99:]]) if is_chunked else body)
+
+    assert ask(MAX_BODY_BYTES).status == 200
+    assert f"{MAX_BODY_BYTES:,}" in error_of(ask(MAX_BODY_BYTES + 1), 413)["message"]
+
+
+def test_a_declared_size_is_refused_unread(server):
+    error_of(server.ask(TEXT, headers={"Content-Length": str(10**12)}), 413)
+
+
+def test_a_stalled_body(server, monkeypatch):
+    monkeypatch.setattr(wire, "BODY_SECONDS", 0.01)
+    error_of(server.ask(TEXT, b"{", headers={"Content-Length": "2"}), 408)
+
+
+def test_a_client_that_leaves_in_mid_body_is_no_error(server, caplog):
+    with socket.create_connection(server.address) as connection:
+        connection.sendall(
+            b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: 9\r\n\r\n{"
+        )
+    assert server.complete().choices and not caplog.records
+
+
+def test_the_api_key(tiny):
+    with serving(tiny, api_key="sesame") as served:
+        with client_of(served.url, "sesame") as client:
+            assert client.completions.create(model="", prompt="a").choices
+        with pytest.raises(openai.AuthenticationError) as caught:
+            served.client.models.list()
+        assert caught.value.code == "invalid_api_key"
+        for header in "", "Bearer", "Bearer sesam", "Bearer sesame1", "Bearer é", "Basic sesame":
+            error_of(served.ask(TEXT, GOOD[TEXT], headers={"Authorization": header}), 401)
+        error_of(served.ask("/other", method="GET"), 401)
+        assert served.ask("/health", method="GET").status == 200
