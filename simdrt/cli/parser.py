@@ -14,11 +14,12 @@ from simdrt.cli import (
     perplexity,
     profile,
     quantize,
+    serve,
     tune,
 )
 from simdrt.cli.terminal import printable
 
-COMMANDS = generate, chat, batch, info, quantize, perplexity, bench, tune, fusion, profile
+COMMANDS = generate, chat, batch, serve, info, quantize, perplexity, bench, tune, fusion, profile
 
 
 class Parser(argparse.ArgumentParser):
