@@ -8,7 +8,7 @@ from simdrt.batch import records, request
 from simdrt.batch.input_file import Line
 from simdrt.batch.job import Job
 from simdrt.batch.records import Record
-from simdrt.errors import SimdrtError
+from simdrt.errors import NotEnoughMemory, SimdrtError
 from simdrt.generation.generation import Generation
 from simdrt.generation.model import Model
 from simdrt.generation.scheduler import MAX_RUNNING
@@ -45,6 +45,8 @@ def answer(model: Model, draft: Model | None, job: Job, lines: Iterable[Line]) -
 
     def finish(generation: Generation) -> None:
         slot, line, id = running.pop(generation)
+        if isinstance(generation.error, NotEnoughMemory):
+            raise generation.error  # a record is for good, so the job stops and can be resumed
         if generation.error:
             slot.record = records.failure(job, line, id, generation.error)
         else:

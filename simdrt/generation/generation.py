@@ -56,7 +56,7 @@ class Generation:
             self._choose(logits)
 
     def fail(self, error: SimdrtError) -> None:
-        self.is_done, self.error = True, error
+        self.is_done, self.error, self.guesser = True, error, None
 
     def completion(self) -> Completion:
         if self.error:
@@ -95,7 +95,7 @@ class Generation:
         stop = self._stop
         rest = "" if stop.found else stop.add(self._decoder.flush()) + stop.flush()
         self.pieces.append(Piece(rest, None, finish_reason="stop" if stop.found else reason))
-        self.is_done = True
+        self.is_done, self.guesser = True, None  # a draft model's cache goes with it
 
 
 def _describe(token: int, logprobs: np.ndarray, n_top: int) -> TokenLogprob:

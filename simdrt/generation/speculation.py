@@ -10,11 +10,11 @@ from simdrt.transformer.engine import Engine
 # the least that it can, so every size gets tried when it might pay.
 PRIOR_ROW_COST = 0.12
 
-# Costs drift back to that, so a size that was once unlucky gets another try.
+# Measured costs sink slowly, so a size that was once unlucky gets another try.
 FORGETTING_PASSES, FORGETTING_RATE = 32, 0.03
 
-LEARNING_RATE = 0.5
-MAX_SURPRISE = 1.5  # a pass that took longer than expected by more than this was interrupted
+LEARNING_RATE = 0.3
+MAX_SURPRISE = 2  # a pass that took longer than expected by more than this was interrupted
 MIN_CHANCE = 0.1  # a guess that is less likely would not pay even for the cheapest row
 MIN_GAIN = 1.03  # chances and costs are both estimates
 
@@ -29,23 +29,26 @@ class Speculator:
         self._weight_bytes = engine.weights.n_bytes
         self._one_row_seconds = 0.0
         # Costs are relative to one row's, so that they stay true when the machine's speed drifts.
-        self._cost = {n: _prior_cost(n) for n in range(1, FEW_ROWS + 1)}
-        self._n_passes = 0
+        self._measured = {1: 1.0}
+        self._cost, self._n_passes = _every_cost(self._measured), 0
 
     def learn(self, n_rows: int, seconds: float) -> None:
         """From a pass in which every row was decoding."""
-        cost, self._n_passes = self._cost, self._n_passes + 1
-        self._one_row_seconds = self._one_row_seconds or seconds / cost[n_rows]
-        surprise = min(seconds / (self._one_row_seconds * cost[n_rows]), MAX_SURPRISE)
-        if self._n_passes % FORGETTING_PASSES == 0:
-            for n in cost:
-                cost[n] += FORGETTING_RATE * (_prior_cost(n) - cost[n])
+        measured, cost = self._measured, self._cost[n_rows]
+        self._one_row_seconds = self._one_row_seconds or seconds / cost
+        surprise = min(seconds / (self._one_row_seconds * cost), MAX_SURPRISE)
         if n_rows == 1:
             self._one_row_seconds *= surprise**LEARNING_RATE
-            return
-        cost[n_rows] *= surprise**LEARNING_RATE
-        for n in range(n_rows + 1, FEW_ROWS + 1):  # more rows never cost less
-            cost[n] = max(cost[n], cost[n_rows])
+        else:
+            measured[n_rows] = max(
+                1, cost * surprise ** (LEARNING_RATE if n_rows in measured else 1)
+            )
+        self._n_passes += 1
+        if forgets := self._n_passes % FORGETTING_PASSES == 0:
+            for n in measured:
+                measured[n] -= FORGETTING_RATE * (measured[n] - 1)
+        if forgets or n_rows > 1:
+            self._cost = _every_cost(measured)
 
     def allot(self, generations: Sequence[Generation]) -> list[int]:
         """The number of guesses for each. The likeliest guesses of them all get the rows."""
@@ -80,5 +83,13 @@ class Speculator:
         return 0.0
 
 
-def _prior_cost(n_rows: int) -> float:
-    return 1 + PRIOR_ROW_COST * (n_rows - 1)
+def _every_cost(measured: dict[int, float]) -> dict[int, float]:
+    """A size that has not run is on the line through one row and the last smaller size that has."""
+    costs, row_cost = {}, PRIOR_ROW_COST
+    for n in range(1, FEW_ROWS + 1):
+        if n in measured and n > 1:
+            row_cost = (measured[n] - 1) / (n - 1)
+        costs[n] = 1 + row_cost * (n - 1)
+    for n in range(FEW_ROWS - 1, 1, -1):  # fewer rows never cost more
+        costs[n] = min(costs[n], costs[n + 1])
+    return costs

@@ -13,7 +13,7 @@ from pathlib import Path
 import llvmlite.binding as llvm
 import numpy as np
 
-from simdrt.errors import SimdrtError
+from simdrt.errors import NotEnoughMemory, SimdrtError
 
 # --- Memory
 
@@ -53,7 +53,7 @@ def available_memory() -> int:
 def require_memory(n_bytes: int, purpose: str, advice: str) -> None:
     """Refuses now what the system would otherwise kill the process for later."""
     if n_bytes > NEGLIGIBLE_BYTES and n_bytes > (available := available_memory()):
-        raise SimdrtError(
+        raise NotEnoughMemory(
             f"not enough memory: {purpose} needs {n_bytes / 1e6:,.0f} MB and "
             f"{available / 1e6:,.0f} MB is available; {advice}"
         )

@@ -34,9 +34,6 @@ def build_app(
     speculate: str = "auto",
     draft: Model | None = None,
 ) -> Starlette:
-    # A tokenizer may copy itself on first meeting control markers. If the first chats came
-    # together, each one's thread would make a copy.
-    model.tokenizer.encode("", special=True)
     card = {"id": model_id, "object": "model", "created": int(time.time()), "owned_by": "simdrt"}
 
     def defaults() -> Options:

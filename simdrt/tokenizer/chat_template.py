@@ -4,6 +4,8 @@ import datetime
 import functools
 import itertools
 import json
+import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -27,6 +29,7 @@ LLAMA_2 = (
 
 MAX_EXTRA_CHARACTERS = 2**22  # that a template may write, beyond four times what it is given
 PRIVATE_USE = 0xF0000  # characters that no template writes
+ESCAPED_CHARACTER = re.compile(r"\\U[0-9a-f]{8}")
 
 
 class _GenerationTag(Extension):
@@ -91,15 +94,13 @@ def chat_ids(tokenizer: Tokenizer, variables: dict[str, Any]) -> list[int]:
 
     The caller's are swapped for unused characters while the template runs.
     """
-    markers, given = tokenizer._markers(), ascii(variables)
-    pattern, stand_ins = marker_pattern(markers), dict[str, str]()
-    unused = (c for c in map(chr, itertools.count(PRIVATE_USE)) if ascii(c)[1:-1] not in given)
+    markers, used = tokenizer._markers(), set(ESCAPED_CHARACTER.findall(ascii(variables)))
+    unused = (c for c in map(chr, itertools.count(PRIVATE_USE)) if ascii(c)[1:-1] not in used)
+    pattern, stand_ins = marker_pattern(markers), defaultdict[str, str](unused.__next__)
 
     def hide(value: Any) -> Any:
         if isinstance(value, str):
-            return pattern.sub(
-                lambda found: stand_ins.setdefault(found[0], next(unused)), checked_text(value)
-            )
+            return pattern.sub(lambda found: stand_ins[found[0]], checked_text(value))
         if isinstance(value, Mapping):
             return {hide(key): hide(item) for key, item in value.items()}
         return [hide(item) for item in value] if isinstance(value, list | tuple) else value

@@ -2,6 +2,7 @@
 
 import json
 import re
+import threading
 from pathlib import Path
 
 import tokenizers
@@ -14,6 +15,8 @@ from simdrt.tokenizer.vocabulary import SPACE_MARK
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF = {0x100 + n: byte for n, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))}
 BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+
+_copying = threading.Lock()  # a copy of a tokenizer takes tens of megabytes
 
 
 class HuggingFaceTokenizer(Tokenizer):
@@ -54,12 +57,17 @@ class HuggingFaceTokenizer(Tokenizer):
     def _encode(self, text: str, special: bool) -> list[int]:
         inner = self._inner
         if special:  # the library's switch is not per call, so threads could not share one object
-            self._inner_with_markers = self._inner_with_markers or inner.from_str(inner.to_str())
-            inner = self._inner_with_markers
+            inner = self._inner_with_markers or self._copy_for_markers()
         try:
             return inner.encode(text, add_special_tokens=False).ids
         except Exception as error:  # the library raises no narrower type
             raise SimdrtError(f"{self._path} cannot encode this text: {error}") from error
+
+    def _copy_for_markers(self) -> tokenizers.Tokenizer:
+        with _copying:
+            if not self._inner_with_markers:
+                self._inner_with_markers = self._inner.from_str(self._inner.to_str())
+            return self._inner_with_markers
 
     def _piece(self, token: int) -> bytes:
         if token in self._added:
