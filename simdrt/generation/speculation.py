@@ -11,7 +11,7 @@ from simdrt.transformer.engine import Engine
 PRIOR_ROW_COST = 0.12
 
 # Measured costs sink slowly, so a size that was once unlucky gets another try.
-FORGETTING_PASSES, FORGETTING_RATE = 32, 0.03
+FORGETTING_PASSES, FORGETTING_RATE = 32, 0.02
 
 LEARNING_RATE = 0.3
 MAX_SURPRISE = 2  # a pass that took longer than expected by more than this was interrupted
@@ -29,7 +29,7 @@ class Speculator:
         self._weight_bytes = engine.weights.n_bytes
         self._one_row_seconds = 0.0
         # Costs are relative to one row's, so that they stay true when the machine's speed drifts.
-        self._measured = {1: 1.0}
+        self._measured: dict[int, float] = {}
         self._cost, self._n_passes = _every_cost(self._measured), 0
 
     def learn(self, n_rows: int, seconds: float) -> None:
@@ -84,11 +84,11 @@ class Speculator:
 
 
 def _every_cost(measured: dict[int, float]) -> dict[int, float]:
-    """A size that has not run is on the line through one row and the last smaller size that has."""
-    costs, row_cost = {}, PRIOR_ROW_COST
+    """Sizes that have not run are taken to cost as much a row as the last smaller one that has."""
+    row_costs = {n: (cost - 1) / (n - 1) for n, cost in measured.items()} or {1: PRIOR_ROW_COST}
+    costs, row_cost = {}, row_costs[min(row_costs)]
     for n in range(1, FEW_ROWS + 1):
-        if n in measured and n > 1:
-            row_cost = (measured[n] - 1) / (n - 1)
+        row_cost = row_costs.get(n, row_cost)
         costs[n] = 1 + row_cost * (n - 1)
     for n in range(FEW_ROWS - 1, 1, -1):  # fewer rows never cost more
         costs[n] = min(costs[n], costs[n + 1])

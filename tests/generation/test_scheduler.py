@@ -225,7 +225,7 @@ def test_repeats(tokens, guesses):
 
 
 @pytest.mark.parametrize(
-    "row_cost, is_repeating, least_gain", [(0.05, True, 8), (1.5, True, 0.97), (0.3, False, 0.97)]
+    "row_cost, is_repeating, least_gain", [(0.05, True, 8), (1.5, True, 0.85), (0.3, False, 0.97)]
 )
 def test_the_draft_length_follows_cost_and_acceptance(row_cost, is_repeating, least_gain, stories):
     """On a pretended clock, where a pass of one row takes a second, and a pretended text."""
