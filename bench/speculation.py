@@ -54,7 +54,7 @@ def race(model, prompt_ids: list[int], sides: dict[str, Options]) -> dict[str, s
     runs = {}
     for name, options in sides.items():
         runs[name] = generation = model._generation(prompt_ids, options)
-        generation.scheduler = Scheduler(model._engine, Speculator(model._engine))
+        generation.scheduler = Scheduler(model._engine, Speculator())
         generation.scheduler.add(generation)
     while unfinished := [generation for generation in runs.values() if not generation.is_done]:
         min(unfinished, key=lambda generation: len(generation.tokens)).scheduler.step()

@@ -1,6 +1,6 @@
 """One continuation: it turns logits into tokens, tokens into pieces, and pieces into a result."""
 
-from collections.abc import Set
+from collections.abc import Sequence, Set
 
 import numpy as np
 
@@ -41,7 +41,7 @@ class Generation:
         if not self.n_left:
             self._finish("length")
 
-    def advance(self, rows: list[np.ndarray], guesses: list[int]) -> None:
+    def advance(self, rows: list[np.ndarray], guesses: Sequence[int]) -> None:
         """`rows` are the logits after the last token, and after each guess at the next ones.
 
         A row counts only if the guesses before it were what the sampler chose. So each token
@@ -87,11 +87,13 @@ class Generation:
         self.tokens.append(token)
         logprob = None if logprobs is None else _describe(token, logprobs, n_top or 0)
         self.pieces.append(Piece(self._stop.add(self._decoder.add(token)), token, logprob))
-        if self._stop.found or not self.n_left:
+        if self._stop.found:
+            self._finish("stop")
+        elif not self.n_left:
             self._finish("length")
 
     def _finish(self, reason: FinishReason) -> None:
-        """A stop text overrules `reason`."""
+        """Releases the text that was held back, whose last character may complete a stop text."""
         stop = self._stop
         rest = "" if stop.found else stop.add(self._decoder.flush()) + stop.flush()
         self.pieces.append(Piece(rest, None, finish_reason="stop" if stop.found else reason))

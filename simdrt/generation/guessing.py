@@ -6,6 +6,7 @@ A guess decides only how many tokens a pass yields, never which.
 import contextlib
 import copy
 from collections.abc import Iterator
+from dataclasses import replace
 
 from simdrt.errors import SimdrtError
 from simdrt.generation.options import Options
@@ -62,8 +63,10 @@ class Repeats:
 
     def chances(self, most: int) -> Iterator[float]:
         """For each guess in turn, that it and all before it are right."""
+        if not self._length:
+            return
         chance = 1.0
-        for length in range(self._length, self._length + most if self._length else 0):
+        for length in range(self._length, self._length + most):
             chance *= self._chance[CLASS_OF_LENGTH[min(length, LONGEST_CLASS)]]
             yield chance
 
@@ -75,9 +78,12 @@ class Repeats:
 class Draft:
     """Guesses with a smaller model. It draws with the same coins, so the two agree more often."""
 
-    def __init__(self, engine: Engine, options: Options, vocab_size: int) -> None:
+    def __init__(self, engine: Engine, real: Engine, options: Options) -> None:
         self.engine, self.cache, self.chance = engine, engine.new_cache(), DRAFT_PRIOR_CHANCE
-        self._sampler = Sampler(options, min(vocab_size, engine.config.vocab_size), engine.target)
+        self.cost = engine.weights.n_bytes / real.weights.n_bytes  # a token is one read of them
+        n_tokens = min(real.config.vocab_size, engine.config.vocab_size)  # either may be padded
+        biases = {token: bias for token, bias in options.logit_bias.items() if token < n_tokens}
+        self._sampler = Sampler(replace(options, logit_bias=biases), n_tokens, engine.target)
         self._guesses, self._n_before = list[int](), 0
 
     def follow(self, tokens: list[int]) -> None:
@@ -108,23 +114,25 @@ class Draft:
 
 
 class Guesser:
-    """One sequence's guesses: from repeats, which are free, or from a draft that is likelier."""
+    """One sequence's guesses: from repeats, which are free, or from a draft that pays better."""
 
     def __init__(self, draft: Draft | None = None) -> None:
         self.draft, self._repeats = draft, Repeats()
-        self.uses_draft = False
+        self.cost = 0.0  # of each of the next guesses, where a pass of one row costs 1
 
     def chances(self, tokens: list[int], most: int) -> Iterator[float]:
         """Picks the source of the next guesses, and gives its chances."""
         self._repeats.follow(tokens)
+        self.cost = 0.0
         if draft := self.draft:
             draft.follow(tokens)
-            self.uses_draft = draft.chance > next(self._repeats.chances(1), 0)
-            if self.uses_draft:
+            worth = next(draft.chances(1, len(tokens)), 0) - draft.cost
+            if worth > next(self._repeats.chances(1), 0):
+                self.cost = draft.cost
                 return draft.chances(most, len(tokens))
         return self._repeats.chances(most)
 
     def guess(self, count: int, tokens: list[int], sampler: Sampler) -> list[int]:
-        if self.draft and self.uses_draft:
+        if self.draft and self.cost:
             return self.draft.guess(count, tokens, sampler)
         return self._repeats.guess(count)

@@ -6,6 +6,7 @@ import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -45,7 +46,7 @@ class Model:
         load_draft: Callable[[str], "Model"],
     ) -> None:
         self._engine, self._tokenizer, self._end_ids = engine, tokenizer, end_ids
-        self._speculator, self._load_draft = Speculator(engine), load_draft
+        self._speculator, self._load_draft = Speculator(), load_draft
         self._drafts: weakref.WeakSet[Model] = weakref.WeakSet()  # those that have been checked
 
     @property
@@ -149,10 +150,18 @@ class Model:
         """
         if isinstance(prompts, str):
             raise TypeError("prompts must be a list of texts, not one text")
-        options, all_ids = Options.among(locals() | {"seed": 0}), [*map(self._prompt_ids, prompts)]
-        seeds = list(seed) if isinstance(seed, Iterable) else [seed] * len(all_ids)
+        options, all_ids = Options.among(locals() | {"seed": 0}), []
+        for index, prompt in enumerate(prompts):
+            try:
+                all_ids.append(self._prompt_ids(prompt))
+            except (TypeError, ValueError) as error:
+                error.add_note(f"in prompts[{index}]")
+                raise
+        seeds: list[Any] = [seed] * len(all_ids)
+        if isinstance(seed, Iterable) and not isinstance(seed, str | bytes):
+            seeds = list(itertools.islice(seed, len(all_ids) + 1))
         if len(seeds) != len(all_ids):
-            raise ValueError(f"there are {len(all_ids)} prompts and {len(seeds)} seeds")
+            raise ValueError(f"seed must be one integer, or one for each of {len(all_ids)} prompts")
         seeded = [replace(options, seed=each) for each in seeds]
         return self._complete(map(self._generation, all_ids, seeded), n_kept=N_KEPT_CACHES)
 
@@ -205,12 +214,10 @@ class Model:
         return Session(self._engine)
 
     def _generation(self, prompt: Prompt, options: Options) -> Generation:
-        ids, guesser = self._prompt_ids(prompt), None
-        if options.speculate == "auto" and options.draft is None:
-            guesser = Guesser()
-        elif options.speculate == "auto":
-            engine = self._draft(options.draft)._engine
-            guesser = Guesser(Draft(engine, options, self.config.vocab_size))
+        ids, draft = self._prompt_ids(prompt), None
+        if options.speculate == "auto" and options.draft is not None:
+            draft = Draft(self._draft(options.draft)._engine, self._engine, options)
+        guesser = Guesser(draft) if options.speculate == "auto" else None
         return Generation(self._engine, self._tokenizer, self._end_ids, ids, options, guesser)
 
     def _scheduler(self, n_kept: int = N_KEPT_CACHES) -> Scheduler:

@@ -1,10 +1,13 @@
 """Which sequences have KV pages: sharing their prefixes, and staying within a budget."""
 
+import contextlib
 import functools
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable
 
+from simdrt.errors import NotEnoughMemory
 from simdrt.generation.generation import Generation
+from simdrt.kernels.batch import PAGE
 from simdrt.runtime import system
 from simdrt.transformer.engine import Engine
 from simdrt.transformer.kv_cache import KVCache, pages_for, shared_length
@@ -15,6 +18,8 @@ MIN_AWAITED = 16  # shared tokens that are worth waiting a pass for
 
 
 class Residents:
+    """A sequence that runs alone may pass the budget, since waiting would free nothing."""
+
     def __init__(self, engine: Engine, n_kept: int) -> None:
         """The caches of the last `n_kept` finished sequences stay, for later ones to share."""
         self._engine = engine
@@ -28,49 +33,73 @@ class Residents:
     def admit(self, generation: Generation) -> bool:
         """Gives it a cache with room for its tokens, unless it should wait."""
         start = generation.tokens[:-1]  # the last is always read, for its logits
-        matches = ((shared_length(start, cache.tokens), cache) for cache in self._caches())
-        n_shared, donor = max(matches, key=lambda match: match[0], default=(0, None))
-        if any(
-            shared_length(start, other.tokens) >= n_shared + MIN_AWAITED for other in self.running
-        ):
-            return False  # another is still reading their common prefix
-        cache = self._engine.new_cache()
-        if donor and n_shared >= MIN_SHARED:
-            with self._engine.team.lock:
-                cache.start_like(donor, n_shared)
-            if donor in self._kept:  # it has been useful, so it goes last
-                self._kept.remove(donor)
-                self._kept.append(donor)
-        # A page to spare for each that is running, or this one would soon be sent back to wait.
-        if not self.grow(cache, len(generation.tokens), n_spare=len(self.running)):
+        if self.running and self._should_wait(start):
             return False
+        cache = self._cache_like(start)
+        if has_room := self.grow(cache, len(generation.tokens)):
+            self.adopt(generation, cache)
+        return has_room
+
+    def adopt(self, generation: Generation, cache: KVCache) -> None:
         self.running[generation] = cache
         if not generation.n_chosen:
             generation.n_reused = len(cache.tokens)
-        return True
 
-    def grow(self, cache: KVCache, n_positions: int, n_spare: int = 0) -> bool:
-        """Reserves pages if the budget has them, dropping kept caches as it must.
-
-        A sequence that runs alone may pass the budget, since waiting would free nothing.
-        """
-        n_new = pages_for(n_positions) - len(cache.pages) + n_spare
-        while any(other is not cache for other in self._caches()):
-            n_used = len({id(page) for each in (cache, *self._caches()) for page in each.pages})
-            if n_used + n_new <= self.max_pages:
-                break
+    def grow(self, cache: KVCache, n_positions: int) -> bool:
+        """Reserves pages, dropping kept caches as it must. False if running ones hold the rest."""
+        while True:
+            others = [each for each in self._caches() if each is not cache]
+            n_new = pages_for(n_positions) - len(cache.pages)
+            if not others or _n_pages([cache, *others]) + n_new <= self.max_pages:
+                try:
+                    with self._engine.team.lock:
+                        cache.reserve(n_positions)
+                    return True
+                except NotEnoughMemory:  # another program has taken what the budget counted on
+                    if not others:
+                        raise
             if not self._kept:
                 return False
             self._kept.popleft()
-        with self._engine.team.lock:
-            cache.reserve(n_positions)
-        return True
 
     def retire(self, generation: Generation) -> None:
+        """Its cache may be kept."""
         cache = self.running.pop(generation)
         if len(cache.tokens) >= MIN_SHARED and not generation.error:
             self._kept.append(cache)
 
-    def _caches(self) -> Iterator[KVCache]:
-        yield from self.running.values()
-        yield from self._kept
+    def evict_newest(self) -> Generation:
+        generation, cache = self.running.popitem()
+        cache.truncate(0)
+        if generation.guesser and generation.guesser.draft:
+            generation.guesser.draft.cache.truncate(0)
+        return generation
+
+    def _should_wait(self, start: list[int]) -> bool:
+        n_ready = max(shared_length(start, cache.tokens) for cache in self._caches())
+        n_coming = max(shared_length(start, other.tokens) for other in self.running)
+        if n_coming >= n_ready + MIN_AWAITED:
+            return True  # another is still reading their common prefix
+        n_new = pages_for(len(start) + 1) - min(n_ready, n_coming) // PAGE
+        # A page to spare for each that is running, or this one would soon be sent back to wait.
+        return _n_pages(self.running.values()) + n_new + len(self.running) > self.max_pages
+
+    def _cache_like(self, start: list[int]) -> KVCache:
+        """A new cache, with as much of `start` as any other has."""
+        cache = self._engine.new_cache()
+        matches = [(shared_length(start, other.tokens), other) for other in self._caches()]
+        n_shared, donor = max(matches, key=lambda match: match[0], default=(0, cache))
+        if n_shared >= MIN_SHARED:
+            with self._engine.team.lock, contextlib.suppress(NotEnoughMemory):
+                cache.start_like(donor, n_shared)
+            if donor in self._kept:  # it has been useful, so it goes last
+                self._kept.remove(donor)
+                self._kept.append(donor)
+        return cache
+
+    def _caches(self) -> list[KVCache]:
+        return [*self.running.values(), *self._kept]
+
+
+def _n_pages(caches: Iterable[KVCache]) -> int:
+    return len({page for cache in caches for page in cache.pages})

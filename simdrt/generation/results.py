@@ -33,6 +33,7 @@ class Completion:
     finish_reason: FinishReason
     seed: int
     logprobs: list[TokenLogprob] | None  # one for each of `token_ids`, if asked for
+    # In a batch, both rates are one sequence's share, and a shared prefix is left out.
     prefill_tps: float  # prompt tokens a second, up to the choice of the first new token
     decode_tps: float  # tokens a second after that; 0 if there were none
     n_drafted: int  # guesses that speculation checked

@@ -6,8 +6,10 @@ is decided here can change its output.
 """
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from time import perf_counter
+
+import numpy as np
 
 from simdrt.errors import SimdrtError
 from simdrt.generation.generation import Generation
@@ -52,7 +54,7 @@ class Scheduler:
         """Runs it alone. A `cache` is used as far as it matches, and is left holding the text."""
         if cache and not generation.is_done:
             cache.keep_start_of(generation.tokens)
-            self._running[generation], generation.n_reused = cache, len(cache.tokens)
+            self._residents.adopt(generation, cache)
         else:
             self.add(generation)
         n_given = 0
@@ -100,8 +102,8 @@ class Scheduler:
         elif feeds:
             self._add_guesses(feeds)
         for generation, (cache, tokens, _) in list(feeds.items()):
-            if (n_positions := len(cache.tokens) + len(tokens)) > len(cache.pages) * PAGE:
-                self._find_pages(generation, n_positions, feeds)
+            if len(cache.tokens) + len(tokens) > len(cache.pages) * PAGE and generation in feeds:
+                self._find_pages(generation, feeds)
         return feeds
 
     def _add_prompts(self, feeds: dict[Generation, Feed], readers: list[Generation]) -> None:
@@ -121,45 +123,55 @@ class Scheduler:
                 guesses = generation.guesser.guess(count, generation.tokens, generation.sampler)
                 feeds[generation] = Feed(cache, [*last, *guesses], 1 + len(guesses))
 
-    def _find_pages(
-        self, generation: Generation, n_positions: int, feeds: dict[Generation, Feed]
-    ) -> None:
-        """If they run out, the newest sequence gives up its own, and reads its text again later."""
-        try:
-            while generation in self._running:
-                if self._residents.grow(self._running[generation], n_positions):
+    def _find_pages(self, generation: Generation, feeds: dict[Generation, Feed]) -> None:
+        """If they run out, guesses go first. Then the newest sequence waits, to be read again."""
+        while feed := feeds.get(generation):
+            try:
+                if self._residents.grow(feed.cache, len(feed.cache.tokens) + len(feed.tokens)):
                     return
-                newest = self._running.popitem()[0]
+            except SimdrtError as error:
+                generation.fail(error)
+                self._residents.retire(generation)
+                self._news.append(generation)
+                del feeds[generation]
+                return
+            if _guesses(feed):
+                feeds[generation] = Feed(feed.cache, feed.tokens[:1], n_wanted=1)
+            else:
+                self._waiting.appendleft(newest := self._residents.evict_newest())
                 feeds.pop(newest, None)
-                self._waiting.appendleft(newest)
-        except SimdrtError as error:
-            generation.fail(error)
-            del feeds[generation], self._running[generation]
-            self._news.append(generation)
 
     def _run(self, feeds: dict[Generation, Feed], start: float) -> None:
-        is_decoding = {generation: generation.n_chosen > 0 for generation in feeds}
-        with self._engine.team.lock:
+        had_started = [generation.n_chosen > 0 for generation in feeds]
+        with self._engine.team.lock:  # until the logits have been read
             pass_start = perf_counter()
-            rows, n_used = self._engine.run_pass(list(feeds.values())), 0
-            if sum(len(feed.tokens) for feed in feeds.values()) == len(rows) <= FEW_ROWS:
-                self._speculator.learn(len(rows), perf_counter() - pass_start)
-            for generation, (cache, tokens, n_wanted) in feeds.items():
-                if n_wanted:
-                    guesses = list(tokens[len(tokens) - n_wanted + 1 :])
-                    try:
-                        generation.advance(rows[n_used : n_used + n_wanted], guesses)
-                    except SimdrtError as error:
-                        generation.fail(error)
-                    if guesses:
-                        cache.truncate(min(len(cache.tokens), len(generation.tokens) - 1))
-                    if generation.is_done:
-                        self._residents.retire(generation)
-                    self._news.append(generation)
-                    n_used += n_wanted
+            rows = self._engine.run_pass(list(feeds.values()))
+            if all(feed.n_wanted == len(feed.tokens) for feed in feeds.values()):  # no prompt
+                self._speculator.learn(len(feeds), len(rows), perf_counter() - pass_start)
+            for generation, feed in feeds.items():
+                if feed.n_wanted:
+                    self._deliver(generation, feed, rows[: feed.n_wanted])
+                    rows = rows[feed.n_wanted :]
         seconds = perf_counter() - start
-        for generation, was_decoding in is_decoding.items():
-            if was_decoding:
+        for generation, is_decoding in zip(feeds, had_started, strict=True):
+            if is_decoding:
                 generation.decode_seconds += seconds
             else:
                 generation.prefill_seconds += seconds
+
+    def _deliver(self, generation: Generation, feed: Feed, rows: list[np.ndarray]) -> None:
+        guesses = _guesses(feed)
+        try:
+            generation.advance(rows, guesses)
+        except SimdrtError as error:
+            generation.fail(error)
+        if guesses:  # the wrong ones leave the cache
+            feed.cache.truncate(len(generation.tokens) - 1)
+        if generation.is_done:
+            self._residents.retire(generation)
+        self._news.append(generation)
+
+
+def _guesses(feed: Feed) -> Sequence[int]:
+    """Only a feed with guesses wants more than one row of logits."""
+    return feed.tokens[1:] if feed.n_wanted > 1 else ()

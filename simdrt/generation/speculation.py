@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from simdrt.generation.generation import Generation
 from simdrt.kernels.launch import FEW_ROWS
-from simdrt.transformer.engine import Engine
 
 # Before it is measured, each further row is taken to cost this share of the first. That is about
 # the least that it can, so every size gets tried when it might pay.
@@ -25,19 +24,18 @@ MIN_PASS_SECONDS = 200e-6
 class Speculator:
     """What one model's passes cost on this machine, and so which guesses are worth checking."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._weight_bytes = engine.weights.n_bytes
+    def __init__(self) -> None:
         self._one_row_seconds = 0.0
         # Costs are relative to one row's, so that they stay true when the machine's speed drifts.
         self._measured: dict[int, float] = {}
         self._cost, self._n_passes = _every_cost(self._measured), 0
 
-    def learn(self, n_rows: int, seconds: float) -> None:
-        """From a pass in which every row was decoding."""
+    def learn(self, n_sequences: int, n_rows: int, seconds: float) -> None:
+        """From a pass that read no prompt. One with no guesses sets the scale for the others."""
         measured, cost = self._measured, self._cost[n_rows]
         self._one_row_seconds = self._one_row_seconds or seconds / cost
         surprise = min(seconds / (self._one_row_seconds * cost), MAX_SURPRISE)
-        if n_rows == 1:
+        if n_rows == n_sequences:
             self._one_row_seconds *= surprise**LEARNING_RATE
         else:
             measured[n_rows] = max(
@@ -47,7 +45,7 @@ class Speculator:
         if forgets := self._n_passes % FORGETTING_PASSES == 0:
             for n in measured:
                 measured[n] -= FORGETTING_RATE * (measured[n] - 1)
-        if forgets or n_rows > 1:
+        if forgets or n_rows > n_sequences:
             self._cost = _every_cost(measured)
 
     def allot(self, generations: Sequence[Generation]) -> list[int]:
@@ -62,25 +60,18 @@ class Speculator:
                 for chance in guesser.chances(generation.tokens, most):
                     if chance < MIN_CHANCE:
                         break
-                    offers.append((chance, index))
+                    offers.append((chance, guesser.cost, index))
         offers.sort(reverse=True)
         n_tokens, drafting = float(n_rows), 0.0
         best_rate, n_taken = MIN_GAIN * n_tokens / self._cost[n_rows], 0
-        for count, (chance, index) in enumerate(offers[: FEW_ROWS - n_rows], 1):
+        for count, (chance, guess_cost, _) in enumerate(offers[: FEW_ROWS - n_rows], 1):
             n_tokens += chance
-            drafting += self._guess_cost(generations[index])
+            drafting += guess_cost
             if (rate := n_tokens / (self._cost[n_rows + count] + drafting)) > best_rate:
                 best_rate, n_taken = rate, count
-        for _, index in offers[:n_taken]:
+        for *_, index in offers[:n_taken]:
             counts[index] += 1
         return counts
-
-    def _guess_cost(self, generation: Generation) -> float:
-        """A draft model's token, like the real one's, costs a read of its weights."""
-        guesser = generation.guesser
-        if guesser and guesser.draft and guesser.uses_draft:
-            return guesser.draft.engine.weights.n_bytes / self._weight_bytes
-        return 0.0
 
 
 def _every_cost(measured: dict[int, float]) -> dict[int, float]:

@@ -1,11 +1,12 @@
 """The KV cache: pages of 64 positions, allocated as a sequence reaches them.
 
-A page is an array like any other. Sequences share one by holding it, and its memory is free again
-when the last of them lets go.
+Sequences share a page by holding the same object. Its memory is free again when the last of them
+lets go, so Python does the counting.
 """
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -33,20 +34,24 @@ def shared_length(a: Sequence[int], b: Sequence[int]) -> int:
     return next((index for index, (x, y) in pairs if x != y), min(len(a), len(b)))
 
 
+@dataclass(frozen=True, eq=False)
+class CachePage:
+    memory: np.ndarray
+    block: "_Block"  # which lives for as long as any of its pages
+
+
 class _Block:
-    """Memory for some pages. Each page in use keeps it alive."""
-
     def __init__(self, n_pages: int, page_bytes: int) -> None:
-        self._pages = system.allocate(n_pages * page_bytes, huge_pages=True).reshape(n_pages, -1)
-        self.free = list(reversed(range(n_pages)))
+        self._memory = system.allocate(n_pages * page_bytes, huge_pages=True).reshape(n_pages, -1)
+        self._holders: list[Callable[[], CachePage | None]] = [lambda: None] * n_pages
 
-    def take(self) -> np.ndarray:
-        page = self._pages[index := self.free.pop()]
-        weakref.finalize(page, self._give_back, index).atexit = False
-        return page
-
-    def _give_back(self, index: int) -> None:
-        self.free.append(index)
+    def take(self) -> CachePage | None:
+        for slot, holder in enumerate(self._holders):
+            if not holder():
+                page = CachePage(self._memory[slot], self)
+                self._holders[slot] = weakref.ref(page)
+                return page
+        return None
 
 
 class PagePool:
@@ -59,11 +64,11 @@ class PagePool:
         self._frequencies = rope_frequencies
         self._rotations: dict[int, np.ndarray] = {}
 
-    def take(self, index: int) -> np.ndarray:
+    def take(self, index: int) -> CachePage:
         """Memory for a sequence's page number `index`. What it holds at first is never used."""
         for reference in self._blocks:  # the oldest first, so that the newer ones may empty
-            if (block := reference()) and block.free:
-                return block.take()
+            if (block := reference()) and (page := block.take()):
+                return page
         n_pages = min(max(1, BLOCK_BYTES // self.page_bytes), self.heads.max_pages)
         if index > 0:
             purpose = f"the KV cache past position {index * PAGE:,}"
@@ -72,7 +77,7 @@ class PagePool:
         self._blocks = [*(each for each in self._blocks if each()), weakref.ref(block)]
         if len(self._lasting) < N_LASTING_BLOCKS:
             self._lasting.append(block)
-        return block.take()
+        return self.take(index)
 
     def rotations(self, index: int) -> np.ndarray:
         if index not in self._rotations:
@@ -86,7 +91,7 @@ class KVCache:
 
     def __init__(self, pool: PagePool) -> None:
         self.tokens: list[int] = []
-        self.pages: list[np.ndarray] = []
+        self.pages: list[CachePage] = []
         self._pool = pool
         self._table = system.allocate(pool.heads.max_pages * Page.dtype.itemsize).view(Page.dtype)
         self.table_address = address_of(self._table)
@@ -103,10 +108,11 @@ class KVCache:
         self.truncate(0)
         for page in other.pages[: n_positions // PAGE]:
             self._append(page)
+        self.tokens += other.tokens[: len(self.pages) * PAGE]
         if n_positions % PAGE:
             self.reserve(n_positions)
-            self.pages[-1][:] = other.pages[n_positions // PAGE]
-        self.tokens += other.tokens[:n_positions]
+            self.pages[-1].memory[:] = other.pages[n_positions // PAGE].memory
+            self.tokens += other.tokens[len(self.tokens) : n_positions]
 
     def keep_start_of(self, tokens: list[int]) -> list[int]:
         """Keeps what it shares with `tokens`, and returns the rest: always at least the last."""
@@ -117,7 +123,7 @@ class KVCache:
         del self.tokens[n_positions:]
         del self.pages[pages_for(n_positions) :]
 
-    def _append(self, page: np.ndarray) -> None:
+    def _append(self, page: CachePage) -> None:
         index = len(self.pages)
-        self._table[index] = address_of(page), address_of(self._pool.rotations(index))
+        self._table[index] = address_of(page.memory), address_of(self._pool.rotations(index))
         self.pages.append(page)

@@ -1,13 +1,16 @@
 """Whatever shares a pass with a sequence, it gets the tokens of a plain loop over a session."""
 
+import itertools
 import random
+import weakref
 
 import numpy as np
 import pytest
 
 import simdrt
+from simdrt.errors import NotEnoughMemory
 from simdrt.generation import speculation
-from simdrt.generation.guessing import Repeats
+from simdrt.generation.guessing import Draft, Repeats
 from simdrt.generation.options import Options
 from simdrt.generation.sampler import Sampler
 from simdrt.generation.scheduler import MAX_MIXED_ROWS, MAX_RUNNING
@@ -33,11 +36,11 @@ def eager(monkeypatch):
     """Speculation as on a large model, where further rows are cheap, whatever the clock says."""
     monkeypatch.setattr(speculation, "MIN_PASS_SECONDS", 0)
     monkeypatch.setattr(speculation, "PRIOR_ROW_COST", 0.01)
-    monkeypatch.setattr(Speculator, "learn", lambda self, n_rows, seconds: None)
-    monkeypatch.setattr(Speculator, "_guess_cost", lambda self, generation: 0)
+    monkeypatch.setattr(Speculator, "learn", lambda *_: None)
+    monkeypatch.setattr(Draft, "cost", property(lambda _: 0.001, lambda *_: None), raising=False)
 
     def prepare(model):
-        monkeypatch.setattr(model, "_speculator", Speculator(model._engine))
+        monkeypatch.setattr(model, "_speculator", Speculator())
         return model
 
     return prepare
@@ -121,7 +124,7 @@ def test_sequences_join_leave_share_and_wait_with_no_change(max_pages, model, st
             scheduler.cancel(leaver)
         ended += [generation for generation in scheduler.step() if generation.is_done]
         caches = list(residents._caches())
-        n_pages = len({id(page) for cache in caches for page in cache.pages})
+        n_pages = len({page for cache in caches for page in cache.pages})
         assert n_pages <= max_pages or len(caches) == 1
         assert len(residents.running) <= MAX_RUNNING
     assert len(ended) == len(set(ended)) == len(generations) - len(cancelled)
@@ -129,6 +132,29 @@ def test_sequences_join_leave_share_and_wait_with_no_change(max_pages, model, st
         if generation not in cancelled:
             assert outcome(generation.completion()) == plainly(model, *job)
     assert any(generation.n_reused > 64 for generation in generations) or max_pages == 1
+
+
+def test_work_waits_when_the_machine_has_less_memory_than_the_budget(stories, monkeypatch):
+    pool, alive, take = stories._engine.pool, weakref.WeakSet(), stories._engine.pool.take
+
+    def take_one_of_four(index):
+        if len(alive) == 4:
+            raise NotEnoughMemory("not enough memory")
+        alive.add(page := take(index))
+        return page
+
+    prompts, options = ["Tom", "The cat", "One day"], {"seed": 1, "ignore_eos": True}
+    expected = [outcome(stories.generate(prompt, steps=150, **options)) for prompt in prompts]
+    monkeypatch.setattr(pool, "take", take_one_of_four)
+    assert list(map(outcome, stories.generate_batch(prompts, steps=150, **options))) == expected
+    with pytest.raises(NotEnoughMemory):
+        stories.generate("Tom", steps=300, **options)
+
+
+def test_a_draft_that_costs_too_much_leaves_the_guessing_to_repeats(stories):
+    guesser = stories._generation([1], Options(draft=stories)).guesser
+    assert list(guesser.chances([5, 6, 7, 5], most=2)) and guesser.cost == 0
+    assert guesser.guess(2, [5, 6, 7, 5], sampler=None) == [6, 7]
 
 
 def test_a_batch_reads_its_shared_prefix_once_and_decodes_together(stories, monkeypatch):
@@ -160,8 +186,8 @@ def test_batches_of_any_length_and_their_arguments(stories):
     assert len({done.seed for done in stories.generate_batch(["a"] * 3, max_tokens=0)}) == 3
     with pytest.raises(TypeError, match="not one text"):
         stories.generate_batch("Tom")
-    with pytest.raises(ValueError, match="2 prompts and 1 seeds"):
-        stories.generate_batch(["a", "b"], seed=[1])
+    with pytest.raises(ValueError, match="one for each of 2 prompts"):
+        stories.generate_batch(["a", "b"], seed=itertools.count())
     with pytest.raises(ValueError, match="speculate must be"):
         stories.generate("a", speculate=True)
 
@@ -225,17 +251,22 @@ def test_repeats(tokens, guesses):
 
 
 @pytest.mark.parametrize(
-    "row_cost, is_repeating, least_gain", [(0.05, True, 8), (1.5, True, 0.85), (0.3, False, 0.97)]
+    "row_cost, is_repeating, least_gain",
+    [
+        (0.05, True, 8),
+        (0.3, False, 0.97),
+        (1.5, True, 0.85),  # always guessing would give 0.68, and finding that out has a price
+    ],
 )
 def test_the_draft_length_follows_cost_and_acceptance(row_cost, is_repeating, least_gain, stories):
     """On a pretended clock, where a pass of one row takes a second, and a pretended text."""
-    rng, speculator = random.Random(0), Speculator(stories._engine)
+    rng, speculator = random.Random(0), Speculator()
     text = [n % 20 if is_repeating else rng.randrange(40) for n in range(2000)]
     generation, seconds = stories._generation(text[:1], Options()), 0
     while (n_done := len(generation.tokens)) < len(text) - FEW_ROWS:
         (count,) = speculator.allot([generation])
         guesses = generation.guesser.guess(count, generation.tokens, generation.sampler)
         generation.tokens += text[n_done : n_done + 1 + shared_length(guesses, text[n_done:])]
-        speculator.learn(1 + count, (1 + row_cost * count) * rng.uniform(0.9, 1.1))
+        speculator.learn(1, 1 + count, (1 + row_cost * count) * rng.uniform(0.9, 1.1))
         seconds += 1 + row_cost * count
     assert n_done / seconds >= least_gain

@@ -11,7 +11,7 @@ def new_pool():
 
 
 def addresses(*caches):
-    return {address_of(page) for cache in caches for page in cache.pages}
+    return {address_of(page.memory) for cache in caches for page in cache.pages}
 
 
 def test_pages_are_distinct_reused_and_keep_few_blocks():
@@ -25,16 +25,16 @@ def test_pages_are_distinct_reused_and_keep_few_blocks():
     for cache in caches:
         cache.truncate(0)
     assert sum(block() is not None for block in pool._blocks) == kv_cache.N_LASTING_BLOCKS
-    assert address_of(pool.take(0)) in used
+    assert address_of(pool.take(0).memory) in used
 
 
 def test_a_shared_page_is_free_only_when_its_last_holder_lets_go():
     first, second, third = map(KVCache, [new_pool()] * 3)
     first.reserve(100)
     first.tokens += range(100)
-    first.pages[1][:] = 7
+    first.pages[1].memory[:] = 7
     second.start_like(first, 70)
-    assert second.tokens == list(range(70)) and (second.pages[1] == 7).all()
+    assert second.tokens == list(range(70)) and (second.pages[1].memory == 7).all()
     (shared,) = addresses(first) & addresses(second)
     del first
     third.reserve(256)

@@ -154,6 +154,8 @@ class Ladder(Report):
                 title=f"{format}: gain of each change, with 95% intervals",
                 ylabel="speed after / before",
             )
+            speeds.yaxis.set_major_formatter("{x:g}")
+            speeds.yaxis.set_minor_formatter("")
             gains.axhline(1, color="grey", linewidth=0.8)
             for axes in speeds, gains:
                 self._mark_caches(axes)
@@ -164,7 +166,9 @@ class Ladder(Report):
         return plot
 
     def _mark_caches(self, axes: Any) -> None:
-        axes.set(xscale="log", xlabel="size of the matrices, bytes")
+        axes.set(xscale="log", xlabel="size of the matrices")
+        axes.xaxis.set_major_formatter(lambda size, _: byte_size(size))
+        axes.xaxis.set_minor_formatter("")
         for name, size in self.cache_bytes.items():
             axes.axvline(size, color="grey", linewidth=0.8, linestyle=":")
             axes.text(

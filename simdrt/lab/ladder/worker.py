@@ -14,10 +14,10 @@ from threadpoolctl import threadpool_limits
 from simdrt import ops
 from simdrt.errors import SimdrtError
 from simdrt.kernels.bandwidth import read_task
-from simdrt.kernels.buffers import Activations, Span
-from simdrt.kernels.epilogues import Epilogue, combine_task
+from simdrt.kernels.buffers import Activations
 from simdrt.kernels.launch import Launch
 from simdrt.kernels.projection import Product
+from simdrt.kernels.roll_call import roll_call_task
 from simdrt.lab.ladder import rungs
 from simdrt.lab.ladder.on_prange import run_on_prange
 from simdrt.runtime import linker
@@ -40,8 +40,7 @@ class Bench:
 
     def _empty_runners(self) -> dict[str, Runner]:
         """Of a step that gives each thread a chunk with nothing in it."""
-        nothing, launch = Activations(1, 1), Launch(self._target, self._n_threads, self._n_threads)
-        steps = [Step("", [combine_task(launch, Epilogue.STORE, nothing, nothing, Span())])]
+        steps = [Step("", [roll_call_task(self._n_threads)])]
         return {
             rungs.EMPTY_LAUNCH: self._runner(steps, True),
             rungs.EMPTY_STEP: self._runner(steps, False),

@@ -1,0 +1,39 @@
+"""Does nothing, on every thread: what a step costs before any work.
+
+The caller would take all of a step's empty chunks before another thread saw them. So each of these
+waits until the others have been taken.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from simdrt.runtime.board import WORDS_PER_LINE
+from simdrt.runtime.kernel import Kernel
+from simdrt.runtime.plan import Task
+from simdrt.vector import simd
+from simdrt.vector.jit import native
+from simdrt.vector.structs import I64, Struct, pointer
+
+MAX_SPINS = 1000  # tens of microseconds; a thread that is later than that has no core
+
+
+class RollCallArgs(Struct):
+    n_present = pointer(I64)  # in all the steps so far
+
+
+def roll_call() -> Callable[..., None]:
+    @native
+    def kernel(args: RollCallArgs, chunk: int, n_chunks: int, thread: int) -> None:
+        everyone = (simd.atomic_add(args.n_present, 1) // n_chunks + 1) * n_chunks
+        for _ in range(MAX_SPINS):
+            if simd.atomic_load(args.n_present) >= everyone:
+                break
+            simd.pause()
+
+    return kernel
+
+
+def roll_call_task(n_threads: int) -> Task:
+    args = RollCallArgs(n_present=np.zeros(WORDS_PER_LINE, np.int64))
+    return Task(Kernel(roll_call), args, n_threads)
