@@ -7,14 +7,16 @@ from pathlib import Path
 from common import STORIES_SHAPES, print_header, print_row, stories_shape
 
 from simdrt import lab
-from simdrt.lab.contest import measurable_ratio
+from simdrt.lab.contest import median_ratio
 from simdrt.lab.ladder import rungs
 from simdrt.lab.plots import save_plot
 from simdrt.lab.tables import figure
 
 
-def shown(ratio: float | None) -> str:
-    return "none" if ratio is None else f"{ratio:.2f}"
+def shown(above: list[float], below: list[float]) -> str:
+    """The median ratio, and half of its 95% confidence interval."""
+    ratio, low, high = median_ratio(above, below)
+    return f"{ratio:.2f} ± {(high - low) / 2:.2f}"
 
 
 def kernels(plot) -> None:
@@ -34,10 +36,7 @@ def kernels(plot) -> None:
             for n in 2, 3:
                 separate, fused, empty = (rows[layer, side, n, variant] for variant in variants)
                 predicted = 1 + (n - 1) * empty.median_us / fused.median_us
-                cells += [
-                    shown(measurable_ratio(separate.samples_us, fused.samples_us)),
-                    shown(predicted),
-                ]
+                cells += shown(separate.samples_us, fused.samples_us), f"{predicted:.2f}"
             print_row(side, name, figure(empty.median_us), *cells)
 
 
@@ -46,15 +45,8 @@ def models() -> None:
     for name, format in [*((name, "f32") for name in STORIES_SHAPES), ("15M", "q4_0")]:
         result = lab.fusion(stories_shape(name), quantize=format, pure=True, progress=False)
         fused, *_, pair, unfused = result.rows
-        ratios = [
-            measurable_ratio(fused.decode_samples, row.decode_samples) for row in (pair, unfused)
-        ]
-        print_row(
-            name,
-            format,
-            *map(shown, ratios),
-            shown(measurable_ratio(fused.prefill_samples, unfused.prefill_samples)),
-        )
+        decode = [shown(fused.decode_samples, row.decode_samples) for row in (pair, unfused)]
+        print_row(name, format, *decode, shown(fused.prefill_samples, unfused.prefill_samples))
 
 
 if __name__ == "__main__":

@@ -13,20 +13,21 @@ from simdrt.runtime.kernel import Kernel
 from simdrt.runtime.plan import Task
 from simdrt.vector import simd
 from simdrt.vector.jit import native
-from simdrt.vector.structs import I64, Struct, pointer
+from simdrt.vector.structs import I64, Struct, pointer, scalar
 
 MAX_SPINS = 1000  # tens of microseconds; a thread that is later than that has no core
 
 
 class RollCallArgs(Struct):
     n_present = pointer(I64)  # in all the steps so far
+    max_spins = scalar(I64)
 
 
 def roll_call() -> Callable[..., None]:
     @native
     def kernel(args: RollCallArgs, chunk: int, n_chunks: int, thread: int) -> None:
         everyone = (simd.atomic_add(args.n_present, 1) // n_chunks + 1) * n_chunks
-        for _ in range(MAX_SPINS):
+        for _ in range(args.max_spins):
             if simd.atomic_load(args.n_present) >= everyone:
                 break
             simd.pause()
@@ -34,6 +35,7 @@ def roll_call() -> Callable[..., None]:
     return kernel
 
 
-def roll_call_task(n_threads: int) -> Task:
-    args = RollCallArgs(n_present=np.zeros(WORDS_PER_LINE, np.int64))
+def roll_call_task(n_threads: int, waits: bool) -> Task:
+    """It need not wait where each thread is dealt its chunk, as `prange` does."""
+    args = RollCallArgs(n_present=np.zeros(WORDS_PER_LINE, np.int64), max_spins=MAX_SPINS * waits)
     return Task(Kernel(roll_call), args, n_threads)

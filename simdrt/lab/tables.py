@@ -60,7 +60,7 @@ class Report(ABC):
 
 def figure(value: float) -> str:
     """Three digits or more."""
-    return f"{value:,.{(value < 99.95) + (value < 9.995)}f}"
+    return f"{value:,.{int(value < 99.95) + int(value < 9.995)}f}"
 
 
 def byte_size(n_bytes: float) -> str:

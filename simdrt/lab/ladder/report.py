@@ -167,7 +167,9 @@ class Ladder(Report):
 
     def _mark_caches(self, axes: Any) -> None:
         axes.set(xscale="log", xlabel="size of the matrices")
-        axes.xaxis.set_major_formatter(lambda size, _: byte_size(size))
+        axes.xaxis.set_major_formatter(
+            lambda size, _: byte_size(size).replace(".00", "").replace(".0 ", " ")
+        )
         axes.xaxis.set_minor_formatter("")
         for name, size in self.cache_bytes.items():
             axes.axvline(size, color="grey", linewidth=0.8, linestyle=":")

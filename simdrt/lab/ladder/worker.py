@@ -40,10 +40,11 @@ class Bench:
 
     def _empty_runners(self) -> dict[str, Runner]:
         """Of a step that gives each thread a chunk with nothing in it."""
-        steps = [Step("", [roll_call_task(self._n_threads)])]
         return {
-            rungs.EMPTY_LAUNCH: self._runner(steps, True),
-            rungs.EMPTY_STEP: self._runner(steps, False),
+            name: self._runner(
+                [Step("", [roll_call_task(self._n_threads, not on_prange)])], on_prange
+            )
+            for name, on_prange in ((rungs.EMPTY_LAUNCH, True), (rungs.EMPTY_STEP, False))
         }
 
     def timings(self, format: str, n_rows: int, n_columns: int) -> Iterator[dict[str, Any]]:
