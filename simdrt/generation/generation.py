@@ -47,13 +47,13 @@ class Generation:
         A row counts only if the guesses before it were what the sampler chose. So each token
         comes from the logits and the coin that it would have had with no guesses.
         """
-        self.n_drafted += len(guesses)
         self._choose(rows[0])
-        for guess, logits in zip(guesses, rows[1:], strict=True):
+        self.n_drafted += len(guesses)
+        for row, guess in enumerate(guesses, 1):
             if self.is_done or guess != self.tokens[-1]:
                 break
             self.n_accepted += 1
-            self._choose(logits)
+            self._choose(rows[row])
 
     def fail(self, error: SimdrtError) -> None:
         self.is_done, self.error, self.guesser = True, error, None

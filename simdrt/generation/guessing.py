@@ -37,8 +37,8 @@ class Repeats:
         self._text = ""  # a character a token, so that `str.rfind` does the searching
         self._length = self._source = 0  # of the repeat; and where its sequel starts
 
-    def follow(self, tokens: list[int]) -> None:
-        """Reads the tokens that are new."""
+    def follow(self, tokens: list[int]) -> float:
+        """Reads the tokens that are new, and gives the chance that its next guess is right."""
         if not self._text:
             self._text = "".join(map(chr, tokens[:-1]))
         for token in tokens[len(self._text) :]:
@@ -52,6 +52,7 @@ class Repeats:
             else:
                 self._length = 0
             self._find_longer_repeat()
+        return self._chance[CLASS_OF_LENGTH[self._length]] if self._length else 0.0
 
     def _find_longer_repeat(self) -> None:
         text = self._text
@@ -62,7 +63,6 @@ class Repeats:
             self._length, self._source = len(ending), start + len(ending)
 
     def chances(self, most: int) -> Iterator[float]:
-        """For each guess in turn, that it and all before it are right."""
         if not self._length:
             return
         chance = 1.0
@@ -84,20 +84,22 @@ class Draft:
         n_tokens = min(real.config.vocab_size, engine.config.vocab_size)  # either may be padded
         biases = {token: bias for token, bias in options.logit_bias.items() if token < n_tokens}
         self._sampler = Sampler(replace(options, logit_bias=biases), n_tokens, engine.target)
-        self._guesses, self._n_before = list[int](), 0
+        self._guesses, self._n_read = list[int](), 0
 
-    def follow(self, tokens: list[int]) -> None:
-        """Scores the last guesses, up to the first wrong one."""
-        if not self._guesses:
+    def follow(self, tokens: list[int]) -> float:
+        """Scores the last guesses up to the first wrong one, and gives the next one's chance."""
+        new_tokens = tokens[self._n_read :]
+        if new_tokens and not self._guesses:
             self.chance += FORGIVING_RATE * (1 - self.chance)
-        for guess, token in zip(self._guesses, tokens[self._n_before :], strict=False):
+        for guess, token in zip(self._guesses, new_tokens, strict=False):
             self.chance += LEARNING_RATE * ((guess == token) - self.chance)
             if guess != token:
                 break
-        self._guesses = []
+        self._guesses, self._n_read = [], len(tokens)
+        return next(self.chances(1), 0.0)
 
-    def chances(self, most: int, n_tokens: int) -> Iterator[float]:
-        count = min(most, self.engine.config.context_length - n_tokens + 1)
+    def chances(self, most: int) -> Iterator[float]:
+        count = min(most, self.engine.config.context_length - self._n_read + 1)
         return (self.chance**n for n in range(1, count + 1))
 
     def guess(self, count: int, tokens: list[int], sampler: Sampler) -> list[int]:
@@ -109,7 +111,7 @@ class Draft:
             while len(history) < len(tokens) + count and max(unread) < engine.config.vocab_size:
                 unread = [self._sampler.choose(engine.feed(self.cache, unread), history)]
                 history += unread
-        self._guesses, self._n_before = history[len(tokens) :], len(tokens)
+        self._guesses = history[len(tokens) :]
         return self._guesses
 
 
@@ -120,17 +122,16 @@ class Guesser:
         self.draft, self._repeats = draft, Repeats()
         self.cost = 0.0  # of each of the next guesses, where a pass of one row costs 1
 
-    def chances(self, tokens: list[int], most: int) -> Iterator[float]:
-        """Picks the source of the next guesses, and gives its chances."""
-        self._repeats.follow(tokens)
-        self.cost = 0.0
-        if draft := self.draft:
-            draft.follow(tokens)
-            worth = next(draft.chances(1, len(tokens)), 0) - draft.cost
-            if worth > next(self._repeats.chances(1), 0):
-                self.cost = draft.cost
-                return draft.chances(most, len(tokens))
-        return self._repeats.chances(most)
+    def follow(self, tokens: list[int]) -> float:
+        """Reads new tokens, picks the source of the next guesses, and gives the first's chance."""
+        chance, self.cost = self._repeats.follow(tokens), 0.0
+        if self.draft and (draft_chance := self.draft.follow(tokens)) - self.draft.cost > chance:
+            chance, self.cost = draft_chance, self.draft.cost
+        return chance
+
+    def chances(self, most: int) -> Iterator[float]:
+        """For each guess in turn, that it and all before it are right."""
+        return (self.draft if self.draft and self.cost else self._repeats).chances(most)
 
     def guess(self, count: int, tokens: list[int], sampler: Sampler) -> list[int]:
         if self.draft and self.cost:

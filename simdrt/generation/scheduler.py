@@ -58,7 +58,7 @@ class Scheduler:
         else:
             self.add(generation)
         n_given = 0
-        while len(self) or n_given < len(generation.pieces):
+        while self._running or self._waiting or n_given < len(generation.pieces):
             self.step()
             yield from generation.pieces[n_given:]
             n_given = len(generation.pieces)
@@ -67,13 +67,30 @@ class Scheduler:
 
     def step(self) -> list[Generation]:
         """Runs one pass, and returns the generations that have new pieces or have ended."""
-        self._news = []
         if self._waiting:
             self._admit()
         start = perf_counter()
-        if feeds := self._plan():
+        if not self._decode_alone(start) and (feeds := self._plan()):
             self._run(feeds, start)
-        return self._news
+        news, self._news = self._news, []
+        return news
+
+    def _decode_alone(self, start: float) -> bool:
+        """The commonest pass, one row, without the planning that a small model would notice."""
+        if len(self._running) != 1:
+            return False
+        [(generation, cache)] = self._running.items()
+        position, tokens = len(cache.tokens), generation.tokens
+        if position % PAGE == 0 or position + 1 < len(tokens) or not generation.n_chosen:
+            return False
+        if self._speculator.has_hope(generation):
+            return False
+        with self._engine.team.lock:
+            logits = self._engine.step(cache, tokens[-1])
+            self._speculator.learn(1, 1, perf_counter() - start)
+            self._deliver(generation, cache, [logits], guesses=())
+        generation.decode_seconds += perf_counter() - start
+        return True
 
     def _admit(self) -> None:
         """In order of arrival, while the next pass could start on one more prompt."""
@@ -150,7 +167,7 @@ class Scheduler:
                 self._speculator.learn(len(feeds), len(rows), perf_counter() - pass_start)
             for generation, feed in feeds.items():
                 if feed.n_wanted:
-                    self._deliver(generation, feed, rows[: feed.n_wanted])
+                    self._deliver(generation, feed.cache, rows[: feed.n_wanted], _guesses(feed))
                     rows = rows[feed.n_wanted :]
         seconds = perf_counter() - start
         for generation, is_decoding in zip(feeds, had_started, strict=True):
@@ -159,14 +176,15 @@ class Scheduler:
             else:
                 generation.prefill_seconds += seconds
 
-    def _deliver(self, generation: Generation, feed: Feed, rows: list[np.ndarray]) -> None:
-        guesses = _guesses(feed)
+    def _deliver(
+        self, generation: Generation, cache: KVCache, rows: list[np.ndarray], guesses: Sequence[int]
+    ) -> None:
         try:
             generation.advance(rows, guesses)
         except SimdrtError as error:
             generation.fail(error)
         if guesses:  # the wrong ones leave the cache
-            feed.cache.truncate(len(generation.tokens) - 1)
+            cache.truncate(len(generation.tokens) - 1)
         if generation.is_done:
             self._residents.retire(generation)
         self._news.append(generation)

@@ -48,19 +48,20 @@ class Speculator:
         if forgets or n_rows > n_sequences:
             self._cost = _every_cost(measured)
 
+    def has_hope(self, generation: Generation) -> bool:
+        """Whether its first guess could pay for a row. This also brings its guesser up to date."""
+        guesser = generation.guesser
+        if not guesser or self._one_row_seconds < MIN_PASS_SECONDS:
+            return False
+        return guesser.follow(generation.tokens) >= MIN_CHANCE
+
     def allot(self, generations: Sequence[Generation]) -> list[int]:
         """The number of guesses for each. The likeliest guesses of them all get the rows."""
-        counts, n_rows = [0] * len(generations), len(generations)
-        if self._one_row_seconds < MIN_PASS_SECONDS:
-            return counts
-        offers = []
+        counts, n_rows, offers = [0] * len(generations), len(generations), []
         for index, generation in enumerate(generations):
-            if guesser := generation.guesser:
-                most = min(generation.n_left - 1, FEW_ROWS - n_rows)
-                for chance in guesser.chances(generation.tokens, most):
-                    if chance < MIN_CHANCE:
-                        break
-                    offers.append((chance, guesser.cost, index))
+            if self.has_hope(generation) and (guesser := generation.guesser):
+                chances = guesser.chances(min(generation.n_left - 1, FEW_ROWS - n_rows))
+                offers += [(p, guesser.cost, index) for p in chances if p >= MIN_CHANCE]
         offers.sort(reverse=True)
         n_tokens, drafting = float(n_rows), 0.0
         best_rate, n_taken = MIN_GAIN * n_tokens / self._cost[n_rows], 0

@@ -153,7 +153,7 @@ def test_work_waits_when_the_machine_has_less_memory_than_the_budget(stories, mo
 
 def test_a_draft_that_costs_too_much_leaves_the_guessing_to_repeats(stories):
     guesser = stories._generation([1], Options(draft=stories)).guesser
-    assert list(guesser.chances([5, 6, 7, 5], most=2)) and guesser.cost == 0
+    assert guesser.follow([5, 6, 7, 5]) > 0 and guesser.cost == 0
     assert guesser.guess(2, [5, 6, 7, 5], sampler=None) == [6, 7]
 
 
@@ -219,6 +219,7 @@ def test_a_token_that_overflows_harms_no_other_row(tmp_path, eager, monkeypatch)
     embedding = model._engine.weights.embedding
     embedding.panels[poison // 16].view(np.float32)[poison % 16 :: 16] = np.nan
     monkeypatch.setattr(Repeats, "chances", lambda self, most: iter([0.9] * min(most, 2)))
+    monkeypatch.setattr(Repeats, "follow", lambda self, tokens: 0.9)
     monkeypatch.setattr(Repeats, "guess", lambda self, count: [poison] * count)
     good, bad = (model._generation(ids, Options(**options)) for ids in ([5, 6, 7], [poison, 6]))
     scheduler = model._scheduler()
