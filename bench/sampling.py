@@ -20,7 +20,7 @@ SETTINGS = {
 
 def decode(model: simdrt.Model, options: dict) -> dict[str, float]:
     start = time.perf_counter()
-    model.generate(max_tokens=N_TOKENS, ignore_eos=True, **options)
+    model.generate(max_tokens=N_TOKENS, ignore_eos=True, speculate="off", **options)
     return {"rate": N_TOKENS / (time.perf_counter() - start)}
 
 

@@ -39,7 +39,13 @@ def test_lesson_1_in_a_notebooks_cells(python, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("page", "printed"), [("lesson-fusion.md", "predicted"), ("kernels.md", "")]
+    ("page", "printed"),
+    [
+        ("lesson-matvec.md", "ops.fused_matvec"),
+        ("lesson-fusion.md", "predicted"),
+        ("kernels.md", ""),
+        ("python.md", ""),
+    ],
 )
 def test_a_page_as_a_script(page, printed, llama2c_data, python, tmp_path):
     shutil.copy(llama2c_data / "stories260K.bin", tmp_path / "stories260K")

@@ -1,5 +1,6 @@
 """Products of arrays and packed matrices. Each is the model's projection step, planned once."""
 
+import math
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
@@ -9,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from simdrt.kernels.buffers import Activations, Span, padded_vector
-from simdrt.kernels.launch import Launch
+from simdrt.kernels.launch import FEW_ROWS, Launch
 from simdrt.kernels.projection import Product, projection_steps
 from simdrt.ops.common import checked_threads, float32_array, team_of, threads_for
 from simdrt.ops.packed import Packed
@@ -93,7 +94,8 @@ def linear(
 ) -> np.ndarray:
     """`x @ W.T + bias`, for x shaped (..., columns). A row has the same bits in any batch."""
     x, threads = float32_array("x", x), checked_threads(threads)
-    max_rows = 1 if x.shape[-1:] == (x.size,) else MAX_ROWS
+    n_rows = math.prod(x.shape[:-1])
+    max_rows = 1 if n_rows == 1 else FEW_ROWS if n_rows <= FEW_ROWS else MAX_ROWS
     projection = _projection([weights], max_rows, bias is not None, threads)
     n_outputs, n_columns = weights.shape
     if x.shape[-1:] != (n_columns,):

@@ -22,10 +22,10 @@ class Sequence:
             rng.standard_normal((LENGTH, n, heads.head_dim), np.float32) * 2 for n in counts
         ]
         self.frequencies = reference.rope_frequencies(heads.head_dim, 10000.0)
-        pool = PagePool(heads, 2, self.frequencies)
-        pool.give_back([np.full(heads.page_bytes(2), 0xFF, np.uint8) for _ in range(3)])  # NaNs
-        self.cache = KVCache(pool, LENGTH)
+        self.cache = KVCache(PagePool(heads, 2, self.frequencies))
         self.cache.reserve(LENGTH)
+        for page in self.cache.pages:
+            page.memory[:] = 0xFF  # NaNs
 
     def expected(self, cache_dtype):
         q, k, v = (x.astype(float) for x in self.qkv)
@@ -76,11 +76,8 @@ def test_rope_and_attention_match_numpy_with_the_same_bits_in_any_batch(heads, t
             attend(heads, target, [(single, position)], with_rope=True)[0], at_once[position]
         )
 
-    ours, other = Sequence(heads, seed=0), Sequence(heads, seed=1)
-    for start in range(0, LENGTH, 25):
-        places = [
-            (sequence, position)
-            for sequence in (other, ours)
-            for position in range(start, start + 25)
-        ]
-        assert np.array_equal(attend(heads, target, places)[25:], at_once[start : start + 25])
+    for n in 25, 5:  # as a prompt's rows, and as a few
+        ours, other = Sequence(heads, seed=0), Sequence(heads, seed=1)
+        for start in range(0, LENGTH, n):
+            places = [(each, at) for each in (other, ours) for at in range(start, start + n)]
+            assert np.array_equal(attend(heads, target, places)[n:], at_once[start : start + n])

@@ -6,7 +6,7 @@ import pytest
 from simdrt.formats import FORMATS
 from simdrt.kernels.buffers import Activations, Span, padded_vector
 from simdrt.kernels.epilogues import Epilogue, combine_task
-from simdrt.kernels.launch import Launch
+from simdrt.kernels.launch import FEW_ROWS, Launch
 from simdrt.kernels.prepare import Norm, norm_task
 from simdrt.kernels.projection import Product, projection_steps
 from tests import reference
@@ -43,12 +43,12 @@ def project(launch, x, products, norm=None, span=None):
 
 
 @pytest.mark.parametrize("format", FORMATS)
-@pytest.mark.parametrize("many_rows", [False, True])
-def test_fused_products_match_numpy(format, many_rows, target):
+@pytest.mark.parametrize("rows", [(1, 1), (2, FEW_ROWS), (FEW_ROWS + 1, 70)])
+def test_fused_products_match_numpy(format, rows, target):
     rng = np.random.default_rng(1)
     for case, n_columns in enumerate(widths(format) * 2):
         launch = Launch(
-            target, n_threads=case % 3 + 1, max_rows=int(rng.integers(2, 70)) if many_rows else 1
+            target, n_threads=case % 3 + 1, max_rows=int(rng.integers(*rows, endpoint=True))
         )
         x = rng.standard_normal((launch.max_rows, n_columns), np.float32)
         x[0, 32:64] = 0
@@ -81,7 +81,7 @@ def test_extreme_blocks_do_not_saturate(format, n_inputs, target):
         assert_product(product.out.array, x, values_of(product.matrix), format)
 
 
-@pytest.mark.parametrize("n_inputs", [1, 7])
+@pytest.mark.parametrize("n_inputs", [1, 7, 17])
 def test_mixed_formats_are_one_step_with_one_preparation_a_form(n_inputs, target):
     rng, formats = np.random.default_rng(2), ["q4_0", "f16", "q8_0"]
     x, weights = (
@@ -100,7 +100,7 @@ def test_mixed_formats_are_one_step_with_one_preparation_a_form(n_inputs, target
         assert_product(product.out.array, x, values_of(product.matrix), format)
 
 
-@pytest.mark.parametrize("n_inputs", [1, 9])
+@pytest.mark.parametrize("n_inputs", [1, 9, 19])
 @pytest.mark.parametrize("n_rows", [1, 33, 172])
 def test_swiglu_as_an_epilogue_and_as_a_step(n_inputs, n_rows, target):
     rng, launch = np.random.default_rng(3), Launch(target, 3, n_inputs)

@@ -112,15 +112,18 @@ def test_settings_leave_when_far_behind_or_in_the_slower_half(rates, turns, winn
 
 def test_simdrt_does_the_stated_work_at_the_stated_depth(tiny, monkeypatch):
     engine, runner, calls = tiny._engine, runners.Simdrt(tiny), []
-    feed, step = engine.feed, engine.step
-    monkeypatch.setattr(
-        engine, "feed", lambda c, ids: calls.append((len(c.tokens), len(ids))) or feed(c, ids)
-    )
+    stage, step = engine._stage, engine.step
+
+    def watched(feeds):
+        calls.extend((len(feed.cache.tokens), len(feed.tokens)) for feed in feeds)
+        return stage(feeds)
+
+    monkeypatch.setattr(engine, "_stage", watched)
     monkeypatch.setattr(
         engine, "step", lambda c, token: calls.append(len(c.tokens)) or step(c, token)
     )
     runner.run("", Work({"prefill": 20, "decode": 3}, 70), {"prefill": 2, "decode": 1})
-    assert calls == [(0, 70), (70, 20), (70, 20), (70, 1), 70, 71, 72]
+    assert calls == [(0, 70), (70, 20), (70, 20), 70, 71, 72]
 
 
 @pytest.mark.parametrize(("n_streams", "prefetch_bytes"), [(1, 0), (4, 2048)])

@@ -37,7 +37,9 @@ def test_a_first_run_says_that_it_compiles_and_builds_only_its_own_formats(first
     assert kinds == [
         "attention_by_pages",
         "attention_by_rows",
+        "attention_by_rows",
         "embed",
+        "matmul",
         "matmul",
         "matmul",
         "matmul",
