@@ -13,7 +13,7 @@ from tests.loaders.test_gguf import MIXED
 ARM_PYTHON = os.environ.get("SIMDRT_ARM_PYTHON")
 pytestmark = pytest.mark.skipif(not ARM_PYTHON, reason="needs SIMDRT_ARM_PYTHON")
 
-# A prompt over two pages, then sampled tokens, on two threads.
+# A prompt over two pages, then sampled tokens, then passes of a few rows, on two threads.
 RUN = """
 import sys, numpy, simdrt
 path, quantize, target, out = sys.argv[1:]
@@ -21,6 +21,7 @@ model = simdrt.load(path, quantize=quantize or None, target=target or None, thre
 done = model.generate(range(1, 71), max_tokens=8, seed=1, ignore_eos=True)
 session = model.session()
 logits = [session.feed(done.prompt_ids), *(session.feed([token]) for token in done.token_ids)]
+logits += [session.feed(done.token_ids[:n]) for n in (2, 7)]
 numpy.savez(out, target=model.target, token_ids=done.token_ids, logits=logits)
 """
 
