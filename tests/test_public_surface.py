@@ -181,6 +181,10 @@ def test_attributes(tiny):
     assert issubclass(simdrt.SimdrtError, Exception) and isinstance(simdrt.__version__, str)
 
 
+def test_subpackages_need_no_import_of_their_own(python):
+    assert python("-c", "import simdrt; simdrt.ops.pack, simdrt.lab.bench").returncode == 0
+
+
 def test_fusion_names(tiny_path):
     assert simdrt.load(tiny_path, no_fuse="qkv,gate_up,swiglu,residual,norm,rope", progress=False)
 

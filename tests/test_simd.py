@@ -144,3 +144,19 @@ def test_misuse_does_not_compile(function, array, message):
 def test_outside_compiled_code():
     with pytest.raises(TypeError, match=r"simd\.load works only inside"):
         simd.load(np.ones(16, np.float32), 0)
+
+
+def test_a_vector_reaches_python_as_a_tuple(capsys):
+    @njit
+    def lanes(array):
+        x = simd.load(array, 0)
+        print(x)
+        return x, [x < 2], simd.to_float(x)
+
+    expected = tuple(range(3)) + (0,) * 13
+    assert lanes(np.arange(3, dtype=np.int32)) == (
+        expected,
+        [tuple(x < 2 for x in expected)],
+        expected,
+    )
+    assert capsys.readouterr().out == f"{expected}\n"

@@ -5,8 +5,10 @@ A guess decides only how many tokens a pass yields, never which.
 
 import contextlib
 import copy
+import math
 from collections.abc import Iterator
 from dataclasses import replace
+from time import perf_counter
 
 from simdrt.errors import SimdrtError
 from simdrt.generation.options import Options
@@ -80,7 +82,7 @@ class Draft:
 
     def __init__(self, engine: Engine, real: Engine, options: Options) -> None:
         self.engine, self.cache, self.chance = engine, engine.new_cache(), DRAFT_PRIOR_CHANCE
-        self.cost = engine.weights.n_bytes / real.weights.n_bytes  # a token is one read of them
+        self._size, self._token_seconds = engine.weights.n_bytes / real.weights.n_bytes, 0.0
         n_tokens = min(real.config.vocab_size, engine.config.vocab_size)  # either may be padded
         biases = {token: bias for token, bias in options.logit_bias.items() if token < n_tokens}
         self._sampler = Sampler(replace(options, logit_bias=biases), n_tokens, engine.target)
@@ -91,12 +93,17 @@ class Draft:
         new_tokens = tokens[self._n_read :]
         if new_tokens and not self._guesses:
             self.chance += FORGIVING_RATE * (1 - self.chance)
+            self._token_seconds *= 1 - FORGIVING_RATE
         for guess, token in zip(self._guesses, new_tokens, strict=False):
             self.chance += LEARNING_RATE * ((guess == token) - self.chance)
             if guess != token:
                 break
         self._guesses, self._n_read = [], len(tokens)
         return next(self.chances(1), 0.0)
+
+    def cost(self, one_row_seconds: float) -> float:
+        """Of a guess, over that of the real model's token. Until it is timed, sizes must tell."""
+        return self._token_seconds / one_row_seconds or self._size
 
     def chances(self, most: int) -> Iterator[float]:
         count = min(most, self.engine.config.context_length - self._n_read + 1)
@@ -109,8 +116,14 @@ class Draft:
         with engine.team.lock, contextlib.suppress(SimdrtError):
             unread = self.cache.keep_start_of(history)
             while len(history) < len(tokens) + count and max(unread) < engine.config.vocab_size:
+                start, is_one_row = perf_counter(), len(unread) == 1
                 unread = [self._sampler.choose(engine.feed(self.cache, unread), history)]
                 history += unread
+                if (
+                    is_one_row
+                ):  # a slow pass may only have been interrupted, so it counts for little
+                    ceiling = (1 + LEARNING_RATE) * self._token_seconds or math.inf
+                    self._token_seconds = min(perf_counter() - start, ceiling)
         self._guesses = history[len(tokens) :]
         return self._guesses
 
@@ -122,11 +135,13 @@ class Guesser:
         self.draft, self._repeats = draft, Repeats()
         self.cost = 0.0  # of each of the next guesses, where a pass of one row costs 1
 
-    def follow(self, tokens: list[int]) -> float:
+    def follow(self, tokens: list[int], one_row_seconds: float) -> float:
         """Reads new tokens, picks the source of the next guesses, and gives the first's chance."""
         chance, self.cost = self._repeats.follow(tokens), 0.0
-        if self.draft and (draft_chance := self.draft.follow(tokens)) - self.draft.cost > chance:
-            chance, self.cost = draft_chance, self.draft.cost
+        if self.draft:
+            draft_chance, cost = self.draft.follow(tokens), self.draft.cost(one_row_seconds)
+            if draft_chance - cost > chance:
+                chance, self.cost = draft_chance, cost
         return chance
 
     def chances(self, most: int) -> Iterator[float]:

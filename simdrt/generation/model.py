@@ -148,14 +148,14 @@ class Model:
 
         seed: one for all the prompts, or one for each.
         """
-        if isinstance(prompts, str):
-            raise TypeError("prompts must be a list of texts, not one text")
+        if isinstance(prompts, str | Mapping | Set):
+            raise TypeError(f"prompts must be a list of prompts, not a {type(prompts).__name__}")
         options, all_ids = Options.among(locals() | {"seed": 0}), []
         for index, prompt in enumerate(prompts):
             try:
                 all_ids.append(self._prompt_ids(prompt))
             except (TypeError, ValueError) as error:
-                error.add_note(f"in prompts[{index}]")
+                error.args = (f"prompts[{index}]: {error}",)
                 raise
         seeds: list[Any] = [seed] * len(all_ids)
         if isinstance(seed, Iterable) and not isinstance(seed, str | bytes):

@@ -12,6 +12,8 @@ PRIOR_ROW_COST = 0.12
 # Measured costs sink slowly, so a size that was once unlucky gets another try.
 FORGETTING_PASSES, FORGETTING_RATE = 32, 0.02
 
+PLAIN_PASS_PERIOD = 64  # one pass in this many has no guesses, to keep the scale of costs true
+
 LEARNING_RATE = 0.3
 MAX_SURPRISE = 2  # a pass that took longer than expected by more than this was interrupted
 MIN_CHANCE = 0.1  # a guess that is less likely would not pay even for the cheapest row
@@ -36,7 +38,10 @@ class Speculator:
         self._one_row_seconds = self._one_row_seconds or seconds / cost
         surprise = min(seconds / (self._one_row_seconds * cost), MAX_SURPRISE)
         if n_rows == n_sequences:
-            self._one_row_seconds *= surprise**LEARNING_RATE
+            # The first pass is cold, and far slower than any after it.
+            self._one_row_seconds *= surprise ** (
+                LEARNING_RATE if surprise > 1 / MAX_SURPRISE else 1
+            )
         else:
             measured[n_rows] = max(
                 1, cost * surprise ** (LEARNING_RATE if n_rows in measured else 1)
@@ -53,7 +58,9 @@ class Speculator:
         guesser = generation.guesser
         if not guesser or self._one_row_seconds < MIN_PASS_SECONDS:
             return False
-        return guesser.follow(generation.tokens) >= MIN_CHANCE
+        if self._n_passes % PLAIN_PASS_PERIOD == 1:
+            return False
+        return guesser.follow(generation.tokens, self._one_row_seconds) >= MIN_CHANCE
 
     def allot(self, generations: Sequence[Generation]) -> list[int]:
         """The number of guesses for each. The likeliest guesses of them all get the rows."""

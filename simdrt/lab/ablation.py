@@ -37,7 +37,7 @@ class Ablation(Report):
     n_prefill_threads: int
     rows: list[Variant]  # the others turn off more than the first
 
-    def tables(self) -> list[Table]:
+    def _tables(self) -> list[Table]:
         fused = self.rows[0]
         rows = [
             ["turned off", "steps", "MB moved", "decode", "the fusion", "prefill", "the fusion"]

@@ -51,7 +51,7 @@ class Profile(Report):
     _kernels: list[Kernel]
     _target: Target
 
-    def tables(self) -> list[Table]:
+    def _tables(self) -> list[Table]:
         tables = []
         for phase, wall in self.wall_seconds.items():
             rows = [["step", "kernel", "ms", "share", "GB/s", "waiting"]]

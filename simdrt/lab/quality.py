@@ -34,7 +34,7 @@ class Perplexity(Report):
         names = "perplexity", "bits_per_byte", "n_tokens", "kl", "top1_agreement"
         return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
 
-    def tables(self) -> list[Table]:
+    def _tables(self) -> list[Table]:
         return [Table("", [[name, str(round(value, 4))] for name, value in self.figures().items()])]
 
     def plot(self) -> Any:

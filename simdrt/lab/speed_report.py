@@ -16,7 +16,7 @@ PHASES = DECODE, PREFILL
 class Bench(Report):
     rows: list[Speed]  # for each model: simdrt's, then its peers'
 
-    def tables(self) -> list[Table]:
+    def _tables(self) -> list[Table]:
         return [_table(group) for group in self._groups()]
 
     def plot(self) -> Any:

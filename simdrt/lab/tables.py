@@ -45,17 +45,17 @@ class Report(ABC):
     """What an experiment gives."""
 
     @abstractmethod
-    def tables(self) -> list[Table]: ...
+    def _tables(self) -> list[Table]: ...
 
     @abstractmethod
     def plot(self) -> Any:
         """A matplotlib figure, which a notebook shows and `savefig` writes."""
 
     def __repr__(self) -> str:
-        return "\n\n".join(table.as_text() for table in self.tables())
+        return "\n\n".join(table.as_text() for table in self._tables())
 
     def _repr_html_(self) -> str:
-        return "".join(table.as_html() for table in self.tables())
+        return "".join(table.as_html() for table in self._tables())
 
 
 def figure(value: float) -> str:

@@ -40,6 +40,8 @@ class Source:
 
 def open_model(name: str | os.PathLike[str], progress: bool) -> Source:
     """Reads headers only. A file is recognised by its content, not its name."""
+    if not isinstance(name, str | os.PathLike):
+        raise TypeError(f"model must be a name or a path, not a {type(name).__name__}")
     with reading(os.fspath(name)):
         path = _locate(name, progress)
         if path.is_dir() or safetensors.is_safetensors(path):
@@ -106,6 +108,8 @@ def _locate(name: str | os.PathLike[str], progress: bool, *, with_weights: bool 
 
 def open_tokenizer(name: str | os.PathLike[str], progress: bool) -> Tokenizer:
     """From a tokenizer file, a GGUF file, a folder with a `tokenizer.json`, or a hub name."""
+    if not isinstance(name, str | os.PathLike):
+        raise TypeError(f"model must be a name or a path, not a {type(name).__name__}")
     with reading(os.fspath(name)):
         path = _locate(name, progress, with_weights=False)
         if path.is_dir():

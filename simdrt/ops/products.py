@@ -80,7 +80,7 @@ def fused_matvec(
     """`(W @ x for W in matrices)` as one step, which prepares x once. The formats may differ."""
     if not matrices:
         raise TypeError("expected at least one matrix")
-    x, projection = float32_array("x", x), _projection(matrices, 1, False, checked_threads(threads))
+    projection, x = _projection(matrices, 1, False, checked_threads(threads)), float32_array("x", x)
     if x.shape != projection.first_x.shape:
         raise ValueError(f"x must have shape {projection.first_x.shape}, not {x.shape}")
     with projection.team.lock:

@@ -65,11 +65,13 @@ def build_app(
     ]
     # Starlette raises what it catches as `Exception` again, for the log; the others end here.
     errors = ApiError, HTTPException, SimdrtError, ClientDisconnect, Exception
-    return Starlette(
+    app = Starlette(
         routes=routes,
         middleware=[] if api_key is None else [Middleware(KeyCheck, api_key)],
         exception_handlers=dict.fromkeys(errors, _error_response),
     )
+    app.router.redirect_slashes = False  # a client would get an empty 307, and no error body
+    return app
 
 
 async def _error_response(request: Request, error: Exception) -> Response:

@@ -11,6 +11,7 @@ from simdrt.server.wire import ApiError, Json, blaming
 
 # "developer" is OpenAI's newer name for "system"; chat templates know only the older one.
 ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+MAX_TEMPLATE_CHARACTERS = 1024  # its variables are switches, and must not carry a second prompt
 WHOLE_CONTEXT = 0  # as `steps`
 
 
@@ -21,6 +22,10 @@ class ChatOrder(Order):
         self._messages = fields.take("messages")
         if not isinstance(self._messages, list) or not self._messages:
             raise ApiError(400, "messages must be a list of one message or more", param="messages")
+        self._template_vars = fields.take("chat_template_kwargs", {})
+        if not _is_flat_object(self._template_vars):
+            message = "chat_template_kwargs must be an object of flags, numbers and short texts"
+            raise ApiError(400, message, param="chat_template_kwargs")
         limits = fields.integer("max_completion_tokens", 0), fields.integer("max_tokens", 0)
         wants_logprobs = fields.flag("logprobs")
         n_top = fields.integer("top_logprobs", 0, MAX_TOP_LOGPROBS) or 0
@@ -39,7 +44,7 @@ class ChatOrder(Order):
         with blaming("messages", TOO_LONG):  # before the template and the tokenizer spend time
             model._short("".join(message["role"] + message["content"] for message in messages))
         with blaming("messages"):
-            ids = model.tokenizer.apply_chat_template(messages)
+            ids = model.tokenizer.apply_chat_template(messages, template_vars=self._template_vars)
         with blaming("messages", TOO_LONG if ids else None):
             return [model._prompt_ids(ids)]
 
@@ -78,6 +83,13 @@ class ChatOrder(Order):
         piece = self._token_bytes(token)
         spelling = piece.decode(errors="backslashreplace")
         return {"token": spelling, "logprob": logprob, "bytes": list(piece)}
+
+
+def _is_flat_object(given: Any) -> bool:
+    is_flat = isinstance(given, dict) and not any(
+        isinstance(v, dict | list) for v in given.values()
+    )
+    return is_flat and len(repr(given)) <= MAX_TEMPLATE_CHARACTERS
 
 
 def _message(given: Any, path: str) -> dict[str, str]:

@@ -19,7 +19,7 @@ MAX_TOP_LOGPROBS, MAX_BIAS = 20, 100  # OpenAI's
 MAX_STOPS, MAX_STOP_CHARACTERS = 16, 256  # the whole batch waits while stop texts are searched
 TOO_LONG = "context_length_exceeded"  # the code on which clients shorten a conversation
 
-SAMPLING = "temperature", "top_p", "top_k", "min_p", "repeat_penalty", "seed", "stop"
+SAMPLING = "temperature", "top_p", "top_k", "min_p", "repeat_penalty", "seed", "stop", "ignore_eos"
 
 
 class Order(ABC):

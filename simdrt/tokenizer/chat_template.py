@@ -19,6 +19,9 @@ from simdrt.tokenizer.base import Tokenizer, checked_text, marker_pattern
 # llama2.c's form, for a model with no template of its own.
 LLAMA_2 = (
     "{% set has_system = messages and messages[0].role == 'system' %}"
+    "{% if messages[1:]|selectattr('role', 'eq', 'system')|list or messages[-1].role == 'system' %}"
+    "{{ raise_exception('a system message must come first, and before a user message') }}"
+    "{% endif %}"
     "{% for message in messages[1 if has_system else 0:] %}"
     "{% if message.role == 'assistant' %}{{ message.content }}{{ eos_token }}"
     "{% else %}{{ bos_token }}[INST] "

@@ -37,7 +37,7 @@ def eager(monkeypatch):
     monkeypatch.setattr(speculation, "MIN_PASS_SECONDS", 0)
     monkeypatch.setattr(speculation, "PRIOR_ROW_COST", 0.01)
     monkeypatch.setattr(Speculator, "learn", lambda *_: None)
-    monkeypatch.setattr(Draft, "cost", property(lambda _: 0.001, lambda *_: None), raising=False)
+    monkeypatch.setattr(Draft, "cost", lambda *_: 0.001)
 
     def prepare(model):
         monkeypatch.setattr(model, "_speculator", Speculator())
@@ -153,7 +153,7 @@ def test_work_waits_when_the_machine_has_less_memory_than_the_budget(stories, mo
 
 def test_a_draft_that_costs_too_much_leaves_the_guessing_to_repeats(stories):
     guesser = stories._generation([1], Options(draft=stories)).guesser
-    assert guesser.follow([5, 6, 7, 5]) > 0 and guesser.cost == 0
+    assert guesser.follow([5, 6, 7, 5], one_row_seconds=1) > 0 and guesser.cost == 0
     assert guesser.guess(2, [5, 6, 7, 5], sampler=None) == [6, 7]
 
 
@@ -184,8 +184,12 @@ def test_batches_of_any_length_and_their_arguments(stories):
     many = stories.generate_batch(["Tom"] * 40, seed=3, max_tokens=5)
     assert {done.text for done in many} == {stories.generate("Tom", seed=3, max_tokens=5).text}
     assert len({done.seed for done in stories.generate_batch(["a"] * 3, max_tokens=0)}) == 3
-    with pytest.raises(TypeError, match="not one text"):
+    with pytest.raises(TypeError, match="not a str"):
         stories.generate_batch("Tom")
+    with pytest.raises(TypeError, match="not a set"):
+        stories.generate_batch({"a", "b"})
+    with pytest.raises(ValueError, match=r"prompts\[1\]: expected at least one token"):
+        stories.generate_batch(["a", []])
     with pytest.raises(ValueError, match="one for each of 2 prompts"):
         stories.generate_batch(["a", "b"], seed=itertools.count())
     with pytest.raises(ValueError, match="speculate must be"):
@@ -271,3 +275,11 @@ def test_the_draft_length_follows_cost_and_acceptance(row_cost, is_repeating, le
         speculator.learn(1, 1 + count, (1 + row_cost * count) * rng.uniform(0.9, 1.1))
         seconds += 1 + row_cost * count
     assert n_done / seconds >= least_gain
+
+
+def test_a_cold_first_pass_does_not_make_a_tiny_model_guess(stories):
+    speculator, generation = Speculator(), stories._generation([5, 6] * 20, Options())
+    for seconds in 5e-3, 50e-6:
+        assert speculator.allot([generation]) == [0]
+        speculator.learn(1, 1, seconds)
+    assert speculator.allot([generation]) == [0]

@@ -119,3 +119,9 @@ def test_bad_messages(with_template):
     ]:
         with pytest.raises(error, match=text):
             tokenizer.apply_chat_template(messages)
+
+
+@pytest.mark.parametrize("roles", [["system"], ["user", "system", "user"]])
+def test_llama_2s_form_never_drops_or_misplaces_a_system_message(roles, stories):
+    with pytest.raises(ValueError, match="system message must come first"):
+        stories.tokenizer.apply_chat_template([{"role": role, "content": "x"} for role in roles])

@@ -48,7 +48,7 @@ class Ladder(Report):
     cache_bytes: dict[str, int]  # that one core sees
     rows: list[Timing]
 
-    def tables(self) -> list[Table]:
+    def _tables(self) -> list[Table]:
         costs: dict[str, list[float]] = defaultdict(list)
         for row in self.rows:
             if row.variant in EMPTY:

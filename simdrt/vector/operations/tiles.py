@@ -51,7 +51,7 @@ class Tiled(types.Type):
 class SIMD(Tiled):
     def __init__(self, dtype: types.Type, n: int = 1, t: int = 1) -> None:
         self.dtype = dtype
-        super().__init__(f"SIMD[{dtype}]", VECTOR_OF[dtype], n, t)
+        super().__init__(f"SIMD[{dtype}, {LANES}]", VECTOR_OF[dtype], n, t)
 
 
 class TiledModel(models.PrimitiveModel):

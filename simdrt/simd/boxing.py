@@ -1,0 +1,16 @@
+"""Lets a vector be printed or returned to Python, as a tuple of its lanes."""
+
+from typing import Any
+
+from numba.core import types
+from numba.extending import box
+
+from simdrt.vector.operations.tiles import INT32, SIMD
+from simdrt.vector.structs import LANES
+
+
+@box(SIMD)
+def _as_tuple(vector: SIMD, value: Any, boxer: Any) -> Any:
+    builder, tuple_type = boxer.builder, types.UniTuple(vector.dtype, LANES)
+    lanes = [builder.extract_element(vector.cell(builder, value), INT32(i)) for i in range(LANES)]
+    return boxer.box(tuple_type, boxer.context.make_tuple(builder, tuple_type, lanes))
