@@ -98,7 +98,7 @@ def ablate(name: str, engine: Engine, progress: bool) -> Ablation:
         choices.setdefault(fusion_names(choice).union(engine.no_fuse), choice)
     if len(choices) == 1:
         raise ValueError("every fusion is off already, so there is none to turn off")
-    contestants, rates = [Contestant(engine)], {}
+    contestants, rates = [Contestant(engine.retuned(engine.tuning))], {}
     with progress_bar("Timing fusions", len(choices) + 1, shown=progress) as advance:
         for names in list(choices)[1:]:
             variant = engine.retuned(engine.tuning, no_fuse=names)

@@ -24,7 +24,7 @@ class Crowding:
         self._most = self._size = n_threads
         self._waited: dict[int, float] = {}
         self._last_look = self.next_look = self._next_try = 0.0
-        self._retreat = FIRST_RETREAT_SECONDS
+        self._retreat, self._was_crowded = FIRST_RETREAT_SECONDS, False
 
     def look(self, thread_ids: Iterable[int], now: float) -> int:
         """The size that the team should have, given the threads that it has had."""
@@ -33,12 +33,15 @@ class Crowding:
         lately = sum(waited.values()) - sum(self._waited.values())
         n_waiting = lately / (now - self._last_look) if is_measured else 0
         self._waited, self._last_look, self.next_look = waited, now, now + LOOK_SECONDS
-        if n_waiting > CROWDED and self._size > 1:
+        # A first sign may be a passing process, or two threads that the system will soon part.
+        is_suspected = self._was_crowded or self._retreat > FIRST_RETREAT_SECONDS
+        self._was_crowded = n_waiting > CROWDED
+        if self._was_crowded and is_suspected and self._size > 1:
             self._size = max(1, self._size - math.ceil(n_waiting - CROWDED))
             self._next_try = now + self._retreat
             self._retreat = min(2 * self._retreat, LONGEST_RETREAT_SECONDS)
         elif self._size < self._most and now > self._next_try:
             self._size = self._most
-        elif is_measured and now > self._next_try + self._retreat:
+        elif is_measured and self._size == self._most and not self._was_crowded:
             self._retreat = FIRST_RETREAT_SECONDS
         return self._size

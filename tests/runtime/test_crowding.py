@@ -24,6 +24,10 @@ def test_an_idle_machine_keeps_the_whole_team(monkeypatch):
     assert (sizes(monkeypatch, 8, lambda time: 7.9, seconds=10) == 8).all()
 
 
+def test_a_passing_process_costs_no_thread(monkeypatch):
+    assert (sizes(monkeypatch, 2, lambda time: 1 if 1 < time < 1.03 else 2, seconds=3) == 2).all()
+
+
 @pytest.mark.parametrize("n_threads, n_free, expected", [(2, 1.5, 1), (2, 0.5, 1), (16, 13, 13)])
 def test_a_team_gives_up_only_the_cores_that_are_taken(n_threads, n_free, expected, monkeypatch):
     seen = sizes(monkeypatch, n_threads, lambda time: n_free, seconds=30)

@@ -228,3 +228,13 @@ def test_tokens_past_the_vocabulary_have_no_text(tmp_path):
     with serving(model) as served:
         answer = served.complete([5, 295], max_tokens=1, logprobs=0, logit_bias={"299": 100})
     assert answer.choices[0].logprobs.tokens == [""]
+
+
+def test_template_variables_reach_the_template(server, tiny, monkeypatch):
+    template = "{{ messages[0].content }}{{ '' if enable_thinking else ' at once' }}"
+    monkeypatch.setattr(tiny.tokenizer, "_chat_template", template)
+    for is_on, ending in (True, ""), (False, " at once"):
+        fields = {"chat_template_kwargs": {"enable_thinking": is_on}, "ignore_eos": True}
+        usage = server.chat(max_tokens=3, extra_body=fields).usage
+        n_prompt = len(tiny.tokenizer.encode(HELLO[0]["content"] + ending, bos=False))
+        assert (usage.prompt_tokens, usage.completion_tokens) == (n_prompt, 3)
