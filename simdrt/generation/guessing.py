@@ -18,8 +18,8 @@ from simdrt.transformer.engine import Engine
 # The longer a repeat is already, the likelier it goes on. Repeats are classed by these lengths,
 # each with its chance before anything is measured.
 PRIOR_CHANCES = {1: 0.1, 2: 0.25, 4: 0.5, 8: 0.7, 16: 0.85}
-CLASS_OF_LENGTH = [max(c for c in PRIOR_CHANCES if c <= max(n, 1)) for n in range(17)]
-LONGEST_CLASS = CLASS_OF_LENGTH[-1]
+LONGEST_CLASS = max(PRIOR_CHANCES)
+CLASS_OF_LENGTH = {n: max(c for c in PRIOR_CHANCES if c <= n) for n in range(1, LONGEST_CLASS + 1)}
 DRAFT_PRIOR_CHANCE = 0.7
 
 # A chance moves this far towards each new result: a text's character changes within a paragraph.
@@ -119,9 +119,7 @@ class Draft:
                 start, is_one_row = perf_counter(), len(unread) == 1
                 unread = [self._sampler.choose(engine.feed(self.cache, unread), history)]
                 history += unread
-                if (
-                    is_one_row
-                ):  # a slow pass may only have been interrupted, so it counts for little
+                if is_one_row:  # a slow one may have been interrupted, and counts for little
                     ceiling = (1 + LEARNING_RATE) * self._token_seconds or math.inf
                     self._token_seconds = min(perf_counter() - start, ceiling)
         self._guesses = history[len(tokens) :]

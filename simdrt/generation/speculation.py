@@ -38,14 +38,11 @@ class Speculator:
         self._one_row_seconds = self._one_row_seconds or seconds / cost
         surprise = min(seconds / (self._one_row_seconds * cost), MAX_SURPRISE)
         if n_rows == n_sequences:
-            # The first pass is cold, and far slower than any after it.
-            self._one_row_seconds *= surprise ** (
-                LEARNING_RATE if surprise > 1 / MAX_SURPRISE else 1
-            )
+            was_cold = surprise < 1 / MAX_SURPRISE  # as the very first pass is
+            self._one_row_seconds *= surprise ** (1 if was_cold else LEARNING_RATE)
         else:
-            measured[n_rows] = max(
-                1, cost * surprise ** (LEARNING_RATE if n_rows in measured else 1)
-            )
+            weight = LEARNING_RATE if n_rows in measured else 1
+            measured[n_rows] = max(1, cost * surprise**weight)
         self._n_passes += 1
         if forgets := self._n_passes % FORGETTING_PASSES == 0:
             for n in measured:
