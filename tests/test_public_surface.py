@@ -15,6 +15,8 @@ from simdrt.lab.benchmark import Speed
 from simdrt.lab.ladder.report import Ladder, Timing
 from simdrt.lab.profile_report import KernelTime, Profile
 from simdrt.lab.quality import Perplexity
+from simdrt.server.app import build_app
+from simdrt.server.worker import Worker
 
 REQUIRED = inspect.Parameter.empty
 SAMPLING = {
@@ -146,6 +148,14 @@ COMMAND_LINES = [
     "serve m --host h --port 1 --api-key k --speculate off --draft d -q q4_0 --pure -j 1 -z t -c 9",
 ]
 
+ROUTES = [
+    "GET /health",
+    "GET /v1/models",
+    "GET /v1/models/{id:path}",
+    "POST /v1/completions",
+    "POST /v1/chat/completions",
+]
+
 JSON_KEYS = {
     "generate": "text token_ids prompt_ids finish_reason seed n_threads target "
     "prefill_tps decode_tps n_drafted n_accepted",
@@ -183,6 +193,11 @@ def test_attributes(tiny):
 
 def test_subpackages_need_no_import_of_their_own(python):
     assert python("-c", "import simdrt; simdrt.ops.pack, simdrt.lab.bench").returncode == 0
+
+
+def test_routes(tiny):
+    routes = build_app(tiny, Worker(tiny), model_id="tiny").routes
+    assert {f"{verb} {route.path}" for route in routes for verb in route.methods} >= set(ROUTES)
 
 
 def test_fusion_names(tiny_path):
