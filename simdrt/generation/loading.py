@@ -115,7 +115,8 @@ def draw_up(
     plan = Blueprint(
         source, checkpoint, formats, weight_bytes, chosen_target, tuning, decode.reason
     )
-    if use_tuning and tuning_path().exists() and (stored := stored_tuning(plan.workload)):
+    has_file = use_tuning and os.path.exists(tuning_path())  # a workload probes the machine
+    if has_file and (stored := stored_tuning(plan.workload)):
         plan = replace(
             plan, tuning=stored, threads_reason="measured by `simdrt tune`", is_tuned=True
         )

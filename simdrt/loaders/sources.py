@@ -40,15 +40,19 @@ class Source:
 
 def open_model(name: str | os.PathLike[str], progress: bool) -> Source:
     """Reads headers only. A file is recognised by its content, not its name."""
-    if not isinstance(name, str | os.PathLike):
-        raise TypeError(f"model must be a name or a path, not a {type(name).__name__}")
-    with reading(os.fspath(name)):
+    with reading(_spelled("model", name)):
         path = _locate(name, progress)
         if path.is_dir() or safetensors.is_safetensors(path):
             return _hugging_face_source(path)
         if _is_gguf(path):
             return _gguf_source(path)
         return Source(path, "llama2.c", llama2c.open_checkpoint(path), [path])
+
+
+def _spelled(what: str, name: object) -> str:
+    if not isinstance(name, str | os.PathLike):
+        raise TypeError(f"{what} must be a name or a path, not a {type(name).__name__}")
+    return os.fspath(name)
 
 
 def _hugging_face_source(path: Path) -> Source:
@@ -108,9 +112,7 @@ def _locate(name: str | os.PathLike[str], progress: bool, *, with_weights: bool 
 
 def open_tokenizer(name: str | os.PathLike[str], progress: bool) -> Tokenizer:
     """From a tokenizer file, a GGUF file, a folder with a `tokenizer.json`, or a hub name."""
-    if not isinstance(name, str | os.PathLike):
-        raise TypeError(f"model must be a name or a path, not a {type(name).__name__}")
-    with reading(os.fspath(name)):
+    with reading(_spelled("a tokenizer", name)):
         path = _locate(name, progress, with_weights=False)
         if path.is_dir():
             if not (path / "tokenizer.json").exists():

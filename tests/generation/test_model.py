@@ -207,3 +207,10 @@ def test_bad_loading_arguments_are_named(arguments, tiny_path):
 def test_a_session_cannot_be_truncated_past_its_end(tiny):
     with pytest.raises(ValueError, match="n_tokens"):
         tiny.session().truncate(1)
+
+
+def test_a_wrong_kind_of_name_says_what_it_was_for():
+    with pytest.raises(TypeError, match="model must be a name"):
+        simdrt.load(5)
+    with pytest.raises(TypeError, match="a tokenizer must be a name"):
+        simdrt.load_tokenizer(5)

@@ -122,3 +122,8 @@ def test_a_bad_file_is_passed_over_and_never_overwritten(
 def test_stored_thread_counts_never_pass_the_cpus_allowed(tiny_path):
     tuning_file.store(draw_up(tiny_path).workload, replace(ODD, prefill_threads=16))
     assert draw_up(tiny_path).tuning.prefill_threads == 3
+
+
+def test_a_tuning_file_that_cannot_be_looked_for_stops_no_model(tiny_path, monkeypatch):
+    monkeypatch.setenv("SIMDRT_TUNING_FILE", "x" * 5000)  # fails as a closed folder does
+    assert not draw_up(tiny_path).is_tuned
