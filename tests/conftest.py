@@ -19,7 +19,7 @@ from simdrt.generation.sampler import SAMPLE_KERNEL
 from simdrt.kernels.batch import CACHE_ELEMENTS
 from simdrt.kernels.embed import embed
 from simdrt.kernels.epilogues import combine
-from simdrt.kernels.launch import Launch
+from simdrt.kernels.launch import MAX_ROWS, Launch
 from simdrt.kernels.matmul import matmul
 from simdrt.kernels.packing import pack_kernel
 from simdrt.kernels.prepare import prepare
@@ -30,7 +30,6 @@ from simdrt.loaders.sources import DEFAULT_MODEL
 from simdrt.runtime import linker
 from simdrt.runtime.kernel import Kernel
 from simdrt.runtime.team import TEAM_KERNEL
-from simdrt.transformer.engine import MAX_ROWS
 from simdrt.vector.targets import host_targets
 from tests.builders import TinyLlama
 

@@ -15,3 +15,8 @@ from simdrt.formats.q8_0 import Q8_0
 _ALL = FLOAT32, FLOAT16, BFLOAT16, Q8_0, Q4_0, Q4_K, Q4_1, Q5_0, Q5_1, Q5_K, Q6_K, IQ4_NL
 FORMATS: dict[str, Format] = {format.name: format for format in _ALL}
 PACKABLE = tuple(format.name for format in _ALL if format.pack)  # the rest only come from files
+
+
+def require_packable(name: str) -> None:
+    if name not in PACKABLE:
+        raise ValueError(f"unknown format {name!r}; choose from {', '.join(PACKABLE)}")

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 
 from simdrt.checks import flag, integer
-from simdrt.formats import FORMATS, PACKABLE
+from simdrt.formats import FORMATS, require_packable
 from simdrt.formats.format import Format
 from simdrt.generation.model import Model
 from simdrt.generation.sampler import SAMPLE_KERNEL
@@ -16,7 +16,7 @@ from simdrt.generation.tuning_file import Workload, stored_tuning, tuning_path
 from simdrt.kernels.launch import Tuning
 from simdrt.loaders.sources import DEFAULT_MODEL, Source, open_model, open_tokenizer, tokenizer_for
 from simdrt.runtime import system
-from simdrt.runtime.threads import MAX_THREADS, choose_threads
+from simdrt.runtime.threads import checked_threads, choose_threads
 from simdrt.tokenizer.base import Tokenizer
 from simdrt.transformer.engine import Engine, heads_of
 from simdrt.transformer.filling import FOUR_BIT_FORMATS, choose_formats
@@ -94,9 +94,9 @@ def draw_up(
     progress: bool = True,
 ) -> Blueprint:
     # Arguments first: opening the model may start a long download.
-    if quantize is not None and quantize not in PACKABLE:
-        raise ValueError(f"unknown format {quantize!r}; choose from {', '.join(PACKABLE)}")
-    threads = None if threads is None else integer("threads", threads, 1, MAX_THREADS)
+    if quantize is not None:
+        require_packable(quantize)
+    threads = checked_threads(threads)
     context = None if context is None else integer("context", context, low=1)
     chosen_target = choose_target(target)
 

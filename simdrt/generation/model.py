@@ -19,10 +19,11 @@ from simdrt.generation.sampler import finite, log_softmax
 from simdrt.generation.scheduler import MAX_RUNNING, Scheduler
 from simdrt.generation.session import Session, fitting_ids
 from simdrt.generation.speculation import Speculator
+from simdrt.kernels.launch import MAX_ROWS
 from simdrt.runtime import system
 from simdrt.tokenizer.base import Tokenizer
 from simdrt.transformer.config import Config
-from simdrt.transformer.engine import MAX_ROWS, Engine
+from simdrt.transformer.engine import Engine
 from simdrt.transformer.kv_cache import KVCache
 
 Prompt = str | Sequence[int] | np.ndarray

@@ -7,10 +7,10 @@ from collections.abc import Iterable
 
 from simdrt.errors import NotEnoughMemory
 from simdrt.generation.generation import Generation
-from simdrt.kernels.batch import PAGE
+from simdrt.kernels.batch import PAGE, pages_for
 from simdrt.runtime import system
 from simdrt.transformer.engine import Engine
-from simdrt.transformer.kv_cache import KVCache, pages_for, shared_length
+from simdrt.transformer.kv_cache import KVCache, shared_length
 
 MEMORY_SHARE = 0.5  # of what is available when a second sequence first needs some
 MIN_SHARED = 4  # copying a page costs about as much as reading a token or two

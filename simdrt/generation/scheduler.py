@@ -17,8 +17,8 @@ from simdrt.generation.residents import Residents
 from simdrt.generation.results import Piece
 from simdrt.generation.speculation import Speculator
 from simdrt.kernels.batch import PAGE
-from simdrt.kernels.launch import FEW_ROWS
-from simdrt.transformer.engine import MAX_ROWS, Engine, Feed
+from simdrt.kernels.launch import FEW_ROWS, MAX_ROWS
+from simdrt.transformer.engine import Engine, Feed
 from simdrt.transformer.kv_cache import KVCache
 
 # By this many rows arithmetic is the limit, and more would only slow each sequence down.
@@ -58,7 +58,7 @@ class Scheduler:
         else:
             self.add(generation)
         n_given = 0
-        while self._running or self._waiting or n_given < len(generation.pieces):
+        while self._running or self._waiting:
             self.step()
             yield from generation.pieces[n_given:]
             n_given = len(generation.pieces)

@@ -13,6 +13,10 @@ PAGE = 64  # positions
 CACHE_ELEMENTS = {element.name: element for element in (F32, F16)}
 
 
+def pages_for(n_positions: int) -> int:
+    return -(-n_positions // PAGE)
+
+
 class Page(Struct):
     """An entry of a page table."""
 
@@ -48,7 +52,7 @@ class Heads:
 
     @property
     def max_pages(self) -> int:
-        return -(-self.context_length // PAGE)
+        return pages_for(self.context_length)
 
     @property
     def head_stride(self) -> int:

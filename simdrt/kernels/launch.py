@@ -10,6 +10,15 @@ from simdrt.vector.targets import Target
 # Up to this many rows, reading the weights still takes a good part of a pass's time.
 FEW_ROWS = 16
 
+# A prompt is read this many rows at a time: enough to hide reading the weights from memory, few
+# enough for the activations to stay in cache, and a multiple of every tile's height.
+MAX_ROWS = 264
+
+
+def max_rows_for(n_rows: int) -> int:
+    """Of the plan that takes so many: one row, a few, or a prompt's."""
+    return 1 if n_rows == 1 else FEW_ROWS if n_rows <= FEW_ROWS else MAX_ROWS
+
 
 @dataclass(frozen=True, kw_only=True)
 class Tuning:

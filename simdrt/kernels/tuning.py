@@ -40,7 +40,7 @@ def matmul_tile(launch: Launch, format: Format, n_matrices: int) -> MatmulTile:
     if launch.is_matvec:
         return _matvec_tile(launch, format, n_matrices)
     if not launch.is_prompt:
-        return _few_rows_tile(launch, format)
+        return _few_rows_tile(launch.target)
     # Expanding gains 5% for q4_0, 35% for q4_k and 60% for q6_k.
     n, t = launch.tuned.tile or _prompt_tile(launch.target, format)
     return MatmulTile(n, t, 0, expands=not _is_in_bytes(format))
@@ -55,10 +55,10 @@ def _prompt_tile(target: Target, format: Format) -> tuple[int, int]:
     return 1, 4 if format.is_quantized else 6
 
 
-def _few_rows_tile(launch: Launch, format: Format) -> MatmulTile:
+def _few_rows_tile(target: Target) -> MatmulTile:
     """Both memory and arithmetic count, and so does each row that a tile wastes."""
     # Prefetching gains 15% at 2 to 8 rows. Expanding would cost as much as two rows.
-    n = 2 if _has_wide_registers(launch.target) else 1
+    n = 2 if _has_wide_registers(target) else 1
     return MatmulTile(n, 4, prefetch_bytes=4096 // n, short_t=2)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from simdrt.generation.options import Options
 from simdrt.generation.sampler import Sampler
-from simdrt.kernels.launch import FEW_ROWS
+from simdrt.kernels.launch import FEW_ROWS, MAX_ROWS
 from simdrt.kernels.stopwatch import Lap, timed
 from simdrt.lab.profile_report import Event, KernelTime, Profile
 from simdrt.lab.race import DECODE, PREFILL, Phase, Work
@@ -18,7 +18,7 @@ from simdrt.lab.runners import random_tokens
 from simdrt.lab.traffic import FLOAT, bytes_moved
 from simdrt.runtime import system
 from simdrt.runtime.plan import Plan, Step
-from simdrt.transformer.engine import MAX_ROWS, Engine, Feed
+from simdrt.transformer.engine import Engine, Feed
 
 N_RUNS = 3  # of each phase, for the spread
 MAX_TRACED_PASSES = 16  # of each phase, which keeps a trace to a few megabytes

@@ -11,11 +11,11 @@ from simdrt.checks import integer
 from simdrt.errors import SimdrtError
 from simdrt.generation.model import Model
 from simdrt.generation.sampler import log_softmax
+from simdrt.kernels.launch import MAX_ROWS
 from simdrt.lab.plots import COLOURS, new_figure
 from simdrt.lab.tables import Report, Table
 from simdrt.lab.windows import DEFAULT_WINDOW, windows_of
 from simdrt.progress import progress_bar
-from simdrt.transformer.engine import MAX_ROWS
 
 SMALLEST_WINDOW = 4  # whose second half has a token to score
 LARGEST_EXPONENT = 700  # e to a larger power soon overflows

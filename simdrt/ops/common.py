@@ -5,9 +5,8 @@ import functools
 import numpy as np
 from numpy.typing import ArrayLike
 
-from simdrt.checks import integer
 from simdrt.runtime.team import Team
-from simdrt.runtime.threads import MAX_THREADS, MIN_STEP_BYTES_PER_THREAD, machine_threads
+from simdrt.runtime.threads import MIN_STEP_BYTES_PER_THREAD, machine_threads
 from simdrt.vector.targets import Target
 
 MAX_TEAMS = 8  # that are kept while no plan uses them
@@ -18,10 +17,6 @@ def float32_array(name: str, value: ArrayLike) -> np.ndarray:
     if array.dtype != np.float32:
         raise TypeError(f"{name} must be float32, not {array.dtype}; use .astype(np.float32)")
     return array
-
-
-def checked_threads(threads: int | None) -> int | None:
-    return None if threads is None else integer("threads", threads, 1, MAX_THREADS)
 
 
 def threads_for(n_bytes: int, requested: int | None) -> int:

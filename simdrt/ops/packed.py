@@ -6,7 +6,7 @@ from typing import NoReturn
 import numpy as np
 from numpy.typing import ArrayLike
 
-from simdrt.formats import FORMATS, PACKABLE
+from simdrt.formats import FORMATS, require_packable
 from simdrt.formats.format import round_up
 from simdrt.formats.matrix import Matrix
 from simdrt.kernels.batch import Row
@@ -14,9 +14,10 @@ from simdrt.kernels.buffers import Activations, Span
 from simdrt.kernels.embed import embed_task
 from simdrt.kernels.launch import Launch
 from simdrt.kernels.packing import pack_kernel, pack_rows
-from simdrt.ops.common import checked_threads, team_of, threads_for
+from simdrt.ops.common import team_of, threads_for
 from simdrt.runtime import linker, system
 from simdrt.runtime.plan import Plan, Step
+from simdrt.runtime.threads import checked_threads
 from simdrt.vector.structs import LANES
 from simdrt.vector.targets import choose_target
 
@@ -71,8 +72,7 @@ def pack(weights: ArrayLike, format: str = "f32", *, threads: int | None = None)
     format: "f32", "f16", "bf16", "q8_0", "q4_0" or "q4_k". Any shape works: blocks are padded.
     """
     values, threads = np.asarray(weights), checked_threads(threads)
-    if format not in PACKABLE:
-        raise ValueError(f"unknown format {format!r}; choose from {', '.join(PACKABLE)}")
+    require_packable(format)
     if values.dtype.kind != "f":
         raise TypeError(f"weights must be floats, not {values.dtype}")
     if values.ndim != 2 or not 0 < min(values.shape) <= max(values.shape) <= MAX_SIDE:

@@ -10,17 +10,15 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from simdrt.kernels.buffers import Activations, Span, padded_vector
-from simdrt.kernels.launch import FEW_ROWS, Launch
+from simdrt.kernels.launch import Launch, max_rows_for
 from simdrt.kernels.projection import Product, projection_steps
-from simdrt.ops.common import checked_threads, float32_array, team_of, threads_for
+from simdrt.ops.common import float32_array, team_of, threads_for
 from simdrt.ops.packed import Packed
 from simdrt.runtime.plan import Plan
-from simdrt.runtime.threads import PREFILL_WORK_FACTOR
+from simdrt.runtime.threads import PREFILL_WORK_FACTOR, checked_threads
 from simdrt.vector.targets import choose_target
 
 T = TypeVar("T")
-
-MAX_ROWS = 264  # at a time, as for a prompt
 
 _projections: dict[tuple[Any, ...], "_Projection"] = {}
 _buffers: "weakref.WeakValueDictionary[Hashable, Any]" = weakref.WeakValueDictionary()
@@ -94,8 +92,7 @@ def linear(
 ) -> np.ndarray:
     """`x @ W.T + bias`, for x shaped (..., columns). A row has the same bits in any batch."""
     x, threads = float32_array("x", x), checked_threads(threads)
-    n_rows = math.prod(x.shape[:-1])
-    max_rows = 1 if n_rows == 1 else FEW_ROWS if n_rows <= FEW_ROWS else MAX_ROWS
+    max_rows = max_rows_for(math.prod(x.shape[:-1]))
     projection = _projection([weights], max_rows, bias is not None, threads)
     n_outputs, n_columns = weights.shape
     if x.shape[-1:] != (n_columns,):

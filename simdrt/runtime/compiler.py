@@ -38,16 +38,18 @@ def compile_kernels(
             yield _receive(children[index % n_processes], kernel, target)
 
 
+def child_environment() -> dict[str, str]:
+    """For a Python that imports what this one does, and has none of the user's Numba settings."""
+    kept = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")}
+    return kept | {"PYTHONPATH": os.pathsep.join(os.path.abspath(folder) for folder in sys.path)}
+
+
 def _start(kernels: Sequence[Kernel], target: Target, as_assembly: bool) -> subprocess.Popen[bytes]:
-    environment = {
-        name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")
-    }
-    environment |= {
+    environment = child_environment() | {
         "NUMBA_CPU_NAME": target.cpu,
         "NUMBA_CPU_FEATURES": target.llvm_features,
         "NUMBA_OPT": "0",  # `export` optimises each kernel once, whole
         "OPENBLAS_NUM_THREADS": "1",
-        "PYTHONPATH": os.pathsep.join(os.path.abspath(folder) for folder in sys.path),
     }
     message = base64.b64encode(pickle.dumps((kernels, target, as_assembly))).decode()
     return subprocess.Popen(

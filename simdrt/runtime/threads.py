@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from simdrt.checks import integer
 from simdrt.runtime import system
 
 MAX_THREADS = 256
@@ -19,6 +20,10 @@ PREFILL_WORK_FACTOR = 8
 class ThreadChoice:
     count: int
     reason: str
+
+
+def checked_threads(threads: int | None) -> int | None:
+    return None if threads is None else integer("threads", threads, 1, MAX_THREADS)
 
 
 def usable_cpus() -> int:

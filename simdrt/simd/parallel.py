@@ -12,7 +12,7 @@ from numba.extending import intrinsic, overload
 
 from simdrt.runtime import linker
 from simdrt.runtime.board import StepEntry, TaskEntry
-from simdrt.runtime.protocol import CALLER
+from simdrt.runtime.protocol import CALLER, share
 from simdrt.runtime.team import TEAM_KERNEL, Team
 from simdrt.runtime.threads import machine_threads
 from simdrt.simd.native_only import python_stub
@@ -45,7 +45,7 @@ def _parallelize(body: types.Type, count: types.Type, *args: types.Type) -> Call
     @numba.njit
     def run_chunk(job: Any, chunk: int, n_chunks: int) -> None:
         count, args = job
-        for i in range(count * chunk // n_chunks, count * (chunk + 1) // n_chunks):
+        for i in range(*share(count, chunk, n_chunks)):
             function(i, *args)
 
     def run(body: Any, count: int, *args: Any) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 from simdrt.formats.format import Format
 from simdrt.formats.matrix import Matrix
 from simdrt.kernels.batch import PAGE, Heads
-from simdrt.kernels.launch import FEW_ROWS, Launch, Tuning
+from simdrt.kernels.launch import FEW_ROWS, MAX_ROWS, Launch, Tuning, max_rows_for
 from simdrt.runtime import linker
 from simdrt.runtime.kernel import Kernel
 from simdrt.runtime.plan import Plan, Step, kernels_of
@@ -23,10 +23,6 @@ from simdrt.transformer.tensors import Checkpoint
 from simdrt.transformer.weights import Weights
 from simdrt.vector.structs import F16, F32
 from simdrt.vector.targets import Target
-
-# A prompt is read this many rows at a time: enough to hide reading the weights from memory, few
-# enough for the activations to stay in cache, and a multiple of every tile's height.
-MAX_ROWS = 264
 
 # Native code never sees Ctrl-C, and a large model takes seconds over MAX_ROWS rows.
 PROMPT_STEPS_PER_CALL = 4
@@ -113,7 +109,7 @@ class Engine:
         return list(dict.fromkeys(kernels_of(steps)))
 
     def plan_for(self, n_rows: int) -> Plan:
-        return self.plans[1 if n_rows == 1 else FEW_ROWS if n_rows <= FEW_ROWS else MAX_ROWS]
+        return self.plans[max_rows_for(n_rows)]
 
     def new_cache(self) -> KVCache:
         return KVCache(self.pool)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from simdrt.kernels.batch import PAGE, Heads, Page
+from simdrt.kernels.batch import PAGE, Heads, Page, pages_for
 from simdrt.kernels.rope import rotation_table
 from simdrt.runtime import system
 from simdrt.vector.structs import address_of
@@ -22,10 +22,6 @@ BLOCK_BYTES = 16 * 2**20
 # Fresh memory must be cleared, which a small model would notice. So this many blocks are kept even
 # when they are empty.
 N_LASTING_BLOCKS = 2
-
-
-def pages_for(n_positions: int) -> int:
-    return -(-n_positions // PAGE)
 
 
 def shared_length(a: Sequence[int], b: Sequence[int]) -> int:

@@ -9,9 +9,8 @@ import simdrt
 from simdrt.cli.main import main
 from simdrt.generation import tuning_file
 from simdrt.generation.loading import draw_up
-from simdrt.kernels.launch import Tuning
+from simdrt.kernels.launch import MAX_ROWS, Tuning
 from simdrt.lab import tuner
-from simdrt.transformer.engine import MAX_ROWS
 
 # As the first release wrote it. Every later release must read this.
 VERSION_1 = """{"version": 1, "entries": [{

@@ -6,9 +6,9 @@ import pytest
 import simdrt
 from simdrt import SimdrtError
 from simdrt.generation.loading import draw_up
+from simdrt.kernels.launch import MAX_ROWS
 from simdrt.runtime import linker, system
 from simdrt.runtime.threads import choose_threads
-from simdrt.transformer.engine import MAX_ROWS
 from simdrt.vector.structs import address_of
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="describes machines as Linux does")

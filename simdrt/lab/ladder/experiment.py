@@ -1,7 +1,6 @@
 """Chooses the experiment's cases, and has a worker time them on each of two threading layers."""
 
 import json
-import os
 import statistics
 import subprocess
 import sys
@@ -10,12 +9,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from simdrt.checks import integer
-from simdrt.formats import PACKABLE
+from simdrt.formats import require_packable
 from simdrt.lab.ladder.report import Ladder, Timing
 from simdrt.lab.peers.programs import failure
 from simdrt.progress import progress_bar
 from simdrt.runtime import system
-from simdrt.runtime.threads import MAX_THREADS, machine_threads
+from simdrt.runtime.compiler import child_environment
+from simdrt.runtime.threads import checked_threads, machine_threads
 from simdrt.vector.targets import Target, choose_target
 
 SIDES = 32, 96, 288, 1024, 4096  # four matrices of floats take 16 kB to 268 MB
@@ -39,11 +39,9 @@ def climb(
     target: str | None,
     progress: bool,
 ) -> Ladder:
-    if format is not None and format not in PACKABLE:
-        raise ValueError(f"unknown format {format!r}; choose from {', '.join(PACKABLE)}")
-    n_threads = (
-        machine_threads().count if threads is None else integer("threads", threads, 1, MAX_THREADS)
-    )
+    if format is not None:
+        require_packable(format)
+    n_threads = checked_threads(threads) or machine_threads().count
     shapes = _shapes(rows, cols)
     formats = [format] if format else FORMATS
     chosen = choose_target(target)
@@ -80,15 +78,12 @@ def _shapes(rows: int | None, cols: int | None) -> list[tuple[int, int]]:
 
 
 def _work(priority: str, n_threads: int, cases: Sequence[Case], target: Target) -> Iterator[Any]:
-    environment = {
-        name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")
-    }
-    environment |= BRIEF_SPINS | {
+    environment = child_environment() | BRIEF_SPINS
+    environment |= {
         "NUMBA_THREADING_LAYER_PRIORITY": priority,
         "NUMBA_NUM_THREADS": str(n_threads),
         "OPENBLAS_NUM_THREADS": str(n_threads),
         "SIMDRT_TARGET": target.name,
-        "PYTHONPATH": os.pathsep.join(os.path.abspath(folder) for folder in sys.path),
     }
     command = [
         sys.executable,
