@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import simdrt
+from simdrt.codegen.targets import host_targets
 from simdrt.formats import FORMATS
 from simdrt.formats.inputs import INPUT_FORMS
 from simdrt.generation.sampler import SAMPLE_KERNEL
@@ -30,7 +31,6 @@ from simdrt.loaders.sources import DEFAULT_MODEL
 from simdrt.runtime import linker
 from simdrt.runtime.kernel import Kernel
 from simdrt.runtime.team import TEAM_KERNEL
-from simdrt.vector.targets import host_targets
 from tests.builders import TinyLlama
 
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"

@@ -10,12 +10,12 @@ from typing import Any
 import simdrt
 from simdrt.cli import flags
 from simdrt.cli.terminal import printable
+from simdrt.codegen.targets import Target, choose_target, host_targets
 from simdrt.generation.loading import Blueprint, draw_up
 from simdrt.kernels.batch import PAGE
-from simdrt.runtime import system
 from simdrt.runtime.cache import cache_folder
 from simdrt.runtime.threads import ThreadChoice, machine_threads
-from simdrt.vector.targets import Target, choose_target, host_targets
+from simdrt.system import cpus, memory
 
 RUNTIME_BYTES = (
     200 * 10**6
@@ -51,12 +51,12 @@ def run(args: argparse.Namespace) -> None:
 
 def _machine_facts(target: Target, threads: ThreadChoice) -> dict[str, Any]:
     return {
-        "cpu": system.cpu_name(),
+        "cpu": cpus.cpu_name(),
         "target": target.name,
         "targets": [target.name for target in host_targets()],
         "n_threads": threads.count,
         "threads_reason": threads.reason,
-        "available_memory_bytes": system.available_memory(),
+        "available_memory_bytes": memory.available_memory(),
         "cache_dir": str(cache_folder()),
         "version": simdrt.__version__,
     }

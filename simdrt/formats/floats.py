@@ -3,11 +3,11 @@
 | column 0 of rows 0..15 | column 1 of rows 0..15 | column 2 ... | column 3 ... |
 """
 
+from simdrt.codegen import simd
+from simdrt.codegen.jit import inline
+from simdrt.codegen.structs import BF16, F16, F32, LANES, Pointer, Scalar, Struct, Tile, array
 from simdrt.formats.format import LARGEST_F16, Format
 from simdrt.formats.inputs import FLOAT_COLUMNS, FLOATS, FloatInput
-from simdrt.vector import simd
-from simdrt.vector.jit import inline
-from simdrt.vector.structs import BF16, F16, F32, LANES, Pointer, Scalar, Struct, Tile, array
 
 
 @inline

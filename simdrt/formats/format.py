@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from simdrt.codegen.structs import LANES, Struct, Tile
 from simdrt.formats.inputs import InputForm
-from simdrt.vector.structs import LANES, Struct, Tile
 
 GROUP = 32  # matrices and inputs are padded with zeros to a multiple of this many columns
 GROUP_FLOATS = GROUP * LANES  # in that many columns of a panel

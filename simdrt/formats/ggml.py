@@ -4,9 +4,9 @@ import functools
 
 import numpy as np
 
+from simdrt.codegen.structs import LANES
 from simdrt.formats.format import Format
 from simdrt.formats.matrix import Matrix
-from simdrt.vector.structs import LANES
 
 
 @functools.cache

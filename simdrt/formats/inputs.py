@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from simdrt.vector import simd
-from simdrt.vector.jit import inline
-from simdrt.vector.structs import BYTE, F32, I32, LANES, Struct, Tile, array, scalar
+from simdrt.codegen import simd
+from simdrt.codegen.jit import inline
+from simdrt.codegen.structs import BYTE, F32, I32, LANES, Struct, Tile, array, scalar
 
 FLOAT_COLUMNS = 4  # a few cache lines of weights, so that prefetches are spread evenly
 TINY = np.float32(1e-30)  # keeps an all-zero block from dividing by zero

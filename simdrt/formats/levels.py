@@ -10,11 +10,11 @@ minimum may have a *late scale*, for the last 16 columns of a part.
 from collections.abc import Callable
 from typing import Any
 
+from simdrt.codegen import simd
+from simdrt.codegen.jit import inline
+from simdrt.codegen.structs import F32, I32, LANES, Pointer, Struct, Tile, array
 from simdrt.formats.format import Expansion
 from simdrt.formats.inputs import BYTES, ByteInput
-from simdrt.vector import simd
-from simdrt.vector.jit import inline
-from simdrt.vector.structs import F32, I32, LANES, Pointer, Struct, Tile, array
 
 Reader = Callable[..., Tile]
 

@@ -6,12 +6,12 @@ Byte j of word k holds two levels, each plus 8: column 4k + j in its low four bi
 column 16 + 4k + j in its high four.
 """
 
+from simdrt.codegen import simd
+from simdrt.codegen.jit import inline
+from simdrt.codegen.structs import F16, F32, I32, LANES, Pointer, Struct, array
 from simdrt.formats.format import GROUP_FLOATS, LARGEST_F16, Format
 from simdrt.formats.levels import arithmetic, nibbles
 from simdrt.formats.search import best_scale, emphasis, packed_levels
-from simdrt.vector import simd
-from simdrt.vector.jit import inline
-from simdrt.vector.structs import F16, F32, I32, LANES, Pointer, Struct, array
 
 # Plain rounding puts the largest magnitude at -8.
 STRETCHES = tuple(-8 + step / 8 for step in range(-10, 11))

@@ -3,9 +3,9 @@
 | 16 scales | 16 minimums | four words of levels, as in Q4_0 |
 """
 
+from simdrt.codegen.structs import F16, I32, LANES, Struct, array
 from simdrt.formats.format import Format
 from simdrt.formats.levels import arithmetic, nibbles, own_minimum
-from simdrt.vector.structs import F16, I32, LANES, Struct, array
 
 
 class Block(Struct):

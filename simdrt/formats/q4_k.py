@@ -9,6 +9,9 @@ the first word of numbers is part j's scale, under the top two bits of part j + 
 has the depths likewise, and the third the low four bits of part j + 4's scale and depth.
 """
 
+from simdrt.codegen import simd
+from simdrt.codegen.jit import inline
+from simdrt.codegen.structs import F16, F32, I32, LANES, Pointer, Struct, Tile, array
 from simdrt.formats.format import GROUP, GROUP_FLOATS, LARGEST_F16, Format
 from simdrt.formats.levels import LOW_NIBBLES, arithmetic
 from simdrt.formats.search import (
@@ -20,9 +23,6 @@ from simdrt.formats.search import (
     packed_levels,
     quotient,
 )
-from simdrt.vector import simd
-from simdrt.vector.jit import inline
-from simdrt.vector.structs import F16, F32, I32, LANES, Pointer, Struct, Tile, array
 
 N_PARTS = 8
 SCALE, DEPTH = 0, 1

@@ -8,11 +8,11 @@ shift brings all four of a word into place.
 
 import numpy as np
 
+from simdrt.codegen import simd
+from simdrt.codegen.jit import inline
+from simdrt.codegen.structs import F16, I32, LANES, Pointer, Struct, Tile, array
 from simdrt.formats.format import Format
 from simdrt.formats.levels import arithmetic, nibbles
-from simdrt.vector import simd
-from simdrt.vector.jit import inline
-from simdrt.vector.structs import F16, I32, LANES, Pointer, Struct, Tile, array
 
 
 class Block(Struct):

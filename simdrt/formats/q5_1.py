@@ -3,10 +3,10 @@
 | 16 scales | 16 minimums | five words of levels, as in Q5_0 |
 """
 
+from simdrt.codegen.structs import F16, I32, LANES, Struct, array
 from simdrt.formats.format import Format
 from simdrt.formats.levels import arithmetic, own_minimum
 from simdrt.formats.q5_0 import spread_fifth_bits, word
-from simdrt.vector.structs import F16, I32, LANES, Struct, array
 
 
 class Block(Struct):

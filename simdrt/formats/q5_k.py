@@ -5,12 +5,12 @@
 Bit p of byte j of word k of the fifth bits belongs to column 4k + j of part p.
 """
 
+from simdrt.codegen import simd
+from simdrt.codegen.jit import inline
+from simdrt.codegen.structs import F16, I32, LANES, Struct, Tile, array
 from simdrt.formats import q4_k
 from simdrt.formats.format import Format
 from simdrt.formats.levels import arithmetic
-from simdrt.vector import simd
-from simdrt.vector.jit import inline
-from simdrt.vector.structs import F16, I32, LANES, Struct, Tile, array
 
 
 class Block(Struct):

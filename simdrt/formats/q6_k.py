@@ -6,11 +6,11 @@ Each half of the block has four parts. Its 16 words of low bits hold parts 0 and
 low halves, and parts 2 and 3 in the high. Its 8 words of top bits hold all four, two bits each.
 """
 
+from simdrt.codegen import simd
+from simdrt.codegen.jit import inline
+from simdrt.codegen.structs import F16, I32, LANES, Struct, Tile, array
 from simdrt.formats.format import Format
 from simdrt.formats.levels import LOW_NIBBLES, arithmetic
-from simdrt.vector import simd
-from simdrt.vector.jit import inline
-from simdrt.vector.structs import F16, I32, LANES, Struct, Tile, array
 
 
 class Block(Struct):

@@ -7,12 +7,12 @@ Byte j of word k is the level in column 4k + j, plus 128.
 
 import numpy as np
 
+from simdrt.codegen import simd
+from simdrt.codegen.jit import inline
+from simdrt.codegen.structs import F16, F32, I32, LANES, Pointer, Struct, Tile, array
 from simdrt.formats.format import GROUP_FLOATS, LARGEST_F16, Format
 from simdrt.formats.levels import arithmetic
 from simdrt.formats.search import best_scale, emphasis, packed_levels
-from simdrt.vector import simd
-from simdrt.vector.jit import inline
-from simdrt.vector.structs import F16, F32, I32, LANES, Pointer, Struct, Tile, array
 
 # Plain rounding puts the largest magnitude at 127. Each other place is a fresh draw of errors.
 STRETCHES = tuple(127.0 - step for step in range(8))

@@ -6,10 +6,10 @@ column's error counts by its importance: the mean square of the input that it mu
 A lane is a row, so 16 blocks are searched at once.
 """
 
+from simdrt.codegen import simd
+from simdrt.codegen.jit import inline
+from simdrt.codegen.structs import F16, LANES, Pointer, Tile
 from simdrt.formats.format import GROUP, LARGEST_F16
-from simdrt.vector import simd
-from simdrt.vector.jit import inline
-from simdrt.vector.structs import F16, LANES, Pointer, Tile
 
 NEGLIGIBLE = 1e-30
 

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 
 from simdrt.checks import flag, integer
+from simdrt.codegen.targets import Target, choose_target
 from simdrt.formats import FORMATS, require_packable
 from simdrt.formats.format import Format
 from simdrt.generation.model import Model
@@ -15,15 +16,14 @@ from simdrt.generation.sampler import SAMPLE_KERNEL
 from simdrt.generation.tuning_file import Workload, stored_tuning, tuning_path
 from simdrt.kernels.launch import Tuning
 from simdrt.loaders.sources import DEFAULT_MODEL, Source, open_model, open_tokenizer, tokenizer_for
-from simdrt.runtime import system
 from simdrt.runtime.threads import checked_threads, choose_threads
+from simdrt.system.memory import require_memory
 from simdrt.tokenizer.base import Tokenizer
 from simdrt.transformer.engine import Engine, heads_of
-from simdrt.transformer.filling import FOUR_BIT_FORMATS, choose_formats
 from simdrt.transformer.fusion import fusion_names
 from simdrt.transformer.tensors import Checkpoint
+from simdrt.transformer.weight_loading import FOUR_BIT_FORMATS, choose_formats
 from simdrt.transformer.weights import packed_bytes
-from simdrt.vector.targets import Target, choose_target
 
 PathLike = str | os.PathLike[str]
 
@@ -128,7 +128,7 @@ def build(
 ) -> Model:
     is_small = blueprint.main_format in FOUR_BIT_FORMATS
     advice = "use a smaller model" if is_small else "a smaller format needs less (-q q4_0)"
-    system.require_memory(blueprint.weight_bytes + blueprint.page_bytes, "the model", advice)
+    require_memory(blueprint.weight_bytes + blueprint.page_bytes, "the model", advice)
     vocabulary = tokenizer_for(blueprint.source, tokenizer, progress)
     end_ids = blueprint.source.end_ids.union(vocabulary._end_ids)
     engine = Engine(

@@ -20,7 +20,7 @@ from simdrt.generation.scheduler import MAX_RUNNING, Scheduler
 from simdrt.generation.session import Session, fitting_ids
 from simdrt.generation.speculation import Speculator
 from simdrt.kernels.launch import MAX_ROWS
-from simdrt.runtime import system
+from simdrt.system.memory import require_memory
 from simdrt.tokenizer.base import Tokenizer
 from simdrt.transformer.config import Config
 from simdrt.transformer.engine import Engine
@@ -203,7 +203,7 @@ class Model:
         engine, ids = self._engine, self._prompt_ids(prompt)
         n_bytes = len(ids) * self.config.vocab_size * 4
         if len(ids) > MAX_ROWS:
-            system.require_memory(n_bytes, "the array of logits", "feed a session instead")
+            require_memory(n_bytes, "the array of logits", "feed a session instead")
         out = np.empty((len(ids), self.config.vocab_size), np.float32)
         with engine.team.lock:
             for position, logits in enumerate(engine.feed_for_every_logit(engine.new_cache(), ids)):

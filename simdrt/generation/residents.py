@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from simdrt.errors import NotEnoughMemory
 from simdrt.generation.generation import Generation
 from simdrt.kernels.batch import PAGE, pages_for
-from simdrt.runtime import system
+from simdrt.system import memory
 from simdrt.transformer.engine import Engine
 from simdrt.transformer.kv_cache import KVCache, shared_length
 
@@ -28,7 +28,7 @@ class Residents:
 
     @functools.cached_property
     def max_pages(self) -> int:
-        return int(MEMORY_SHARE * system.available_memory()) // self._engine.pool.page_bytes
+        return int(MEMORY_SHARE * memory.available_memory()) // self._engine.pool.page_bytes
 
     def admit(self, generation: Generation) -> bool:
         """Gives it a cache with room for its tokens, unless it should wait."""

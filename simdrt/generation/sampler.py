@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from simdrt.codegen.structs import address_of
+from simdrt.codegen.targets import Target
 from simdrt.errors import SimdrtError
 from simdrt.formats.format import round_up
 from simdrt.generation.options import MAX_FACTOR, Options
@@ -11,8 +13,6 @@ from simdrt.kernels.sampling import NOT_FINITE, STRIDE, SampleArgs, sample
 from simdrt.runtime import linker
 from simdrt.runtime.kernel import Kernel
 from simdrt.tokenizer.base import checked_ids
-from simdrt.vector.structs import address_of
-from simdrt.vector.targets import Target
 
 SAMPLE_KERNEL = Kernel(sample)
 

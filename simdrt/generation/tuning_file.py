@@ -11,13 +11,14 @@ from pathlib import Path
 from typing import Any, Self
 
 from simdrt.checks import integer
+from simdrt.codegen.targets import Target
 from simdrt.errors import SimdrtError
 from simdrt.kernels.buffers import MAX_TILE_ROWS
 from simdrt.kernels.launch import Tuning
 from simdrt.loaders.files import blaming, read_json_object
-from simdrt.runtime import system
 from simdrt.runtime.threads import MAX_THREADS, machine_threads, usable_cpus
-from simdrt.vector.targets import Target
+from simdrt.system import cpus
+from simdrt.system.files import atomic_output
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +40,7 @@ class Workload:
     @classmethod
     def here(cls, target: Target, format: str, weight_bytes: int) -> Self:
         megabytes = min(2 ** (weight_bytes // 10**6).bit_length(), LARGE_MEGABYTES)
-        return cls(system.cpu_name(), machine_threads().count, target.name, format, megabytes)
+        return cls(cpus.cpu_name(), machine_threads().count, target.name, format, megabytes)
 
 
 def tuning_path() -> Path:
@@ -105,5 +106,5 @@ def store(workload: Workload, tuning: Tuning | None) -> None:
     entries = read_entries() | {workload: tuning}
     listed = [{"workload": asdict(w), "tuning": asdict(t)} for w, t in entries.items() if t]
     tuning_path().parent.mkdir(parents=True, exist_ok=True)
-    with system.atomic_output(tuning_path()) as path:
+    with atomic_output(tuning_path()) as path:
         path.write_text(json.dumps({"version": VERSION, "entries": listed}, indent=2) + "\n")

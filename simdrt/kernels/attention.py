@@ -6,6 +6,9 @@ cut up by page as well. `attention_page` is the arithmetic of both.
 
 from collections.abc import Callable
 
+from simdrt.codegen import simd
+from simdrt.codegen.jit import inline, native
+from simdrt.codegen.structs import BYTE, I64, Struct, pointer, scalar
 from simdrt.formats.format import round_up
 from simdrt.kernels import tuning
 from simdrt.kernels.attention_page import (
@@ -28,9 +31,6 @@ from simdrt.runtime.board import WORDS_PER_LINE
 from simdrt.runtime.kernel import Kernel
 from simdrt.runtime.plan import Task, tallies
 from simdrt.runtime.protocol import share
-from simdrt.vector import simd
-from simdrt.vector.jit import inline, native
-from simdrt.vector.structs import BYTE, I64, Struct, pointer, scalar
 
 
 class AttentionArgs(Struct):

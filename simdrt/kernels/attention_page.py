@@ -9,12 +9,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from simdrt.kernels.batch import CACHE_ELEMENTS, PAGE, Page
-from simdrt.kernels.prepare import CACHE_LINE
-from simdrt.kernels.rope import HeadArgs, cached_head, rotate_query
-from simdrt.vector import simd
-from simdrt.vector.jit import inline
-from simdrt.vector.structs import (
+from simdrt.codegen import simd
+from simdrt.codegen.jit import inline
+from simdrt.codegen.structs import (
     BYTE,
     F32,
     I64,
@@ -26,6 +23,9 @@ from simdrt.vector.structs import (
     array,
     scalar,
 )
+from simdrt.kernels.batch import CACHE_ELEMENTS, PAGE, Page
+from simdrt.kernels.prepare import CACHE_LINE
+from simdrt.kernels.rope import HeadArgs, cached_head, rotate_query
 
 MAX_HEAD_DIM = 512
 PAGE_VECTORS = PAGE // LANES

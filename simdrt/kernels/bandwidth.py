@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 import numpy as np
 
+from simdrt.codegen import simd
+from simdrt.codegen.jit import native
+from simdrt.codegen.structs import I32, I64, LANES, Struct, pointer, scalar
 from simdrt.runtime.kernel import Kernel
 from simdrt.runtime.plan import Task
 from simdrt.runtime.protocol import share
-from simdrt.vector import simd
-from simdrt.vector.jit import native
-from simdrt.vector.structs import I32, I64, LANES, Struct, pointer, scalar
 
 
 class ReadArgs(Struct):

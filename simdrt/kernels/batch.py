@@ -6,8 +6,8 @@ several sequences are all the same call.
 
 from dataclasses import dataclass
 
+from simdrt.codegen.structs import BYTE, F16, F32, I64, LANES, Scalar, Struct, pointer, scalar
 from simdrt.formats.format import round_up
-from simdrt.vector.structs import BYTE, F16, F32, I64, LANES, Scalar, Struct, pointer, scalar
 
 PAGE = 64  # positions
 CACHE_ELEMENTS = {element.name: element for element in (F32, F16)}

@@ -4,6 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
+from simdrt.codegen import simd
+from simdrt.codegen.jit import native
+from simdrt.codegen.structs import BYTE, F32, I64, LANES, Struct, pointer, scalar
 from simdrt.formats import FORMATS
 from simdrt.formats.format import GROUP_FLOATS
 from simdrt.formats.matrix import Matrix
@@ -12,9 +15,6 @@ from simdrt.kernels.buffers import Activations, Span, row_of, rows_of_chunk
 from simdrt.kernels.launch import Launch
 from simdrt.runtime.kernel import Kernel
 from simdrt.runtime.plan import Task
-from simdrt.vector import simd
-from simdrt.vector.jit import native
-from simdrt.vector.structs import BYTE, F32, I64, LANES, Struct, pointer, scalar
 
 
 class EmbedArgs(Struct):

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from enum import IntEnum
 
+from simdrt.codegen import simd
+from simdrt.codegen.jit import inline, native
+from simdrt.codegen.structs import I64, LANES, Pointer, Struct, Tile, pointer, scalar
 from simdrt.kernels.buffers import Activations, Span, row_of, rows_of_chunk
 from simdrt.kernels.launch import Launch
 from simdrt.runtime.kernel import Kernel
 from simdrt.runtime.plan import Task
-from simdrt.vector import simd
-from simdrt.vector.jit import inline, native
-from simdrt.vector.structs import I64, LANES, Pointer, Struct, Tile, pointer, scalar
 
 
 class Epilogue(IntEnum):

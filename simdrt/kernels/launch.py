@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from simdrt.runtime import system
-from simdrt.vector.targets import Target
+from simdrt.codegen.targets import Target
+from simdrt.system.memory import allocate
 
 # Up to this many rows, reading the weights still takes a good part of a pass's time.
 FEW_ROWS = 16
@@ -58,5 +58,5 @@ class Launch:
     def scratch(self, purpose: str, n_bytes: int) -> np.ndarray:
         """Memory that the steps of the plan use in turn."""
         if (purpose, n_bytes) not in self._scratch:
-            self._scratch[purpose, n_bytes] = system.allocate(n_bytes)
+            self._scratch[purpose, n_bytes] = allocate(n_bytes)
         return self._scratch[purpose, n_bytes]

@@ -7,15 +7,26 @@ weight is loaded and unpacked once for t inputs. `projection` decides which pane
 
 from collections.abc import Callable
 
+from simdrt.codegen import simd
+from simdrt.codegen.jit import inline, native, unrolled
+from simdrt.codegen.structs import (
+    BYTE,
+    F32,
+    I32,
+    I64,
+    LANES,
+    Pointer,
+    Struct,
+    Tile,
+    pointer,
+    scalar,
+)
 from simdrt.formats import FORMATS
 from simdrt.formats.format import Format
 from simdrt.kernels.buffers import Activations, Span, row_of
 from simdrt.kernels.epilogues import finish
 from simdrt.kernels.prepare import CACHE_LINE, Prepared, prepared_row
 from simdrt.runtime.protocol import share
-from simdrt.vector import simd
-from simdrt.vector.jit import inline, native, unrolled
-from simdrt.vector.structs import BYTE, F32, I32, I64, LANES, Pointer, Struct, Tile, pointer, scalar
 
 NOWHERE = -1  # the sink of a panel that only fills up a tile
 

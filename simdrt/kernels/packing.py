@@ -4,14 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from simdrt.formats import FORMATS
-from simdrt.formats.format import GROUP, Format
-from simdrt.formats.matrix import Matrix
-from simdrt.runtime import linker
-from simdrt.runtime.kernel import Kernel
-from simdrt.vector import simd
-from simdrt.vector.jit import native
-from simdrt.vector.structs import (
+from simdrt.codegen import simd
+from simdrt.codegen.jit import native
+from simdrt.codegen.structs import (
     BF16,
     BYTE,
     F16,
@@ -23,7 +18,12 @@ from simdrt.vector.structs import (
     pointer,
     scalar,
 )
-from simdrt.vector.targets import Target
+from simdrt.codegen.targets import Target
+from simdrt.formats import FORMATS
+from simdrt.formats.format import GROUP, Format
+from simdrt.formats.matrix import Matrix
+from simdrt.runtime import linker
+from simdrt.runtime.kernel import Kernel
 
 SOURCES = {element.name: element for element in (F32, F16, BF16)}
 

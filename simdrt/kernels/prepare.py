@@ -5,15 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from simdrt.formats.format import GROUP, round_up
-from simdrt.formats.inputs import FLOATS, INPUT_FORMS, InputForm
-from simdrt.kernels.buffers import MAX_TILE_ROWS, Activations, Span, row_of, rows_of_chunk
-from simdrt.kernels.launch import Launch
-from simdrt.runtime.kernel import Kernel
-from simdrt.runtime.plan import Task
-from simdrt.vector import simd
-from simdrt.vector.jit import inline, native
-from simdrt.vector.structs import (
+from simdrt.codegen import simd
+from simdrt.codegen.jit import inline, native
+from simdrt.codegen.structs import (
     BYTE,
     F32,
     I64,
@@ -25,6 +19,12 @@ from simdrt.vector.structs import (
     pointer,
     scalar,
 )
+from simdrt.formats.format import GROUP, round_up
+from simdrt.formats.inputs import FLOATS, INPUT_FORMS, InputForm
+from simdrt.kernels.buffers import MAX_TILE_ROWS, Activations, Span, row_of, rows_of_chunk
+from simdrt.kernels.launch import Launch
+from simdrt.runtime.kernel import Kernel
+from simdrt.runtime.plan import Task
 
 CACHE_LINE = 64
 THREAD_GAP = 4096  # a core's prefetcher runs to the end of a page, taking lines from other cores

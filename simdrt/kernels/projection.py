@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from simdrt.codegen.structs import LANES, address_of
 from simdrt.formats.matrix import Matrix
 from simdrt.kernels import tuning
 from simdrt.kernels.buffers import Activations, Span
@@ -15,7 +16,6 @@ from simdrt.kernels.matmul import NOWHERE, MatmulArgs, Panel, Sink, matmul
 from simdrt.kernels.prepare import Norm, Prepared, in_place, prepare_task, prepared_buffer
 from simdrt.runtime.kernel import Kernel
 from simdrt.runtime.plan import Step, Task
-from simdrt.vector.structs import LANES, address_of
 
 
 @dataclass(frozen=True)

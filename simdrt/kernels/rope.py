@@ -4,16 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from simdrt.kernels.batch import CACHE_ELEMENTS, PAGE, Heads, Row
-from simdrt.kernels.buffers import Activations, Span, row_of
-from simdrt.kernels.launch import Launch
-from simdrt.kernels.prepare import Norm, inverse_root_mean
-from simdrt.runtime.kernel import Kernel
-from simdrt.runtime.plan import Task
-from simdrt.runtime.protocol import share
-from simdrt.vector import simd
-from simdrt.vector.jit import inline, native
-from simdrt.vector.structs import (
+from simdrt.codegen import simd
+from simdrt.codegen.jit import inline, native
+from simdrt.codegen.structs import (
     F32,
     I64,
     LANES,
@@ -25,6 +18,13 @@ from simdrt.vector.structs import (
     pointer,
     scalar,
 )
+from simdrt.kernels.batch import CACHE_ELEMENTS, PAGE, Heads, Row
+from simdrt.kernels.buffers import Activations, Span, row_of
+from simdrt.kernels.launch import Launch
+from simdrt.kernels.prepare import Norm, inverse_root_mean
+from simdrt.runtime.kernel import Kernel
+from simdrt.runtime.plan import Task
+from simdrt.runtime.protocol import share
 
 NO_WINDOW = 2**30
 

@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from simdrt.vector import simd
-from simdrt.vector.jit import inline, native
-from simdrt.vector.structs import (
+from simdrt.codegen import simd
+from simdrt.codegen.jit import inline, native
+from simdrt.codegen.structs import (
     F32,
     I32,
     I64,

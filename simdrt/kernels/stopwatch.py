@@ -5,14 +5,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from simdrt.runtime import linker, system
+from simdrt.codegen import simd
+from simdrt.codegen.jit import native
+from simdrt.codegen.structs import BYTE, I64, Struct, array, pointer, scalar
+from simdrt.codegen.targets import Target
+from simdrt.runtime import linker
 from simdrt.runtime.board import now
 from simdrt.runtime.kernel import Kernel
 from simdrt.runtime.plan import Task
-from simdrt.vector import simd
-from simdrt.vector.jit import native
-from simdrt.vector.structs import BYTE, I64, Struct, array, pointer, scalar
-from simdrt.vector.targets import Target
+from simdrt.system import libc
 
 
 class Lap(Struct):
@@ -44,5 +45,5 @@ def stopwatch() -> Callable[..., None]:
 
 def timed(task: Task, laps: np.ndarray, target: Target) -> Task:
     address = linker.entry_address(task.kernel, target)
-    args = StopwatchArgs(kernel=address, args=task.args, clock=system.CLOCK.address, laps=laps)
+    args = StopwatchArgs(kernel=address, args=task.args, clock=libc.CLOCK.address, laps=laps)
     return replace(task, kernel=Kernel(stopwatch), args=args)

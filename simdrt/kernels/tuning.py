@@ -6,11 +6,11 @@ The AVX2 values were measured on Zen 3. The AVX-512 ones fill its registers as t
 import math
 from typing import NamedTuple
 
+from simdrt.codegen.structs import LANES
+from simdrt.codegen.targets import Target
 from simdrt.formats.format import Format
 from simdrt.kernels.batch import PAGE, Heads
 from simdrt.kernels.launch import Launch
-from simdrt.vector.structs import LANES
-from simdrt.vector.targets import Target
 
 # Small enough that a thread which falls behind can be helped out, and large enough that claiming
 # a chunk costs under 1% of running it.

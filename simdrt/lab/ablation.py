@@ -10,7 +10,7 @@ from simdrt.lab.race import DECODE, PREFILL
 from simdrt.lab.tables import Report, Table, figure
 from simdrt.lab.traffic import bytes_moved
 from simdrt.progress import progress_bar
-from simdrt.runtime import system
+from simdrt.system import cpus
 from simdrt.transformer.engine import Engine
 from simdrt.transformer.fusion import FUSIONS, fusion_names
 
@@ -123,5 +123,5 @@ def ablate(name: str, engine: Engine, progress: bool) -> Ablation:
             )
         )
     return Ablation(
-        name, system.cpu_name(), engine.team.n_threads, engine.tuning.prefill_threads, rows
+        name, cpus.cpu_name(), engine.team.n_threads, engine.tuning.prefill_threads, rows
     )

@@ -4,9 +4,9 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 
+from simdrt.codegen.targets import Target
 from simdrt.runtime.compiler import compile_kernels
 from simdrt.runtime.kernel import Kernel
-from simdrt.vector.targets import Target
 
 LABEL = re.compile(r"\.?LBB\d+_\d+")
 VECTOR_MULTIPLY = re.compile(r"v?(fn?madd|pmadd|pdpbusd|p?mul.*[sdw]$)|sdot|fmla|fmul")

@@ -15,7 +15,7 @@ from simdrt.lab.peers.subject import Subject
 from simdrt.lab.race import DECODE, PREFILL, Entry, Phase, Runner, Work, race, work_for
 from simdrt.lab.runners import Memory, Simdrt
 from simdrt.progress import progress_bar
-from simdrt.runtime import system
+from simdrt.system import cpus
 from simdrt.transformer.fusion import fusion_names
 
 DEFAULT_REPEATS, MAX_REPEATS = 5, 1000
@@ -98,7 +98,7 @@ def bench(
             model=Path(model).name or str(model),
             format=blueprint.main_format,
             bits_per_weight=blueprint.bits_per_weight,
-            cpu=system.cpu_name(),
+            cpu=cpus.cpu_name(),
             target=blueprint.target.name,
             n_threads=loaded.n_threads,
             n_prefill_threads=blueprint.tuning.prefill_threads,

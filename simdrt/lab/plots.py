@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from simdrt.errors import SimdrtError
-from simdrt.runtime import system
+from simdrt.system.files import atomic_output
 
 # Okabe and Ito's, which colour-blind readers can tell apart.
 COLOURS = "#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#999999", "#F0E442"
@@ -43,5 +43,5 @@ def check_output_file(path: Path) -> None:
 def save_plot(figure: Any, path: Path) -> None:
     for text in figure.findobj(lambda artist: hasattr(artist, "set_parse_math")):
         text.set_parse_math(False)  # a dollar sign in a model's name is no formula
-    with system.atomic_output(path) as scratch:
+    with atomic_output(path) as scratch:
         figure.savefig(scratch, format=path.suffix[1:].lower())

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from simdrt.codegen.targets import Target
 from simdrt.generation.loading import PathLike
 from simdrt.lab.assembly import inner_loops_of
 from simdrt.lab.plots import COLOURS, new_figure
 from simdrt.lab.race import Phase
 from simdrt.lab.tables import Report, Table, figure
-from simdrt.runtime import system
 from simdrt.runtime.kernel import Kernel
-from simdrt.vector.targets import Target
+from simdrt.system.files import atomic_output
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,7 +108,7 @@ class Profile(Report):
                     "args": {"kernel": kernel},
                 }
             )
-        with system.atomic_output(Path(path)) as scratch:
+        with atomic_output(Path(path)) as scratch:
             scratch.write_text(json.dumps({"traceEvents": events, "displayTimeUnit": "ns"}))
 
     def assembly(self, kernel: str) -> str:

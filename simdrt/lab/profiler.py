@@ -16,8 +16,8 @@ from simdrt.lab.profile_report import Event, KernelTime, Profile
 from simdrt.lab.race import DECODE, PREFILL, Phase, Work
 from simdrt.lab.runners import random_tokens
 from simdrt.lab.traffic import FLOAT, bytes_moved
-from simdrt.runtime import system
 from simdrt.runtime.plan import Plan, Step
+from simdrt.system import cpus, libc
 from simdrt.transformer.engine import Engine, Feed
 
 N_RUNS = 3  # of each phase, for the spread
@@ -52,7 +52,7 @@ class _Watched:
         ends = np.maximum.reduceat(laps["stop"].max(axis=1), firsts)
         lengths, waiting = np.diff(ends, prepend=starts[starts > 0].min()), np.zeros(len(busy))
         waiting[[*firsts[1:] - 1, -1]] = lengths - np.add.reduceat(busy, firsts)
-        return busy / system.ticks_per_second(), waiting / system.ticks_per_second()
+        return busy / libc.ticks_per_second(), waiting / libc.ticks_per_second()
 
 
 class _Pass(NamedTuple):
@@ -128,7 +128,7 @@ class _Recorder:
 
 
 def _events(phase: Phase, done: _Pass) -> Iterator[Event]:
-    tick = 1 / system.ticks_per_second()
+    tick = 1 / libc.ticks_per_second()
     for task, thread in zip(*np.nonzero(done.laps["stop"]), strict=True):
         lap, (step, kernel) = done.laps[task, thread], done.watched.names[task]
         yield Event(phase, step, kernel, int(thread), lap["start"] * tick, lap["stop"] * tick)
@@ -162,7 +162,7 @@ def record(name: str, engine: Engine, work: Work) -> Profile:
     ]
     return Profile(
         model=name,
-        cpu=system.cpu_name(),
+        cpu=cpus.cpu_name(),
         n_threads=engine.team.n_threads,
         n_prefill_threads=engine.tuning.prefill_threads,
         n_tokens=work.n_tokens,

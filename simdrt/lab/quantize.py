@@ -15,11 +15,13 @@ from simdrt.lab.calibration import importances
 from simdrt.loaders.gguf_writer import write_gguf
 from simdrt.loaders.sources import tokenizer_for
 from simdrt.progress import progress_bar
-from simdrt.runtime import linker, system
+from simdrt.runtime import linker
 from simdrt.runtime.threads import machine_threads
+from simdrt.system.files import atomic_output
+from simdrt.system.memory import allocate
 from simdrt.tokenizer.export import vocabulary_of
 from simdrt.tokenizer.vocabulary import Vocabulary
-from simdrt.transformer import filling
+from simdrt.transformer import weight_loading
 from simdrt.transformer.tensors import Tensor
 
 
@@ -39,7 +41,7 @@ def quantize(
     if out.exists() and (not out.is_file() or any(map(out.samefile, plan.source.files))):
         raise SimdrtError(f"{out} is one of the model's own files, or not a file at all")
     vocabulary = vocabulary_of(tokenizer_for(plan.source, tokenizer, progress))
-    with system.atomic_output(out) as path:  # first, so that a bad name fails before the long work
+    with atomic_output(out) as path:  # first, so that a bad name fails before the long work
         measured = {}
         if calibration_text is not None:
             unfused = load(
@@ -65,7 +67,7 @@ def write_model(
     end_ids = dict.fromkeys([*vocabulary.end_ids, *sorted(plan.source.end_ids)])
     vocabulary = dataclasses.replace(vocabulary, end_ids=tuple(end_ids))
     matrices = [(plan.checkpoint.tensors[key], chosen) for key, chosen in plan.formats.items()]
-    kernels = [kernel for matrix in matrices for kernel in filling.kernels_for(*matrix)]
+    kernels = [kernel for matrix in matrices for kernel in weight_loading.kernels_for(*matrix)]
     linker.load_kernels(kernels, plan.target, progress=progress)
     with progress_bar("Quantising", plan.n_weights, shown=progress) as advance:
         encode = partial(_encode, plan, importance, n_threads, advance)
@@ -83,9 +85,9 @@ def _encode(
     """One matrix as GGML's rows. `tensor` has them in the file's order, which may not be ours."""
     format, importance = plan.formats[name], measured.get(name)
     if importance is None:
-        importance = filling.guess_importance(plan.checkpoint.tensors[name], format)
-    matrix = Matrix.inside(
-        system.allocate(format.matrix_bytes(*tensor.shape)), format, *tensor.shape
+        importance = weight_loading.guess_importance(plan.checkpoint.tensors[name], format)
+    matrix = Matrix.inside(allocate(format.matrix_bytes(*tensor.shape)), format, *tensor.shape)
+    weight_loading.fill(
+        [weight_loading.Job(tensor, matrix, importance)], plan.target, n_threads, advance
     )
-    filling.fill([filling.Job(tensor, matrix, importance)], plan.target, n_threads, advance)
     return np.ascontiguousarray(to_ggml(matrix))

@@ -13,8 +13,8 @@ from simdrt.kernels.launch import Tuning
 from simdrt.lab.contest import Contestant, contest, measurable_ratio
 from simdrt.lab.race import DECODE, PREFILL, Phase
 from simdrt.progress import progress_bar
-from simdrt.runtime import system
 from simdrt.runtime.threads import usable_cpus
+from simdrt.system import cpus
 
 SECONDS_A_CONTEST = 7.0
 MIN_GAIN = 1.02  # among several candidates, noise alone makes one look a little better
@@ -65,7 +65,7 @@ def tune(blueprint: Blueprint, tokenizer: PathLike | None, progress: bool) -> Tu
 
 
 def _knobs(blueprint: Blueprint) -> Iterator[tuple[Phase, str, list[Any]]]:
-    cores, most = system.cores(), usable_cpus()
+    cores, most = cpus.cores(), usable_cpus()
     counts = {1, cores.n_performance // 2, cores.n_performance, cores.n_physical, cores.n_logical}
     threads = sorted({min(max(count, 1), most) for count in counts})
     yield DECODE, "decode_threads", threads

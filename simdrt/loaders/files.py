@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from simdrt.codegen.structs import BF16, F16, F32
 from simdrt.errors import SimdrtError
 from simdrt.formats import FORMATS
 from simdrt.transformer.tensors import Tensor
-from simdrt.vector.structs import BF16, F16, F32
 
 MAX_JSON_BYTES = 100 * 10**6  # safetensors' own limit for a header
 ELEMENTS = {element.name: element for element in (F32, F16, BF16)}

@@ -11,8 +11,8 @@ from simdrt.formats.format import Format
 from simdrt.loaders import families
 from simdrt.loaders.gguf import END_KEYS, KEYS, ROPE_DIVISORS
 from simdrt.tokenizer.vocabulary import SENTENCEPIECE, Kind, Vocabulary
-from simdrt.transformer.filling import checked_vector
 from simdrt.transformer.tensors import Checkpoint, Tensor
+from simdrt.transformer.weight_loading import checked_vector
 
 FILE_TYPES = {"f32": 0, "f16": 1, "q4_0": 2, "q8_0": 7, "q4_k": 14, "bf16": 32}
 

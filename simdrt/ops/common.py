@@ -5,9 +5,9 @@ import functools
 import numpy as np
 from numpy.typing import ArrayLike
 
+from simdrt.codegen.targets import Target
 from simdrt.runtime.team import Team
 from simdrt.runtime.threads import MIN_STEP_BYTES_PER_THREAD, machine_threads
-from simdrt.vector.targets import Target
 
 MAX_TEAMS = 8  # that are kept while no plan uses them
 

@@ -6,6 +6,8 @@ from typing import NoReturn
 import numpy as np
 from numpy.typing import ArrayLike
 
+from simdrt.codegen.structs import LANES
+from simdrt.codegen.targets import choose_target
 from simdrt.formats import FORMATS, require_packable
 from simdrt.formats.format import round_up
 from simdrt.formats.matrix import Matrix
@@ -15,11 +17,10 @@ from simdrt.kernels.embed import embed_task
 from simdrt.kernels.launch import Launch
 from simdrt.kernels.packing import pack_kernel, pack_rows
 from simdrt.ops.common import team_of, threads_for
-from simdrt.runtime import linker, system
+from simdrt.runtime import linker
 from simdrt.runtime.plan import Plan, Step
 from simdrt.runtime.threads import checked_threads
-from simdrt.vector.structs import LANES
-from simdrt.vector.targets import choose_target
+from simdrt.system.memory import allocate, require_memory
 
 MAX_SIDE = 2**30  # a panel's first output is a 32-bit number
 SLAB_WEIGHTS = 2**18  # converted and packed at a time, while they are in cache
@@ -82,8 +83,8 @@ def pack(weights: ArrayLike, format: str = "f32", *, threads: int | None = None)
     chosen, target, (n_rows, n_columns) = FORMATS[format], choose_target(), values.shape
     width = chosen.n_blocks(n_columns) * chosen.columns
     n_bytes = chosen.matrix_bytes(n_rows, width)
-    system.require_memory(n_bytes, "the packed matrix", "use a smaller format")
-    matrix = Matrix.inside(system.allocate(n_bytes, huge_pages=True), chosen, n_rows, width)
+    require_memory(n_bytes, "the packed matrix", "use a smaller format")
+    matrix = Matrix.inside(allocate(n_bytes, huge_pages=True), chosen, n_rows, width)
     linker.load_kernels([pack_kernel(chosen, np.dtype(np.float32))], target)
 
     def pack_slab(start: int) -> None:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
+from simdrt.codegen.targets import choose_target
 from simdrt.kernels.buffers import Activations, Span, padded_vector
 from simdrt.kernels.launch import Launch, max_rows_for
 from simdrt.kernels.projection import Product, projection_steps
@@ -16,7 +17,6 @@ from simdrt.ops.common import float32_array, team_of, threads_for
 from simdrt.ops.packed import Packed
 from simdrt.runtime.plan import Plan
 from simdrt.runtime.threads import PREFILL_WORK_FACTOR, checked_threads
-from simdrt.vector.targets import choose_target
 
 T = TypeVar("T")
 

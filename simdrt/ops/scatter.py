@@ -5,11 +5,11 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike
 
+from simdrt.codegen.targets import choose_target
 from simdrt.kernels.scatter import scatter_task
 from simdrt.ops.common import float32_array, team_of, threads_for
 from simdrt.runtime.plan import Plan, Step
 from simdrt.runtime.threads import checked_threads
-from simdrt.vector.targets import choose_target
 
 MODES = "update", "add"
 

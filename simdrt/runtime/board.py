@@ -6,10 +6,10 @@
 The epoch counts steps, and may wrap. It is the low half, which is what a thread sleeps on.
 """
 
-from simdrt.runtime import system
-from simdrt.vector import simd
-from simdrt.vector.jit import inline
-from simdrt.vector.structs import BYTE, I64, Struct, pointer, scalar
+from simdrt.codegen import simd
+from simdrt.codegen.jit import inline
+from simdrt.codegen.structs import BYTE, I64, Struct, pointer, scalar
+from simdrt.system import libc
 
 EPOCHS, COUNTS = 2**32, 2**15
 ONE_DONE, ONE_CHUNK, SLEEPER = EPOCHS, EPOCHS * COUNTS, EPOCHS * COUNTS * COUNTS
@@ -56,10 +56,10 @@ def count_of(word: int, one: int) -> int:
     return word // one % COUNTS
 
 
-sleep_arguments = inline(system.SLEEP.arguments)
-wake_arguments = inline(system.WAKE.arguments)
-clock_arguments = inline(system.CLOCK.arguments)
-clock_ticks = inline(system.clock_ticks)
+sleep_arguments = inline(libc.SLEEP.arguments)
+wake_arguments = inline(libc.WAKE.arguments)
+clock_arguments = inline(libc.CLOCK.arguments)
+clock_ticks = inline(libc.clock_ticks)
 
 
 @inline

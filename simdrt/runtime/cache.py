@@ -11,10 +11,10 @@ from pathlib import Path
 import llvmlite
 import llvmlite.binding as llvm
 
+from simdrt.codegen.targets import Target
 from simdrt.runtime.kernel import Kernel
-from simdrt.vector.targets import Target
 
-KERNEL_PACKAGES = ("vector", "runtime", "formats", "kernels")
+KERNEL_PACKAGES = ("codegen", "system", "runtime", "formats", "kernels")
 CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 

@@ -13,11 +13,11 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from simdrt.codegen.targets import Target
 from simdrt.errors import SimdrtError
 from simdrt.runtime.cache import symbol_of
 from simdrt.runtime.kernel import Kernel
 from simdrt.runtime.threads import machine_threads
-from simdrt.vector.targets import Target
 
 MAX_PROCESSES = 4  # each one imports Numba, which takes about as long as two kernels
 ANSWER = "simdrt-kernel"  # starts a child's line of "symbol base64"; other lines are its remarks

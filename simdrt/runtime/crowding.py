@@ -7,7 +7,7 @@ on a busy machine, fewer threads are faster.
 import math
 from collections.abc import Iterable
 
-from simdrt.runtime import system
+from simdrt.system import cpus
 
 LOOK_SECONDS = 0.03  # several time slices
 
@@ -28,7 +28,7 @@ class Crowding:
 
     def look(self, thread_ids: Iterable[int], now: float) -> int:
         """The size that the team should have, given the threads that it has had."""
-        waited = {thread: system.seconds_without_a_core(thread) for thread in thread_ids}
+        waited = {thread: cpus.seconds_without_a_core(thread) for thread in thread_ids}
         is_measured = waited.keys() == self._waited.keys()
         lately = sum(waited.values()) - sum(self._waited.values())
         n_waiting = lately / (now - self._last_look) if is_measured else 0

@@ -9,13 +9,13 @@ import llvmlite.binding as llvm
 import numpy as np
 from numba import types
 
+from simdrt.codegen.operations.pointers import Pointers
+from simdrt.codegen.targets import Target
 from simdrt.runtime.cache import symbol_of
 from simdrt.runtime.compiler import ANSWER
 from simdrt.runtime.kernel import Kernel
 from simdrt.runtime.linker import target_machine
-from simdrt.runtime.system import COMPILER_CALLS
-from simdrt.vector.operations.pointers import Pointers
-from simdrt.vector.targets import Target
+from simdrt.system.libc import COMPILER_CALLS
 
 # A loop over one block's words must unroll even for the largest tile; LLVM's limit is 300.
 UNROLL_THRESHOLD = 1500

@@ -8,16 +8,17 @@ from collections.abc import Callable, Iterable
 
 import llvmlite.binding as llvm
 
+from simdrt.codegen.targets import Target, host_targets
 from simdrt.progress import progress_bar
-from simdrt.runtime import cache, system
+from simdrt.runtime import cache
 from simdrt.runtime.kernel import Kernel
-from simdrt.vector.targets import Target, host_targets
+from simdrt.system import forks, libc
 
 logger = logging.getLogger(__name__)
 
 _addresses: dict[tuple[Kernel, Target], int] = {}
 _link_lock = threading.Lock()
-system.around_fork(_link_lock.acquire, _link_lock.release)
+forks.around_fork(_link_lock.acquire, _link_lock.release)
 
 
 def target_machine(target: Target) -> llvm.TargetMachine:
@@ -83,7 +84,7 @@ def _link(kernel: Kernel, target: Target, code: bytes) -> None:
 
 @functools.cache
 def _linker() -> llvm.ExecutionEngine:
-    for name, windows_library in system.COMPILER_CALLS.items():
-        llvm.add_symbol(name, system.c_function(name, windows_library))
+    for name, windows_library in libc.COMPILER_CALLS.items():
+        llvm.add_symbol(name, libc.c_function(name, windows_library))
     linker = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine(host_targets()[-1]))
     return linker

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from simdrt.runtime import linker, system
+from simdrt.codegen.structs import Struct, address_of
+from simdrt.codegen.targets import Target
+from simdrt.runtime import linker
 from simdrt.runtime.board import DISMISSED, StepEntry, TaskEntry
 from simdrt.runtime.kernel import Kernel
-from simdrt.vector.structs import Struct, address_of
-from simdrt.vector.targets import Target
+from simdrt.system import forks
 
 
 @dataclass(frozen=True)
@@ -75,4 +76,4 @@ def _clear_tallies() -> None:
         words.fill(0)
 
 
-system.after_fork(_clear_tallies)
+forks.after_fork(_clear_tallies)

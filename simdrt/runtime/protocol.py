@@ -11,6 +11,9 @@ for a thread, only for a chunk that it holds:
 
 from collections.abc import Callable
 
+from simdrt.codegen import simd
+from simdrt.codegen.jit import inline, native
+from simdrt.codegen.structs import Pointer
 from simdrt.runtime.board import (
     DISMISSED,
     IDLE,
@@ -28,9 +31,6 @@ from simdrt.runtime.board import (
     open_step,
     sleep_through,
 )
-from simdrt.vector import simd
-from simdrt.vector.jit import inline, native
-from simdrt.vector.structs import Pointer
 
 CALLER = 0  # the thread that starts a run, and returns when it is over
 NO_CHUNK = NO_EPOCH = -1

@@ -7,14 +7,16 @@ from time import perf_counter
 
 import numpy as np
 
-from simdrt.runtime import linker, system
+from simdrt.codegen.structs import address_of
+from simdrt.codegen.targets import Target
+from simdrt.runtime import linker
 from simdrt.runtime.board import WORDS_PER_LINE, Board, StepEntry
 from simdrt.runtime.crowding import Crowding
 from simdrt.runtime.kernel import Kernel
 from simdrt.runtime.plan import Plan
 from simdrt.runtime.protocol import CALLER, team_loop
-from simdrt.vector.structs import address_of
-from simdrt.vector.targets import Target
+from simdrt.system import forks, libc
+from simdrt.system.memory import allocate
 
 # Long enough to stay awake while Python handles a token. Not spinning costs a quarter of the
 # speed, and spinning for a millisecond starves a team that shares its cores.
@@ -75,15 +77,15 @@ class Team:
     def start(self, size: int | None = None) -> int:
         """Gives the board's address. `run` calls this when it must."""
         size = size or self.n_threads
-        words = system.allocate((1 + size) * WORDS_PER_LINE * 8).view(np.int64)
+        words = allocate((1 + size) * WORDS_PER_LINE * 8).view(np.int64)
         self.board = board = Board(
             state=words,
             queues=words[WORDS_PER_LINE:],
             n_threads=size,
-            spin_ticks=int(SPIN_SECONDS * system.ticks_per_second()),
-            sleep=system.SLEEP.address,
-            wake=system.WAKE.address,
-            clock=system.CLOCK.address,
+            spin_ticks=int(SPIN_SECONDS * libc.ticks_per_second()),
+            sleep=libc.SLEEP.address,
+            wake=libc.WAKE.address,
+            clock=libc.CLOCK.address,
             hook=self._hook,
         )
         self._helpers = helpers = list[threading.Thread]()
@@ -119,4 +121,4 @@ def _reset_teams() -> None:
         team.reset()
 
 
-system.after_fork(_reset_teams)
+forks.after_fork(_reset_teams)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from simdrt.checks import integer
-from simdrt.runtime import system
+from simdrt.system import cpus
 
 MAX_THREADS = 256
 
@@ -27,7 +27,7 @@ def checked_threads(threads: int | None) -> int | None:
 
 
 def usable_cpus() -> int:
-    return min(system.cores().n_logical, system.cpu_quota() or MAX_THREADS)
+    return min(cpus.cores().n_logical, cpus.cpu_quota() or MAX_THREADS)
 
 
 def machine_threads() -> ThreadChoice:
@@ -36,11 +36,11 @@ def machine_threads() -> ThreadChoice:
     A core's second thread shares its vector units and its path to memory, and every step would
     wait for a slow core's last chunk.
     """
-    cores = system.cores()
+    cores = cpus.cores()
     limits = [
         ThreadChoice(cores.n_physical, "one for each physical core that this process may use"),
         ThreadChoice(cores.n_performance, "one for each performance core"),
-        ThreadChoice(system.cpu_quota() or MAX_THREADS, "the container's CPU quota"),
+        ThreadChoice(cpus.cpu_quota() or MAX_THREADS, "the container's CPU quota"),
     ]
     return min(limits, key=lambda limit: limit.count)
 

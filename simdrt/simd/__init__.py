@@ -7,6 +7,7 @@ by lane, and a number beside a vector fills every lane:
     < <= == != >= >  give masks, which & and | combine and `select` takes
 """
 
+from simdrt.codegen.structs import LANES as WIDTH
 from simdrt.simd import boxing  # noqa: F401 (importing it teaches Numba)
 from simdrt.simd.arrays import load, store
 from simdrt.simd.loops import unroll, vectorize
@@ -23,7 +24,6 @@ from simdrt.simd.vectors import (
     sqrt,
     to_float,
 )
-from simdrt.vector.structs import LANES as WIDTH
 
 __all__ = [
     "WIDTH",

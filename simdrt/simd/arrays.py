@@ -6,10 +6,10 @@ import numpy as np
 from numba.core import errors, types
 from numba.extending import intrinsic
 
+from simdrt.codegen import operations
+from simdrt.codegen.operations.pointers import ADDRESS, Pointers
+from simdrt.codegen.structs import BYTE, F32, I32, LANES, Tile
 from simdrt.simd.native_only import native_only
-from simdrt.vector import operations
-from simdrt.vector.operations.pointers import ADDRESS, Pointers
-from simdrt.vector.structs import BYTE, F32, I32, LANES, Tile
 
 ELEMENTS = {types.float32: F32, types.int32: I32, types.uint8: BYTE}
 _signed: Any = np.int64

@@ -5,8 +5,8 @@ from typing import Any
 from numba.core import types
 from numba.extending import box
 
-from simdrt.vector.operations.tiles import INT32, SIMD
-from simdrt.vector.structs import LANES
+from simdrt.codegen.operations.tiles import INT32, SIMD
+from simdrt.codegen.structs import LANES
 
 
 @box(SIMD)

@@ -6,8 +6,8 @@ from typing import Any
 from numba.core import errors, types
 from numba.extending import overload
 
+from simdrt.codegen.structs import LANES
 from simdrt.simd.native_only import native_only, python_stub
-from simdrt.vector.structs import LANES
 
 MAX_UNROLLED = 64
 

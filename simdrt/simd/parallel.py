@@ -10,17 +10,17 @@ from llvmlite import ir
 from numba.core import cgutils, errors, types
 from numba.extending import intrinsic, overload
 
+from simdrt.codegen import operations
+from simdrt.codegen.operations.tiles import INT64
+from simdrt.codegen.operations.tiles import intrinsic as call_by_name
+from simdrt.codegen.structs import I64, address_of
+from simdrt.codegen.targets import choose_target
 from simdrt.runtime import linker
 from simdrt.runtime.board import StepEntry, TaskEntry
 from simdrt.runtime.protocol import CALLER, share
 from simdrt.runtime.team import TEAM_KERNEL, Team
 from simdrt.runtime.threads import machine_threads
 from simdrt.simd.native_only import python_stub
-from simdrt.vector import operations
-from simdrt.vector.operations.tiles import INT64
-from simdrt.vector.operations.tiles import intrinsic as call_by_name
-from simdrt.vector.structs import I64, address_of
-from simdrt.vector.targets import choose_target
 
 CHUNKS_PER_THREAD = 4  # so that a thread which falls behind can be helped out
 KERNEL_TYPE = ir.FunctionType(ir.VoidType(), [INT64] * 4)

@@ -1,8 +1,8 @@
 """Making vectors, arithmetic beyond the operators, and reductions."""
 
+from simdrt.codegen import operations
+from simdrt.codegen.structs import Tile
 from simdrt.simd.native_only import native_only
-from simdrt.vector import operations
-from simdrt.vector.structs import Tile
 
 
 @native_only

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from simdrt.codegen.structs import F16, F32
+from simdrt.codegen.targets import Target
 from simdrt.formats.format import Format
 from simdrt.formats.matrix import Matrix
 from simdrt.kernels.batch import PAGE, Heads
@@ -21,8 +23,6 @@ from simdrt.transformer.kv_cache import KVCache, PagePool
 from simdrt.transformer.operations import Operation, Project
 from simdrt.transformer.tensors import Checkpoint
 from simdrt.transformer.weights import Weights
-from simdrt.vector.structs import F16, F32
-from simdrt.vector.targets import Target
 
 # Native code never sees Ctrl-C, and a large model takes seconds over MAX_ROWS rows.
 PROMPT_STEPS_PER_CALL = 4

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from simdrt.codegen.structs import address_of
 from simdrt.kernels.batch import PAGE, Heads, Page, pages_for
 from simdrt.kernels.rope import rotation_table
-from simdrt.runtime import system
-from simdrt.vector.structs import address_of
+from simdrt.system.memory import allocate, require_memory
 
 # Pages are cut from blocks that are large enough for the processor's huge pages, which make
 # decoding after 4096 positions 9% faster.
@@ -38,7 +38,7 @@ class CachePage:
 
 class _Block:
     def __init__(self, n_pages: int, page_bytes: int) -> None:
-        self._memory = system.allocate(n_pages * page_bytes, huge_pages=True).reshape(n_pages, -1)
+        self._memory = allocate(n_pages * page_bytes, huge_pages=True).reshape(n_pages, -1)
         self._holders: list[Callable[[], CachePage | None]] = [lambda: None] * n_pages
 
     def take(self) -> CachePage | None:
@@ -68,7 +68,7 @@ class PagePool:
         n_pages = min(max(1, BLOCK_BYTES // self.page_bytes), self.heads.max_pages)
         if index > 0:
             purpose = f"the KV cache past position {index * PAGE:,}"
-            system.require_memory(n_pages * self.page_bytes, purpose, "use a shorter text")
+            require_memory(n_pages * self.page_bytes, purpose, "use a shorter text")
         block = _Block(n_pages, self.page_bytes)
         self._blocks = [*(each for each in self._blocks if each()), weakref.ref(block)]
         if len(self._lasting) < N_LASTING_BLOCKS:
@@ -89,7 +89,7 @@ class KVCache:
         self.tokens: list[int] = []
         self.pages: list[CachePage] = []
         self._pool = pool
-        self._table = system.allocate(pool.heads.max_pages * Page.dtype.itemsize).view(Page.dtype)
+        self._table = allocate(pool.heads.max_pages * Page.dtype.itemsize).view(Page.dtype)
         self.table_address = address_of(self._table)
 
     def reserve(self, n_positions: int) -> None:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from simdrt.codegen.structs import BF16
 from simdrt.transformer.config import Config
-from simdrt.vector.structs import BF16
 
 HEAD_NORMS = "q_norm", "k_norm"
 

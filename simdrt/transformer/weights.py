@@ -6,16 +6,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from simdrt.codegen.targets import Target
 from simdrt.formats.format import Format, round_up
 from simdrt.formats.matrix import Matrix
 from simdrt.kernels.buffers import padded_vector
 from simdrt.kernels.prepare import CACHE_LINE, Norm
 from simdrt.progress import progress_bar
-from simdrt.runtime import system
 from simdrt.runtime.kernel import Kernel
-from simdrt.transformer import filling
+from simdrt.system.memory import allocate
+from simdrt.transformer import weight_loading
 from simdrt.transformer.tensors import HEAD_NORMS, Checkpoint, layer_shapes
-from simdrt.vector.targets import Target
 
 PROGRESS_WEIGHTS = 3 * 10**8  # packing fewer takes about a second, and shows no bar
 
@@ -55,7 +55,7 @@ class Weights:
         # One block in the order of use, so that a prefetch past one matrix starts on the next.
         sizes = packed_bytes(checkpoint, formats)
         self.n_bytes = sum(sizes.values())
-        self.memory = memory = system.allocate(self.n_bytes, huge_pages=True)
+        self.memory = memory = allocate(self.n_bytes, huge_pages=True)
         for name, format in formats.items():
             self.matrices[name] = Matrix.inside(memory, format, *checkpoint.tensors[name].shape)
             memory = memory[sizes[name] :]
@@ -83,21 +83,23 @@ class Weights:
         return Norm(self._vector(name), self._checkpoint.config.norm_epsilon)
 
     def _vector(self, name: str) -> np.ndarray:
-        return padded_vector(filling.checked_vector(self._checkpoint.tensors[name]))
+        return padded_vector(weight_loading.checked_vector(self._checkpoint.tensors[name]))
 
     def kernels(self) -> Iterator[Kernel]:
         """Those that `fill` needs."""
         for name, matrix in self.matrices.items():
-            yield from filling.kernels_for(self._checkpoint.tensors[name], matrix.format)
+            yield from weight_loading.kernels_for(self._checkpoint.tensors[name], matrix.format)
 
     def fill(self, target: Target, n_threads: int, progress: bool) -> None:
         tensors = [self._checkpoint.tensors[name] for name in self.matrices]
         matrices = self.matrices.values()
         with ThreadPoolExecutor(n_threads) as pool:
-            guesses = pool.map(filling.guess_importance, tensors, [m.format for m in matrices])
-            jobs = list(map(filling.Job, tensors, matrices, guesses))
+            guesses = pool.map(
+                weight_loading.guess_importance, tensors, [m.format for m in matrices]
+            )
+            jobs = list(map(weight_loading.Job, tensors, matrices, guesses))
         total = sum(matrix.n_rows * matrix.n_columns for matrix in matrices)
         with progress_bar(
             "Packing weights", total, shown=progress and total > PROGRESS_WEIGHTS
         ) as advance:
-            filling.fill(jobs, target, n_threads, advance)
+            weight_loading.fill(jobs, target, n_threads, advance)

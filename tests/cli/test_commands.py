@@ -8,7 +8,7 @@ import pytest
 
 from simdrt import load
 from simdrt.cli.main import main
-from simdrt.vector import targets
+from simdrt.codegen import targets
 from tests.builders import TinyLlama
 from tests.loaders.test_llama2c import sparse_checkpoint
 

@@ -3,6 +3,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from simdrt.codegen.targets import host_targets
 from simdrt.formats import FORMATS, PACKABLE
 from simdrt.formats.ggml import fill_from_ggml
 from simdrt.kernels.batch import Row
@@ -10,7 +11,6 @@ from simdrt.kernels.buffers import Activations
 from simdrt.kernels.embed import embed_task
 from simdrt.kernels.launch import Launch
 from simdrt.kernels.packing import pack_rows
-from simdrt.vector.targets import host_targets
 from tests.kernels.helpers import (
     RAGGED,
     all_rows,

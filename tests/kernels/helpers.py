@@ -10,9 +10,9 @@ from simdrt.formats.ggml import fill_from_ggml, to_ggml
 from simdrt.formats.matrix import Matrix
 from simdrt.kernels.buffers import Activations, Span
 from simdrt.kernels.packing import pack_rows
-from simdrt.runtime import system
 from simdrt.runtime.plan import Plan, Step
 from simdrt.runtime.team import Team
+from simdrt.system.memory import allocate
 
 RAGGED = [1, 15, 16, 17, 31, 33, 64, 172, 1376]
 SCALE_PLACES = dict.fromkeys(["q4_1", "q5_1", "q4_k", "q5_k"], slice(2)) | {"q6_k": slice(-1, None)}
@@ -37,7 +37,7 @@ def all_rows(launch):
 
 def empty(format_name, shape):
     format = FORMATS[format_name]
-    return Matrix.inside(system.allocate(format.matrix_bytes(*shape)), format, *shape)
+    return Matrix.inside(allocate(format.matrix_bytes(*shape)), format, *shape)
 
 
 def packed(values, format_name, target, importance=None):

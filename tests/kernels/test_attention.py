@@ -1,13 +1,13 @@
 import numpy as np
 import pytest
 
+from simdrt.codegen.structs import F16, F32
 from simdrt.kernels.attention import attention_task
 from simdrt.kernels.batch import Heads, Row
 from simdrt.kernels.buffers import Activations
 from simdrt.kernels.launch import Launch
 from simdrt.kernels.rope import head_args, rope_task
 from simdrt.transformer.kv_cache import KVCache, PagePool
-from simdrt.vector.structs import F16, F32
 from tests import reference
 from tests.kernels.helpers import activations, all_rows, run
 

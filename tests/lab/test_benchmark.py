@@ -9,6 +9,7 @@ import pytest
 
 import simdrt
 from simdrt.cli.main import main
+from simdrt.codegen.targets import X86_TARGETS, choose_target, is_x86
 from simdrt.kernels.bandwidth import read_task
 from simdrt.kernels.launch import Launch
 from simdrt.kernels.matmul import matmul
@@ -20,7 +21,6 @@ from simdrt.lab.race import Runner, Work, race
 from simdrt.loaders.sources import open_model
 from simdrt.runtime.compiler import compile_kernels
 from simdrt.runtime.kernel import Kernel
-from simdrt.vector.targets import X86_TARGETS, choose_target, is_x86
 from tests.builders import TinyLlama
 from tests.kernels.helpers import run
 from tests.transformer.test_forward import VARIANTS

@@ -9,7 +9,7 @@ from simdrt.cli.main import main
 from simdrt.kernels.stopwatch import Lap
 from simdrt.lab.assembly import busiest_loops
 from simdrt.lab.profiler import _Recorder, _Watched
-from simdrt.runtime import system
+from simdrt.system import libc
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +37,7 @@ def test_waiting_is_what_a_step_lasts_beyond_its_mean_threads_work(tiny):
         [10, 0],
     )  # on one thread
     laps["busy"][1:3] = [[4, 6], [70, 80]]  # preparing, and the matmul
-    busy, waiting = np.multiply(watched.seconds(laps), system.ticks_per_second()).round()
+    busy, waiting = np.multiply(watched.seconds(laps), libc.ticks_per_second()).round()
     assert (busy[:3].tolist(), waiting[:3].tolist()) == ([5, 5, 75], [5, 0, 10])
 
 

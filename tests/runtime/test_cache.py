@@ -4,11 +4,11 @@ from pathlib import Path
 import pytest
 
 import simdrt
+from simdrt.codegen.targets import X86_TARGETS, choose_target
 from simdrt.runtime import cache, linker
 from simdrt.runtime.kernel import Kernel
 from simdrt.runtime.team import TEAM_KERNEL
-from simdrt.vector.targets import X86_TARGETS, choose_target
-from tests.vector import probes
+from tests.codegen import probes
 
 GENERATE = """
 import sys, simdrt

@@ -5,14 +5,15 @@ import numpy as np
 import pytest
 
 import simdrt
-from simdrt.runtime import crowding, system
+from simdrt.runtime import crowding
 from simdrt.runtime.crowding import Crowding
+from simdrt.system import cpus
 
 
 def sizes(monkeypatch, n_threads, free_cores, seconds):
     """A team's size at each look, on a pretended machine that has `free_cores(time)` for it."""
     waited, size, seen = [0.0], n_threads, []
-    monkeypatch.setattr(system, "seconds_without_a_core", lambda thread: waited[0] * (thread == 0))
+    monkeypatch.setattr(cpus, "seconds_without_a_core", lambda thread: waited[0] * (thread == 0))
     watcher = Crowding(n_threads)
     for now in np.arange(1, 1 + seconds, crowding.LOOK_SECONDS):
         waited[0] += max(0, size - free_cores(now - 1)) * crowding.LOOK_SECONDS

@@ -13,11 +13,11 @@ import psutil
 import pytest
 
 import simdrt
+from simdrt.codegen.targets import choose_target
 from simdrt.kernels.epilogues import Epilogue, combine_task
 from simdrt.kernels.launch import Launch
 from simdrt.runtime.plan import Plan, Step
 from simdrt.runtime.team import Team
-from simdrt.vector.targets import choose_target
 from tests.builders import TinyLlama
 from tests.kernels.helpers import activations, all_rows
 

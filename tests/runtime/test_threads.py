@@ -5,11 +5,13 @@ import pytest
 
 import simdrt
 from simdrt import SimdrtError
+from simdrt.codegen.structs import address_of
 from simdrt.generation.loading import draw_up
 from simdrt.kernels.launch import MAX_ROWS
-from simdrt.runtime import linker, system
+from simdrt.runtime import linker
 from simdrt.runtime.threads import choose_threads
-from simdrt.vector.structs import address_of
+from simdrt.system import linux
+from simdrt.system.memory import require_memory
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="describes machines as Linux does")
 
@@ -46,9 +48,9 @@ def machine(tmp_path, monkeypatch):
         for name, text in files.items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(f"{text}\n")
-        monkeypatch.setattr(system, "CGROUP_ROOT", tmp_path)
-        monkeypatch.setattr(system, "CPU_DEVICES", tmp_path)
-        monkeypatch.setattr(system, "OWN_CGROUPS", tmp_path / "groups")
+        monkeypatch.setattr(linux, "CGROUP_ROOT", tmp_path)
+        monkeypatch.setattr(cpus, "CPU_DEVICES", tmp_path)
+        monkeypatch.setattr(linux, "OWN_CGROUPS", tmp_path / "groups")
         monkeypatch.setattr(
             os, "sched_getaffinity", lambda _: allowed or range(len(cpus[SIBLINGS]))
         )
@@ -120,9 +122,9 @@ def test_a_containers_memory_limit_counts(machine):
             "pod/memory.stat": usage,
         }
     )
-    system.require_memory(4_500_000, "it", "advice")
+    require_memory(4_500_000, "it", "advice")
     with pytest.raises(SimdrtError, match="it needs 6 MB and 5 MB is available; advice"):
-        system.require_memory(6_000_000, "it", "advice")
+        require_memory(6_000_000, "it", "advice")
 
 
 def test_one_rows_attention_is_shared_by_page(tiny_path):

@@ -7,11 +7,11 @@ import pytest
 from safetensors.numpy import load_file
 
 import simdrt
+from simdrt.codegen.targets import X86_TARGETS, choose_target, host_targets
 from simdrt.formats import FORMATS, PACKABLE
 from simdrt.generation import loading
 from simdrt.lab.quantize import quantize
 from simdrt.transformer.fusion import FUSIONS
-from simdrt.vector.targets import X86_TARGETS, choose_target, host_targets
 from tests import reference
 from tests.builders import TinyLlama
 

@@ -1,9 +1,9 @@
 import numpy as np
 
+from simdrt.codegen.structs import F16, address_of
 from simdrt.kernels.batch import Heads
 from simdrt.transformer import kv_cache
 from simdrt.transformer.kv_cache import KVCache, PagePool
-from simdrt.vector.structs import F16, address_of
 
 
 def new_pool():

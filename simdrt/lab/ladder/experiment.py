@@ -9,14 +9,15 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from simdrt.checks import integer
+from simdrt.codegen.targets import Target, choose_target
 from simdrt.formats import require_packable
 from simdrt.lab.ladder.report import Ladder, Timing
 from simdrt.lab.peers.programs import failure
 from simdrt.progress import progress_bar
-from simdrt.runtime import system
 from simdrt.runtime.compiler import child_environment
 from simdrt.runtime.threads import checked_threads, machine_threads
-from simdrt.vector.targets import Target, choose_target
+from simdrt.system import cpus
+from simdrt.system.memory import require_memory
 
 SIDES = 32, 96, 288, 1024, 4096  # four matrices of floats take 16 kB to 268 MB
 WORKQUEUE_SIDE = 288  # stories15M's
@@ -58,10 +59,10 @@ def climb(
                 timings += [Timing(**t, median_us=statistics.median(t["samples_us"])) for t in line]
                 advance(1)
     return Ladder(
-        cpu=system.cpu_name(),
+        cpu=cpus.cpu_name(),
         target=chosen.name,
         n_threads=n_threads,
-        cache_bytes=system.cache_sizes(),
+        cache_bytes=cpus.cache_sizes(),
         rows=timings,
     )
 
@@ -73,7 +74,7 @@ def _shapes(rows: int | None, cols: int | None) -> list[tuple[int, int]]:
     shapes = [(sides[0], sides[-1])] if sides else [(side, side) for side in SIDES]
     if (n_weights := shapes[-1][0] * shapes[-1][1]) > MAX_WEIGHTS:
         raise ValueError(f"rows times cols must be at most {MAX_WEIGHTS:,}, not {n_weights:,}")
-    system.require_memory(n_weights * BYTES_PER_WEIGHT, "the experiment", "use fewer rows and cols")
+    require_memory(n_weights * BYTES_PER_WEIGHT, "the experiment", "use fewer rows and cols")
     return shapes
 
 

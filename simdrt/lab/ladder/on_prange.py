@@ -2,10 +2,10 @@
 
 import numba
 
+from simdrt.codegen import operations
 from simdrt.runtime.board import StepEntry
 from simdrt.runtime.plan import Plan
 from simdrt.runtime.protocol import run_chunk, share
-from simdrt.vector import operations
 
 
 @numba.njit

@@ -12,6 +12,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from simdrt import ops
+from simdrt.codegen.targets import choose_target
 from simdrt.errors import SimdrtError
 from simdrt.kernels.bandwidth import read_task
 from simdrt.kernels.buffers import Activations
@@ -23,7 +24,6 @@ from simdrt.lab.ladder.on_prange import run_on_prange
 from simdrt.runtime import linker
 from simdrt.runtime.plan import Plan, Step, kernels_of
 from simdrt.runtime.team import Team
-from simdrt.vector.targets import choose_target
 
 MAX_MATRICES = 4
 TURN_SECONDS, MAX_REPEATS = 1e-3, 200

@@ -9,7 +9,7 @@ from simdrt.lab.peers.subject import Subject
 from simdrt.lab.race import PREFILL, Phase, Runner, Work
 from simdrt.lab.runners import random_tokens, rate_of
 from simdrt.loaders.sources import open_model
-from simdrt.runtime import system
+from simdrt.system.memory import require_memory
 from simdrt.transformer.tensors import Checkpoint
 
 MAX_ROWS = 512  # read at a time, which bounds the table of scores
@@ -72,9 +72,7 @@ class NumpyBaseline(Runner):
 
     def __init__(self, subject: Subject) -> None:
         checkpoint, work = subject.blueprint.checkpoint, subject.work
-        system.require_memory(
-            4 * subject.blueprint.n_weights, "NumPy's copy", "use a smaller model"
-        )
+        require_memory(4 * subject.blueprint.n_weights, "NumPy's copy", "use a smaller model")
         if not subject.is_as_stored:
             checkpoint = open_model(subject.gguf, progress=False).checkpoint
         n_positions = work.depth + max(work.n_tokens.values())

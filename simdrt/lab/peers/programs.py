@@ -9,8 +9,8 @@ import subprocess
 from collections.abc import Iterable
 from pathlib import Path
 
+from simdrt.codegen.targets import Target
 from simdrt.errors import SimdrtError
-from simdrt.vector.targets import Target
 
 logger = logging.getLogger(__name__)
 

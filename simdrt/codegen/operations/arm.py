@@ -3,8 +3,8 @@
 from llvmlite import ir
 from llvmlite.ir import IRBuilder, Value
 
-from simdrt.vector.operations.portable import PortableDot, by_register, constant, repeated, signed
-from simdrt.vector.operations.tiles import INT8, INT32, INTS, intrinsic
+from simdrt.codegen.operations.portable import PortableDot, by_register, constant, repeated, signed
+from simdrt.codegen.operations.tiles import INT8, INT32, INTS, intrinsic
 
 REGISTER_BITS = 128
 REGISTER_BYTES, REGISTER_INTS = ir.VectorType(INT8, 16), ir.VectorType(INT32, 4)

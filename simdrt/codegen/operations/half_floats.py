@@ -3,9 +3,9 @@
 from llvmlite import ir
 from llvmlite.ir import IRBuilder, Value
 
-from simdrt.vector.operations.tiles import FLOATS, INT16, INTS, compile_target
-from simdrt.vector.structs import LANES
-from simdrt.vector.targets import is_x86
+from simdrt.codegen.operations.tiles import FLOATS, INT16, INTS, compile_target
+from simdrt.codegen.structs import LANES
+from simdrt.codegen.targets import is_x86
 
 HALVES, SHORTS = ir.VectorType(ir.HalfType(), LANES), ir.VectorType(INT16, LANES)
 MAGNITUDE, INFINITY = 0x7FFFFFFF, 0x7F800000  # of float32 bits

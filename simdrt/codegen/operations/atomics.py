@@ -4,9 +4,9 @@ from llvmlite import ir
 from llvmlite.ir import IRBuilder, Value
 from numba.core import types
 
-from simdrt.vector.operations.pointers import Pointers
-from simdrt.vector.operations.tiles import INT32, INT64, Lowering, convert, intrinsic, operation
-from simdrt.vector.targets import is_x86
+from simdrt.codegen.operations.pointers import Pointers
+from simdrt.codegen.operations.tiles import INT32, INT64, Lowering, convert, intrinsic, operation
+from simdrt.codegen.targets import is_x86
 
 
 @operation

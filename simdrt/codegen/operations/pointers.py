@@ -20,7 +20,7 @@ from numba.extending import (
     typeof_impl,
 )
 
-from simdrt.vector.operations.tiles import (
+from simdrt.codegen.operations.tiles import (
     INT8,
     INT32,
     INT64,
@@ -34,7 +34,7 @@ from simdrt.vector.operations.tiles import (
     operation,
     splat,
 )
-from simdrt.vector.structs import BF16, BYTE, F16, F32, I32, I64, Element, Scalar, StructClass
+from simdrt.codegen.structs import BF16, BYTE, F16, F32, I32, I64, Element, Scalar, StructClass
 
 ADDRESS = INT8.as_pointer()
 

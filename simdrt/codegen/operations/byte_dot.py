@@ -17,9 +17,9 @@ from typing import Any
 from llvmlite.ir import IRBuilder, Value
 from numba.core import types
 
-from simdrt.vector.operations import arm, x86
-from simdrt.vector.operations.portable import PortableDot
-from simdrt.vector.operations.tiles import (
+from simdrt.codegen.operations import arm, x86
+from simdrt.codegen.operations.portable import PortableDot
+from simdrt.codegen.operations.tiles import (
     INT8,
     Lowering,
     compile_target,

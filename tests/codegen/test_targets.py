@@ -3,6 +3,8 @@ import re
 import pytest
 
 from simdrt import SimdrtError
+from simdrt.codegen import targets
+from simdrt.codegen.targets import X86_TARGETS, choose_target, host_targets, is_x86, targets_within
 from simdrt.generation.loading import draw_up
 from simdrt.generation.sampler import SAMPLE_KERNEL
 from simdrt.kernels.matmul import matmul
@@ -10,8 +12,6 @@ from simdrt.runtime import linker
 from simdrt.runtime.compiler import compile_kernels
 from simdrt.runtime.kernel import Kernel
 from simdrt.transformer.engine import Engine
-from simdrt.vector import targets
-from simdrt.vector.targets import X86_TARGETS, choose_target, host_targets, is_x86, targets_within
 
 HASWELL = {"avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe", "sse4.2"}
 SKYLAKE = HASWELL | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}

@@ -7,7 +7,7 @@ from typing import Any
 from llvmlite.ir import IRBuilder, Value
 from numba.core import errors, types
 
-from simdrt.vector.operations.tiles import (
+from simdrt.codegen.operations.tiles import (
     FLOATS,
     INTS,
     SIMD,
@@ -20,8 +20,8 @@ from simdrt.vector.operations.tiles import (
     lane_by_lane,
     lanewise,
 )
-from simdrt.vector.structs import LANES
-from simdrt.vector.targets import is_x86
+from simdrt.codegen.structs import LANES
+from simdrt.codegen.targets import is_x86
 
 LOGIC = operator.and_, operator.or_, operator.iand, operator.ior
 

@@ -3,8 +3,8 @@
 from llvmlite import ir
 from llvmlite.ir import IRBuilder, Value
 
-from simdrt.vector.operations.tiles import INT8, INT16, INT32, INTS, Emitter, shuffle
-from simdrt.vector.structs import LANES
+from simdrt.codegen.operations.tiles import INT8, INT16, INT32, INTS, Emitter, shuffle
+from simdrt.codegen.structs import LANES
 
 BYTES = ir.VectorType(INT8, 4 * LANES)
 SHORTS = ir.VectorType(INT16, 2 * LANES)  # a vector's bits, as twice as many 16-bit lanes

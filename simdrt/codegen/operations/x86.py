@@ -3,7 +3,7 @@
 from llvmlite import ir
 from llvmlite.ir import IRBuilder, Value
 
-from simdrt.vector.operations.portable import (
+from simdrt.codegen.operations.portable import (
     BYTES,
     SHORTS,
     PortableDot,
@@ -12,7 +12,7 @@ from simdrt.vector.operations.portable import (
     repeated,
     signed,
 )
-from simdrt.vector.operations.tiles import INT8, INT16, INT32, INTS, intrinsic
+from simdrt.codegen.operations.tiles import INT8, INT16, INT32, INTS, intrinsic
 
 # instruction -> LLVM's names for 256 and 512 bits, the operands' elements, the result's element
 INSTRUCTIONS = {

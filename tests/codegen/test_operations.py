@@ -3,11 +3,11 @@ import numpy as np
 import pytest
 
 from simdrt import SimdrtError
+from simdrt.codegen.structs import address_of
+from simdrt.codegen.targets import VECTOR_TARGETS, host_targets, targets_within
 from simdrt.runtime import linker
 from simdrt.runtime.kernel import Kernel
-from simdrt.vector.structs import address_of
-from simdrt.vector.targets import VECTOR_TARGETS, host_targets, targets_within
-from tests.vector import probes
+from tests.codegen import probes
 
 
 @pytest.fixture(autouse=True)

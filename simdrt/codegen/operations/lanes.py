@@ -3,8 +3,8 @@
 from llvmlite.ir import IntType, IRBuilder, Value
 from numba.core import errors, types
 
-from simdrt.vector.operations.arithmetic import emit_maximum
-from simdrt.vector.operations.tiles import (
+from simdrt.codegen.operations.arithmetic import emit_maximum
+from simdrt.codegen.operations.tiles import (
     INT32,
     INT64,
     INTS,
@@ -21,7 +21,7 @@ from simdrt.vector.operations.tiles import (
     require_numbers,
     shuffle,
 )
-from simdrt.vector.structs import LANES
+from simdrt.codegen.structs import LANES
 
 
 @operation

@@ -1,6 +1,6 @@
 """Every operation of the SIMD layer. Each one writes LLVM IR, and states its lane formula."""
 
-from simdrt.vector.operations.arithmetic import (
+from simdrt.codegen.operations.arithmetic import (
     as_float,
     as_int,
     fma,
@@ -11,7 +11,7 @@ from simdrt.vector.operations.arithmetic import (
     to_float,
     to_int,
 )
-from simdrt.vector.operations.atomics import (
+from simdrt.codegen.operations.atomics import (
     atomic_add,
     atomic_load,
     atomic_swap,
@@ -19,9 +19,9 @@ from simdrt.vector.operations.atomics import (
     compare_and_swap,
     pause,
 )
-from simdrt.vector.operations.byte_dot import dot_add, dot_begin, dot_end, look_up_bytes
-from simdrt.vector.operations.elementary import absolute, exp, round, round_to_int
-from simdrt.vector.operations.lanes import (
+from simdrt.codegen.operations.byte_dot import dot_add, dot_begin, dot_end, look_up_bytes
+from simdrt.codegen.operations.elementary import absolute, exp, round, round_to_int
+from simdrt.codegen.operations.lanes import (
     broadcast,
     first_lane,
     lane_ids,
@@ -34,8 +34,8 @@ from simdrt.vector.operations.lanes import (
     transpose,
     zeros,
 )
-from simdrt.vector.operations.memory import load, load_some, prefetch, stack, store, store_some
-from simdrt.vector.operations.pointers import address, along_n, along_t, at, cast
+from simdrt.codegen.operations.memory import load, load_some, prefetch, stack, store, store_some
+from simdrt.codegen.operations.pointers import address, along_n, along_t, at, cast
 
 __all__ = [
     "absolute",

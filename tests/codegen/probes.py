@@ -1,9 +1,9 @@
 """Small kernels that apply one operation to arrays. The compiling process imports this file."""
 
-from simdrt.vector import simd
-from simdrt.vector.jit import native
-from simdrt.vector.structs import BF16, BYTE, F16, F32, I32, I64, LANES, Struct, pointer, scalar
-from simdrt.vector.targets import VECTOR_TARGETS
+from simdrt.codegen import simd
+from simdrt.codegen.jit import native
+from simdrt.codegen.structs import BF16, BYTE, F16, F32, I32, I64, LANES, Struct, pointer, scalar
+from simdrt.codegen.targets import VECTOR_TARGETS
 
 
 class Arrays(Struct):
@@ -91,8 +91,8 @@ def _emulate(target):
     """Makes the dot product use a target's code, with each instruction spelled out in plain IR."""
     from llvmlite import ir
 
-    from simdrt.vector.operations import arm, byte_dot, x86
-    from simdrt.vector.operations.tiles import INT8, INT16, INT32, intrinsic, shuffle
+    from simdrt.codegen.operations import arm, byte_dot, x86
+    from simdrt.codegen.operations.tiles import INT8, INT16, INT32, intrinsic, shuffle
 
     def sums_of_products(builder, x, y, element, group, widen_x):
         count = x.type.count * x.type.element.width // element.width

@@ -9,6 +9,6 @@ from typing import Any
 def __getattr__(name: str) -> Any:
     if name.startswith("_"):
         raise AttributeError(name)
-    from simdrt.vector import operations
+    from simdrt.codegen import operations
 
     return getattr(operations, name)

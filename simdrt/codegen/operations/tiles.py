@@ -14,8 +14,8 @@ from numba.core.registry import cpu_target
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin, models, register_model
 
-from simdrt.vector.structs import LANES
-from simdrt.vector.targets import Target, targets_within
+from simdrt.codegen.structs import LANES
+from simdrt.codegen.targets import Target, targets_within
 
 INT8, INT16, INT32, INT64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 FLOATS, INTS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(INT32, LANES)

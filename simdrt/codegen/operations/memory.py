@@ -6,9 +6,9 @@ from llvmlite import ir
 from llvmlite.ir import IRBuilder, Value
 from numba.core import cgutils, errors, types
 
-from simdrt.vector.operations import half_floats
-from simdrt.vector.operations.pointers import ADDRESS, NUMBERS, ElementName, Pointers
-from simdrt.vector.operations.tiles import (
+from simdrt.codegen.operations import half_floats
+from simdrt.codegen.operations.pointers import ADDRESS, NUMBERS, ElementName, Pointers
+from simdrt.codegen.operations.tiles import (
     INT8,
     INT32,
     INTS,
@@ -22,7 +22,7 @@ from simdrt.vector.operations.tiles import (
     require_numbers,
     splat,
 )
-from simdrt.vector.structs import BF16, BYTE, F16, F32, I32, LANES, Element
+from simdrt.codegen.structs import BF16, BYTE, F16, F32, I32, LANES, Element
 
 
 def _unchanged(builder: IRBuilder, vector: Value) -> Value:

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from simdrt.codegen.structs import LANES
+from simdrt.codegen.targets import Target
 from simdrt.errors import SimdrtError
 from simdrt.formats import FORMATS
 from simdrt.formats.format import Format, round_up
@@ -15,8 +17,6 @@ from simdrt.formats.matrix import Matrix
 from simdrt.kernels.packing import pack_kernel, pack_rows
 from simdrt.runtime.kernel import Kernel
 from simdrt.transformer.tensors import Checkpoint, Tensor
-from simdrt.vector.structs import LANES
-from simdrt.vector.targets import Target
 
 logger = logging.getLogger(__name__)
 

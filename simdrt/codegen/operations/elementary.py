@@ -1,8 +1,8 @@
 """Functions built from the basic operations, so that no maths library decides their bits."""
 
-from simdrt.vector.jit import inline
-from simdrt.vector.operations.arithmetic import as_float, as_int, fma, minimum, select
-from simdrt.vector.structs import Tile
+from simdrt.codegen.jit import inline
+from simdrt.codegen.operations.arithmetic import as_float, as_int, fma, minimum, select
+from simdrt.codegen.structs import Tile
 
 # A float32 this large has no bits left for a fraction, so adding it rounds to an integer.
 ROUNDER = 1.5 * 2**23

@@ -1,0 +1,99 @@
+"""The processors that this process may use."""
+
+import contextlib
+import ctypes
+import os
+import platform
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import llvmlite.binding as llvm
+
+from simdrt.system.linux import cgroups, read_setting
+
+
+def cpu_name() -> str:
+    """With LLVM's name for its design, since a virtual machine may show no more than a brand."""
+    with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
+        for line in lines:
+            if line.startswith("model name"):
+                return f"{line.partition(':')[2].strip()} ({llvm.get_host_cpu_name()})"
+    return f"{platform.processor() or platform.machine()} ({llvm.get_host_cpu_name()})"
+
+
+CPU_DEVICES = Path("/sys/devices")
+
+# The fast cores of one chip differ by under a fifth in rating, and its slow ones by more.
+PERFORMANCE_SHARE = 0.8
+
+
+@dataclass(frozen=True)
+class Cores:
+    n_logical: int
+    n_physical: int
+    n_performance: int  # all of them, unless the chip is a hybrid
+
+
+def cores() -> Cores:
+    """Those that this process may run on."""
+    if sys.platform == "linux":
+        return _linux_cores()
+    import psutil
+
+    n_logical, n_physical = os.cpu_count() or 1, psutil.cpu_count(logical=False) or 1
+    if sys.platform == "darwin":
+        count, size = ctypes.c_int32(n_physical), ctypes.c_size_t(4)
+        name = b"hw.perflevel0.physicalcpu"
+        ctypes.CDLL(None).sysctlbyname(name, ctypes.byref(count), ctypes.byref(size), None, None)
+        return Cores(n_logical, n_physical, count.value)
+    n_logical = len(psutil.Process().cpu_affinity())
+    return Cores(n_logical, min(n_physical, n_logical), min(n_physical, n_logical))
+
+
+def _linux_cores() -> Cores:
+    def of_cpu(cpu: int, name: str) -> str:
+        return read_setting(CPU_DEVICES / "system" / "cpu" / f"cpu{cpu}" / name)
+
+    cpus = os.sched_getaffinity(0)
+    one_a_core = {of_cpu(cpu, "topology/thread_siblings_list") or cpu: cpu for cpu in cpus}.values()
+    # Intel lists its efficiency cores. Other hybrids show in the scheduler's rating or the clock.
+    efficient = _cpu_list(read_setting(CPU_DEVICES / "cpu_atom" / "cpus"))
+    fast = (set(one_a_core) - efficient) or set(one_a_core)
+    for name in "cpu_capacity", "cpufreq/cpuinfo_max_freq":
+        ratings = {cpu: int(text) if (text := of_cpu(cpu, name)).isdigit() else 0 for cpu in fast}
+        fast = {cpu for cpu in fast if ratings[cpu] >= PERFORMANCE_SHARE * max(ratings.values())}
+    return Cores(len(cpus), len(one_a_core), len(fast))
+
+
+def _cpu_list(text: str) -> set[int]:
+    """Of a text such as "0-3,8"."""
+    ranges = [part.split("-") for part in text.split(",") if part]
+    return {cpu for ends in ranges for cpu in range(int(ends[0]), int(ends[-1]) + 1)}
+
+
+def cache_sizes() -> dict[str, int]:
+    """The bytes in each level of the first core's data cache. Only Linux is asked."""
+    return {
+        f"L{read_setting(folder / 'level')}": int(size.removesuffix("K")) * 1024
+        for folder in sorted((CPU_DEVICES / "system" / "cpu" / "cpu0" / "cache").glob("index*"))
+        if read_setting(folder / "type") != "Instruction"
+        and (size := read_setting(folder / "size"))
+    }
+
+
+def cpu_quota() -> int | None:
+    """A container's share of CPU time, in whole CPUs."""
+    quotas = [read_setting(group / "cpu.max").partition(" ")[::2] for group in cgroups("")]
+    for group in cgroups("cpu"):
+        quotas.append(
+            (read_setting(group / "cpu.cfs_quota_us"), read_setting(group / "cpu.cfs_period_us"))
+        )
+    shares = [int(quota) // int(period) for quota, period in quotas if quota.isdigit()]
+    return max(1, min(shares)) if shares else None
+
+
+def seconds_without_a_core(thread_id: int) -> float:
+    """How long one of this process's threads has been ready but not running. Only Linux says."""
+    counts = read_setting(Path(f"/proc/self/task/{thread_id}/schedstat")).split()
+    return int(counts[1]) / 1e9 if counts else 0.0

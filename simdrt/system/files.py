@@ -1,0 +1,39 @@
+"""Writing a file whole or not at all."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from simdrt.errors import SimdrtError
+
+
+@contextlib.contextmanager
+def atomic_output(path: Path) -> Iterator[Path]:
+    """Gives a path to write to. Its content replaces `path` only if the block ends well.
+
+    On Linux the file has no name until then, so even a killed process leaves nothing behind.
+    """
+    path = path.resolve()
+    partial, nameless = path.with_name(f".{path.name}.{os.getpid()}.part"), None
+    try:
+        if sys.platform == "linux" and Path("/proc/self/fd").is_dir():
+            with contextlib.suppress(OSError):  # some file systems cannot
+                nameless = os.open(path.parent, os.O_TMPFILE | os.O_RDWR, 0o666)
+        scratch = partial if nameless is None else Path(f"/proc/self/fd/{nameless}")
+        with scratch.open("wb") as file:
+            yield scratch
+            os.fsync(file.fileno())
+        if nameless is not None:
+            os.link(scratch, partial, src_dir_fd=nameless)  # given a descriptor, it follows links
+        partial.replace(path)
+    except OSError as error:
+        raise SimdrtError(
+            f"cannot write {path}: {error.strerror or 'the disk may be full'}"
+        ) from error
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+        if nameless is not None:
+            os.close(nameless)

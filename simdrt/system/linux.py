@@ -1,0 +1,25 @@
+"""Linux's settings files, and its control groups.
+
+Version 1 of those has a tree for each controller, and version 2 one for all.
+"""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+CGROUP_ROOT, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+
+
+def cgroups(controller: str) -> Iterator[Path]:
+    """This process's group and each one above it."""
+    for line in read_setting(OWN_CGROUPS).splitlines():
+        _, controllers, name = line.split(":", 2)
+        if controller in controllers.split(","):
+            group = Path(name.lstrip("/"))
+            yield from (CGROUP_ROOT / controller / folder for folder in (group, *group.parents))
+
+
+def read_setting(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""

@@ -1,0 +1,53 @@
+"""Allocating memory, and asking how much there is."""
+
+import contextlib
+import mmap
+import sys
+
+import numpy as np
+
+from simdrt.errors import NotEnoughMemory, SimdrtError
+from simdrt.system.linux import cgroups, read_setting
+
+CGROUP_MEMORY = ("", "memory.max", "anon"), ("memory", "memory.limit_in_bytes", "total_rss")
+
+NEGLIGIBLE_BYTES = 4 * 10**6  # importing psutil to ask about it would take as much
+
+
+def allocate(n_bytes: int, *, huge_pages: bool = False) -> np.ndarray:
+    """Zeroed, page-aligned bytes, which cost nothing until used and go straight back when freed."""
+    try:
+        if sys.platform == "win32":
+            mapping = mmap.mmap(-1, max(n_bytes, 1))
+        else:  # private, so that a forked child gets a copy
+            mapping = mmap.mmap(-1, max(n_bytes, 1), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except (OSError, OverflowError) as error:
+        raise SimdrtError(f"not enough memory for {n_bytes / 1e6:,.0f} MB more") from error
+    if huge_pages and sys.platform == "linux":
+        with contextlib.suppress(OSError):  # only a hint, which some kernels lack
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(mapping, np.uint8, n_bytes)
+
+
+def available_memory() -> int:
+    """The bytes that can still be used without swapping or passing a container's limit."""
+    import psutil
+
+    room = [psutil.virtual_memory().available]
+    for controller, limit_file, used_key in CGROUP_MEMORY:
+        for group in cgroups(controller):
+            if (limit := read_setting(group / limit_file)).isdigit():
+                # Only the processes' own memory counts: cached files give way.
+                words = read_setting(group / "memory.stat").split()
+                used = dict(zip(words[::2], words[1::2], strict=True)).get(used_key, 0)
+                room.append(max(0, int(limit) - int(used)))
+    return min(room)
+
+
+def require_memory(n_bytes: int, purpose: str, advice: str) -> None:
+    """Refuses now what the system would otherwise kill the process for later."""
+    if n_bytes > NEGLIGIBLE_BYTES and n_bytes > (available := available_memory()):
+        raise NotEnoughMemory(
+            f"not enough memory: {purpose} needs {n_bytes / 1e6:,.0f} MB and "
+            f"{available / 1e6:,.0f} MB is available; {advice}"
+        )
