@@ -86,12 +86,12 @@ def check_byte_dot(bits, target, emulated_target=""):
     assert np.array_equal(out, np.einsum("bklj,bkj->bl", weights - 2 ** (bits - 1), inputs))
 
 
-@pytest.mark.parametrize("bits", [4, 5, 6, 8])
+@pytest.mark.parametrize("bits", [2, 3, 4, 5, 6, 8])
 def test_the_byte_dot_product_is_exact(bits, target):
     check_byte_dot(bits, target)
 
 
-@pytest.mark.parametrize("bits", [4, 5, 6, 8])
+@pytest.mark.parametrize("bits", [2, 3, 4, 5, 6, 8])
 @pytest.mark.parametrize("emulated", [target.name for target in VECTOR_TARGETS])
 def test_each_override_is_exact_with_its_instructions_emulated(bits, emulated):
     check_byte_dot(bits, host_targets()[-1], emulated)

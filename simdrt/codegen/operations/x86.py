@@ -85,7 +85,7 @@ class VnniDot(X86Dot):
 
 
 class NibbleDot(X86Dot):
-    """Sums in 16-bit halves, and widens once a block.
+    """For up to 4 bits: sums in 16-bit halves, and widens once a block.
 
     A half takes 16 products and the offset of 16 inputs, 8 of which are among its own. So it
     stays within 8 * 127 * (15 + 8 + 8) = 31,496, and has room for no larger weight.
@@ -129,4 +129,6 @@ def byte_dot_for(features: frozenset[str], bits: int) -> PortableDot | None:
     register_bits = 512 if "avx512bw" in features else 256
     if features & {"avx512vnni", "avxvnni"}:
         return VnniDot(bits, register_bits)
-    return {4: NibbleDot, 8: SignedDot}.get(bits, X86Dot)(bits, register_bits)
+    if bits <= 4:
+        return NibbleDot(bits, register_bits)
+    return SignedDot(bits, register_bits) if bits == 8 else X86Dot(bits, register_bits)
