@@ -29,6 +29,11 @@ class Expansion(NamedTuple):
     accumulate: Callable[..., Tile]
 
 
+def floats_are_finite(blocks: np.ndarray) -> bool:
+    fields = (blocks[name] for name in blocks.dtype.names or ())
+    return all(np.isfinite(field).all() for field in fields if field.dtype.kind == "f")
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Format:
     """A block's *part* is as wide as one block of the input. Columns are floats[column][16]."""
@@ -46,6 +51,8 @@ class Format:
     largest: float = 0  # magnitude that `pack` takes
     # Changes interleaved blocks in place, where GGML's bits do not suit the kernel.
     rearrange: Callable[[np.ndarray], None] | None = None
+    # Whether interleaved blocks give only finite weights. If not, their file is damaged.
+    is_finite: Callable[[np.ndarray], bool] = floats_are_finite
 
     @property
     def is_quantized(self) -> bool:

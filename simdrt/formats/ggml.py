@@ -22,7 +22,7 @@ def _by_lane(blocks: np.ndarray, name: str) -> np.ndarray:
 
 
 def fill_from_ggml(matrix: Matrix, first_row: int, rows: np.ndarray) -> bool:
-    """Fills panels from rows of bytes. Says whether every scale is finite."""
+    """Fills panels from rows of bytes. Says whether every weight is finite."""
     format = matrix.format
     if missing := -len(rows) % LANES:
         rows = np.pad(rows, ((0, missing), (0, 0)))
@@ -32,8 +32,7 @@ def fill_from_ggml(matrix: Matrix, first_row: int, rows: np.ndarray) -> bool:
         _by_lane(blocks, name)[:] = source[name]
     if format.rearrange:
         format.rearrange(blocks)
-    floats = [blocks[name] for name in format.block.fields if blocks[name].dtype.kind == "f"]
-    return all(np.isfinite(field).all() for field in floats)
+    return format.is_finite(blocks)
 
 
 def to_ggml(matrix: Matrix) -> np.ndarray:
