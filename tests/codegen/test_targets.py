@@ -72,9 +72,8 @@ def kernels_for(path, format, target, monkeypatch):
 @pytest.mark.skipif(not is_x86(), reason="Numba compiles only for this machine's architecture")
 @pytest.mark.parametrize("x86", X86_TARGETS, ids=lambda target: target.name)
 def test_each_way_of_unpacking_compiles_to_the_targets_byte_product(x86):
-    kernels = [
-        Kernel(matmul, (name, 2, 1, 0, False, 0)) for name in ("q5_0", "q5_k", "q6_k", "iq4_nl")
-    ]
+    names = "q5_0", "q2_k", "q3_k", "q5_k", "q6_k", "iq4_nl", "iq4_xs", "mxfp4"
+    kernels = [Kernel(matmul, (name, 2, 1, 0, False, 0)) for name in names]
     for kernel, code in zip(kernels, compile_kernels(kernels, x86, as_assembly=True), strict=True):
         assert re.search(BYTE_PRODUCTS[x86.name], code.decode()), kernel
 

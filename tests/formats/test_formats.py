@@ -9,15 +9,18 @@ from simdrt.formats.ggml import fill_from_ggml
 from simdrt.kernels.batch import Row
 from simdrt.kernels.buffers import Activations
 from simdrt.kernels.embed import embed_task
-from simdrt.kernels.launch import Launch
+from simdrt.kernels.launch import FEW_ROWS, Launch
 from simdrt.kernels.packing import pack_rows
+from simdrt.kernels.projection import Product, projection_steps
 from tests.kernels.helpers import (
     RAGGED,
+    activations,
     all_rows,
     dequantized,
     empty,
     packed,
     random_blocks,
+    random_matrix,
     run,
     values_of,
     widths,
@@ -54,6 +57,36 @@ def test_blocks_from_a_file_unpack_as_in_the_gguf_package(format, target):
         assert np.array_equal(unpacked(matrix, target), dequantized(rows, format))
     assert matrix.panels.nbytes == rows.nbytes  # never widened
     assert not fill_from_ggml(matrix, 0, np.full_like(rows, 0xFF))
+
+
+def test_every_mxfp4_exponent_is_exact_or_reported(target):
+    rows = np.empty((256, 17), np.uint8)
+    rows[:, 0], rows[:, 1:] = np.arange(256), np.arange(16) * 0x11  # each level, twice
+    with np.errstate(over="ignore"):
+        expected = dequantized(rows, "mxfp4")
+    is_finite = np.isfinite(expected).all(1)
+    assert [fill_from_ggml(empty("mxfp4", (1, 32)), 0, row[None]) for row in rows] == [*is_finite]
+    matrix = empty("mxfp4", expected[is_finite].shape)
+    assert fill_from_ggml(matrix, 0, rows[is_finite])
+    assert np.array_equal(unpacked(matrix, target), expected[is_finite])
+
+
+def multiplied(matrix, x, target):
+    launch, product = Launch(target, 1, len(x)), Product(matrix, Activations(len(x), matrix.n_rows))
+    steps = projection_steps(launch, "test", activations(x), None, [product], all_rows(launch))
+    run(launch, *steps)
+    return product.out.array
+
+
+@pytest.mark.parametrize("format", QUANTIZED)
+def test_products_have_the_same_bits_on_every_target_and_tile(format, target):
+    rng, best = np.random.default_rng(0), host_targets()[0]
+    matrix, _ = random_matrix(format, (33, 512), rng, best)
+    x = rng.standard_normal((FEW_ROWS + 1, 512), np.float32)
+    x[0], x[1] = 1, np.tile(np.repeat([-1, 1], 16), 16)  # the largest sums of either half
+    expected = multiplied(matrix, x, best)
+    for n_rows in 1, 6, len(x):
+        assert np.array_equal(multiplied(matrix, x[:n_rows], target), expected[:n_rows])
 
 
 @pytest.mark.parametrize("format", PACKABLE)

@@ -15,9 +15,11 @@ from simdrt.runtime.team import Team
 from simdrt.system.memory import allocate
 
 RAGGED = [1, 15, 16, 17, 31, 33, 64, 172, 1376]
-SCALE_PLACES = dict.fromkeys(["q4_1", "q5_1", "q4_k", "q5_k"], slice(2)) | {"q6_k": slice(-1, None)}
+SCALE_PLACES = dict.fromkeys(["q4_1", "q5_1", "q4_k", "q5_k"], slice(2))
+SCALE_PLACES |= {"q2_k": slice(-2, None), "q3_k": slice(-1, None), "q6_k": slice(-1, None)}
 SCALE_SIZES = {"q4_0": 0.3, "q4_1": 0.2, "q5_0": 0.2, "q5_1": 0.1, "q8_0": 0.02, "iq4_nl": 0.02}
-SCALE_SIZES |= {"q4_k": 0.005, "q5_k": 0.003, "q6_k": 0.001}
+SCALE_SIZES |= {"q2_k": 0.1, "q3_k": 0.04, "q4_k": 0.005, "q5_k": 0.003, "q6_k": 0.001}
+SCALE_SIZES |= {"iq4_xs": 0.001, "mxfp4": 0.3}
 
 
 def run(launch, *steps):
@@ -51,8 +53,12 @@ def random_blocks(format_name, shape, rng, size=1.0):
     kind = gguf.GGMLQuantizationType[format_name.upper()]
     columns, n_bytes = gguf.GGML_QUANT_SIZES[kind]
     blocks = rng.integers(256, size=(shape[0], shape[1] // columns, n_bytes), dtype=np.uint8)
-    scales = blocks.view(np.float16)[..., SCALE_PLACES.get(format_name, slice(1))]
-    scales[:] = rng.uniform(-1, 1, scales.shape) * SCALE_SIZES[format_name] * size
+    largest = SCALE_SIZES[format_name] * size
+    if format_name == "mxfp4":  # its first byte e is a scale of 2**(e - 128)
+        blocks[..., 0] = 128 + round(np.log2(largest)) - rng.integers(4, size=blocks.shape[:2])
+    else:
+        scales = blocks.view(np.float16)[..., SCALE_PLACES.get(format_name, slice(1))]
+        scales[:] = rng.uniform(-1, 1, scales.shape) * largest
     return blocks.reshape(shape[0], -1)
 
 

@@ -1,0 +1,38 @@
+"""GGML's IQ4_XS: 256 weights with IQ4_NL's levels, and a scale from -32 to 31 for each 32.
+
+    | 16 scale units | 2 bytes of scales' top two bits | a word of their low four | 32 words |
+
+The scales' bits lie in the order of the parts, lowest first. Each part has four words, as in Q4_0.
+"""
+
+from simdrt.codegen import simd
+from simdrt.codegen.jit import inline
+from simdrt.codegen.structs import BYTE, F16, I32, LANES, Struct, Tile, array
+from simdrt.formats.format import Format
+from simdrt.formats.iq4_nl import UNSIGNED_LEVELS
+from simdrt.formats.levels import LOW_NIBBLES, arithmetic
+
+
+class Block(Struct):
+    scale_units = array(F16, LANES)
+    scale_tops = array(BYTE, 2 * LANES)
+    scale_lows = array(I32, LANES)
+    words = array(I32, 32 * LANES)
+
+
+@inline
+def word(block: Block, part: int, k: int) -> Tile:
+    indices = simd.load(block.words + (part * 4 + k % 4) * LANES) >> (k // 4 * 4) & LOW_NIBBLES
+    return simd.look_up_bytes(UNSIGNED_LEVELS, indices)
+
+
+@inline
+def scale_of(block: Block, part: int) -> Tile:
+    low = simd.load(block.scale_lows) >> (part * 4) & 0x0F
+    top = simd.load(block.scale_tops + part // 4 * LANES) >> (part % 4 * 2) & 0x03
+    return simd.load(block.scale_units) * simd.to_float((low | (top << 4)) - 32)
+
+
+IQ4_XS = Format(
+    name="iq4_xs", ggml_type=23, block=Block, n_parts=8, **arithmetic(8, word, scale_of)
+)

@@ -1,0 +1,59 @@
+"""GGML's Q2_K: 256 weights of two bits, with a 4-bit scale and depth below zero for each 16.
+
+    | 4 words of numbers | 16 words of levels | 16 scale units | 16 depth units |
+
+    weight = scale unit * scale * level - depth unit * depth
+
+A byte of the numbers has a scale in its low half and a depth in the high. Eight words of levels
+hold four parts, with the first in each byte's lowest two bits.
+"""
+
+from simdrt.codegen import simd
+from simdrt.codegen.jit import inline
+from simdrt.codegen.structs import F16, I32, LANES, Pointer, Struct, Tile, array
+from simdrt.formats.format import Format
+from simdrt.formats.levels import arithmetic
+
+SCALE, DEPTH = 0, 1
+
+
+class Block(Struct):
+    numbers = array(I32, 4 * LANES)
+    words = array(I32, 16 * LANES)
+    scale_units = array(F16, LANES)
+    depth_units = array(F16, LANES)
+
+
+@inline
+def word(block: Pointer, part: int, k: int) -> Tile:
+    return simd.load(block.words + (part // 4 * 8 + k) * LANES) >> (part % 4 * 2) & 0x03030303
+
+
+@inline
+def number(block: Block, sixteen: int, kind: int) -> Tile:
+    numbers = simd.load(block.numbers + sixteen // 4 * LANES)
+    return simd.to_float(numbers >> (sixteen % 4 * 8 + 4 * kind) & 0x0F)
+
+
+@inline
+def early_scale(block: Block, part: int) -> Tile:
+    return simd.load(block.scale_units) * number(block, 2 * part, SCALE)
+
+
+@inline
+def late_scale(block: Block, part: int) -> Tile:
+    return simd.load(block.scale_units) * number(block, 2 * part + 1, SCALE)
+
+
+@inline
+def half_minimum(block: Block, part: int, half: int) -> Tile:
+    return 0.0 - simd.load(block.depth_units) * number(block, 2 * part + half, DEPTH)
+
+
+Q2_K = Format(
+    name="q2_k",
+    ggml_type=10,
+    block=Block,
+    n_parts=8,
+    **arithmetic(2, word, early_scale, late_scale=late_scale, half_minimum=half_minimum),
+)

@@ -1,0 +1,55 @@
+"""GGML's Q3_K: 256 weights, with levels from -4 to 3 and a scale from -32 to 31 for each 16.
+
+    | 8 words of third bits | 16 words of low two bits | 3 words of scales | 16 scale units |
+
+The low bits lie as in Q2_K, and the third bits as Q5_K's fifth. The scales' first eight bytes hold
+the low four bits of scales 0 to 7 in their low halves, and of 8 to 15 in the high. Byte j of the
+last word holds the top two bits of scales j, j + 4, j + 8 and j + 12.
+"""
+
+from simdrt.codegen import simd
+from simdrt.codegen.jit import inline
+from simdrt.codegen.structs import F16, I32, LANES, Struct, Tile, array
+from simdrt.formats import q2_k
+from simdrt.formats.format import Format
+from simdrt.formats.levels import arithmetic
+
+
+class Block(Struct):
+    third_bits = array(I32, 8 * LANES)
+    words = array(I32, 16 * LANES)
+    scales = array(I32, 3 * LANES)
+    scale_units = array(F16, LANES)
+
+
+@inline
+def word(block: Block, part: int, k: int) -> Tile:
+    third_bits = simd.load(block.third_bits + k * LANES) >> part & 0x01010101
+    return q2_k.word(block, part, k) | (third_bits << 2)
+
+
+@inline
+def scale_of(block: Block, sixteen: int) -> Tile:
+    quarter, shift = sixteen // 4, sixteen % 4 * 8
+    low = simd.load(block.scales + quarter % 2 * LANES) >> (shift + quarter // 2 * 4) & 0x0F
+    top = simd.load(block.scales + 2 * LANES) >> (shift + quarter * 2) & 0x03
+    return simd.load(block.scale_units) * simd.to_float((low | (top << 4)) - 32)
+
+
+@inline
+def early_scale(block: Block, part: int) -> Tile:
+    return scale_of(block, 2 * part)
+
+
+@inline
+def late_scale(block: Block, part: int) -> Tile:
+    return scale_of(block, 2 * part + 1)
+
+
+Q3_K = Format(
+    name="q3_k",
+    ggml_type=11,
+    block=Block,
+    n_parts=8,
+    **arithmetic(3, word, early_scale, late_scale=late_scale),
+)
