@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
-from simdrt.runtime.system import cpu_name
 
 from simdrt.runtime.cache import cache_folder
+from simdrt.system.cpus import cpu_name
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-{size}-Instruct"

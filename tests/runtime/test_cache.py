@@ -86,7 +86,7 @@ def test_the_name_depends_on_the_constants_the_target_and_the_source(tmp_path, p
     copy = shutil.copytree(Path(simdrt.__file__).parent, tmp_path / "simdrt")
     script = "from simdrt.runtime.cache import TOOLCHAIN_HASH; print(TOOLCHAIN_HASH)"
     before = python("-c", script, cwd=tmp_path).stdout
-    with (copy / "vector" / "operations" / "elementary.py").open("a") as file:
+    with (copy / "codegen" / "operations" / "elementary.py").open("a") as file:
         file.write("# changed\n")
     assert before == cache.TOOLCHAIN_HASH + "\n" != python("-c", script, cwd=tmp_path).stdout
 
