@@ -27,10 +27,10 @@ from simdrt.kernels.buffers import Activations, Span, row_of
 from simdrt.kernels.launch import Launch
 from simdrt.kernels.prepare import THREAD_GAP
 from simdrt.kernels.rope import HeadArgs, store_key_and_value
-from simdrt.runtime.board import WORDS_PER_LINE
 from simdrt.runtime.kernel import Kernel
 from simdrt.runtime.plan import Task, tallies
 from simdrt.runtime.protocol import share
+from simdrt.runtime.shared_state import WORDS_PER_LINE
 
 
 class AttentionArgs(Struct):

@@ -10,9 +10,9 @@ from simdrt.codegen.jit import native
 from simdrt.codegen.structs import BYTE, I64, Struct, array, pointer, scalar
 from simdrt.codegen.targets import Target
 from simdrt.runtime import linker
-from simdrt.runtime.board import now
 from simdrt.runtime.kernel import Kernel
 from simdrt.runtime.plan import Task
+from simdrt.runtime.shared_state import now
 from simdrt.system import libc
 
 

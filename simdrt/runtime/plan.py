@@ -9,8 +9,8 @@ import numpy as np
 from simdrt.codegen.structs import Struct, address_of
 from simdrt.codegen.targets import Target
 from simdrt.runtime import linker
-from simdrt.runtime.board import DISMISSED, StepEntry, TaskEntry
 from simdrt.runtime.kernel import Kernel
+from simdrt.runtime.shared_state import DISMISSED, StepEntry, TaskEntry
 from simdrt.system import forks
 
 

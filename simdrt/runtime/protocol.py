@@ -6,7 +6,7 @@ for a thread, only for a chunk that it holds:
 - Each thread has a queue: its share of the step's chunks. It takes its own from the front, and
   then other threads' from the back. Whoever finishes the last chunk opens the next step.
 - A thread reads nothing of the plan until it holds a chunk, as only then can the step not end.
-- Nothing is ever reset: every word of the `board` carries the epoch that it belongs to.
+- Nothing is ever reset: every word of the `shared_state` carries the epoch that it belongs to.
 """
 
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from collections.abc import Callable
 from simdrt.codegen import simd
 from simdrt.codegen.jit import inline, native
 from simdrt.codegen.structs import Pointer
-from simdrt.runtime.board import (
+from simdrt.runtime.shared_state import (
     DISMISSED,
     IDLE,
     ONE_CHUNK,
@@ -23,7 +23,7 @@ from simdrt.runtime.board import (
     ONE_FROM_FRONT,
     SLEEPER,
     WORDS_PER_LINE,
-    Board,
+    SharedState,
     StepEntry,
     count_of,
     epoch_of,
@@ -56,17 +56,17 @@ def run_chunk(step: StepEntry, chunk: int, thread: int, is_first: bool) -> None:
 
 
 def team_loop(with_hook: bool) -> Callable[..., None]:
-    """`with_hook` calls the board's hook wherever a delay matters, so tests can sleep there."""
+    """`with_hook` calls the shared state's hook wherever a delay matters, so tests can sleep there."""
 
     @inline
-    def hook(board: Board) -> None:
+    def hook(shared: SharedState) -> None:
         if with_hook:
-            simd.call(board.hook, (0,))
+            simd.call(shared.hook, (0,))
 
     @inline
-    def next_state(board: Board, seen: int) -> int:
+    def next_state(shared: SharedState, seen: int) -> int:
         """Waits for an epoch other than `seen`: spinning at first, then asleep."""
-        word, spins, deadline = board.state, 0, 0
+        word, spins, deadline = shared.state, 0, 0
         while True:
             state = simd.atomic_load(word)
             if epoch_of(state) != seen:
@@ -74,84 +74,86 @@ def team_loop(with_hook: bool) -> Callable[..., None]:
             simd.pause()
             spins += 1
             if spins == SPINS_PER_CLOCK_READING:
-                deadline = now(board.clock) + board.spin_ticks
-            elif spins % SPINS_PER_CLOCK_READING == 0 and now(board.clock) > deadline:
-                hook(board)
+                deadline = now(shared.clock) + shared.spin_ticks
+            elif spins % SPINS_PER_CLOCK_READING == 0 and now(shared.clock) > deadline:
+                hook(shared)
                 if simd.compare_and_swap(word, state, state | SLEEPER):
-                    hook(board)
-                    sleep_through(board, seen)
+                    hook(shared)
+                    sleep_through(shared, seen)
 
     @inline
-    def claim(board: Board, queue: Pointer, epoch: int, size: int, is_own: bool) -> int:
+    def claim(shared: SharedState, queue: Pointer, epoch: int, size: int, is_own: bool) -> int:
         """Takes one of a queue's `size` chunks."""
         while True:
             old = taken = simd.atomic_load(queue)
-            hook(board)
+            hook(shared)
             if epoch_of(old) != epoch:
                 # The queue is untouched in this step, unless the step is over. If it ends after
                 # this test, someone has emptied the queue, and the swap below fails.
-                if epoch_of(simd.atomic_load(board.state)) != epoch:
+                if epoch_of(simd.atomic_load(shared.state)) != epoch:
                     return NO_CHUNK
                 taken = epoch
             n_front, n_back = count_of(taken, ONE_FROM_FRONT), count_of(taken, ONE_FROM_BACK)
             if n_front + n_back >= size:
                 return NO_CHUNK
-            hook(board)
+            hook(shared)
             new = taken + (ONE_FROM_FRONT if is_own else ONE_FROM_BACK)
             if simd.compare_and_swap(queue, old, new):
                 return n_front if is_own else size - 1 - n_back
 
     @inline
-    def report(board: Board, n_done: int, n_chunks: int) -> bool:
+    def report(shared: SharedState, n_done: int, n_chunks: int) -> bool:
         """Counts finished chunks, and says whether they were the step's last.
 
         Each write takes the word from every waiting core. So a thread reports once a queue, and
         not at all when it can see that it is the last.
         """
-        before = simd.atomic_load(board.state)
-        hook(board)
+        before = simd.atomic_load(shared.state)
+        hook(shared)
         if count_of(before, ONE_DONE) + n_done < n_chunks:
-            before = simd.atomic_add(board.state, n_done * ONE_DONE)
-            hook(board)
+            before = simd.atomic_add(shared.state, n_done * ONE_DONE)
+            hook(shared)
         return count_of(before, ONE_DONE) + n_done == n_chunks
 
     @inline
-    def work(board: Board, thread: int, epoch: int, n_chunks: int) -> None:
-        n_workers, is_first = min(board.n_threads, n_chunks), True
+    def work(shared: SharedState, thread: int, epoch: int, n_chunks: int) -> None:
+        n_workers, is_first = min(shared.n_threads, n_chunks), True
         for turn in range(n_workers if thread < n_workers else 0):
             owner = (thread + turn) % n_workers
-            queue = board.queues + owner * WORDS_PER_LINE
+            queue = shared.queues + owner * WORDS_PER_LINE
             start, stop = share(n_chunks, owner, n_workers)
             index, n_done = 0, 0
             while True:
-                chunk = claim(board, queue, epoch, stop - start, owner == thread)
+                chunk = claim(shared, queue, epoch, stop - start, owner == thread)
                 if chunk == NO_CHUNK:
                     break
-                hook(board)
-                index = epoch_of(epoch - board.first_epoch)
-                run_chunk(board.steps + index, start + chunk, thread, is_first)
+                hook(shared)
+                index = epoch_of(epoch - shared.first_epoch)
+                run_chunk(shared.steps + index, start + chunk, thread, is_first)
                 is_first = False
                 n_done += 1
-            if n_done > 0 and report(board, n_done, n_chunks):
-                is_last = index + 1 == board.n_steps
-                open_step(board, epoch + 1, IDLE if is_last else (board.steps + index + 1).n_chunks)
+            if n_done > 0 and report(shared, n_done, n_chunks):
+                is_last = index + 1 == shared.n_steps
+                open_step(
+                    shared, epoch + 1, IDLE if is_last else (shared.steps + index + 1).n_chunks
+                )
                 return
 
     @native
-    def serve(board: Board, thread: int, steps: int, n_steps: int) -> None:
+    def serve(shared: SharedState, thread: int, steps: int, n_steps: int) -> None:
         """The caller runs the steps at an address; given none, it dismisses the other threads."""
         if thread == CALLER:
-            epoch = epoch_of(simd.atomic_load(board.state) + 1)
-            board.steps = simd.at(steps, StepEntry)
-            board.n_steps, board.first_epoch = n_steps, epoch
-            open_step(board, epoch, board.steps.n_chunks if n_steps else DISMISSED)
+            epoch = epoch_of(simd.atomic_load(shared.state) + 1)
+            shared.steps = simd.at(steps, StepEntry)
+            shared.n_steps, shared.first_epoch = n_steps, epoch
+            open_step(shared, epoch, shared.steps.n_chunks if n_steps else DISMISSED)
         seen = NO_EPOCH
         while True:
-            state = next_state(board, seen)
+            state = next_state(shared, seen)
             seen, n_chunks = epoch_of(state), count_of(state, ONE_CHUNK)
             if n_chunks == DISMISSED or (n_chunks == IDLE and thread == CALLER):
                 return
-            hook(board)
-            work(board, thread, seen, n_chunks)
+            hook(shared)
+            work(shared, thread, seen, n_chunks)
 
     return serve

@@ -10,11 +10,11 @@ import numpy as np
 from simdrt.codegen.structs import address_of
 from simdrt.codegen.targets import Target
 from simdrt.runtime import linker
-from simdrt.runtime.board import WORDS_PER_LINE, Board, StepEntry
-from simdrt.runtime.crowding import Crowding
+from simdrt.runtime.contention import ContentionMonitor
 from simdrt.runtime.kernel import Kernel
 from simdrt.runtime.plan import Plan
 from simdrt.runtime.protocol import CALLER, team_loop
+from simdrt.runtime.shared_state import WORDS_PER_LINE, SharedState, StepEntry
 from simdrt.system import forks, libc
 from simdrt.system.memory import allocate
 
@@ -43,7 +43,7 @@ class Team:
         self, n_threads: int, target: Target, hook: int = 0, gives_way: bool = False
     ) -> None:
         self.n_threads, self._hook = n_threads, hook
-        self._crowding = Crowding(n_threads) if gives_way and n_threads > 1 else None
+        self._contention = ContentionMonitor(n_threads) if gives_way and n_threads > 1 else None
         self._serve = linker.entry_point(HOOKED_TEAM_KERNEL if hook else TEAM_KERNEL, target, 3)
         self.reset()
         _teams.add(self)
@@ -51,34 +51,34 @@ class Team:
     def reset(self) -> None:
         """Starts from nothing. A forked child must: it has no helpers, and may be in mid-step."""
         self.lock = threading.Lock()
-        self._board_address = 0
+        self._shared_address = 0
 
     def run(self, plan: Plan, steps_per_call: int | None = None) -> None:
         """Runs every step. Python, and so Ctrl-C, gets a turn after each `steps_per_call`."""
         n_steps = len(plan.steps)
         if steps_per_call is None:
-            self._serve(self._ready_board(), CALLER, plan.address, n_steps)
+            self._serve(self._ready_shared(), CALLER, plan.address, n_steps)
             return
         for first in range(0, n_steps, steps_per_call):
             steps = plan.address + first * StepEntry.dtype.itemsize
-            self._serve(self._ready_board(), CALLER, steps, min(steps_per_call, n_steps - first))
+            self._serve(self._ready_shared(), CALLER, steps, min(steps_per_call, n_steps - first))
 
-    def _ready_board(self) -> int:
-        if not self._board_address:
+    def _ready_shared(self) -> int:
+        if not self._shared_address:
             return self.start()
-        if self._crowding and (now := perf_counter()) > self._crowding.next_look:
+        if self._contention and (now := perf_counter()) > self._contention.next_poll:
             thread_ids = threading.get_native_id(), *(h.native_id or 0 for h in self._helpers)
-            if (size := self._crowding.look(thread_ids, now)) != self.board.n_threads:
-                self._board_address = 0
+            if (size := self._contention.poll(thread_ids, now)) != self.shared.n_threads:
+                self._shared_address = 0
                 self._dismiss()
                 return self.start(size)
-        return self._board_address
+        return self._shared_address
 
     def start(self, size: int | None = None) -> int:
-        """Gives the board's address. `run` calls this when it must."""
+        """Gives the shared state's address. `run` calls this when it must."""
         size = size or self.n_threads
         words = allocate((1 + size) * WORDS_PER_LINE * 8).view(np.int64)
-        self.board = board = Board(
+        self.shared = shared = SharedState(
             state=words,
             queues=words[WORDS_PER_LINE:],
             n_threads=size,
@@ -90,26 +90,28 @@ class Team:
         )
         self._helpers = helpers = list[threading.Thread]()
         # At exit another thread may be in mid-run, so the helpers are left to end with the process.
-        self._dismiss = weakref.finalize(self, _dismiss, self._serve, board, helpers)
+        self._dismiss = weakref.finalize(self, _dismiss, self._serve, shared, helpers)
         self._dismiss.atexit = False
         for thread in range(1, size):
-            args = self._serve, board, thread
+            args = self._serve, shared, thread
             helper = threading.Thread(target=_help, args=args, name=f"simdrt-{thread}", daemon=True)
             try:
                 helper.start()
             except RuntimeError:  # the system allows no more threads; the others take their chunks
                 break
             helpers.append(helper)
-        self._board_address = address_of(board)
-        return self._board_address
+        self._shared_address = address_of(shared)
+        return self._shared_address
 
 
-def _help(serve: Callable[..., None], board: Board, thread: int) -> None:
-    serve(address_of(board), thread, *NO_STEPS)
+def _help(serve: Callable[..., None], shared: SharedState, thread: int) -> None:
+    serve(address_of(shared), thread, *NO_STEPS)
 
 
-def _dismiss(serve: Callable[..., None], board: Board, helpers: list[threading.Thread]) -> None:
-    serve(address_of(board), CALLER, *NO_STEPS)
+def _dismiss(
+    serve: Callable[..., None], shared: SharedState, helpers: list[threading.Thread]
+) -> None:
+    serve(address_of(shared), CALLER, *NO_STEPS)
     # The collector may run this anywhere, even under a lock that a helper needs to end.
     for helper in helpers:
         if helper is not threading.current_thread():

@@ -16,8 +16,8 @@ from simdrt.codegen.operations.tiles import intrinsic as call_by_name
 from simdrt.codegen.structs import I64, address_of
 from simdrt.codegen.targets import choose_target
 from simdrt.runtime import linker
-from simdrt.runtime.board import StepEntry, TaskEntry
 from simdrt.runtime.protocol import CALLER, share
+from simdrt.runtime.shared_state import StepEntry, TaskEntry
 from simdrt.runtime.team import TEAM_KERNEL, Team
 from simdrt.runtime.threads import machine_threads
 from simdrt.simd.native_only import python_stub
@@ -49,7 +49,7 @@ def _parallelize(body: types.Type, count: types.Type, *args: types.Type) -> Call
             function(i, *args)
 
     def run(body: Any, count: int, *args: Any) -> None:
-        serve, board, busy, n_threads = _team()
+        serve, shared, busy, n_threads = _team()
         job, n_chunks = (np.int64(count), args), min(np.int64(count), n_threads * CHUNKS_PER_THREAD)
         if n_chunks < 2 or not operations.compare_and_swap(operations.at(busy, I64), 0, 1):
             run_chunk(job, 0, 1)
@@ -57,7 +57,7 @@ def _parallelize(body: types.Type, count: types.Type, *args: types.Type) -> Call
         task, step = operations.stack(TaskEntry, 1), operations.stack(StepEntry, 1)
         task.n_chunks, step.tasks, step.n_setup_tasks, step.n_chunks = n_chunks, task, 0, n_chunks
         _share(
-            run_chunk, job, operations.address(task), operations.address(step), serve, board, busy
+            run_chunk, job, operations.address(task), operations.address(step), serve, shared, busy
         )
 
     return run
@@ -72,7 +72,7 @@ def _started_team() -> tuple[tuple[int, ...], object]:
     target, busy = choose_target(), np.zeros(1, np.int64)
     n_threads = min(machine_threads().count, numba.config.NUMBA_NUM_THREADS)
     team, serve = Team(n_threads, target), linker.entry_address(TEAM_KERNEL, target)
-    return (serve, team.start(), address_of(busy), team.n_threads), (team, team.board, busy)
+    return (serve, team.start(), address_of(busy), team.n_threads), (team, team.shared, busy)
 
 
 @intrinsic
@@ -95,13 +95,15 @@ def _share(
     task: Any,
     step: Any,
     serve: Any,
-    board: Any,
+    shared: Any,
     busy: Any,
 ) -> Any:
     """Fills in the task, has the team run the step, frees the team, and raises what a chunk did."""
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
-        job_value, task_address, step_address, serve_address, board_address, busy_address = args[1:]
+        job_value, task_address, step_address, serve_address, shared_address, busy_address = args[
+            1:
+        ]
         convention = context.call_conv
         error_type = convention.get_function_type(types.void, ()).args[1].pointee
         # The job, and the status and the exception of a chunk that failed.
@@ -125,7 +127,7 @@ def _share(
         with builder.if_then(has_gil):
             builder.store(python.save_thread(), thread_state)
         serve_function = builder.inttoptr(serve_address, KERNEL_TYPE.as_pointer())
-        builder.call(serve_function, [board_address, INT64(CALLER), step_address, INT64(1)])
+        builder.call(serve_function, [shared_address, INT64(CALLER), step_address, INT64(1)])
         builder.store_atomic(
             INT64(0), builder.inttoptr(busy_address, INT64.as_pointer()), "release", 8
         )

@@ -83,7 +83,7 @@ def test_a_model_keeps_its_bits_under_random_sleeps(n_threads, tiny, tiny_path, 
 def test_the_epoch_may_wrap(epoch):
     team = Team(3, choose_target())
     team.run(fibonacci(3, 1)[0])
-    team.board.referents["state"][0] = epoch
+    team.shared.referents["state"][0] = epoch
     plan, buffers, expected = fibonacci(3, 60)
     team.run(plan)
     assert np.array_equal([buffer.array for buffer in buffers], expected)

@@ -3,9 +3,9 @@
 import numba
 
 from simdrt.codegen import operations
-from simdrt.runtime.board import StepEntry
 from simdrt.runtime.plan import Plan
 from simdrt.runtime.protocol import run_chunk, share
+from simdrt.runtime.shared_state import StepEntry
 
 
 @numba.njit

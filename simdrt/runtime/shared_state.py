@@ -31,7 +31,7 @@ class StepEntry(Struct):
     n_chunks = scalar(I64)
 
 
-class Board(Struct):
+class SharedState(Struct):
     state = pointer(I64)
     queues = pointer(I64)  # WORDS_PER_LINE apart
     steps = pointer(StepEntry)
@@ -70,15 +70,15 @@ def now(clock: int) -> int:
 
 
 @inline
-def sleep_through(board: Board, epoch: int) -> None:
+def sleep_through(shared: SharedState, epoch: int) -> None:
     """Blocks unless the epoch has passed. It may return early."""
     copy = simd.stack(I64, 1)
     copy[0] = epoch
-    simd.call(board.sleep, sleep_arguments(simd.address(board.state), epoch, simd.address(copy)))
+    simd.call(shared.sleep, sleep_arguments(simd.address(shared.state), epoch, simd.address(copy)))
 
 
 @inline
-def open_step(board: Board, epoch: int, n_chunks: int) -> None:
-    before = simd.atomic_swap(board.state, n_chunks * ONE_CHUNK + epoch_of(epoch))
+def open_step(shared: SharedState, epoch: int, n_chunks: int) -> None:
+    before = simd.atomic_swap(shared.state, n_chunks * ONE_CHUNK + epoch_of(epoch))
     if before & SLEEPER:
-        simd.call(board.wake, wake_arguments(simd.address(board.state)))
+        simd.call(shared.wake, wake_arguments(simd.address(shared.state)))
