@@ -1,18 +1,18 @@
 """The kernel cache: object code on disk, under a hash of all that decides it. It is disposable."""
 
-import contextlib
 import hashlib
 import importlib.util
 import os
 import sys
-import threading
 from pathlib import Path
 
 import llvmlite
 import llvmlite.binding as llvm
 
 from simdrt.codegen.targets import Target
+from simdrt.errors import SimdrtError
 from simdrt.runtime.kernel import Kernel
+from simdrt.system.files import atomic_output
 
 KERNEL_PACKAGES = ("codegen", "system", "runtime", "formats", "kernels")
 CHECKSUM_BYTES = hashlib.sha256().digest_size
@@ -74,13 +74,10 @@ def read(symbol: str) -> bytes | None:
 def write(symbol: str, code: bytes) -> bool:
     """Stores the code atomically, and says whether the folder allowed it."""
     entry = _entry(symbol)
-    partial = entry.with_suffix(f".{os.getpid()}-{threading.get_ident()}.part")
     try:
         entry.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_bytes(code + _checksum(symbol, code))
-        partial.replace(entry)
-    except OSError:
-        with contextlib.suppress(OSError):
-            partial.unlink()
+        with atomic_output(entry, durable=False) as scratch:  # the checksum catches a power cut
+            scratch.write_bytes(code + _checksum(symbol, code))
+    except (OSError, SimdrtError):
         return False
     return True

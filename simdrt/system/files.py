@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,13 +11,15 @@ from simdrt.errors import SimdrtError
 
 
 @contextlib.contextmanager
-def atomic_output(path: Path) -> Iterator[Path]:
+def atomic_output(path: Path, *, durable: bool = True) -> Iterator[Path]:
     """Gives a path to write to. Its content replaces `path` only if the block ends well.
 
     On Linux the file has no name until then, so even a killed process leaves nothing behind.
+    A `durable` file waits for the disk, so it is whole even after a power cut.
     """
     path = path.resolve()
-    partial, nameless = path.with_name(f".{path.name}.{os.getpid()}.part"), None
+    writer = f"{os.getpid()}-{threading.get_native_id()}"
+    partial, nameless = path.with_name(f".{path.name}.{writer}.part"), None
     try:
         if sys.platform == "linux" and Path("/proc/self/fd").is_dir():
             with contextlib.suppress(OSError):  # some file systems cannot
@@ -24,7 +27,8 @@ def atomic_output(path: Path) -> Iterator[Path]:
         scratch = partial if nameless is None else Path(f"/proc/self/fd/{nameless}")
         with scratch.open("wb") as file:
             yield scratch
-            os.fsync(file.fileno())
+            if durable:
+                os.fsync(file.fileno())
         if nameless is not None:
             os.link(scratch, partial, src_dir_fd=nameless)  # given a descriptor, it follows links
         partial.replace(path)
