@@ -1,5 +1,6 @@
 """The kernel cache: object code on disk, under a hash of all that decides it. It is disposable."""
 
+import functools
 import hashlib
 import importlib.util
 import os
@@ -41,11 +42,23 @@ def _toolchain_hash() -> str:
 TOOLCHAIN_HASH = _toolchain_hash()  # taken now, while the files are still what was imported
 
 
+@functools.cache
+def _module_hash(name: str) -> str:
+    """Of a kernel's own file, where the toolchain's hash leaves it out.
+
+    Such a file may take native code only from KERNEL_PACKAGES, since its imports are not hashed.
+    """
+    if name.startswith(tuple(f"simdrt.{package}." for package in KERNEL_PACKAGES)):
+        return ""
+    return hashlib.sha256(Path(str(sys.modules[name].__file__)).read_bytes()).hexdigest()
+
+
 def symbol_of(kernel: Kernel, target: Target) -> str:
     """The kernel's name in its object file, and that file's name in the cache."""
     parts = (
         TOOLCHAIN_HASH,
         kernel.factory.__module__,
+        _module_hash(kernel.factory.__module__),
         str(kernel),
         target.cpu,
         target.llvm_features,

@@ -91,6 +91,20 @@ def test_the_name_depends_on_the_constants_the_target_and_the_source(tmp_path, p
     assert before == cache.TOOLCHAIN_HASH + "\n" != python("-c", script, cwd=tmp_path).stdout
 
 
+def test_the_name_of_a_kernel_from_elsewhere_depends_on_its_file(tmp_path, python):
+    script = """
+import mine
+from simdrt.codegen.targets import choose_target
+from simdrt.runtime.cache import Kernel, symbol_of
+print(symbol_of(Kernel(mine.factory), choose_target()))
+"""
+    names = []
+    for body in "pass", "pass", "return 1":
+        (tmp_path / "mine.py").write_text(f"def factory(): {body}")
+        names.append(python("-c", script, cwd=tmp_path).stdout)
+    assert names[0] == names[1] != names[2]
+
+
 def test_code_from_changed_source_is_never_stored(tmp_path, monkeypatch):
     monkeypatch.setattr(cache, "TOOLCHAIN_HASH", "as it was at import")
     monkeypatch.setenv("SIMDRT_CACHE_DIR", str(tmp_path))
