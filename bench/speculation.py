@@ -80,7 +80,7 @@ def main() -> None:
     model = simdrt.load(args.model, progress=False)
     choices = {"off": {"speculate": "off"}, "auto": {}, "draft": {"draft": args.draft}}
     lengths = [3, 7] if args.lookup else []  # its default, and twice as many rows
-    peers = [f"llama-lookup, {n} guesses" for n in lengths]
+    peers = [f"llama-lookup, {n} draft tokens" for n in lengths]
     print_header("Task", "Plain", "Repeats", "Gain", "Right", "Draft", "Gain", "Right", *peers)
     for task, (request, temperature) in TASKS.items():
         ids = model.tokenizer.apply_chat_template([{"role": "user", "content": request}])

@@ -106,8 +106,8 @@ def prompt_of(request: Request, model: Model) -> Prompt:
 def _check_keys(request: Request) -> None:
     for key in request:
         if key not in KEYS:
-            guesses = difflib.get_close_matches(key.lower(), KEYS, n=1)
-            hint = f"did you mean {guesses[0]!r}?" if guesses else f"use {', '.join(KEYS)}"
+            matches = difflib.get_close_matches(key.lower(), KEYS, n=1)
+            hint = f"did you mean {matches[0]!r}?" if matches else f"use {', '.join(KEYS)}"
             raise ValueError(f"unknown key {key!r}; {hint}")
 
 

@@ -69,9 +69,9 @@ def add_sampling(parser: argparse.ArgumentParser) -> None:
 
 def add_speculation(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("speculation, which never changes the output").add_argument
-    text = "check guesses at the next tokens where that is faster (default: %(default)s)"
+    text = "draft tokens and check them, where that is faster (default: %(default)s)"
     add("--speculate", choices=SPECULATE_CHOICES, default="auto", help=text)
-    add("--draft", metavar="MODEL", help="a smaller model with the same vocabulary, to guess with")
+    add("--draft", metavar="MODEL", help="a smaller model with the same vocabulary, to draft with")
 
 
 def add_default_model(parser: argparse.ArgumentParser) -> None:

@@ -65,11 +65,11 @@ def run(args: argparse.Namespace) -> None:
 
 def _statistics(model: Model, done: Completion) -> str:
     threads = f"{model.n_threads} thread{'s' * (model.n_threads > 1)}"
-    guesses = f"guesses: {done.n_drafted}, of which {done.n_accepted} were right\n"
+    drafted = f"draft tokens: {done.n_drafted}, of which {done.n_accepted} were right\n"
     return (
         f"{model.target}, {threads}, seed {done.seed}\n"
         f"prompt tokens: {len(done.prompt_ids)}, at {done.prefill_tps:.1f} tok/s; "
         f"new tokens: {len(done.token_ids)}, ended by {done.finish_reason}\n"
-        f"{guesses if done.n_drafted else ''}"
+        f"{drafted if done.n_drafted else ''}"
         f"achieved tok/s: {done.decode_tps:f}"
     )

@@ -21,7 +21,7 @@ class Conversation:
         """The answer, in pieces. However it ends, what was said stays in the conversation."""
         model, question = self._model, {"role": "user", "content": message}
         prompt_ids = self._fitting_prompt(question)
-        # Each answer has coins of its own, and the seed still decides the whole conversation.
+        # Each answer has an RNG of its own, and the seed still decides the whole conversation.
         options = replace(self._options, seed=self._options.seed + self._n_answers)
         self._n_answers += 1
         self.last = model._generation(prompt_ids, options)

@@ -5,7 +5,7 @@ from collections.abc import Sequence, Set
 import numpy as np
 
 from simdrt.errors import SimdrtError
-from simdrt.generation.guessing import Guesser
+from simdrt.generation.drafting import Drafter
 from simdrt.generation.options import Options
 from simdrt.generation.results import Completion, FinishReason, Piece, TokenLogprob
 from simdrt.generation.sampler import Sampler, log_softmax
@@ -24,10 +24,10 @@ class Generation:
         end_ids: Set[int],
         prompt_ids: list[int],
         options: Options,
-        guesser: Guesser | None = None,
+        drafter: Drafter | None = None,
     ) -> None:
         self.prompt_ids, self.tokens = prompt_ids, list(prompt_ids)
-        self.options, self.guesser = options, guesser
+        self.options, self.drafter = options, drafter
         self.sampler = Sampler(options, engine.config.vocab_size, engine.target)
         self.pieces: list[Piece] = []
         self.is_done = False
@@ -41,22 +41,22 @@ class Generation:
         if not self.n_left:
             self._finish("length")
 
-    def advance(self, rows: list[np.ndarray], guesses: Sequence[int]) -> None:
-        """`rows` are the logits after the last token, and after each guess at the next ones.
+    def advance(self, rows: list[np.ndarray], drafts: Sequence[int]) -> None:
+        """`rows` are the logits after the last token, and after each draft token.
 
-        A row counts only if the guesses before it were what the sampler chose. So each token
-        comes from the logits and the coin that it would have had with no guesses.
+        A row counts only if the draft tokens before it were what the sampler chose. So each token
+        comes from the logits and the random number that it would have had with no drafts.
         """
         self._choose(rows[0])
-        self.n_drafted += len(guesses)
-        for row, guess in enumerate(guesses, 1):
-            if self.is_done or guess != self.tokens[-1]:
+        self.n_drafted += len(drafts)
+        for row, draft in enumerate(drafts, 1):
+            if self.is_done or draft != self.tokens[-1]:
                 break
             self.n_accepted += 1
             self._choose(rows[row])
 
     def fail(self, error: SimdrtError) -> None:
-        self.is_done, self.error, self.guesser = True, error, None
+        self.is_done, self.error, self.drafter = True, error, None
 
     def completion(self) -> Completion:
         if self.error:
@@ -97,7 +97,7 @@ class Generation:
         stop = self._stop
         rest = "" if stop.found else stop.add(self._decoder.flush()) + stop.flush()
         self.pieces.append(Piece(rest, None, finish_reason="stop" if stop.found else reason))
-        self.is_done, self.guesser = True, None  # a draft model's cache goes with it
+        self.is_done, self.drafter = True, None  # a draft model's cache goes with it
 
 
 def _describe(token: int, logprobs: np.ndarray, n_top: int) -> TokenLogprob:

@@ -144,7 +144,7 @@ def build(
 
     @functools.lru_cache(maxsize=1)
     def load_draft(name: str) -> Model:
-        """A guess needs speed more than precision, so float weights are quantised."""
+        """Drafting needs speed more than precision, so float weights are quantised."""
         draft = draw_up(name, target=blueprint.target.name, progress=progress)
         if not FORMATS[draft.main_format].is_quantized:
             draft = draw_up(name, quantize="q4_0", target=blueprint.target.name, progress=progress)

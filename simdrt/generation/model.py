@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from simdrt.errors import SimdrtError
+from simdrt.generation.drafting import Drafter, DraftModel
 from simdrt.generation.generation import Generation
-from simdrt.generation.guessing import Draft, Guesser
 from simdrt.generation.options import DEFAULT_TEMPERATURE, DEFAULT_TOP_P, Options
 from simdrt.generation.results import Completion, Piece, Score
 from simdrt.generation.sampler import finite, log_softmax
@@ -98,8 +98,8 @@ class Model:
         ignore_eos: go on past an end-of-text token.
         logprobs: also report each token's log-probability, and this many of the likeliest.
         logit_bias: token id -> a number to add to its logit; -inf bans it.
-        speculate: "auto" checks guesses at the next tokens where that is faster; "off" never does.
-        draft: a smaller model with the same vocabulary to guess with, or its name. Neither of
+        speculate: "auto" drafts tokens and checks them, where that is faster; "off" never does.
+        draft: a smaller model with the same vocabulary to draft with, or its name. Neither of
             these two changes the output.
         """
         return self._complete([self._generation(prompt, Options.among(locals()))])[0]
@@ -217,9 +217,9 @@ class Model:
     def _generation(self, prompt: Prompt, options: Options) -> Generation:
         ids, draft = self._prompt_ids(prompt), None
         if options.speculate == "auto" and options.draft is not None:
-            draft = Draft(self._draft(options.draft)._engine, self._engine, options)
-        guesser = Guesser(draft) if options.speculate == "auto" else None
-        return Generation(self._engine, self._tokenizer, self._end_ids, ids, options, guesser)
+            draft = DraftModel(self._draft(options.draft)._engine, self._engine, options)
+        drafter = Drafter(draft) if options.speculate == "auto" else None
+        return Generation(self._engine, self._tokenizer, self._end_ids, ids, options, drafter)
 
     def _scheduler(self, n_kept: int = N_KEPT_CACHES) -> Scheduler:
         return Scheduler(self._engine, self._speculator, n_kept)

@@ -36,7 +36,7 @@ class Completion:
     # In a batch, both rates are one sequence's share, and a shared prefix is left out.
     prefill_tps: float  # prompt tokens a second, up to the choice of the first new token
     decode_tps: float  # tokens a second after that; 0 if there were none
-    n_drafted: int  # guesses that speculation checked
+    n_drafted: int  # draft tokens that speculation checked
     n_accepted: int  # those of them that were right, and so saved a pass
 
 

@@ -21,7 +21,7 @@ MASK_64 = 2**64 - 1
 STATE_FOR_ZERO = 0x9E3779B97F4A7C15  # xorshift never leaves a state of 0
 
 
-class Coins:
+class RNG:
     """llama2.c's generator, xorshift64*."""
 
     def __init__(self, seed: int) -> None:
@@ -39,7 +39,7 @@ class Coins:
 
 class Sampler:
     def __init__(self, options: Options, vocab_size: int, target: Target) -> None:
-        self.coins, self._repeat_penalty = Coins(options.seed), options.repeat_penalty
+        self.rng, self._repeat_penalty = RNG(options.seed), options.repeat_penalty
         self._biased = checked_ids(options.logit_bias, vocab_size)
         self._biases = np.array([*options.logit_bias.values()]).clip(-MAX_FACTOR).astype(np.float32)
         if np.count_nonzero(self._biases == -MAX_FACTOR) == vocab_size:
@@ -73,7 +73,7 @@ class Sampler:
             logits[self._biased] += self._biases
         if logits is not self._logits:
             self._args.logits = self._logits = logits
-        self._sample(self._address, 0 if self._is_greedy else self.coins.toss())
+        self._sample(self._address, 0 if self._is_greedy else self.rng.toss())
         token = self._token.item()
         if token == NOT_FINITE:
             raise not_finite()

@@ -1,7 +1,7 @@
 """The generation loop: each step is one pass, for all the sequences that can take part.
 
 A pass has a row for each sequence that is decoding. Its other rows read prompts, or, if there are
-none to read, check guesses. A sequence's logits have the same bits in any company, so nothing that
+none to read, check drafts. A sequence's logits have the same bits in any company, so nothing that
 is decided here can change its output.
 """
 
@@ -13,7 +13,7 @@ import numpy as np
 
 from simdrt.errors import SimdrtError
 from simdrt.generation.generation import Generation
-from simdrt.generation.residents import Residents
+from simdrt.generation.prefix_cache import PrefixCache
 from simdrt.generation.results import Piece
 from simdrt.generation.speculation import Speculator
 from simdrt.kernels.batch import PAGE
@@ -34,9 +34,9 @@ class Scheduler:
 
     def __init__(self, engine: Engine, speculator: Speculator, n_kept: int = 0) -> None:
         self._engine, self._speculator = engine, speculator
-        self._residents = Residents(engine, n_kept)
-        self._running, self._waiting = self._residents.running, deque[Generation]()
-        self._news: list[Generation] = []
+        self._prefix_cache = PrefixCache(engine, n_kept)
+        self._running, self._waiting = self._prefix_cache.running, deque[Generation]()
+        self._updated: list[Generation] = []
 
     def __len__(self) -> int:
         return len(self._running) + len(self._waiting)
@@ -46,7 +46,7 @@ class Scheduler:
 
     def cancel(self, generation: Generation) -> None:
         if generation in self._running:
-            self._residents.retire(generation)
+            self._prefix_cache.retire(generation)
         elif generation in self._waiting:
             self._waiting.remove(generation)
 
@@ -54,7 +54,7 @@ class Scheduler:
         """Runs it alone. A `cache` is used as far as it matches, and is left holding the text."""
         if cache and not generation.is_done:
             cache.keep_start_of(generation.tokens)
-            self._residents.adopt(generation, cache)
+            self._prefix_cache.adopt(generation, cache)
         else:
             self.add(generation)
         n_given = 0
@@ -72,8 +72,8 @@ class Scheduler:
         start = perf_counter()
         if not self._decode_alone(start) and (feeds := self._plan()):
             self._run(feeds, start)
-        news, self._news = self._news, []
-        return news
+        updated, self._updated = self._updated, []
+        return updated
 
     def _decode_alone(self, start: float) -> bool:
         """The commonest pass, one row, without the planning that a small model would notice."""
@@ -83,12 +83,12 @@ class Scheduler:
         position, tokens = len(cache.tokens), generation.tokens
         if position % PAGE == 0 or position + 1 < len(tokens) or not generation.n_chosen:
             return False
-        if self._speculator.has_hope(generation):
+        if self._speculator.is_worth_drafting(generation):
             return False
         with self._engine.team.lock:
             logits = self._engine.step(cache, tokens[-1])
             self._speculator.learn(1, 1, perf_counter() - start)
-            self._deliver(generation, cache, [logits], guesses=())
+            self._deliver(generation, cache, [logits], drafts=())
         generation.decode_seconds += perf_counter() - start
         return True
 
@@ -97,12 +97,12 @@ class Scheduler:
         while self._waiting and len(self._running) < MAX_RUNNING and self._n_unread() < MAX_ROWS:
             generation = self._waiting[0]
             try:
-                if not generation.is_done and not self._residents.admit(generation):
+                if not generation.is_done and not self._prefix_cache.admit(generation):
                     return
             except SimdrtError as error:
                 generation.fail(error)
             if self._waiting.popleft().is_done:
-                self._news.append(generation)
+                self._updated.append(generation)
 
     def _n_unread(self) -> int:
         return sum(len(each.tokens) - len(cache.tokens) for each, cache in self._running.items())
@@ -117,7 +117,7 @@ class Scheduler:
         if readers:
             self._add_prompts(feeds, readers)
         elif feeds:
-            self._add_guesses(feeds)
+            self._add_drafts(feeds)
         for generation, (cache, tokens, _) in list(feeds.items()):
             if len(cache.tokens) + len(tokens) > len(cache.pages) * PAGE and generation in feeds:
                 self._find_pages(generation, feeds)
@@ -132,30 +132,30 @@ class Scheduler:
                 feeds[generation] = Feed(cache, chunk, n_wanted=int(is_whole))
                 room -= len(chunk)
 
-    def _add_guesses(self, feeds: dict[Generation, Feed]) -> None:
+    def _add_drafts(self, feeds: dict[Generation, Feed]) -> None:
         generations = list(feeds)
         for generation, count in zip(generations, self._speculator.allot(generations), strict=True):
-            if count and generation.guesser:
+            if count and generation.drafter:
                 cache, last, _ = feeds[generation]
-                guesses = generation.guesser.guess(count, generation.tokens, generation.sampler)
-                feeds[generation] = Feed(cache, [*last, *guesses], 1 + len(guesses))
+                drafts = generation.drafter.draft(count, generation.tokens, generation.sampler)
+                feeds[generation] = Feed(cache, [*last, *drafts], 1 + len(drafts))
 
     def _find_pages(self, generation: Generation, feeds: dict[Generation, Feed]) -> None:
-        """If they run out, guesses go first. Then the newest sequence waits, to be read again."""
+        """If they run out, drafts go first. Then the newest sequence waits, to be read again."""
         while feed := feeds.get(generation):
             try:
-                if self._residents.grow(feed.cache, len(feed.cache.tokens) + len(feed.tokens)):
+                if self._prefix_cache.grow(feed.cache, len(feed.cache.tokens) + len(feed.tokens)):
                     return
             except SimdrtError as error:
                 generation.fail(error)
-                self._residents.retire(generation)
-                self._news.append(generation)
+                self._prefix_cache.retire(generation)
+                self._updated.append(generation)
                 del feeds[generation]
                 return
-            if _guesses(feed):
+            if _drafts(feed):
                 feeds[generation] = Feed(feed.cache, feed.tokens[:1], n_wanted=1)
             else:
-                self._waiting.appendleft(newest := self._residents.evict_newest())
+                self._waiting.appendleft(newest := self._prefix_cache.evict_newest())
                 feeds.pop(newest, None)
 
     def _run(self, feeds: dict[Generation, Feed], start: float) -> None:
@@ -167,7 +167,7 @@ class Scheduler:
                 self._speculator.learn(len(feeds), len(rows), perf_counter() - pass_start)
             for generation, feed in feeds.items():
                 if feed.n_wanted:
-                    self._deliver(generation, feed.cache, rows[: feed.n_wanted], _guesses(feed))
+                    self._deliver(generation, feed.cache, rows[: feed.n_wanted], _drafts(feed))
                     rows = rows[feed.n_wanted :]
         seconds = perf_counter() - start
         for generation, is_decoding in zip(feeds, had_started, strict=True):
@@ -177,19 +177,19 @@ class Scheduler:
                 generation.prefill_seconds += seconds
 
     def _deliver(
-        self, generation: Generation, cache: KVCache, rows: list[np.ndarray], guesses: Sequence[int]
+        self, generation: Generation, cache: KVCache, rows: list[np.ndarray], drafts: Sequence[int]
     ) -> None:
         try:
-            generation.advance(rows, guesses)
+            generation.advance(rows, drafts)
         except SimdrtError as error:
             generation.fail(error)
-        if guesses:  # the wrong ones leave the cache
+        if drafts:  # the wrong ones leave the cache
             cache.truncate(len(generation.tokens) - 1)
         if generation.is_done:
-            self._residents.retire(generation)
-        self._news.append(generation)
+            self._prefix_cache.retire(generation)
+        self._updated.append(generation)
 
 
-def _guesses(feed: Feed) -> Sequence[int]:
-    """Only a feed with guesses wants more than one row of logits."""
+def _drafts(feed: Feed) -> Sequence[int]:
+    """Only a feed with drafts wants more than one row of logits."""
     return feed.tokens[1:] if feed.n_wanted > 1 else ()

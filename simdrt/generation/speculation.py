@@ -1,4 +1,4 @@
-"""Decides how many guesses a pass checks: as many as give the most tokens a second."""
+"""Decides how many draft tokens a pass checks: as many as give the most tokens a second."""
 
 from collections.abc import Sequence
 
@@ -12,19 +12,19 @@ PRIOR_ROW_COST = 0.12
 # Measured costs sink slowly, so a size that was once unlucky gets another try.
 FORGETTING_PASSES, FORGETTING_RATE = 32, 0.02
 
-PLAIN_PASS_PERIOD = 64  # one pass in this many has no guesses, to keep the scale of costs true
+PLAIN_PASS_PERIOD = 64  # one pass in this many has no drafts, to keep the scale of costs true
 
 LEARNING_RATE = 0.3
 MAX_SURPRISE = 2  # a pass that took longer than expected by more than this was interrupted
-MIN_CHANCE = 0.1  # a guess that is less likely would not pay even for the cheapest row
+MIN_CHANCE = 0.1  # a draft token that is less likely would not pay even for the cheapest row
 MIN_GAIN = 1.03  # chances and costs are both estimates
 
-# Finding guesses takes about 5 µs of Python a token, which a faster model would not win back.
+# Drafting takes about 5 µs of Python a token, which a faster model would not win back.
 MIN_PASS_SECONDS = 200e-6
 
 
 class Speculator:
-    """What one model's passes cost on this machine, and so which guesses are worth checking."""
+    """What one model's passes cost on this machine, and so which draft tokens are worth checking."""
 
     def __init__(self) -> None:
         self._one_row_seconds = 0.0
@@ -33,7 +33,7 @@ class Speculator:
         self._cost, self._n_passes = _every_cost(self._measured), 0
 
     def learn(self, n_sequences: int, n_rows: int, seconds: float) -> None:
-        """From a pass that read no prompt. One with no guesses sets the scale for the others."""
+        """From a pass that read no prompt. One with no drafts sets the scale for the others."""
         measured, cost = self._measured, self._cost[n_rows]
         self._one_row_seconds = self._one_row_seconds or seconds / cost
         surprise = min(seconds / (self._one_row_seconds * cost), MAX_SURPRISE)
@@ -50,28 +50,28 @@ class Speculator:
         if forgets or n_rows > n_sequences:
             self._cost = _every_cost(measured)
 
-    def has_hope(self, generation: Generation) -> bool:
-        """Whether its first guess could pay for a row. This also brings its guesser up to date."""
-        guesser = generation.guesser
-        if not guesser or self._one_row_seconds < MIN_PASS_SECONDS:
+    def is_worth_drafting(self, generation: Generation) -> bool:
+        """Whether its first draft token could pay for a row. This also updates its drafter."""
+        drafter = generation.drafter
+        if not drafter or self._one_row_seconds < MIN_PASS_SECONDS:
             return False
         if self._n_passes % PLAIN_PASS_PERIOD == 1:
             return False
-        return guesser.follow(generation.tokens, self._one_row_seconds) >= MIN_CHANCE
+        return drafter.follow(generation.tokens, self._one_row_seconds) >= MIN_CHANCE
 
     def allot(self, generations: Sequence[Generation]) -> list[int]:
-        """The number of guesses for each. The likeliest guesses of them all get the rows."""
+        """The number of draft tokens for each. The likeliest of them all get the rows."""
         counts, n_rows, offers = [0] * len(generations), len(generations), []
         for index, generation in enumerate(generations):
-            if self.has_hope(generation) and (guesser := generation.guesser):
-                chances = guesser.chances(min(generation.n_left - 1, FEW_ROWS - n_rows))
-                offers += [(p, guesser.cost, index) for p in chances if p >= MIN_CHANCE]
+            if self.is_worth_drafting(generation) and (drafter := generation.drafter):
+                chances = drafter.chances(min(generation.n_left - 1, FEW_ROWS - n_rows))
+                offers += [(p, drafter.cost, index) for p in chances if p >= MIN_CHANCE]
         offers.sort(reverse=True)
         n_tokens, drafting = float(n_rows), 0.0
         best_rate, n_taken = MIN_GAIN * n_tokens / self._cost[n_rows], 0
-        for count, (chance, guess_cost, _) in enumerate(offers[: FEW_ROWS - n_rows], 1):
+        for count, (chance, draft_cost, _) in enumerate(offers[: FEW_ROWS - n_rows], 1):
             n_tokens += chance
-            drafting += guess_cost
+            drafting += draft_cost
             if (rate := n_tokens / (self._cost[n_rows + count] + drafting)) > best_rate:
                 best_rate, n_taken = rate, count
         for *_, index in offers[:n_taken]:

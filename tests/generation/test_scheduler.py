@@ -10,7 +10,7 @@ import pytest
 import simdrt
 from simdrt.errors import NotEnoughMemory
 from simdrt.generation import speculation
-from simdrt.generation.guessing import Draft, Repeats
+from simdrt.generation.drafting import DraftModel, PromptLookup
 from simdrt.generation.options import Options
 from simdrt.generation.sampler import Sampler
 from simdrt.generation.scheduler import MAX_MIXED_ROWS, MAX_RUNNING
@@ -37,7 +37,7 @@ def eager(monkeypatch):
     monkeypatch.setattr(speculation, "MIN_PASS_SECONDS", 0)
     monkeypatch.setattr(speculation, "PRIOR_ROW_COST", 0.01)
     monkeypatch.setattr(Speculator, "learn", lambda *_: None)
-    monkeypatch.setattr(Draft, "cost", lambda *_: 0.001)
+    monkeypatch.setattr(DraftModel, "cost", lambda *_: 0.001)
 
     def prepare(model):
         monkeypatch.setattr(model, "_speculator", Speculator())
@@ -114,19 +114,19 @@ def test_sequences_join_leave_share_and_wait_with_no_change(max_pages, model, st
         for prompt, options in jobs
     ]
     scheduler, arrivals, cancelled, ended = model._scheduler(), generations[::-1], set(), []
-    residents = scheduler._residents
-    residents.max_pages = max_pages
+    prefix_cache = scheduler._prefix_cache
+    prefix_cache.max_pages = max_pages
     while arrivals or len(scheduler):
         for _ in range(min(len(arrivals), rng.choice([0, 0, 1, 5]))):
             scheduler.add(arrivals.pop())
-        if rng.random() < 0.02 and residents.running:
-            cancelled.add(leaver := rng.choice(list(residents.running)))
+        if rng.random() < 0.02 and prefix_cache.running:
+            cancelled.add(leaver := rng.choice(list(prefix_cache.running)))
             scheduler.cancel(leaver)
         ended += [generation for generation in scheduler.step() if generation.is_done]
-        caches = list(residents._caches())
+        caches = list(prefix_cache._caches())
         n_pages = len({page for cache in caches for page in cache.pages})
         assert n_pages <= max_pages or len(caches) == 1
-        assert len(residents.running) <= MAX_RUNNING
+        assert len(prefix_cache.running) <= MAX_RUNNING
     assert len(ended) == len(set(ended)) == len(generations) - len(cancelled)
     for generation, job in zip(generations, jobs, strict=True):
         if generation not in cancelled:
@@ -134,7 +134,7 @@ def test_sequences_join_leave_share_and_wait_with_no_change(max_pages, model, st
     assert any(generation.n_reused > 64 for generation in generations) or max_pages == 1
 
 
-def test_a_real_model_copies_a_text_by_guessing_alone_and_in_a_batch(smollm2_folder, eager):
+def test_a_real_model_copies_a_text_by_drafting_alone_and_in_a_batch(smollm2_folder, eager):
     model = eager(simdrt.load(smollm2_folder, quantize="q4_0", progress=False))
     prompts = [f"{STORY}\n{STORY}\n{STORY[:n]}" for n in (16, 34, 62)]
     options = {"max_tokens": 24, "temperature": 0.5, "seed": 1, "logprobs": 1}
@@ -161,10 +161,10 @@ def test_work_waits_when_the_machine_has_less_memory_than_the_budget(stories, mo
         stories.generate("Tom", steps=300, **options)
 
 
-def test_a_draft_that_costs_too_much_leaves_the_guessing_to_repeats(stories):
-    guesser = stories._generation([1], Options(draft=stories)).guesser
-    assert guesser.follow([5, 6, 7, 5], one_row_seconds=1) > 0 and guesser.cost == 0
-    assert guesser.guess(2, [5, 6, 7, 5], sampler=None) == [6, 7]
+def test_a_draft_that_costs_too_much_leaves_the_drafting_to_prompt_lookup(stories):
+    drafter = stories._generation([1], Options(draft=stories)).drafter
+    assert drafter.follow([5, 6, 7, 5], one_row_seconds=1) > 0 and drafter.cost == 0
+    assert drafter.draft(2, [5, 6, 7, 5], sampler=None) == [6, 7]
 
 
 def test_a_batch_reads_its_shared_prefix_once_and_decodes_together(stories, monkeypatch):
@@ -206,7 +206,7 @@ def test_batches_of_any_length_and_their_arguments(stories):
         stories.generate("a", speculate=True)
 
 
-def test_guesses_stop_at_the_end_of_the_context(llama2c_data, stories, eager):
+def test_drafts_stop_at_the_end_of_the_context(llama2c_data, stories, eager):
     path = llama2c_data / "stories260K.bin"
     short, shorter = (simdrt.load(path, context=context) for context in (64, 20))
     expected = short.generate("Once", temperature=0, speculate="off").token_ids
@@ -223,7 +223,7 @@ def test_a_draft_needs_the_same_vocabulary(stories, tiny):
 
 
 def test_a_token_that_overflows_harms_no_other_row(tmp_path, eager, monkeypatch):
-    """Neither as a wrong guess, nor in another sequence of the batch."""
+    """Neither as a wrong draft, nor in another sequence of the batch."""
     model = eager(
         simdrt.load(TinyLlama(tie_word_embeddings=False).save_llama2c(tmp_path / "tiny.bin"))
     )
@@ -232,9 +232,9 @@ def test_a_token_that_overflows_harms_no_other_row(tmp_path, eager, monkeypatch)
     poison = next(token for token in range(16, 99) if token not in expected)
     embedding = model._engine.weights.embedding
     embedding.panels[poison // 16].view(np.float32)[poison % 16 :: 16] = np.nan
-    monkeypatch.setattr(Repeats, "chances", lambda self, most: iter([0.9] * min(most, 2)))
-    monkeypatch.setattr(Repeats, "follow", lambda self, tokens: 0.9)
-    monkeypatch.setattr(Repeats, "guess", lambda self, count: [poison] * count)
+    monkeypatch.setattr(PromptLookup, "chances", lambda self, most: iter([0.9] * min(most, 2)))
+    monkeypatch.setattr(PromptLookup, "follow", lambda self, tokens: 0.9)
+    monkeypatch.setattr(PromptLookup, "draft", lambda self, count: [poison] * count)
     good, bad = (model._generation(ids, Options(**options)) for ids in ([5, 6, 7], [poison, 6]))
     scheduler = model._scheduler()
     scheduler.add(good)
@@ -248,7 +248,7 @@ def test_a_token_that_overflows_harms_no_other_row(tmp_path, eager, monkeypatch)
 
 
 @pytest.mark.parametrize(
-    "tokens, guesses",
+    "tokens, drafts",
     [
         ([1, 2, 3], None),
         ([1, 2, 3, 4, 5, 1], [2, 3, 4]),
@@ -257,12 +257,12 @@ def test_a_token_that_overflows_harms_no_other_row(tmp_path, eager, monkeypatch)
         ([0xD800, 200_000, 0xD800], [200_000, 0xD800, 200_000]),
     ],
 )
-def test_repeats(tokens, guesses):
+def test_prompt_lookup(tokens, drafts):
     for start in 1, len(tokens):
-        repeats = Repeats()
+        lookup = PromptLookup()
         for stop in range(start, len(tokens) + 1):
-            repeats.follow(tokens[:stop])
-        assert (repeats.guess(3) if list(repeats.chances(3)) else None) == guesses
+            lookup.follow(tokens[:stop])
+        assert (lookup.draft(3) if list(lookup.chances(3)) else None) == drafts
 
 
 @pytest.mark.parametrize(
@@ -270,7 +270,7 @@ def test_repeats(tokens, guesses):
     [
         (0.05, True, 8),
         (0.3, False, 0.97),
-        (1.5, True, 0.85),  # always guessing would give 0.68, and finding that out has a price
+        (1.5, True, 0.85),  # always drafting would give 0.68, and finding that out has a price
     ],
 )
 def test_the_draft_length_follows_cost_and_acceptance(row_cost, is_repeating, least_gain, stories):
@@ -280,14 +280,14 @@ def test_the_draft_length_follows_cost_and_acceptance(row_cost, is_repeating, le
     generation, seconds = stories._generation(text[:1], Options()), 0
     while (n_done := len(generation.tokens)) < len(text) - FEW_ROWS:
         (count,) = speculator.allot([generation])
-        guesses = generation.guesser.guess(count, generation.tokens, generation.sampler)
-        generation.tokens += text[n_done : n_done + 1 + shared_length(guesses, text[n_done:])]
+        drafts = generation.drafter.draft(count, generation.tokens, generation.sampler)
+        generation.tokens += text[n_done : n_done + 1 + shared_length(drafts, text[n_done:])]
         speculator.learn(1, 1 + count, (1 + row_cost * count) * rng.uniform(0.9, 1.1))
         seconds += 1 + row_cost * count
     assert n_done / seconds >= least_gain
 
 
-def test_a_cold_first_pass_does_not_make_a_tiny_model_guess(stories):
+def test_a_cold_first_pass_does_not_make_a_tiny_model_draft(stories):
     speculator, generation = Speculator(), stories._generation([5, 6] * 20, Options())
     for seconds in 5e-3, 50e-6:
         assert speculator.allot([generation]) == [0]

@@ -3,7 +3,8 @@ import pytest
 
 from simdrt import SimdrtError
 from simdrt.generation.options import Options
-from simdrt.generation.sampler import Coins, Sampler
+from simdrt.generation.sampler import RNG as Coins
+from simdrt.generation.sampler import Sampler
 from tests import reference
 
 

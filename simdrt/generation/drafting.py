@@ -1,6 +1,6 @@
-"""Guesses at a sequence's next tokens, and how likely each is to be right.
+"""Drafts a sequence's next tokens, and says how likely each is to be accepted.
 
-A guess decides only how many tokens a pass yields, never which.
+A draft decides only how many tokens a pass yields, never which.
 """
 
 import contextlib
@@ -25,13 +25,13 @@ DRAFT_PRIOR_CHANCE = 0.7
 # A chance moves this far towards each new result: a text's character changes within a paragraph.
 LEARNING_RATE = 0.06
 # An idle draft model is trusted this much more with each token, so that it gets another try.
-FORGIVING_RATE = 0.002
+RECOVERY_RATE = 0.002
 
 
-class Repeats:
-    """Guesses that the text goes on as it did after the last time that it ended like this.
+class PromptLookup:
+    """Predicts that the text goes on as it did after the last time that it ended like this.
 
-    It costs no pass, so every guess is scored, whether or not it was used.
+    It costs no pass, so every draft token is scored, whether or not it was used.
     """
 
     def __init__(self) -> None:
@@ -40,7 +40,7 @@ class Repeats:
         self._length = self._source = 0  # of the repeat; and where its sequel starts
 
     def follow(self, tokens: list[int]) -> float:
-        """Reads the tokens that are new, and gives the chance that its next guess is right."""
+        """Reads the tokens that are new, and gives the chance that its next draft token is right."""
         if not self._text:
             self._text = "".join(map(chr, tokens[:-1]))
         for token in tokens[len(self._text) :]:
@@ -72,13 +72,13 @@ class Repeats:
             chance *= self._chance[CLASS_OF_LENGTH[min(length, LONGEST_CLASS)]]
             yield chance
 
-    def guess(self, count: int) -> list[int]:
+    def draft(self, count: int) -> list[int]:
         sequel = self._text[self._source : self._source + count]
         return list(map(ord, (sequel * count)[:count]))  # a repeat may run into itself
 
 
-class Draft:
-    """Guesses with a smaller model. It draws with the same coins, so the two agree more often."""
+class DraftModel:
+    """Drafts with a smaller model. It draws from a copy of the RNG, so the two agree more often."""
 
     def __init__(self, engine: Engine, real: Engine, options: Options) -> None:
         self.engine, self.cache, self.chance = engine, engine.new_cache(), DRAFT_PRIOR_CHANCE
@@ -86,33 +86,33 @@ class Draft:
         n_tokens = min(real.config.vocab_size, engine.config.vocab_size)  # either may be padded
         biases = {token: bias for token, bias in options.logit_bias.items() if token < n_tokens}
         self._sampler = Sampler(replace(options, logit_bias=biases), n_tokens, engine.target)
-        self._guesses, self._n_read = list[int](), 0
+        self._drafts, self._n_read = list[int](), 0
 
     def follow(self, tokens: list[int]) -> float:
-        """Scores the last guesses up to the first wrong one, and gives the next one's chance."""
+        """Scores the last draft up to the first wrong one, and gives the next one's chance."""
         new_tokens = tokens[self._n_read :]
-        if new_tokens and not self._guesses:
-            self.chance += FORGIVING_RATE * (1 - self.chance)
-            self._token_seconds *= 1 - FORGIVING_RATE
-        for guess, token in zip(self._guesses, new_tokens, strict=False):
-            self.chance += LEARNING_RATE * ((guess == token) - self.chance)
-            if guess != token:
+        if new_tokens and not self._drafts:
+            self.chance += RECOVERY_RATE * (1 - self.chance)
+            self._token_seconds *= 1 - RECOVERY_RATE
+        for draft, token in zip(self._drafts, new_tokens, strict=False):
+            self.chance += LEARNING_RATE * ((draft == token) - self.chance)
+            if draft != token:
                 break
-        self._guesses, self._n_read = [], len(tokens)
+        self._drafts, self._n_read = [], len(tokens)
         return next(self.chances(1), 0.0)
 
     def cost(self, one_row_seconds: float) -> float:
-        """Of a guess, over that of the real model's token. Until it is timed, sizes must tell."""
+        """Of a draft token, over that of the real model's token. Until it is timed, sizes must tell."""
         return self._token_seconds / one_row_seconds or self._size
 
     def chances(self, most: int) -> Iterator[float]:
         count = min(most, self.engine.config.context_length - self._n_read + 1)
         return (self.chance**n for n in range(1, count + 1))
 
-    def guess(self, count: int, tokens: list[int], sampler: Sampler) -> list[int]:
+    def draft(self, count: int, tokens: list[int], sampler: Sampler) -> list[int]:
         """It gives fewer where the draft model fails: the real one may well not."""
         engine, history = self.engine, list(tokens)
-        self._sampler.coins = copy.copy(sampler.coins)
+        self._sampler.rng = copy.copy(sampler.rng)
         with engine.team.lock, contextlib.suppress(SimdrtError):
             unread = self.cache.keep_start_of(history)
             while len(history) < len(tokens) + count and max(unread) < engine.config.vocab_size:
@@ -122,31 +122,31 @@ class Draft:
                 if is_one_row:  # a slow one may have been interrupted, and counts for little
                     ceiling = (1 + LEARNING_RATE) * self._token_seconds or math.inf
                     self._token_seconds = min(perf_counter() - start, ceiling)
-        self._guesses = history[len(tokens) :]
-        return self._guesses
+        self._drafts = history[len(tokens) :]
+        return self._drafts
 
 
-class Guesser:
-    """One sequence's guesses: from repeats, which are free, or from a draft that pays better."""
+class Drafter:
+    """One sequence's drafts: from prompt lookup, which is free, or a model that pays better."""
 
-    def __init__(self, draft: Draft | None = None) -> None:
-        self.draft, self._repeats = draft, Repeats()
-        self.cost = 0.0  # of each of the next guesses, where a pass of one row costs 1
+    def __init__(self, model: DraftModel | None = None) -> None:
+        self.model, self._lookup = model, PromptLookup()
+        self.cost = 0.0  # of each of the next draft tokens, where a pass of one row costs 1
 
     def follow(self, tokens: list[int], one_row_seconds: float) -> float:
-        """Reads new tokens, picks the source of the next guesses, and gives the first's chance."""
-        chance, self.cost = self._repeats.follow(tokens), 0.0
-        if self.draft:
-            draft_chance, cost = self.draft.follow(tokens), self.draft.cost(one_row_seconds)
+        """Reads new tokens, picks the source of the next draft, and gives its first chance."""
+        chance, self.cost = self._lookup.follow(tokens), 0.0
+        if self.model:
+            draft_chance, cost = self.model.follow(tokens), self.model.cost(one_row_seconds)
             if draft_chance - cost > chance:
                 chance, self.cost = draft_chance, cost
         return chance
 
     def chances(self, most: int) -> Iterator[float]:
-        """For each guess in turn, that it and all before it are right."""
-        return (self.draft if self.draft and self.cost else self._repeats).chances(most)
+        """For each draft token in turn, that it and all before it are right."""
+        return (self.model if self.model and self.cost else self._lookup).chances(most)
 
-    def guess(self, count: int, tokens: list[int], sampler: Sampler) -> list[int]:
-        if self.draft and self.cost:
-            return self.draft.guess(count, tokens, sampler)
-        return self._repeats.guess(count)
+    def draft(self, count: int, tokens: list[int], sampler: Sampler) -> list[int]:
+        if self.model and self.cost:
+            return self.model.draft(count, tokens, sampler)
+        return self._lookup.draft(count)

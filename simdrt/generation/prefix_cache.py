@@ -1,4 +1,4 @@
-"""Which sequences have KV pages: sharing their prefixes, and staying within a budget."""
+"""The prefix cache: which sequences have KV pages, what they share, and their memory budget."""
 
 import contextlib
 import functools
@@ -17,7 +17,7 @@ MIN_SHARED = 4  # copying a page costs about as much as reading a token or two
 MIN_AWAITED = 16  # shared tokens that are worth waiting a pass for
 
 
-class Residents:
+class PrefixCache:
     """A sequence that runs alone may pass the budget, since waiting would free nothing."""
 
     def __init__(self, engine: Engine, n_kept: int) -> None:
@@ -71,8 +71,8 @@ class Residents:
     def evict_newest(self) -> Generation:
         generation, cache = self.running.popitem()
         cache.truncate(0)
-        if generation.guesser and generation.guesser.draft:
-            generation.guesser.draft.cache.truncate(0)
+        if generation.drafter and generation.drafter.model:
+            generation.drafter.model.cache.truncate(0)
         return generation
 
     def _should_wait(self, start: list[int]) -> bool:
