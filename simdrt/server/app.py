@@ -15,10 +15,10 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from simdrt.errors import SimdrtError
 from simdrt.generation.model import Model
 from simdrt.generation.options import Options
-from simdrt.server.chat_order import ChatOrder
-from simdrt.server.order import Order
+from simdrt.server.chat_request import ChatRequest
 from simdrt.server.reply import Endpoint
-from simdrt.server.text_order import TextOrder
+from simdrt.server.request import ApiRequest
+from simdrt.server.text_request import TextRequest
 from simdrt.server.wire import ApiError, internal_error, json_response
 from simdrt.server.worker import Worker
 
@@ -40,7 +40,7 @@ def build_app(
         """OpenAI's, with a new random seed each time."""
         return Options(temperature=1, top_p=1, speculate=speculate, draft=draft)
 
-    def completions(path: str, kind: type[Order]) -> Route:
+    def completions(path: str, kind: type[ApiRequest]) -> Route:
         endpoint = Endpoint(lambda fields: kind(fields, model, defaults()), worker, model_id)
         return Route(path, endpoint, methods=["POST"])
 
@@ -60,8 +60,8 @@ def build_app(
         Route(HEALTH, health),
         Route("/v1/models", list_models),
         Route("/v1/models/{id:path}", show_model),
-        completions("/v1/completions", TextOrder),
-        completions("/v1/chat/completions", ChatOrder),
+        completions("/v1/completions", TextRequest),
+        completions("/v1/chat/completions", ChatRequest),
     ]
     # Starlette raises what it catches as `Exception` again, for the log; the others end here.
     errors = ApiError, HTTPException, SimdrtError, ClientDisconnect, Exception

@@ -24,28 +24,28 @@ class Job:
 
     def __init__(self, generations: Sequence[Generation], is_streamed: bool) -> None:
         self.generations, self.is_streamed = generations, is_streamed
-        self._loop, self._has_news = asyncio.get_running_loop(), asyncio.Event()
+        self._loop, self._has_updates = asyncio.get_running_loop(), asyncio.Event()
         self._make_error: Callable[[], Exception] | None = None
 
     def wake(self) -> None:
         """From any thread."""
         with contextlib.suppress(RuntimeError):  # after Ctrl-C the loop may have closed
-            self._loop.call_soon_threadsafe(self._has_news.set)
+            self._loop.call_soon_threadsafe(self._has_updates.set)
 
     def fail(self, make_error: Callable[[], Exception]) -> None:
-        """From any thread. `news` will make the error and raise it.
+        """From any thread. `updates` will make the error and raise it.
 
         An error kept here would hold this job through its traceback, until a full collection.
         """
         self._make_error = make_error
         self.wake()
 
-    async def news(self) -> AsyncIterator[list[tuple[int, Piece]]]:
+    async def updates(self) -> AsyncIterator[list[tuple[int, Piece]]]:
         """The new pieces, each with its generation's index, until all have ended."""
         n_read = dict.fromkeys(range(len(self.generations)), 0)  # of the unfinished ones
         while n_read:
-            await self._has_news.wait()
-            self._has_news.clear()
+            await self._has_updates.wait()
+            self._has_updates.clear()
             fresh = [(i, p) for i, n in n_read.items() for p in self.generations[i].pieces[n:]]
             for index, piece in fresh:
                 n_read[index] += 1

@@ -12,8 +12,8 @@ import pytest
 
 from simdrt.generation.sampler import Sampler
 from simdrt.generation.scheduler import MAX_RUNNING
-from simdrt.server.order import MAX_CHOICES
-from simdrt.server.text_order import TextOrder
+from simdrt.server.request import MAX_CHOICES
+from simdrt.server.text_request import TextRequest
 from simdrt.server.worker import MAX_SEQUENCES
 from tests.server.helpers import ENDLESS, PATIENCE, error_of, wait_until
 
@@ -134,7 +134,7 @@ def test_the_worker_survives_a_failed_pass(held, caplog):
 
 
 def test_a_bug_gives_an_error_body(server, monkeypatch, caplog):
-    monkeypatch.setattr(TextOrder, "whole_choice", lambda *_: {}["a private detail"])
+    monkeypatch.setattr(TextRequest, "whole_choice", lambda *_: {}["a private detail"])
     response = server.ask(TEXT, {"prompt": "a"})
     assert error_of(response, 500)["type"] == "server_error" and "private" not in response.text
     wait_until(lambda: "a private detail" in caplog.text)

@@ -6,7 +6,7 @@ from typing import Any
 
 from simdrt.generation.results import Piece
 from simdrt.server.fields import Fields, refuse_feature
-from simdrt.server.order import MAX_TOP_LOGPROBS, TOO_LONG, Order
+from simdrt.server.request import MAX_TOP_LOGPROBS, TOO_LONG, ApiRequest
 from simdrt.server.wire import ApiError, Json, blaming
 
 # "developer" is OpenAI's newer name for "system"; chat templates know only the older one.
@@ -15,7 +15,7 @@ MAX_TEMPLATE_CHARACTERS = 1024  # its variables are switches, and must not carry
 WHOLE_CONTEXT = 0  # as `steps`
 
 
-class ChatOrder(Order):
+class ChatRequest(ApiRequest):
     ID_PREFIX, OBJECT, CHUNK_OBJECT = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def _read(self, fields: Fields) -> None:

@@ -22,7 +22,7 @@ TOO_LONG = "context_length_exceeded"  # the code on which clients shorten a conv
 SAMPLING = "temperature", "top_p", "top_k", "min_p", "repeat_penalty", "seed", "stop", "ignore_eos"
 
 
-class Order(ABC):
+class ApiRequest(ABC):
     """One request: reads its fields, makes its generations, and words their pieces as choices."""
 
     ID_PREFIX: ClassVar[str]

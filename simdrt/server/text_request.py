@@ -6,14 +6,14 @@ from typing import Any
 
 from simdrt.generation.results import Piece, TokenLogprob
 from simdrt.server.fields import Fields, refuse_feature
-from simdrt.server.order import MAX_CHOICES, MAX_TOP_LOGPROBS, TOO_LONG, Order
+from simdrt.server.request import MAX_CHOICES, MAX_TOP_LOGPROBS, TOO_LONG, ApiRequest
 from simdrt.server.wire import ApiError, Json, blaming
 from simdrt.tokenizer.base import StreamDecoder, Tokenizer, checked_ids, checked_text
 
 DEFAULT_MAX_TOKENS = 16  # OpenAI's
 
 
-class TextOrder(Order):
+class TextRequest(ApiRequest):
     ID_PREFIX, OBJECT, CHUNK_OBJECT = "cmpl", "text_completion", "text_completion"
 
     def _read(self, fields: Fields) -> None:
