@@ -40,7 +40,7 @@ class PromptLookup:
         self._length = self._source = 0  # of the repeat; and where its sequel starts
 
     def follow(self, tokens: list[int]) -> float:
-        """Reads the tokens that are new, and gives the chance that its next draft token is right."""
+        """Reads the tokens that are new, and gives the chance of its next draft token."""
         if not self._text:
             self._text = "".join(map(chr, tokens[:-1]))
         for token in tokens[len(self._text) :]:
@@ -102,7 +102,7 @@ class DraftModel:
         return next(self.chances(1), 0.0)
 
     def cost(self, one_row_seconds: float) -> float:
-        """Of a draft token, over that of the real model's token. Until it is timed, sizes must tell."""
+        """Of a draft token, relative to the real model's token. Until it is timed, sizes tell."""
         return self._token_seconds / one_row_seconds or self._size
 
     def chances(self, most: int) -> Iterator[float]:

@@ -24,7 +24,7 @@ MIN_PASS_SECONDS = 200e-6
 
 
 class Speculator:
-    """What one model's passes cost on this machine, and so which draft tokens are worth checking."""
+    """What one model's passes cost on this machine, and so which drafts are worth checking."""
 
     def __init__(self) -> None:
         self._one_row_seconds = 0.0

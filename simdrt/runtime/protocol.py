@@ -56,7 +56,7 @@ def run_chunk(step: StepEntry, chunk: int, thread: int, is_first: bool) -> None:
 
 
 def team_loop(with_hook: bool) -> Callable[..., None]:
-    """`with_hook` calls the shared state's hook wherever a delay matters, so tests can sleep there."""
+    """`with_hook` calls `shared.hook` wherever a delay matters, so tests can sleep there."""
 
     @inline
     def hook(shared: SharedState) -> None:

@@ -101,9 +101,7 @@ def _share(
     """Fills in the task, has the team run the step, frees the team, and raises what a chunk did."""
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
-        job_value, task_address, step_address, serve_address, shared_address, busy_address = args[
-            1:
-        ]
+        job_value, task_address, step_address, serve_address, team_address, busy_address = args[1:]
         convention = context.call_conv
         error_type = convention.get_function_type(types.void, ()).args[1].pointee
         # The job, and the status and the exception of a chunk that failed.
@@ -127,7 +125,7 @@ def _share(
         with builder.if_then(has_gil):
             builder.store(python.save_thread(), thread_state)
         serve_function = builder.inttoptr(serve_address, KERNEL_TYPE.as_pointer())
-        builder.call(serve_function, [shared_address, INT64(CALLER), step_address, INT64(1)])
+        builder.call(serve_function, [team_address, INT64(CALLER), step_address, INT64(1)])
         builder.store_atomic(
             INT64(0), builder.inttoptr(busy_address, INT64.as_pointer()), "release", 8
         )
