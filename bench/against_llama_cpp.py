@@ -12,7 +12,7 @@ from common import alternate, print_header, print_row
 
 import simdrt
 from simdrt.cli.text_files import read_text
-from simdrt.lab.quality import perplexity
+from simdrt.lab.quantization.quality import perplexity
 
 PROMPT = "Once upon a time"
 

@@ -16,10 +16,10 @@ from common import SMOLLM2, alternate, print_header, print_row
 import simdrt
 from simdrt.cli.text_files import read_text
 from simdrt.generation.loading import draw_up
-from simdrt.lab.quality import perplexities
-from simdrt.lab.quantize import quantize
-from simdrt.lab.race import DECODE, PREFILL, work_for
-from simdrt.lab.runners import Simdrt
+from simdrt.lab.quantization.quality import perplexities
+from simdrt.lab.quantization.quantize import quantize
+from simdrt.lab.speed.runners import Simdrt
+from simdrt.lab.work import DECODE, PREFILL, work_for
 from simdrt.loaders.gguf_writer import write_gguf
 from simdrt.loaders.sources import tokenizer_for
 from simdrt.tokenizer.export import vocabulary_of

@@ -7,8 +7,8 @@ from pathlib import Path
 from common import STORIES_SHAPES, print_header, print_row, stories_shape
 
 from simdrt import lab
-from simdrt.lab.contest import median_ratio
-from simdrt.lab.ladder import rungs
+from simdrt.lab.comparison import median_ratio
+from simdrt.lab.lessons.ladder import rungs
 from simdrt.lab.plots import save_plot
 from simdrt.lab.tables import figure
 

@@ -12,9 +12,9 @@ from pathlib import Path
 
 from common import print_header, print_row, stories_shape
 
-from simdrt.lab.benchmark import Speed, bench
 from simdrt.lab.plots import save_plot
-from simdrt.lab.speed_report import PHASES, Bench, rate
+from simdrt.lab.speed.benchmark import Speed, bench
+from simdrt.lab.speed.report import PHASES, Bench, rate
 from simdrt.lab.tables import figure
 
 ROWS = {

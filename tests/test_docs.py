@@ -16,8 +16,8 @@ for cell in sys.argv[1:]:
     InteractiveShell.instance().run_cell(cell).raise_error()
 """
 QUICKLY = """
-from simdrt.lab import ablation
-from simdrt.lab.ladder import experiment
+from simdrt.lab.lessons import ablation
+from simdrt.lab.lessons.ladder import experiment
 experiment.N_ROUNDS, ablation.SECONDS = 1, dict.fromkeys(ablation.SECONDS, 0)
 """
 

@@ -10,11 +10,11 @@ import simdrt
 from simdrt import lab, ops, simd
 from simdrt.cli.main import main
 from simdrt.cli.parser import build_parser
-from simdrt.lab.ablation import Ablation, Variant
-from simdrt.lab.benchmark import Speed
-from simdrt.lab.ladder.report import Ladder, Timing
-from simdrt.lab.profile_report import KernelTime, Profile
-from simdrt.lab.quality import Perplexity
+from simdrt.lab.lessons.ablation import Ablation, Variant
+from simdrt.lab.lessons.ladder.report import Ladder, Timing
+from simdrt.lab.lessons.profile_report import KernelTime, Profile
+from simdrt.lab.quantization.quality import Perplexity
+from simdrt.lab.speed.benchmark import Speed
 from simdrt.server.app import build_app
 from simdrt.server.worker import Worker
 

@@ -24,9 +24,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from simdrt.lab.benchmark import Speed, bench
     from simdrt.lab.plots import save_plot
-    from simdrt.lab.speed_report import Bench
+    from simdrt.lab.speed.benchmark import Speed, bench
+    from simdrt.lab.speed.report import Bench
 
     reports.check_output(args)
     if len(args.models) > 1:

@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from simdrt.lab.quantize import quantize  # imports `gguf` and `tokenizers`
+    from simdrt.lab.quantization.quantize import quantize  # imports `gguf` and `tokenizers`
 
     if args.calibrate is not None and not FORMATS[args.quantize].is_quantized:
         raise ValueError(f"--calibrate does nothing for {args.quantize}")

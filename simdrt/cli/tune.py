@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from simdrt.lab.tuner import tune
+    from simdrt.lab.tuning.tuner import tune
 
     blueprint = draw_up(args.model, quantize=args.quantize, pure=args.pure, use_tuning=False)
     workload, path = blueprint.workload, tuning_file.tuning_path()

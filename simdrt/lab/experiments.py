@@ -5,14 +5,15 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from simdrt.generation.loading import PathLike, load
-from simdrt.lab import benchmark, quality
-from simdrt.lab.ablation import Ablation, ablate
-from simdrt.lab.ladder.experiment import climb
-from simdrt.lab.ladder.report import Ladder
-from simdrt.lab.profile_report import Profile
-from simdrt.lab.profiler import record
-from simdrt.lab.race import work_for
-from simdrt.lab.speed_report import Bench
+from simdrt.lab.lessons.ablation import Ablation, ablate
+from simdrt.lab.lessons.ladder.experiment import run_ladder
+from simdrt.lab.lessons.ladder.report import Ladder
+from simdrt.lab.lessons.profile_report import Profile
+from simdrt.lab.lessons.profiler import record
+from simdrt.lab.quantization import quality
+from simdrt.lab.speed import benchmark
+from simdrt.lab.speed.report import Bench
+from simdrt.lab.work import work_for
 from simdrt.loaders.sources import DEFAULT_MODEL
 
 LOADING = "quantize", "pure", "threads", "tokenizer", "context", "no_fuse", "target", "progress"
@@ -66,7 +67,7 @@ def fusion(
     if model is None:
         if pure or no_fuse or tokenizer is not None or context is not None:
             raise ValueError("pure, tokenizer, context and no_fuse are for a model; name one")
-        return climb(rows, cols, quantize, threads, target, progress)
+        return run_ladder(rows, cols, quantize, threads, target, progress)
     if rows is not None or cols is not None:
         raise ValueError("rows and cols are for the kernel experiment, which takes no model")
     return ablate(_name(model), load(model, **_loading(locals()))._engine, progress)

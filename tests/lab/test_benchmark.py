@@ -10,14 +10,15 @@ import pytest
 import simdrt
 from simdrt.cli.main import main
 from simdrt.codegen.targets import X86_TARGETS, choose_target, is_x86
-from simdrt.kernels.bandwidth import read_task
 from simdrt.kernels.launch import Launch
 from simdrt.kernels.matmul import matmul
-from simdrt.lab import runners
-from simdrt.lab.benchmark import bench
-from simdrt.lab.peers import programs
-from simdrt.lab.peers.numpy_baseline import NumpyModel
-from simdrt.lab.race import Runner, Work, race
+from simdrt.lab.bandwidth import read_task
+from simdrt.lab.speed import runners
+from simdrt.lab.speed.benchmark import bench
+from simdrt.lab.speed.peers import programs
+from simdrt.lab.speed.peers.numpy_baseline import NumpyModel
+from simdrt.lab.speed.race import Runner, race
+from simdrt.lab.work import Work
 from simdrt.loaders.sources import open_model
 from simdrt.runtime.compiler import compile_kernels
 from simdrt.runtime.kernel import Kernel

@@ -8,9 +8,9 @@ import pytest
 
 from simdrt import SimdrtError, lab
 from simdrt.cli.main import main
-from simdrt.lab import ablation
-from simdrt.lab.contest import measurable_ratio
-from simdrt.lab.ladder import experiment, rungs, worker
+from simdrt.lab.comparison import measurable_ratio
+from simdrt.lab.lessons import ablation
+from simdrt.lab.lessons.ladder import experiment, rungs, worker
 from simdrt.lab.tables import Table
 
 

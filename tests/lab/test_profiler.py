@@ -6,9 +6,9 @@ import pytest
 
 from simdrt import lab
 from simdrt.cli.main import main
-from simdrt.kernels.stopwatch import Lap
-from simdrt.lab.assembly import busiest_loops
-from simdrt.lab.profiler import _Recorder, _Watched
+from simdrt.lab.lessons.assembly import busiest_loops
+from simdrt.lab.lessons.profiler import _Recorder, _Watched
+from simdrt.lab.lessons.stopwatch import Lap
 from simdrt.system import libc
 
 

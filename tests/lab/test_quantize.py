@@ -8,9 +8,9 @@ import simdrt
 from simdrt import SimdrtError
 from simdrt.cli.main import main
 from simdrt.formats import PACKABLE
-from simdrt.lab.calibration import FLOOR, importances
-from simdrt.lab.quality import perplexity
-from simdrt.lab.quantize import quantize
+from simdrt.lab.quantization.calibration import FLOOR, importances
+from simdrt.lab.quantization.quality import perplexity
+from simdrt.lab.quantization.quantize import quantize
 from tests import reference
 from tests.builders import TinyLlama
 from tests.tokenizer.test_hugging_face import TEXTS, llama2_style  # noqa: F401 (a fixture)
@@ -161,7 +161,7 @@ def test_a_full_disk_harms_no_file(existing, tiny_path, python):
 KILLED = """
 import os, sys
 from simdrt.cli.main import main
-from simdrt.lab import quantize
+from simdrt.lab.quantization import quantize
 real, calls = quantize.to_ggml, []
 def to_ggml(matrix):
     calls.append(matrix)

@@ -10,7 +10,7 @@ from simdrt.cli.main import main
 from simdrt.generation import tuning_file
 from simdrt.generation.loading import draw_up
 from simdrt.kernels.launch import MAX_ROWS, Tuning
-from simdrt.lab import tuner
+from simdrt.lab.tuning import tuner
 
 # As the first release wrote it. Every later release must read this.
 VERSION_1 = """{"version": 1, "entries": [{
@@ -24,7 +24,7 @@ ODD = Tuning(decode_threads=3, prefill_threads=2, streams=1, prefetch_bytes=512,
 @pytest.fixture(autouse=True)
 def path(tmp_path, monkeypatch):
     monkeypatch.setenv("SIMDRT_TUNING_FILE", str(tmp_path / "new" / "tuning.json"))
-    monkeypatch.setattr(tuner, "SECONDS_A_CONTEST", 0)
+    monkeypatch.setattr(tuner, "COMPARISON_SECONDS", 0)
     monkeypatch.setattr(tuning_file, "usable_cpus", lambda: 3)
     return tmp_path / "new" / "tuning.json"
 
@@ -35,10 +35,10 @@ def write(path, text, **options):
 
 
 def pretend(monkeypatch, rate):
-    """Runs each contestant, and then reports the rate that the test wants."""
-    measure = tuner.Contestant.rate
+    """Runs each candidate, and then reports the rate that the test wants."""
+    measure = tuner.Candidate.rate
     monkeypatch.setattr(
-        tuner.Contestant,
+        tuner.Candidate,
         "rate",
         lambda self, phase: measure(self, phase) and rate(self.engine.tuning, phase),
     )

@@ -7,7 +7,7 @@ import pytest
 
 import simdrt
 from simdrt import SimdrtError
-from simdrt.lab.quantize import quantize
+from simdrt.lab.quantization.quantize import quantize
 from simdrt.loaders.sources import open_model, tokenizer_for
 from simdrt.tokenizer.byte_level import SPLIT_RULES
 from tests import reference

@@ -10,7 +10,7 @@ import simdrt
 from simdrt.codegen.targets import X86_TARGETS, choose_target, host_targets
 from simdrt.formats import FORMATS, PACKABLE
 from simdrt.generation import loading
-from simdrt.lab.quantize import quantize
+from simdrt.lab.quantization.quantize import quantize
 from simdrt.transformer.fusion import FUSIONS
 from tests import reference
 from tests.builders import TinyLlama

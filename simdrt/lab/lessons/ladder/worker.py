@@ -14,13 +14,13 @@ from threadpoolctl import threadpool_limits
 from simdrt import ops
 from simdrt.codegen.targets import choose_target
 from simdrt.errors import SimdrtError
-from simdrt.kernels.bandwidth import read_task
 from simdrt.kernels.buffers import Activations
 from simdrt.kernels.launch import Launch
 from simdrt.kernels.projection import Product
-from simdrt.kernels.roll_call import roll_call_task
-from simdrt.lab.ladder import rungs
-from simdrt.lab.ladder.on_prange import run_on_prange
+from simdrt.lab.bandwidth import read_task
+from simdrt.lab.lessons.ladder import rungs
+from simdrt.lab.lessons.ladder.noop import noop_task
+from simdrt.lab.lessons.ladder.on_prange import run_on_prange
 from simdrt.runtime import linker
 from simdrt.runtime.plan import Plan, Step, kernels_of
 from simdrt.runtime.team import Team
@@ -41,9 +41,7 @@ class Bench:
     def _empty_runners(self) -> dict[str, Runner]:
         """Of a step that gives each thread a chunk with nothing in it."""
         return {
-            name: self._runner(
-                [Step("", [roll_call_task(self._n_threads, not on_prange)])], on_prange
-            )
+            name: self._runner([Step("", [noop_task(self._n_threads, not on_prange)])], on_prange)
             for name, on_prange in ((rungs.EMPTY_LAUNCH, True), (rungs.EMPTY_STEP, False))
         }
 

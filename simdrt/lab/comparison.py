@@ -6,8 +6,7 @@ from time import perf_counter
 import numpy as np
 
 from simdrt.errors import SimdrtError
-from simdrt.lab.race import DECODE, Phase
-from simdrt.lab.runners import random_tokens
+from simdrt.lab.work import DECODE, Phase, random_tokens
 from simdrt.transformer.engine import Engine
 
 MIN_ROUNDS = 5
@@ -19,8 +18,8 @@ SMALLEST_DIFFERENCE = 0.01  # where the same code lies in memory moves its speed
 NO_DIFFERENCE = "no measurable difference"
 
 
-class Contestant:
-    def __init__(self, engine: Engine, like: "Contestant | None" = None) -> None:
+class Candidate:
+    def __init__(self, engine: Engine, like: "Candidate | None" = None) -> None:
         """Its logits must have the bits of those of `like`."""
         self.engine, self._cache = engine, engine.new_cache()
         if (n_tokens := min(N_READ, engine.config.context_length - N_DECODED - 1)) < 2:
@@ -46,14 +45,14 @@ class Contestant:
         return len(self.prompt) / (perf_counter() - start)
 
 
-def contest(contestants: Sequence[Contestant], phase: Phase, seconds: float) -> np.ndarray:
-    """Tokens/s, shaped (contestants, rounds). The order is shuffled, as a turn sways the next."""
+def compare(candidates: Sequence[Candidate], phase: Phase, seconds: float) -> np.ndarray:
+    """Tokens/s, shaped (candidates, rounds). The order is shuffled, as a turn sways the next."""
     rounds: list[np.ndarray] = []
     deadline, rng = perf_counter() + seconds, np.random.default_rng(0)
     while len(rounds) < MIN_ROUNDS or perf_counter() < deadline:
-        rounds.append(np.empty(len(contestants)))
-        for index in rng.permutation(len(contestants)):
-            rounds[-1][index] = contestants[index].rate(phase)
+        rounds.append(np.empty(len(candidates)))
+        for index in rng.permutation(len(candidates)):
+            rounds[-1][index] = candidates[index].rate(phase)
     return np.transpose(rounds)
 
 

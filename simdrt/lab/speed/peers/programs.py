@@ -11,11 +11,11 @@ from pathlib import Path
 
 from simdrt.codegen.targets import Target
 from simdrt.errors import SimdrtError
+from simdrt.lab.failures import failure
 
 logger = logging.getLogger(__name__)
 
 USUAL_FOLDERS = "", "bin", "build/bin", "Scripts"
-N_LINES_SHOWN = 4
 
 # How one telling instruction of each x86 extension starts: its prefix, which has the vector's
 # width, and then its opcode. These are packed float FMAs, and vpdpbusd.
@@ -68,10 +68,6 @@ def run_program(
     if done.returncode and not may_fail:
         raise failure(f"`{' '.join(words)}` ended with code {done.returncode}", done.stderr)
     return done
-
-
-def failure(what: str, output: str) -> SimdrtError:
-    return SimdrtError("\n  ".join([what, *output.strip().splitlines()[-N_LINES_SHOWN:]]))
 
 
 def version_of(program: Path) -> str:

@@ -5,9 +5,11 @@ import re
 from pathlib import Path
 
 from simdrt.errors import SimdrtError
-from simdrt.lab.peers import programs
-from simdrt.lab.peers.subject import Subject
-from simdrt.lab.race import DECODE, Phase, Runner, Work
+from simdrt.lab.failures import failure
+from simdrt.lab.speed.peers import programs
+from simdrt.lab.speed.peers.subject import Subject
+from simdrt.lab.speed.race import Runner
+from simdrt.lab.work import DECODE, Phase, Work
 from simdrt.loaders import llama2c
 from simdrt.loaders.files import read_start
 
@@ -44,9 +46,7 @@ class Llama2C(Runner):
         done = programs.run_program(command, subject.n_threads, subject.folder)
         rates = re.findall(r"achieved tok/s: +(\d+\.?\d*)", done.stdout + done.stderr)
         if not rates or not float(rates[-1]):
-            raise programs.failure(
-                f"{self.name} gave no rate; it may need more tokens", done.stderr
-            )
+            raise failure(f"{self.name} gave no rate; it may need more tokens", done.stderr)
         return float(rates[-1])
 
     def _thread_flags(self) -> list[object]:

@@ -5,14 +5,8 @@ import statistics
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
 
-from simdrt.checks import integer
-
-Phase = Literal["prefill", "decode"]
-PREFILL: Phase = "prefill"
-DECODE: Phase = "decode"
-DEFAULT_TOKENS = {PREFILL: 512, DECODE: 128}
+from simdrt.lab.work import DECODE, PREFILL, Phase, Work
 
 # One turn's rate can be this far out. A setting leaves the race when even its best turn is further
 # behind its runner's leader than this, divided by the number of rounds so far.
@@ -20,32 +14,6 @@ NOISE = 0.25
 N_FINALISTS = 2  # each round also halves the number of a runner's settings, down to this
 
 MAX_RUNS = 200
-
-
-@dataclass(frozen=True)
-class Work:
-    n_tokens: dict[Phase, int]  # a phase that is left out is not timed
-    depth: int = 0  # positions that are in the context already
-
-
-def work_for(
-    prompt_tokens: int | None, max_tokens: int | None, depth: int, context_length: int
-) -> Work:
-    """A count that is left out is its default, or what the context has room for."""
-    room = context_length - integer("depth", depth, 0, context_length - 1)
-    n_tokens = {}
-    asked = (PREFILL, "prompt_tokens", prompt_tokens), (DECODE, "max_tokens", max_tokens)
-    for phase, name, count in asked:
-        count = min(DEFAULT_TOKENS[phase], room) if count is None else integer(name, count, 0)
-        if count > room:
-            raise ValueError(
-                f"{name} and depth make {depth + count}, and the context holds {context_length}"
-            )
-        if count:
-            n_tokens[phase] = count
-    if not n_tokens:
-        raise ValueError("prompt_tokens and max_tokens are both 0, so there is nothing to time")
-    return Work(n_tokens, depth)
 
 
 class Runner(ABC):

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from simdrt.generation.loading import Blueprint
-from simdrt.lab.quantize import write_model
-from simdrt.lab.race import Work
+from simdrt.lab.quantization.quantize import write_model
+from simdrt.lab.work import Work
 from simdrt.tokenizer.base import Tokenizer
 from simdrt.tokenizer.export import vocabulary_of
 

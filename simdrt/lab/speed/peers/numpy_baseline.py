@@ -5,9 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from simdrt.lab.peers.subject import Subject
-from simdrt.lab.race import PREFILL, Phase, Runner, Work
-from simdrt.lab.runners import random_tokens, rate_of
+from simdrt.lab.speed.peers.subject import Subject
+from simdrt.lab.speed.race import Runner
+from simdrt.lab.speed.runners import rate_of
+from simdrt.lab.work import PREFILL, Phase, Work, random_tokens
 from simdrt.loaders.sources import open_model
 from simdrt.system.memory import require_memory
 from simdrt.transformer.tensors import Checkpoint

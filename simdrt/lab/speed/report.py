@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from simdrt.lab.benchmark import Speed
 from simdrt.lab.plots import COLOURS, new_figure
-from simdrt.lab.race import DECODE, PREFILL, Phase
+from simdrt.lab.speed.benchmark import Speed
 from simdrt.lab.tables import Report, Table, figure
+from simdrt.lab.work import DECODE, PREFILL, Phase
 
 PHASES = DECODE, PREFILL
 

@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from simdrt.errors import SimdrtError
-from simdrt.lab.peers import programs
-from simdrt.lab.peers.subject import Subject
-from simdrt.lab.race import DECODE, PREFILL, Phase, Runner, Work
+from simdrt.lab.failures import failure
+from simdrt.lab.speed.peers import programs
+from simdrt.lab.speed.peers.subject import Subject
+from simdrt.lab.speed.race import Runner
+from simdrt.lab.work import DECODE, PREFILL, Phase, Work
 
 LIBRARY_FOLDERS = ".", "../lib", "../lib64", "../ggml/src"
 IK_FLAG = "--run-time-repack"  # only the fork has it
@@ -23,7 +25,7 @@ class LlamaCpp(Runner):
         usage = self._call(program, "--help", may_fail=True)
         self._usage = usage.stdout + usage.stderr
         if "--n-prompt" not in self._usage:
-            raise programs.failure(f"{program} is not a working llama-bench", usage.stderr)
+            raise failure(f"{program} is not a working llama-bench", usage.stderr)
         if (actual := IkLlamaCpp.name if IK_FLAG in self._usage else LlamaCpp.name) != self.name:
             raise SimdrtError(f"{program} belongs to {actual}, not {self.name}")
         self.settings = [" ".join(flags).strip() for flags in itertools.product(*self._choices())]
@@ -65,9 +67,7 @@ class LlamaCpp(Runner):
             tests = json.loads(f"[{''.join(lines)}]")
             self.version = f"{tests[0]['build_commit']} (build {tests[0]['build_number']})"
         except (ValueError, LookupError):
-            raise programs.failure(
-                f"cannot read what {self._program} printed", done.stdout
-            ) from None
+            raise failure(f"cannot read what {self._program} printed", done.stdout) from None
         return list(tests)
 
     def _common_flags(self) -> list[object]:
@@ -116,4 +116,4 @@ class IkLlamaCpp(LlamaCpp):
         for row in (json.loads(line) for line in output.splitlines() if line.startswith('{"n_kv')):
             if row["n_kv"] == work.depth:
                 return {PREFILL: [row["speed_pp"]], DECODE: [row["speed_tg"]]}
-        raise programs.failure(f"cannot read what {self._sweep} printed", output)
+        raise failure(f"cannot read what {self._sweep} printed", output)

@@ -4,7 +4,7 @@ import numpy as np
 
 from simdrt.generation.model import Model
 from simdrt.generation.sampler import finite
-from simdrt.lab.windows import DEFAULT_WINDOW, windows_of
+from simdrt.lab.quantization.windows import DEFAULT_WINDOW, windows_of
 from simdrt.progress import progress_bar
 
 # No column is worth nothing just because this text never used it. A share of the mean.

@@ -4,13 +4,13 @@ import sys
 from collections.abc import Callable
 from functools import partial
 
-from simdrt.lab.peers.llama2 import Llama2C, Llama2Mojo
-from simdrt.lab.peers.llama_cpp import IkLlamaCpp, LlamaCpp
-from simdrt.lab.peers.numpy_baseline import NumpyBaseline
-from simdrt.lab.peers.programs import find_program
-from simdrt.lab.peers.subject import Subject
-from simdrt.lab.peers.transformers_client import Transformers
-from simdrt.lab.race import Runner
+from simdrt.lab.speed.peers.llama2 import Llama2C, Llama2Mojo
+from simdrt.lab.speed.peers.llama_cpp import IkLlamaCpp, LlamaCpp
+from simdrt.lab.speed.peers.numpy_baseline import NumpyBaseline
+from simdrt.lab.speed.peers.programs import find_program
+from simdrt.lab.speed.peers.subject import Subject
+from simdrt.lab.speed.peers.transformers_client import Transformers
+from simdrt.lab.speed.race import Runner
 
 # name -> its runner, and the program to look for
 PEERS: dict[str, tuple[Callable[..., Runner], str | None]] = {

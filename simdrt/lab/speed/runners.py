@@ -9,19 +9,16 @@ import numpy as np
 import simdrt
 from simdrt.generation.model import Model
 from simdrt.generation.options import Options
-from simdrt.kernels.bandwidth import read_task
 from simdrt.kernels.tuning import CHUNK_BYTES
-from simdrt.lab.race import DECODE, PREFILL, Phase, Runner, Work
+from simdrt.lab.bandwidth import read_task
+from simdrt.lab.speed.race import Runner
+from simdrt.lab.work import DECODE, PREFILL, Phase, Work
 from simdrt.runtime import linker
 from simdrt.runtime.plan import Plan, Step, kernels_of
 from simdrt.runtime.team import Team
 from simdrt.transformer.engine import Engine
 
 WARM_UP_TOKENS = 8
-
-
-def random_tokens(count: int, vocab_size: int) -> list[int]:
-    return np.random.default_rng(0).integers(vocab_size, size=count).tolist()
 
 
 def rate_of(job: Callable[[], object], n_tokens: int) -> float:

@@ -11,7 +11,7 @@ from simdrt.errors import SimdrtError
 from simdrt.formats.ggml import to_ggml
 from simdrt.formats.matrix import Matrix
 from simdrt.generation.loading import Blueprint, PathLike, draw_up, load
-from simdrt.lab.calibration import importances
+from simdrt.lab.quantization.calibration import importances
 from simdrt.loaders.gguf_writer import write_gguf
 from simdrt.loaders.sources import tokenizer_for
 from simdrt.progress import progress_bar

@@ -11,11 +11,10 @@ import numpy as np
 from simdrt.generation.options import Options
 from simdrt.generation.sampler import Sampler
 from simdrt.kernels.launch import FEW_ROWS, MAX_ROWS
-from simdrt.kernels.stopwatch import Lap, timed
-from simdrt.lab.profile_report import Event, KernelTime, Profile
-from simdrt.lab.race import DECODE, PREFILL, Phase, Work
-from simdrt.lab.runners import random_tokens
-from simdrt.lab.traffic import FLOAT, bytes_moved
+from simdrt.lab.lessons.profile_report import Event, KernelTime, Profile
+from simdrt.lab.lessons.stopwatch import Lap, timed
+from simdrt.lab.lessons.traffic import FLOAT, bytes_moved
+from simdrt.lab.work import DECODE, PREFILL, Phase, Work, random_tokens
 from simdrt.runtime.plan import Plan, Step
 from simdrt.system import cpus, libc
 from simdrt.transformer.engine import Engine, Feed

@@ -8,10 +8,12 @@ import time
 from pathlib import Path
 from typing import Any
 
-from simdrt.lab.peers import programs
-from simdrt.lab.peers.numpy_baseline import SETTLE_SECONDS
-from simdrt.lab.peers.subject import Subject
-from simdrt.lab.race import DECODE, Phase, Runner, Work
+from simdrt.lab.failures import failure
+from simdrt.lab.speed.peers import programs
+from simdrt.lab.speed.peers.numpy_baseline import SETTLE_SECONDS
+from simdrt.lab.speed.peers.subject import Subject
+from simdrt.lab.speed.race import Runner
+from simdrt.lab.work import DECODE, Phase, Work
 
 WORKER = Path(__file__).with_name("transformers_worker.py")
 
@@ -54,4 +56,4 @@ class Transformers(Runner):
         assert self._worker.stdout
         if line := self._worker.stdout.readline():
             return json.loads(line)
-        raise programs.failure("transformers failed", self._log.read_text(errors="replace"))
+        raise failure("transformers failed", self._log.read_text(errors="replace"))

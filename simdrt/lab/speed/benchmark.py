@@ -10,10 +10,11 @@ from typing import Any
 from simdrt.checks import integer
 from simdrt.generation.loading import Blueprint, PathLike, build, draw_up
 from simdrt.kernels.batch import PAGE
-from simdrt.lab.peers import peer_named
-from simdrt.lab.peers.subject import Subject
-from simdrt.lab.race import DECODE, PREFILL, Entry, Phase, Runner, Work, race, work_for
-from simdrt.lab.runners import Memory, Simdrt
+from simdrt.lab.speed.peers import peer_named
+from simdrt.lab.speed.peers.subject import Subject
+from simdrt.lab.speed.race import Entry, Runner, race
+from simdrt.lab.speed.runners import Memory, Simdrt
+from simdrt.lab.work import DECODE, PREFILL, Phase, Work, work_for
 from simdrt.progress import progress_bar
 from simdrt.system import cpus
 from simdrt.transformer.fusion import fusion_names

@@ -4,11 +4,11 @@ import statistics
 from dataclasses import dataclass
 from typing import Any
 
-from simdrt.lab.contest import NO_DIFFERENCE, Contestant, contest, measurable_ratio, median_ratio
+from simdrt.lab.comparison import NO_DIFFERENCE, Candidate, compare, measurable_ratio, median_ratio
+from simdrt.lab.lessons.traffic import bytes_moved
 from simdrt.lab.plots import COLOURS, new_figure
-from simdrt.lab.race import DECODE, PREFILL
 from simdrt.lab.tables import Report, Table, figure
-from simdrt.lab.traffic import bytes_moved
+from simdrt.lab.work import DECODE, PREFILL
 from simdrt.progress import progress_bar
 from simdrt.system import cpus
 from simdrt.transformer.engine import Engine
@@ -98,18 +98,18 @@ def ablate(name: str, engine: Engine, progress: bool) -> Ablation:
         choices.setdefault(fusion_names(choice).union(engine.no_fuse), choice)
     if len(choices) == 1:
         raise ValueError("every fusion is off already, so there is none to turn off")
-    contestants, rates = [Contestant(engine.retuned(engine.tuning))], {}
+    candidates, rates = [Candidate(engine.retuned(engine.tuning))], {}
     with progress_bar("Timing fusions", len(choices) + 1, shown=progress) as advance:
         for names in list(choices)[1:]:
             variant = engine.retuned(engine.tuning, no_fuse=names)
-            contestants.append(Contestant(variant, like=contestants[0]))
+            candidates.append(Candidate(variant, like=candidates[0]))
             advance(1)
         for phase, seconds in SECONDS.items():
-            rates[phase] = contest(contestants, phase, seconds).tolist()
+            rates[phase] = compare(candidates, phase, seconds).tolist()
             advance(1)
     rows = []
-    for index, (choice, contestant) in enumerate(zip(choices.values(), contestants, strict=True)):
-        steps, n_positions = contestant.engine.plans[1].steps, len(contestant.prompt) + 1
+    for index, (choice, candidate) in enumerate(zip(choices.values(), candidates, strict=True)):
+        steps, n_positions = candidate.engine.plans[1].steps, len(candidate.prompt) + 1
         tasks = [task for step in steps for task in (*step.setup, *step.tasks)]
         rows.append(
             Variant(

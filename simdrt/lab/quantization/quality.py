@@ -13,8 +13,8 @@ from simdrt.generation.model import Model
 from simdrt.generation.sampler import log_softmax
 from simdrt.kernels.launch import MAX_ROWS
 from simdrt.lab.plots import COLOURS, new_figure
+from simdrt.lab.quantization.windows import DEFAULT_WINDOW, windows_of
 from simdrt.lab.tables import Report, Table
-from simdrt.lab.windows import DEFAULT_WINDOW, windows_of
 from simdrt.progress import progress_bar
 
 SMALLEST_WINDOW = 4  # whose second half has a token to score

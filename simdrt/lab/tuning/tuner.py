@@ -10,13 +10,13 @@ from simdrt.formats import FORMATS
 from simdrt.generation import tuning_file
 from simdrt.generation.loading import Blueprint, PathLike, build
 from simdrt.kernels.launch import Tuning
-from simdrt.lab.contest import Contestant, contest, measurable_ratio
-from simdrt.lab.race import DECODE, PREFILL, Phase
+from simdrt.lab.comparison import Candidate, compare, measurable_ratio
+from simdrt.lab.work import DECODE, PREFILL, Phase
 from simdrt.progress import progress_bar
 from simdrt.runtime.threads import usable_cpus
 from simdrt.system import cpus
 
-SECONDS_A_CONTEST = 7.0
+COMPARISON_SECONDS = 7.0
 MIN_GAIN = 1.02  # among several candidates, noise alone makes one look a little better
 
 
@@ -40,7 +40,7 @@ def tune(blueprint: Blueprint, tokenizer: PathLike | None, progress: bool) -> Tu
     # A file that cannot be read or written is refused before the long work.
     tuning_file.store(blueprint.workload, tuning_file.read_entries().get(blueprint.workload))
     engine = build(replace(blueprint, gives_way=False), tokenizer, (), progress)._engine
-    default = best = Contestant(engine)
+    default = best = Candidate(engine)
     knobs, gains = list(_knobs(blueprint)), {}
     with progress_bar("Tuning", len(knobs) + 2, shown=progress) as advance:
         for phase, name, values in knobs:
@@ -51,7 +51,7 @@ def tune(blueprint: Blueprint, tokenizer: PathLike | None, progress: bool) -> Tu
         for phase in DECODE, PREFILL:
             names = [name for of, name, _ in knobs if of == phase]
             untuned = {name: getattr(blueprint.tuning, name) for name in names}
-            samples = contest([default, best], phase, SECONDS_A_CONTEST)
+            samples = compare([default, best], phase, COMPARISON_SECONDS)
             before, after = np.median(samples, axis=1).tolist()
             is_changed = best.engine.tuning != replace(best.engine.tuning, **untuned)
             if not is_changed or after <= before or _gain(samples[1], samples[0]) < MIN_GAIN:
@@ -79,12 +79,12 @@ def _knobs(blueprint: Blueprint) -> Iterator[tuple[Phase, str, list[Any]]]:
     yield PREFILL, "tile", [(n, t) for n, t in tiles if max(n, 2) <= t <= 12]
 
 
-def _changed(contestant: Contestant, **changes: Any) -> Contestant:
-    engine = contestant.engine
-    return Contestant(engine.retuned(replace(engine.tuning, **changes)), like=contestant)
+def _changed(candidate: Candidate, **changes: Any) -> Candidate:
+    engine = candidate.engine
+    return Candidate(engine.retuned(replace(engine.tuning, **changes)), like=candidate)
 
 
-def _differs(a: Contestant, b: Contestant) -> bool:
+def _differs(a: Candidate, b: Candidate) -> bool:
     """A setting may only spell out what the rules chose. It would then win or lose by noise."""
     first, second = a.engine, b.engine
     threads = [
@@ -97,7 +97,7 @@ def _gain(rates: Sequence[float], over: Sequence[float]) -> float:
     return measurable_ratio(rates, over) or 1
 
 
-def _winner(holder: Contestant, rivals: list[Contestant], phase: Phase) -> Contestant:
-    held, *others = contest([holder, *rivals], phase, SECONDS_A_CONTEST)
+def _winner(holder: Candidate, rivals: list[Candidate], phase: Phase) -> Candidate:
+    held, *others = compare([holder, *rivals], phase, COMPARISON_SECONDS)
     gains = [_gain(rates, held) for rates in others]
     return rivals[np.argmax(gains)] if max(gains) >= MIN_GAIN else holder

@@ -11,8 +11,8 @@ from typing import Any
 from simdrt.checks import integer
 from simdrt.codegen.targets import Target, choose_target
 from simdrt.formats import require_packable
-from simdrt.lab.ladder.report import Ladder, Timing
-from simdrt.lab.peers.programs import failure
+from simdrt.lab.failures import failure
+from simdrt.lab.lessons.ladder.report import Ladder, Timing
 from simdrt.progress import progress_bar
 from simdrt.runtime.compiler import child_environment
 from simdrt.runtime.threads import checked_threads, machine_threads
@@ -32,7 +32,7 @@ BRIEF_SPINS = {"GOMP_SPINCOUNT": "10000", "KMP_BLOCKTIME": "1", "OPENBLAS_THREAD
 Case = tuple[str, int, int]
 
 
-def climb(
+def run_ladder(
     rows: int | None,
     cols: int | None,
     format: str | None,
@@ -90,7 +90,7 @@ def _work(priority: str, n_threads: int, cases: Sequence[Case], target: Target) 
         sys.executable,
         "-P",
         "-m",
-        "simdrt.lab.ladder.worker",
+        "simdrt.lab.lessons.ladder.worker",
         json.dumps([n_threads, N_ROUNDS, cases]),
     ]
     with (

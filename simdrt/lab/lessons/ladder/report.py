@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from simdrt.formats import FORMATS
-from simdrt.lab.contest import NO_DIFFERENCE, measurable_ratio, median_ratio
-from simdrt.lab.ladder import rungs
+from simdrt.lab.comparison import NO_DIFFERENCE, measurable_ratio, median_ratio
+from simdrt.lab.lessons.ladder import rungs
 from simdrt.lab.plots import COLOURS, new_figure
 from simdrt.lab.tables import Report, Table, byte_size, figure
 

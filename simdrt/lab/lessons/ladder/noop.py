@@ -18,24 +18,24 @@ from simdrt.runtime.shared_state import WORDS_PER_LINE
 MAX_SPINS = 1000  # tens of microseconds; a thread that is later than that has no core
 
 
-class RollCallArgs(Struct):
-    n_present = pointer(I64)  # in all the steps so far
+class NoopArgs(Struct):
+    n_arrived = pointer(I64)  # in all the steps so far
     max_spins = scalar(I64)
 
 
-def roll_call() -> Callable[..., None]:
+def noop() -> Callable[..., None]:
     @native
-    def kernel(args: RollCallArgs, chunk: int, n_chunks: int, thread: int) -> None:
-        everyone = (simd.atomic_add(args.n_present, 1) // n_chunks + 1) * n_chunks
+    def kernel(args: NoopArgs, chunk: int, n_chunks: int, thread: int) -> None:
+        everyone = (simd.atomic_add(args.n_arrived, 1) // n_chunks + 1) * n_chunks
         for _ in range(args.max_spins):
-            if simd.atomic_load(args.n_present) >= everyone:
+            if simd.atomic_load(args.n_arrived) >= everyone:
                 break
             simd.pause()
 
     return kernel
 
 
-def roll_call_task(n_threads: int, waits: bool) -> Task:
+def noop_task(n_threads: int, waits: bool) -> Task:
     """It need not wait where each thread is dealt its chunk, as `prange` does."""
-    args = RollCallArgs(n_present=np.zeros(WORDS_PER_LINE, np.int64), max_spins=MAX_SPINS * waits)
-    return Task(Kernel(roll_call), args, n_threads)
+    args = NoopArgs(n_arrived=np.zeros(WORDS_PER_LINE, np.int64), max_spins=MAX_SPINS * waits)
+    return Task(Kernel(noop), args, n_threads)

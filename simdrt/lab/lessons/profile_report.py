@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from simdrt.codegen.targets import Target
 from simdrt.generation.loading import PathLike
-from simdrt.lab.assembly import inner_loops_of
+from simdrt.lab.lessons.assembly import inner_loops_of
 from simdrt.lab.plots import COLOURS, new_figure
-from simdrt.lab.race import Phase
 from simdrt.lab.tables import Report, Table, figure
+from simdrt.lab.work import Phase
 from simdrt.runtime.kernel import Kernel
 from simdrt.system.files import atomic_output
 

@@ -1,0 +1,1 @@
+"""Where the time goes, and what fusion saves: `profile` and `fusion`."""

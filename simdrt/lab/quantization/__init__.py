@@ -1,0 +1,1 @@
+"""Making a quantised model, and measuring what it lost: `quantize` and `perplexity`."""

@@ -1,0 +1,1 @@
+"""Tokens/s of simdrt beside other runtimes: `bench`."""

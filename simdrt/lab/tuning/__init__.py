@@ -1,0 +1,1 @@
+"""Finding this machine's best settings: `tune`."""
