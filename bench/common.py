@@ -2,13 +2,12 @@
 
 import statistics
 import struct
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 
+from simdrt.lab.timing import Side, take_turns
 from simdrt.runtime.cache import cache_folder
 from simdrt.system.cpus import cpu_name
 
@@ -17,21 +16,14 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-{size}-Instruct"
 # dim, hidden_dim, n_layers, n_heads
 STORIES_SHAPES = {"15M": (288, 768, 6, 6), "42M": (512, 1376, 8, 8), "110M": (768, 2048, 12, 12)}
 
-Side = TypeVar("Side", bound=Hashable)
-
 
 def alternate(
     sides: Mapping[Side, Callable[[], dict[str, float]]], rounds: int
 ) -> dict[Side, dict[str, float]]:
-    """Each side's median figures. Taking turns spreads a noisy machine's moods over them all."""
-    samples: dict[Side, dict[str, list[float]]] = {side: defaultdict(list) for side in sides}
-    for index in range(rounds):
-        for side in reversed(list(sides)) if index % 2 else sides:
-            for figure, value in sides[side]().items():
-                samples[side][figure].append(value)
+    """Each side's median figures."""
     return {
-        side: {figure: statistics.median(values) for figure, values in figures.items()}
-        for side, figures in samples.items()
+        side: {figure: statistics.median(turn[figure] for turn in turns) for figure in turns[0]}
+        for side, turns in take_turns(sides, rounds).items()
     }
 
 

@@ -1,11 +1,13 @@
 """Compares ways of running one model's weights, in many short turns."""
 
 from collections.abc import Sequence
+from functools import partial
 from time import perf_counter
 
 import numpy as np
 
 from simdrt.errors import SimdrtError
+from simdrt.lab.timing import take_turns
 from simdrt.lab.work import DECODE, Phase, random_tokens
 from simdrt.transformer.engine import Engine
 
@@ -46,14 +48,11 @@ class Candidate:
 
 
 def compare(candidates: Sequence[Candidate], phase: Phase, seconds: float) -> np.ndarray:
-    """Tokens/s, shaped (candidates, rounds). The order is shuffled, as a turn sways the next."""
-    rounds: list[np.ndarray] = []
-    deadline, rng = perf_counter() + seconds, np.random.default_rng(0)
-    while len(rounds) < MIN_ROUNDS or perf_counter() < deadline:
-        rounds.append(np.empty(len(candidates)))
-        for index in rng.permutation(len(candidates)):
-            rounds[-1][index] = candidates[index].rate(phase)
-    return np.transpose(rounds)
+    """Tokens/s, shaped (candidates, rounds)."""
+    # By place, since one candidate may be listed twice.
+    turns = {place: partial(each.rate, phase) for place, each in enumerate(candidates)}
+    rates = take_turns(turns, MIN_ROUNDS, seconds, np.random.default_rng(0))
+    return np.array(list(rates.values()))
 
 
 def median_ratio(above: Sequence[float], below: Sequence[float]) -> tuple[float, float, float]:

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
+from simdrt.lab.timing import turn_order
 from simdrt.lab.work import DECODE, PREFILL, Phase, Work
 
 # One turn's rate can be this far out. A setting leaves the race when even its best turn is further
@@ -55,7 +56,7 @@ def race(
     ]
     for index in range(n_rounds):
         turns = dict.fromkeys((entry.runner, entry.setting) for entry in entries)
-        for turn in reversed(turns) if index % 2 else turns:
+        for turn in turn_order(turns, index):
             mine = [entry for entry in entries if (entry.runner, entry.setting) == turn]
             _take_turn(mine, work)
             if index == 0 and (short := [entry for entry in mine if _n_runs(entry, work) > 1]):

@@ -1,7 +1,6 @@
 """The two runners that every benchmark has: simdrt, and a plain read of its weights."""
 
 import itertools
-from collections.abc import Callable
 from time import perf_counter
 
 import numpy as np
@@ -12,6 +11,7 @@ from simdrt.generation.options import Options
 from simdrt.kernels.tuning import CHUNK_BYTES
 from simdrt.lab.bandwidth import read_task
 from simdrt.lab.speed.race import Runner
+from simdrt.lab.timing import seconds_of
 from simdrt.lab.work import DECODE, PREFILL, Phase, Work
 from simdrt.runtime import linker
 from simdrt.runtime.plan import Plan, Step, kernels_of
@@ -19,12 +19,6 @@ from simdrt.runtime.team import Team
 from simdrt.transformer.engine import Engine
 
 WARM_UP_TOKENS = 8
-
-
-def rate_of(job: Callable[[], object], n_tokens: int) -> float:
-    start = perf_counter()
-    job()
-    return n_tokens / (perf_counter() - start)
 
 
 class Simdrt(Runner):
@@ -53,7 +47,7 @@ class Simdrt(Runner):
         cache.truncate(depth)
         options = Options(max_tokens=n_written, temperature=0, ignore_eos=True, speculate="off")
         pieces = model._pieces(model._generation(prompt, options), cache)
-        return rate_of(lambda: list(pieces), n_tokens)
+        return n_tokens / seconds_of(lambda: list(pieces))
 
 
 class Memory(Runner):
@@ -80,5 +74,5 @@ class Memory(Runner):
         plan, rates = self._plans[setting], list[float]()
         deadline = perf_counter() + self.turn_seconds
         while len(rates) < 3 or perf_counter() < deadline:
-            rates.append(rate_of(lambda: self._team.run(plan), 1))
+            rates.append(1 / seconds_of(lambda: self._team.run(plan)))
         return {DECODE: rates}

@@ -21,6 +21,7 @@ from simdrt.lab.bandwidth import read_task
 from simdrt.lab.lessons.ladder import rungs
 from simdrt.lab.lessons.ladder.noop import noop_task
 from simdrt.lab.lessons.ladder.on_prange import run_on_prange
+from simdrt.lab.timing import seconds_of, take_turns
 from simdrt.runtime import linker
 from simdrt.runtime.plan import Plan, Step, kernels_of
 from simdrt.runtime.team import Team
@@ -92,28 +93,20 @@ class Bench:
         return lambda count: partial(run, Plan(steps * count, self._target))
 
     def _time(self, runners: dict[str, Runner]) -> dict[str, list[float]]:
-        """Microseconds. Each turn follows an untimed one, which wakes threads and fills caches."""
         turns = {}
         for name, runner in runners.items():
             once = runner(1)
-            count = min(
-                max(1, round(TURN_SECONDS / min(_seconds(once), _seconds(once)))), MAX_REPEATS
-            )
-            turns[name] = runner(count), count
-        samples: dict[str, list[float]] = {name: [] for name in runners}
-        for _ in range(self._n_rounds):
-            for name in self._rng.permutation(list(runners)):
-                job, count = turns[name]
-                time.sleep(SETTLE_SECONDS)
-                job()
-                samples[name].append(_seconds(job) / count * 1e6)
-        return samples
+            seconds = min(seconds_of(once), seconds_of(once))
+            count = min(max(1, round(TURN_SECONDS / seconds)), MAX_REPEATS)
+            turns[name] = partial(_microseconds, runner(count), count)
+        return take_turns(turns, self._n_rounds, rng=self._rng)
 
 
-def _seconds(job: Callable[[], object]) -> float:
-    start = time.perf_counter()
+def _microseconds(job: Callable[[], object], count: int) -> float:
+    """Each turn follows an untimed one, which wakes threads and fills caches."""
+    time.sleep(SETTLE_SECONDS)
     job()
-    return time.perf_counter() - start
+    return seconds_of(job) / count * 1e6
 
 
 def _blas_runners(matrices: np.ndarray, x: np.ndarray, outs: np.ndarray) -> dict[str, Runner]:

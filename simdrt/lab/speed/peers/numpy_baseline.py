@@ -7,7 +7,7 @@ import numpy as np
 
 from simdrt.lab.speed.peers.subject import Subject
 from simdrt.lab.speed.race import Runner
-from simdrt.lab.speed.runners import rate_of
+from simdrt.lab.timing import seconds_of
 from simdrt.lab.work import PREFILL, Phase, Work, random_tokens
 from simdrt.loaders.sources import open_model
 from simdrt.system.memory import require_memory
@@ -86,7 +86,7 @@ class NumpyBaseline(Runner):
 
         def rate(phase: Phase) -> float:
             count, rows = work.n_tokens[phase], MAX_ROWS if phase == PREFILL else 1
-            return rate_of(lambda: self._read(work.depth, work.depth + count, rows), count)
+            return count / seconds_of(lambda: self._read(work.depth, work.depth + count, rows))
 
         with threadpool_limits(self._n_threads):
             rates = {phase: [rate(phase) for _ in range(n)] for phase, n in n_runs.items()}
