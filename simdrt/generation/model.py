@@ -16,7 +16,7 @@ from simdrt.generation.generation import Generation
 from simdrt.generation.options import DEFAULT_TEMPERATURE, DEFAULT_TOP_P, Options
 from simdrt.generation.results import Completion, Piece, Score
 from simdrt.generation.sampler import finite, log_softmax
-from simdrt.generation.scheduler import MAX_RUNNING, Scheduler
+from simdrt.generation.scheduler import Scheduler
 from simdrt.generation.session import Session, fitting_ids
 from simdrt.generation.speculation import Speculator
 from simdrt.kernels.launch import MAX_ROWS
@@ -228,18 +228,8 @@ class Model:
         return self._scheduler(n_kept=0).stream(generation, cache)
 
     def _complete(self, generations: Iterable[Generation], n_kept: int = 0) -> list[Completion]:
-        """Takes them only as there is room, and keeps only their results."""
-        scheduler, numbered = self._scheduler(n_kept), enumerate(generations)
-        places, results = dict[Generation, int](), dict[int, Completion]()
-        while True:
-            for place, generation in itertools.islice(numbered, MAX_RUNNING - len(places)):
-                places[generation] = place
-                scheduler.add(generation)
-            if not places:
-                return [results[place] for place in sorted(results)]
-            for generation in scheduler.step():
-                if generation.is_done:
-                    results[places.pop(generation)] = generation.completion()
+        work = ((generation, generation.completion) for generation in generations)
+        return list(self._scheduler(n_kept).run_in_order(work))
 
     def _draft(self, draft: object) -> "Model":
         if isinstance(draft, str | os.PathLike):

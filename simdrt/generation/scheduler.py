@@ -5,9 +5,11 @@ none to read, check drafts. A sequence's logits have the same bits in any compan
 is decided here can change its output.
 """
 
+import math
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from time import perf_counter
+from typing import TypeVar
 
 import numpy as np
 
@@ -27,6 +29,10 @@ MAX_RUNNING = FEW_ROWS
 # While others wait for their next token, a pass has this many rows at most: enough to read a
 # prompt at nearly full speed, and a multiple of every tile's height.
 MAX_MIXED_ROWS = 72
+
+Result = TypeVar("Result")
+# What to run, if anything, and what gives the result once that has ended.
+Pending = tuple[Generation | None, Callable[[], Result]]
 
 
 class Scheduler:
@@ -64,6 +70,37 @@ class Scheduler:
             n_given = len(generation.pieces)
         if generation.error:
             raise generation.error
+
+    def run_in_order(
+        self, work: Iterable[Pending[Result]], max_ahead: float = math.inf
+    ) -> Iterator[Result]:
+        """Keeps the passes full. It takes work only as there is room, and keeps only the results.
+
+        Results wait for those before them, so it takes at most `max_ahead` more than it has given.
+        """
+        running: dict[Generation, tuple[int, Callable[[], Result]]] = {}
+        results: dict[int, Result] = {}
+        untaken, n_taken, n_given = iter(work), 0, 0
+        while True:
+            has_room = len(running) < MAX_RUNNING and n_taken - n_given < max_ahead
+            if n_given in results:
+                yield results.pop(n_given)
+                n_given += 1
+            elif has_room and (pending := next(untaken, None)):
+                generation, result = pending
+                if generation:
+                    running[generation] = n_taken, result
+                    self.add(generation)
+                else:
+                    results[n_taken] = result()
+                n_taken += 1
+            elif running:
+                for generation in self.step():
+                    if generation.is_done:
+                        place, result = running.pop(generation)
+                        results[place] = result()
+            else:
+                return
 
     def step(self) -> list[Generation]:
         """Runs one pass, and returns the generations that have new pieces or have ended."""
