@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 from common import alternate, print_header, print_row
 
-import simdrt
+from simdrt.generation.loading import load_model
 from simdrt.generation.options import Options
 from simdrt.lab.tables import figure
 
@@ -23,7 +23,7 @@ N_PROMPT, N_DECODED, N_PREFILL = 32, 32, 512
 def ours(model, n_sequences: int) -> dict[str, float]:
     prompts = np.random.default_rng(0).integers(1000, size=(n_sequences, N_PROMPT))
     options = Options(temperature=0, ignore_eos=True, speculate="off")
-    scheduler, generations = model._scheduler(), [model._generation(p, options) for p in prompts]
+    scheduler, generations = model.scheduler(), [model.generation(p, options) for p in prompts]
     for generation in generations:
         scheduler.add(generation)
     while not all(generation.pieces for generation in generations):
@@ -34,7 +34,8 @@ def ours(model, n_sequences: int) -> dict[str, float]:
 
 
 def prefill(model) -> dict[str, float]:
-    return {"tps": model.generate(range(N_PREFILL), max_tokens=1).prefill_tps}
+    [done] = model.complete([model.generation(range(N_PREFILL), Options(max_tokens=1))])
+    return {"tps": done.prefill_tps}
 
 
 def theirs(program: Path, path: Path, n_threads: int, n_sequences: int, flash: str):
@@ -53,7 +54,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
 
-    model = simdrt.load(args.model, progress=False)
+    model = load_model(args.model, progress=False)
     sides = {f"{n} at once": partial(ours, model, n) for n in (1, 2, 4, 8, 16)}
     sides["prefill, the ceiling"] = partial(prefill, model)
     for flash in ("on", "off") if args.peer else ():

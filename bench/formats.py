@@ -13,9 +13,8 @@ import gguf
 import numpy as np
 from common import SMOLLM2, alternate, print_header, print_row
 
-import simdrt
 from simdrt.cli.text_files import read_text
-from simdrt.generation.loading import draw_up
+from simdrt.generation.loading import draw_up, load_model
 from simdrt.lab.quantization.quality import perplexities
 from simdrt.lab.quantization.quantize import quantize
 from simdrt.lab.speed.runners import Simdrt
@@ -78,9 +77,9 @@ def main() -> None:
                 )
         files |= {path.stem: path for path in args.also}
         sizes = {name: path.stat().st_size for name, path in files.items()}
-        models = {name: simdrt.load(path, progress=False) for name, path in files.items()}
+        models = {name: load_model(path, progress=False) for name, path in files.items()}
 
-    original, text = simdrt.load(args.model, progress=False), read_text(args.text)
+    original, text = load_model(args.model, progress=False), read_text(args.text)
     speeds = alternate(
         {name: partial(speed, Simdrt(model)) for name, model in models.items()}, args.rounds
     )

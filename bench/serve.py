@@ -21,6 +21,7 @@ import psutil
 from common import SMOLLM2, print_header, print_row
 
 import simdrt
+from simdrt.generation.loading import load_model
 
 N_REQUESTS, N_REPORTS = 96, 10
 LEAVING_SHARE, STREAMING_SHARE = 0.2, 0.6
@@ -48,7 +49,8 @@ class Request:
 
 
 def solo_requests(name: str, quantize: str | None) -> list[Request]:
-    model, rng, requests = simdrt.load(name, quantize=quantize), random.Random(0), []
+    loaded = load_model(name, quantize=quantize)
+    model, rng, requests = simdrt.Model(loaded), random.Random(0), []
     for seed in range(N_REQUESTS):
         prefix, task = rng.choice(PREFIXES), rng.choice(TASKS).format(rng.choice(TOPICS))
         options = {"seed": seed, "top_p": 1, "max_tokens": rng.randint(8, 96)}
@@ -57,7 +59,7 @@ def solo_requests(name: str, quantize: str | None) -> list[Request]:
             prompt = f"{prefix}Task: {task}\nAnswer:"
             given = {"prompt": prompt}
             # Outside its template, a chat model would often end at once.
-            options["logit_bias"] = dict.fromkeys(model._end_ids, -100)
+            options["logit_bias"] = dict.fromkeys(loaded.end_ids, -100)
         else:
             messages = [{"role": "system", "content": prefix}] if prefix else []
             messages.append({"role": "user", "content": task})

@@ -14,6 +14,7 @@ from pathlib import Path
 from common import SMOLLM2, print_header, print_row
 
 import simdrt
+from simdrt.generation.loading import load_model
 from simdrt.generation.options import Options
 from simdrt.generation.scheduler import Scheduler
 from simdrt.generation.speculation import Speculator
@@ -53,8 +54,8 @@ MAX_TOKENS = 128
 def race(model, prompt_ids: list[int], sides: dict[str, Options]) -> dict[str, simdrt.Completion]:
     runs = {}
     for name, options in sides.items():
-        runs[name] = generation = model._generation(prompt_ids, options)
-        generation.scheduler = Scheduler(model._engine, Speculator())
+        runs[name] = generation = model.generation(prompt_ids, options)
+        generation.scheduler = Scheduler(model.engine, Speculator())
         generation.scheduler.add(generation)
     while unfinished := [generation for generation in runs.values() if not generation.is_done]:
         min(unfinished, key=lambda generation: len(generation.tokens)).scheduler.step()
@@ -77,7 +78,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
 
-    model = simdrt.load(args.model, progress=False)
+    model = load_model(args.model, progress=False)
     choices = {"off": {"speculate": "off"}, "auto": {}, "draft": {"draft": args.draft}}
     lengths = [3, 7] if args.lookup else []  # its default, and twice as many rows
     peers = [f"llama-lookup, {n} draft tokens" for n in lengths]

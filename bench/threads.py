@@ -15,7 +15,7 @@ from functools import partial
 
 from common import alternate, print_header, print_row
 
-import simdrt
+from simdrt.generation.loading import load_model
 from simdrt.lab.tables import figure
 
 TURN_SECONDS = 0.5  # many of the scheduler's time slices
@@ -81,7 +81,7 @@ def main() -> None:
     ratio_names = "Over -j 1", "Over the best -j", f"-j {n_cpus} over -j 1", *["Pinned"] * args.pin
     print_header("Model", "Busy", "Work", "Threads", "tok/s", *ratio_names)
     for name in args.models:
-        engine = simdrt.load(name, quantize=args.quantize, pure=True, progress=False)._engine
+        engine = load_model(name, quantize=args.quantize, pure=True, progress=False).engine
         default, cache = engine.tuning, engine.new_cache()
         chosen = {"decode": default.decode_threads, "prefill": default.prefill_threads}
         engines = {

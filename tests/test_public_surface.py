@@ -196,7 +196,7 @@ def test_subpackages_need_no_import_of_their_own(python):
 
 
 def test_routes(tiny):
-    routes = build_app(tiny, Worker(tiny), model_id="tiny").routes
+    routes = build_app(tiny._loaded, Worker(tiny._loaded), model_id="tiny").routes
     assert {f"{verb} {route.path}" for route in routes for verb in route.methods} >= set(ROUTES)
 
 

@@ -9,7 +9,7 @@ from simdrt.batch.job import Job
 from simdrt.batch.records import Record
 from simdrt.errors import NotEnoughMemory, SimdrtError
 from simdrt.generation.generation import Generation
-from simdrt.generation.model import Model
+from simdrt.generation.loaded_model import LoadedModel
 from simdrt.generation.scheduler import MAX_RUNNING, Pending
 
 # Records that are ready wait behind a slow line. With this many, the batch stays full beside a
@@ -17,7 +17,9 @@ from simdrt.generation.scheduler import MAX_RUNNING, Pending
 MAX_LINES_AHEAD = 64 * MAX_RUNNING
 
 
-def answer(model: Model, draft: Model | None, job: Job, lines: Iterable[Line]) -> Iterator[Record]:
+def answer(
+    model: LoadedModel, draft: LoadedModel | None, job: Job, lines: Iterable[Line]
+) -> Iterator[Record]:
     defaults = replace(job.options, draft=draft)
 
     def start(line: Line) -> Pending[Record]:
@@ -26,7 +28,7 @@ def answer(model: Model, draft: Model | None, job: Job, lines: Iterable[Line]) -
             asked = request.parse(line)
             id = request.id_of(asked)
             options = request.options_of(asked, defaults, job.seed_for(line))
-            generation = model._generation(request.prompt_of(asked, model), options)
+            generation = model.generation(request.prompt_of(asked, model), options)
         except (ValueError, TypeError, OverflowError, SimdrtError) as error:
             failure = records.failure(job, line, id, error)
             return None, lambda: failure
@@ -39,4 +41,4 @@ def answer(model: Model, draft: Model | None, job: Job, lines: Iterable[Line]) -
             return records.failure(job, line, id, generation.error)
         return records.success(job, line, id, generation.completion())
 
-    return model._scheduler().run_in_order(map(start, lines), MAX_LINES_AHEAD)
+    return model.scheduler().run_in_order(map(start, lines), MAX_LINES_AHEAD)

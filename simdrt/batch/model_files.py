@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from simdrt.batch.job import checksum
+from simdrt.generation.loaded_model import LoadedModel
 from simdrt.generation.loading import build, draw_up
-from simdrt.generation.model import Model
 from simdrt.loaders.files import reading
 from simdrt.loaders.sources import tokenizer_for
 from simdrt.transformer.fusion import fusion_names
@@ -77,7 +77,7 @@ class ModelFiles:
             }
         )
 
-    def load(self, max_threads: int | None = None) -> tuple[Model, Model | None]:
+    def load(self, max_threads: int | None = None) -> tuple[LoadedModel, LoadedModel | None]:
         """The model and its draft. `max_threads` gives way to a count that was asked for."""
         choice, blueprint = self.choice, self._blueprint
         if max_threads and not choice.threads:
@@ -85,7 +85,7 @@ class ModelFiles:
         # A tokenizer that was searched for is named, so that it is not reported twice.
         found = None if blueprint.source.own_tokenizer else self._tokenizer._path
         model = build(blueprint, choice.tokenizer or found, self._no_fuse, self._progress)
-        return model, None if choice.draft is None else model._draft(choice.draft)
+        return model, None if choice.draft is None else model.draft_model(choice.draft)
 
 
 def _file_checksum(path: Path) -> int:

@@ -9,7 +9,7 @@ from typing import Any
 
 from simdrt.batch.input_file import MAX_LINE_CHARACTERS, Line
 from simdrt.checks import integer
-from simdrt.generation.model import Model, Prompt
+from simdrt.generation.loaded_model import LoadedModel, Prompt
 from simdrt.generation.options import Options
 from simdrt.tokenizer.base import checked_text
 
@@ -92,11 +92,13 @@ def options_of(request: Request, defaults: Options, default_seed: int) -> Option
     return options
 
 
-def prompt_of(request: Request, model: Model) -> Prompt:
+def prompt_of(request: Request, model: LoadedModel) -> Prompt:
     if ("prompt" in request) == ("messages" in request):
         raise ValueError("the line must have either prompt or messages")
     if "messages" in request:
-        model._short(json.dumps(request["messages"], ensure_ascii=False))  # before it is encoded
+        model.short_text(
+            json.dumps(request["messages"], ensure_ascii=False)
+        )  # before it is encoded
         return model.tokenizer.apply_chat_template(request["messages"])
     if not isinstance(request["prompt"], str | list):
         raise TypeError("prompt must be a text or a list of token ids")

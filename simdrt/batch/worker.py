@@ -11,10 +11,10 @@ from simdrt.batch.job import Job
 from simdrt.batch.model_files import ModelChoice, ModelFiles
 from simdrt.batch.records import Record
 from simdrt.errors import SimdrtError
-from simdrt.generation.model import Model
+from simdrt.generation.loaded_model import LoadedModel
 
 # A model outlasts the task that loaded it. The checksum tells apart files that took the same name.
-_loaded: dict[tuple[ModelChoice, str], tuple[Model, Model | None]] = {}
+_loaded: dict[tuple[ModelChoice, str], tuple[LoadedModel, LoadedModel | None]] = {}
 
 # A model already uses all of the worker's cores, so its tasks take turns.
 _turn = threading.Lock()
@@ -33,7 +33,7 @@ def unload(choice: ModelChoice, model_checksum: str) -> None:
     _loaded.pop((choice, model_checksum), None)
 
 
-def _load(choice: ModelChoice, model_checksum: str) -> tuple[Model, Model | None]:
+def _load(choice: ModelChoice, model_checksum: str) -> tuple[LoadedModel, LoadedModel | None]:
     files, worker = ModelFiles(choice, progress=False), distributed.get_worker()
     if files.checksum() != model_checksum:
         raise SimdrtError(f"its copy of {choice.model} or of the tokenizer differs from this one")

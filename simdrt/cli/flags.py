@@ -4,8 +4,8 @@ import argparse
 from typing import Any
 
 from simdrt.formats import PACKABLE
-from simdrt.generation.loading import load
-from simdrt.generation.model import Model
+from simdrt.generation import loading
+from simdrt.generation.loaded_model import LoadedModel
 from simdrt.generation.options import (
     DEFAULT_MAX_TOKENS,
     DEFAULT_TEMPERATURE,
@@ -139,9 +139,9 @@ def loading_options(args: argparse.Namespace) -> dict[str, Any]:
     return {name: getattr(args, name) for name in names} | {"no_fuse": ",".join(args.no_fuse or ())}
 
 
-def load_model(args: argparse.Namespace) -> Model:
-    return load(args.model, **loading_options(args))
+def load_model(args: argparse.Namespace) -> LoadedModel:
+    return loading.load_model(args.model, **loading_options(args))
 
 
-def load_draft(args: argparse.Namespace, model: Model) -> Model | None:
-    return None if args.draft is None or args.speculate == "off" else model._draft(args.draft)
+def load_draft(args: argparse.Namespace, model: LoadedModel) -> LoadedModel | None:
+    return None if args.draft is None or args.speculate == "off" else model.draft_model(args.draft)

@@ -8,7 +8,7 @@ import sys
 from simdrt.cli import chat, flags
 from simdrt.cli.terminal import show
 from simdrt.cli.text_files import read_text
-from simdrt.generation.model import Model
+from simdrt.generation.loaded_model import LoadedModel
 from simdrt.generation.options import Options
 from simdrt.generation.results import Completion
 
@@ -43,16 +43,16 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError("-y is for -m chat")
     options, prompt = Options.among(vars(args)), args.prompt
     model = flags.load_model(args)
-    generation = model._generation(prompt, options)
+    generation = model.generation(prompt, options)
     if options.steps and options.steps < len(generation.prompt_ids):
         print(
             "-n counts the prompt, which is longer; --max-tokens counts new tokens", file=sys.stderr
         )
     if args.json:
-        done = model._complete([generation])[0]
+        done = model.complete([generation])[0]
     else:
         show(prompt)
-        for piece in model._pieces(generation):
+        for piece in model.pieces(generation):
             show(piece.text)
         show("\n")
         done = generation.completion()
@@ -63,7 +63,7 @@ def run(args: argparse.Namespace) -> None:
     print(_statistics(model, done), file=sys.stderr)
 
 
-def _statistics(model: Model, done: Completion) -> str:
+def _statistics(model: LoadedModel, done: Completion) -> str:
     threads = f"{model.n_threads} thread{'s' * (model.n_threads > 1)}"
     drafted = f"draft tokens: {done.n_drafted}, of which {done.n_accepted} were right\n"
     return (

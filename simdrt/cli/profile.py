@@ -37,6 +37,6 @@ def _print_assembly(args: argparse.Namespace) -> None:
 
     if args.trace or args.plot:
         raise ValueError("--asm runs nothing, so there is nothing to trace or plot")
-    engine = flags.load_model(args)._engine
+    engine = flags.load_model(args).engine
     assembly = inner_loops_of(args.asm, engine.kernels, engine.target)
     print(json.dumps({"assembly": assembly}) if args.json else assembly)

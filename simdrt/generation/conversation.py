@@ -4,15 +4,15 @@ import logging
 from collections.abc import Iterator
 from dataclasses import replace
 
-from simdrt.generation.model import Model
+from simdrt.generation.loaded_model import LoadedModel
 from simdrt.generation.options import DEFAULT_MAX_TOKENS, Options
 
 logger = logging.getLogger(__name__)
 
 
 class Conversation:
-    def __init__(self, model: Model, options: Options, system: str | None = None) -> None:
-        self._model, self._options, self._cache = model, options, model._engine.new_cache()
+    def __init__(self, model: LoadedModel, options: Options, system: str | None = None) -> None:
+        self._model, self._options, self._cache = model, options, model.engine.new_cache()
         self._system = [{"role": "system", "content": system}] if system else []
         self.turns: list[dict[str, str]] = []
         self._n_answers = 0
@@ -24,17 +24,17 @@ class Conversation:
         # Each answer has an RNG of its own, and the seed still decides the whole conversation.
         options = replace(self._options, seed=self._options.seed + self._n_answers)
         self._n_answers += 1
-        self.last = model._generation(prompt_ids, options)
+        self.last = model.generation(prompt_ids, options)
         said = {"role": "assistant", "content": ""}
         self.turns += [question, said]
-        for piece in model._pieces(self.last, self._cache):
+        for piece in model.pieces(self.last, self._cache):
             said["content"] += piece.text
             yield piece.text
 
     def _fitting_prompt(self, question: dict[str, str]) -> list[int]:
         """Drops the oldest turns until there is room for an answer."""
         model, context = self._model, self._model.config.context_length
-        model._short(question["content"])
+        model.short_text(question["content"])
         room = min(self._options.max_tokens or DEFAULT_MAX_TOKENS, context // 4)
         for n_dropped in range(0, len(self.turns) + 1, 2):
             ids = model.tokenizer.apply_chat_template(
@@ -42,7 +42,7 @@ class Conversation:
             )
             if len(ids) + room <= context:
                 break
-        ids = model._prompt_ids(ids)  # a question that is too long alone costs no turns
+        ids = model.prompt_ids(ids)  # a question that is too long alone costs no turns
         if n_dropped:
             del self.turns[:n_dropped]
             logger.warning("the context is full, so the oldest turns leave: %d", n_dropped // 2)

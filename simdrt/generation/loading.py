@@ -6,11 +6,13 @@ import os
 from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
+from typing import Any
 
 from simdrt.checks import flag, integer
 from simdrt.codegen.targets import Target, choose_target
 from simdrt.formats import FORMATS, require_packable
 from simdrt.formats.format import Format
+from simdrt.generation.loaded_model import LoadedModel
 from simdrt.generation.model import Model
 from simdrt.generation.sampler import SAMPLE_KERNEL
 from simdrt.generation.tuning_file import Workload, stored_tuning, tuning_path
@@ -125,7 +127,7 @@ def draw_up(
 
 def build(
     blueprint: Blueprint, tokenizer: PathLike | None, no_fuse: Collection[str], progress: bool
-) -> Model:
+) -> LoadedModel:
     is_small = blueprint.main_format in FOUR_BIT_FORMATS
     advice = "use a smaller model" if is_small else "a smaller format needs less (-q q4_0)"
     require_memory(blueprint.weight_bytes + blueprint.page_bytes, "the model", advice)
@@ -143,7 +145,7 @@ def build(
     )
 
     @functools.lru_cache(maxsize=1)
-    def load_draft(name: str) -> Model:
+    def load_draft(name: str) -> LoadedModel:
         """Drafting needs speed more than precision, so float weights are quantised."""
         draft = draw_up(name, target=blueprint.target.name, progress=progress)
         if not FORMATS[draft.main_format].is_quantized:
@@ -152,7 +154,20 @@ def build(
             draft = draft.with_threads(blueprint.tuning.decode_threads)
         return build(draft, tokenizer if draft.source.kind == "llama2.c" else None, (), progress)
 
-    return Model(engine, vocabulary, end_ids, load_draft)
+    return LoadedModel(engine, vocabulary, end_ids, load_draft)
+
+
+def load_model(
+    model: PathLike,
+    *,
+    tokenizer: PathLike | None = None,
+    no_fuse: str | Iterable[str] | None = None,
+    progress: bool = True,
+    **choices: Any,
+) -> LoadedModel:
+    """`load`, for simdrt's own use. The `choices` are `draw_up`'s."""
+    turned_off = fusion_names(no_fuse)
+    return build(draw_up(model, progress=progress, **choices), tokenizer, turned_off, progress)
 
 
 def load(
@@ -178,17 +193,18 @@ def load(
     target: the instruction set; the default is SIMDRT_TARGET, else this CPU's best.
     progress: show bars on stderr for downloads, a first compilation and long packing.
     """
-    turned_off = fusion_names(no_fuse)
-    blueprint = draw_up(
+    loaded = load_model(
         model,
         quantize=quantize,
         pure=pure,
         threads=threads,
+        tokenizer=tokenizer,
         context=context,
+        no_fuse=no_fuse,
         target=target,
         progress=progress,
     )
-    return build(blueprint, tokenizer, turned_off, progress)
+    return Model(loaded)
 
 
 def load_tokenizer(path: PathLike, *, progress: bool = True) -> Tokenizer:

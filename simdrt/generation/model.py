@@ -1,70 +1,46 @@
-"""A loaded model."""
+"""The public face of a loaded model."""
 
 import itertools
 import math
 import os
-import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, Set
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from simdrt.errors import SimdrtError
-from simdrt.generation.drafting import Drafter, DraftModel
-from simdrt.generation.generation import Generation
+from simdrt.generation.loaded_model import N_KEPT_CACHES, LoadedModel, Prompt
 from simdrt.generation.options import DEFAULT_TEMPERATURE, DEFAULT_TOP_P, Options
 from simdrt.generation.results import Completion, Piece, Score
 from simdrt.generation.sampler import finite, log_softmax
-from simdrt.generation.scheduler import Scheduler
 from simdrt.generation.session import Session, fitting_ids
-from simdrt.generation.speculation import Speculator
 from simdrt.kernels.launch import MAX_ROWS
 from simdrt.system.memory import require_memory
 from simdrt.tokenizer.base import Tokenizer
 from simdrt.transformer.config import Config
-from simdrt.transformer.engine import Engine
-from simdrt.transformer.kv_cache import KVCache
-
-Prompt = str | Sequence[int] | np.ndarray
-
-# Real text has about 4 characters a token. A longer text than this allows is refused unread.
-MAX_CHARACTERS_PER_TOKEN = 64
-
-# A finished sequence's cache may start a later one: the next turn of a chat, or another question
-# after the same instructions. Each such cache is searched for every new prompt.
-N_KEPT_CACHES = 8
 
 
 class Model:
     """Get one from `simdrt.load`. Threads may share it; their passes take turns."""
 
-    def __init__(
-        self,
-        engine: Engine,
-        tokenizer: Tokenizer,
-        end_ids: Set[int],
-        load_draft: Callable[[str], "Model"],
-    ) -> None:
-        self._engine, self._tokenizer, self._end_ids = engine, tokenizer, end_ids
-        self._speculator, self._load_draft = Speculator(), load_draft
-        self._drafts: weakref.WeakSet[Model] = weakref.WeakSet()  # those that have been checked
+    def __init__(self, loaded: LoadedModel) -> None:
+        self._loaded, self._engine = loaded, loaded.engine
 
     @property
     def config(self) -> Config:
-        return self._engine.config
+        return self._loaded.config
 
     @property
     def tokenizer(self) -> Tokenizer:
-        return self._tokenizer
+        return self._loaded.tokenizer
 
     @property
     def n_threads(self) -> int:
-        return self._engine.team.n_threads
+        return self._loaded.n_threads
 
     @property
     def target(self) -> str:
-        return self._engine.target.name
+        return self._loaded.target
 
     def generate(
         self,
@@ -102,7 +78,7 @@ class Model:
         draft: a smaller model with the same vocabulary to draft with, or its name. Neither of
             these two changes the output.
         """
-        return self._complete([self._generation(prompt, Options.among(locals()))])[0]
+        return self._loaded.complete([self._loaded.generation(prompt, self._options(locals()))])[0]
 
     def stream(
         self,
@@ -124,7 +100,7 @@ class Model:
         draft: "Model | str | os.PathLike[str] | None" = None,
     ) -> Iterator[Piece]:
         """As `generate`, a piece at a time. The arguments are checked at once."""
-        return self._pieces(self._generation(prompt, Options.among(locals())))
+        return self._loaded.pieces(self._loaded.generation(prompt, self._options(locals())))
 
     def generate_batch(
         self,
@@ -151,10 +127,10 @@ class Model:
         """
         if isinstance(prompts, str | Mapping | Set):
             raise TypeError(f"prompts must be a list of prompts, not a {type(prompts).__name__}")
-        options, all_ids = Options.among(locals() | {"seed": 0}), []
+        options, all_ids = self._options(locals() | {"seed": 0}), []
         for index, prompt in enumerate(prompts):
             try:
-                all_ids.append(self._prompt_ids(prompt))
+                all_ids.append(self._loaded.prompt_ids(prompt))
             except (TypeError, ValueError) as error:
                 error.args = (f"prompts[{index}]: {error}",)
                 raise
@@ -164,7 +140,9 @@ class Model:
         if len(seeds) != len(all_ids):
             raise ValueError(f"seed must be one integer, or one for each of {len(all_ids)} prompts")
         seeded = [replace(options, seed=each) for each in seeds]
-        return self._complete(map(self._generation, all_ids, seeded), n_kept=N_KEPT_CACHES)
+        return self._loaded.complete(
+            map(self._loaded.generation, all_ids, seeded), n_kept=N_KEPT_CACHES
+        )
 
     def score(self, prefix: Prompt, continuations: Iterable[Prompt]) -> list[Score]:
         """The log-probability of each continuation after the prefix, which runs once.
@@ -176,13 +154,13 @@ class Model:
         texts, spaces = list(continuations), ""
         if isinstance(prefix, str) and all(isinstance(text, str) for text in texts):
             prefix, spaces = prefix.rstrip(" "), prefix[len(prefix.rstrip(" ")) :]
-        engine, prefix_ids = self._engine, self._prompt_ids(prefix)
+        engine, prefix_ids = self._engine, self._loaded.prompt_ids(prefix)
         endings = []
         for text in texts:
             if isinstance(text, str):
-                starts_the_text = prefix_ids == [self._tokenizer.bos_id]
-                text = self._tokenizer._encode_continuation(
-                    self._short(spaces + text), starts_the_text
+                starts_the_text = prefix_ids == [self.tokenizer.bos_id]
+                text = self.tokenizer._encode_continuation(
+                    self._loaded.short_text(spaces + text), starts_the_text
                 )
             endings.append(fitting_ids(text, self.config, n_before=len(prefix_ids)))
         scores, cache = [], engine.new_cache()
@@ -200,7 +178,7 @@ class Model:
 
     def logits(self, prompt: Prompt) -> np.ndarray:
         """The float32 logits that follow each token, shaped (tokens, vocab_size)."""
-        engine, ids = self._engine, self._prompt_ids(prompt)
+        engine, ids = self._engine, self._loaded.prompt_ids(prompt)
         n_bytes = len(ids) * self.config.vocab_size * 4
         if len(ids) > MAX_ROWS:
             require_memory(n_bytes, "the array of logits", "feed a session instead")
@@ -214,45 +192,9 @@ class Model:
         """A new, empty sequence with a KV cache of its own."""
         return Session(self._engine)
 
-    def _generation(self, prompt: Prompt, options: Options) -> Generation:
-        ids, draft = self._prompt_ids(prompt), None
-        if options.speculate == "auto" and options.draft is not None:
-            draft = DraftModel(self._draft(options.draft)._engine, self._engine, options)
-        drafter = Drafter(draft) if options.speculate == "auto" else None
-        return Generation(self._engine, self._tokenizer, self._end_ids, ids, options, drafter)
-
-    def _scheduler(self, n_kept: int = N_KEPT_CACHES) -> Scheduler:
-        return Scheduler(self._engine, self._speculator, n_kept)
-
-    def _pieces(self, generation: Generation, cache: KVCache | None = None) -> Iterator[Piece]:
-        return self._scheduler(n_kept=0).stream(generation, cache)
-
-    def _complete(self, generations: Iterable[Generation], n_kept: int = 0) -> list[Completion]:
-        work = ((generation, generation.completion) for generation in generations)
-        return list(self._scheduler(n_kept).run_in_order(work))
-
-    def _draft(self, draft: object) -> "Model":
-        if isinstance(draft, str | os.PathLike):
-            draft = self._load_draft(os.fspath(draft))
-        if not isinstance(draft, Model):
-            raise TypeError(f"draft must be a model or its name, not {draft!r}")
-        if draft not in self._drafts and not self._tokenizer._has_same_tokens(draft.tokenizer):
-            raise SimdrtError("the draft model has another vocabulary")
-        self._drafts.add(draft)
-        return draft
-
-    def _prompt_ids(self, prompt: Prompt) -> list[int]:
-        if isinstance(prompt, str):
-            tokenizer = self._tokenizer
-            # A model needs one token to start from, even where its rule is to have no BOS.
-            needs_start = not prompt and tokenizer.bos_id is not None
-            prompt = tokenizer.encode(self._short(prompt), bos=needs_start or None)
-        return fitting_ids(prompt, self.config)
-
-    def _short(self, text: str) -> str:
-        if len(text) > MAX_CHARACTERS_PER_TOKEN * self.config.context_length:
-            raise ValueError(
-                f"the text has over {MAX_CHARACTERS_PER_TOKEN * self.config.context_length:,} "
-                f"characters, and the context holds {self.config.context_length} tokens"
-            )
-        return text
+    @staticmethod
+    def _options(arguments: Mapping[str, Any]) -> Options:
+        options = Options.among(arguments)
+        if isinstance(options.draft, Model):
+            options.draft = options.draft._loaded
+        return options

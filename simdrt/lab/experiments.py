@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from simdrt.generation.loading import PathLike, load
+from simdrt.generation.loading import PathLike, load_model
 from simdrt.lab.lessons.ablation import Ablation, ablate
 from simdrt.lab.lessons.ladder.experiment import run_ladder
 from simdrt.lab.lessons.ladder.report import Ladder
@@ -70,7 +70,7 @@ def fusion(
         return run_ladder(rows, cols, quantize, threads, target, progress)
     if rows is not None or cols is not None:
         raise ValueError("rows and cols are for the kernel experiment, which takes no model")
-    return ablate(_name(model), load(model, **_loading(locals()))._engine, progress)
+    return ablate(_name(model), load_model(model, **_loading(locals())).engine, progress)
 
 
 def profile(
@@ -89,7 +89,7 @@ def profile(
     progress: bool = True,
 ) -> Profile:
     """Where the time of reading a prompt and of decoding goes, kernel by kernel."""
-    engine = load(model, **_loading(locals()))._engine
+    engine = load_model(model, **_loading(locals())).engine
     work = work_for(prompt_tokens, max_tokens, depth, engine.config.context_length)
     return record(_name(model), engine, work)
 
@@ -112,9 +112,9 @@ def perplexity(
     """How well a model predicts a text. `quantize` does not apply to the reference."""
     if not isinstance(text, str):
         raise TypeError(f"text must be the text itself, not {type(text).__name__}")
-    ours, theirs = load(model, **_loading(locals())), None
+    ours, theirs = load_model(model, **_loading(locals())), None
     if reference is not None:
-        theirs = load(
+        theirs = load_model(
             reference, threads=threads, tokenizer=tokenizer, target=target, progress=progress
         )
     return quality.perplexity(ours, text, reference=theirs, window=window, progress=progress)

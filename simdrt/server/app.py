@@ -13,7 +13,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from simdrt.errors import SimdrtError
-from simdrt.generation.model import Model
+from simdrt.generation.loaded_model import LoadedModel
 from simdrt.generation.options import Options
 from simdrt.server.chat_request import ChatRequest
 from simdrt.server.reply import Endpoint
@@ -26,13 +26,13 @@ HEALTH = "/health"  # needs no key, since a load balancer has none
 
 
 def build_app(
-    model: Model,
+    model: LoadedModel,
     worker: Worker,
     *,
     model_id: str,
     api_key: str | None = None,
     speculate: str = "auto",
-    draft: Model | None = None,
+    draft: LoadedModel | None = None,
 ) -> Starlette:
     card = {"id": model_id, "object": "model", "created": int(time.time()), "owned_by": "simdrt"}
 

@@ -42,11 +42,11 @@ class ChatRequest(ApiRequest):
         model = self._model
         messages = [_message(given, f"messages[{i}]") for i, given in enumerate(self._messages)]
         with blaming("messages", TOO_LONG):  # before the template and the tokenizer spend time
-            model._short("".join(message["role"] + message["content"] for message in messages))
+            model.short_text("".join(message["role"] + message["content"] for message in messages))
         with blaming("messages"):
             ids = model.tokenizer.apply_chat_template(messages, template_vars=self._template_vars)
         with blaming("messages", TOO_LONG if ids else None):
-            return [model._prompt_ids(ids)]
+            return [model.prompt_ids(ids)]
 
     def whole_choice(self, index: int, pieces: Sequence[Piece]) -> Json:
         text = "".join(piece.text for piece in pieces)

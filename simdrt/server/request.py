@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from simdrt import checks
 from simdrt.generation.generation import Generation
-from simdrt.generation.model import Model
+from simdrt.generation.loaded_model import LoadedModel
 from simdrt.generation.options import Options
 from simdrt.generation.results import Piece
 from simdrt.server.fields import Fields
@@ -29,7 +29,7 @@ class ApiRequest(ABC):
     OBJECT: ClassVar[str]
     CHUNK_OBJECT: ClassVar[str]
 
-    def __init__(self, fields: Fields, model: Model, defaults: Options) -> None:
+    def __init__(self, fields: Fields, model: LoadedModel, defaults: Options) -> None:
         """Quick. What takes time is left to `generations`."""
         self._model, self._n_prompts = model, 1
         self._n = fields.integer("n", 1, MAX_CHOICES) or 1
@@ -48,7 +48,7 @@ class ApiRequest(ABC):
         prompts, options = self._encode(), self._options
         with blaming(None):
             return [
-                self._model._generation(ids, replace(options, seed=options.seed + offset))
+                self._model.generation(ids, replace(options, seed=options.seed + offset))
                 for ids in prompts
                 for offset in range(self._n)
             ]

@@ -42,7 +42,7 @@ class TextRequest(ApiRequest):
                 else:
                     checked_ids(prompt, model.config.vocab_size)
             with blaming("prompt", TOO_LONG if prompt else None):
-                ids = model._prompt_ids(prompt)
+                ids = model.prompt_ids(prompt)
             text = prompt
             if not isinstance(text, str):
                 text = "".join(map(StreamDecoder(model.tokenizer).add, ids))

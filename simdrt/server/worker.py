@@ -9,7 +9,7 @@ import threading
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 
 from simdrt.generation.generation import Generation
-from simdrt.generation.model import Model
+from simdrt.generation.loaded_model import LoadedModel
 from simdrt.generation.results import Piece
 from simdrt.server.wire import ApiError, internal_error
 
@@ -62,10 +62,10 @@ class Job:
 class Worker:
     """Owns the scheduler, which is not thread-safe, and sleeps while there is no work."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: LoadedModel) -> None:
         self._model, self.n_reserved = model, 0  # the count is the event loop's
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._scheduler = model._scheduler()  # this and the next are the thread's
+        self._scheduler = model.scheduler()  # this and the next are the thread's
         self._jobs: dict[Generation, Job] = {}
         self._thread = threading.Thread(target=self._run, name="simdrt-server", daemon=True)
 
@@ -131,4 +131,4 @@ class Worker:
         """A scheduler that raised may be in any state, so it is not used again."""
         for job in set(self._jobs.values()):
             job.fail(internal_error)
-        self._jobs, self._scheduler = {}, self._model._scheduler()
+        self._jobs, self._scheduler = {}, self._model.scheduler()

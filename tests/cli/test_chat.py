@@ -17,7 +17,7 @@ ONLY_LETTERS = dict.fromkeys(range(3 + ord("a"), 3 + ord("z")), 50)
 
 def test_each_turn_reads_only_what_is_new_and_answers_as_if_from_cold(tiny):
     options = {"max_tokens": 20, "temperature": 0, "logit_bias": ONLY_LETTERS}
-    conversation, fed = Conversation(tiny, Options(**options), "Be brief."), []
+    conversation, fed = Conversation(tiny._loaded, Options(**options), "Be brief."), []
     for message in "One", "Two", "Three":
         answer = "".join(conversation.answer(message))
         fed.append(len(conversation.last.prompt_ids) - conversation.last.n_reused)
@@ -28,7 +28,9 @@ def test_each_turn_reads_only_what_is_new_and_answers_as_if_from_cold(tiny):
 
 def test_the_oldest_turns_leave_when_the_context_fills(tiny_path, caplog):
     model = simdrt.load(tiny_path, context=150, progress=False)
-    conversation = Conversation(model, Options(max_tokens=20, logit_bias=ONLY_LETTERS), "Stay.")
+    conversation = Conversation(
+        model._loaded, Options(max_tokens=20, logit_bias=ONLY_LETTERS), "Stay."
+    )
     for index in range(6):
         assert len("".join(conversation.answer(f"Turn {index}"))) == 20
     assert [turn["content"] for turn in conversation.turns[::2]] == ["Turn 4", "Turn 5"]

@@ -40,7 +40,7 @@ def eager(monkeypatch):
     monkeypatch.setattr(DraftModel, "cost", lambda *_: 0.001)
 
     def prepare(model):
-        monkeypatch.setattr(model, "_speculator", Speculator())
+        monkeypatch.setattr(model._loaded, "speculator", Speculator())
         return model
 
     return prepare
@@ -109,11 +109,12 @@ def test_speculation_changes_nothing(with_draft, model, stories, eager):
 def test_sequences_join_leave_share_and_wait_with_no_change(max_pages, model, stories, eager):
     rng, model = random.Random(max_pages), eager(model)
     jobs = [(some_prompt(rng), some_options(rng)) for _ in range(50)]
+    drafts = [None, None, stories._loaded]
     generations = [
-        model._generation(prompt, Options(draft=rng.choice([None, None, stories]), **options))
+        model._loaded.generation(prompt, Options(draft=rng.choice(drafts), **options))
         for prompt, options in jobs
     ]
-    scheduler, arrivals, cancelled, ended = model._scheduler(), generations[::-1], set(), []
+    scheduler, arrivals, cancelled, ended = model._loaded.scheduler(), generations[::-1], set(), []
     prefix_cache = scheduler._prefix_cache
     prefix_cache.max_pages = max_pages
     while arrivals or len(scheduler):
@@ -162,7 +163,7 @@ def test_work_waits_when_the_machine_has_less_memory_than_the_budget(stories, mo
 
 
 def test_a_draft_that_costs_too_much_leaves_the_drafting_to_prompt_lookup(stories):
-    drafter = stories._generation([1], Options(draft=stories)).drafter
+    drafter = stories._loaded.generation([1], Options(draft=stories._loaded)).drafter
     assert drafter.follow([5, 6, 7, 5], one_row_seconds=1) > 0 and drafter.cost == 0
     assert drafter.draft(2, [5, 6, 7, 5], sampler=None) == [6, 7]
 
@@ -179,11 +180,11 @@ def test_a_batch_reads_its_shared_prefix_once_and_decodes_together(stories, monk
 
 
 def test_a_long_prompt_is_read_between_the_tokens_of_others(stories, monkeypatch):
-    scheduler, passes = stories._scheduler(), watch_passes(stories, monkeypatch)
+    scheduler, passes = stories._loaded.scheduler(), watch_passes(stories, monkeypatch)
     options = Options(max_tokens=50, ignore_eos=True, speculate="off")
-    scheduler.add(first := stories._generation("Tom", options))
+    scheduler.add(first := stories._loaded.generation("Tom", options))
     scheduler.step()
-    scheduler.add(stories._generation(STORY * 3, options))
+    scheduler.add(stories._loaded.generation(STORY * 3, options))
     for _ in range(3):
         scheduler.step()
     assert passes[1:] == [[1, MAX_MIXED_ROWS - 1]] * 3 and len(first.pieces) == 4
@@ -235,8 +236,10 @@ def test_a_token_that_overflows_harms_no_other_row(tmp_path, eager, monkeypatch)
     monkeypatch.setattr(PromptLookup, "chances", lambda self, most: iter([0.9] * min(most, 2)))
     monkeypatch.setattr(PromptLookup, "follow", lambda self, tokens: 0.9)
     monkeypatch.setattr(PromptLookup, "draft", lambda self, count: [poison] * count)
-    good, bad = (model._generation(ids, Options(**options)) for ids in ([5, 6, 7], [poison, 6]))
-    scheduler = model._scheduler()
+    good, bad = (
+        model._loaded.generation(ids, Options(**options)) for ids in ([5, 6, 7], [poison, 6])
+    )
+    scheduler = model._loaded.scheduler()
     scheduler.add(good)
     scheduler.step()
     scheduler.add(bad)
@@ -277,7 +280,7 @@ def test_the_draft_length_follows_cost_and_acceptance(row_cost, is_repeating, le
     """On a pretended clock, where a pass of one row takes a second, and a pretended text."""
     rng, speculator = random.Random(0), Speculator()
     text = [n % 20 if is_repeating else rng.randrange(40) for n in range(2000)]
-    generation, seconds = stories._generation(text[:1], Options()), 0
+    generation, seconds = stories._loaded.generation(text[:1], Options()), 0
     while (n_done := len(generation.tokens)) < len(text) - FEW_ROWS:
         (count,) = speculator.allot([generation])
         drafts = generation.drafter.draft(count, generation.tokens, generation.sampler)
@@ -288,7 +291,7 @@ def test_the_draft_length_follows_cost_and_acceptance(row_cost, is_repeating, le
 
 
 def test_a_cold_first_pass_does_not_make_a_tiny_model_draft(stories):
-    speculator, generation = Speculator(), stories._generation([5, 6] * 20, Options())
+    speculator, generation = Speculator(), stories._loaded.generation([5, 6] * 20, Options())
     for seconds in 5e-3, 50e-6:
         assert speculator.allot([generation]) == [0]
         speculator.learn(1, 1, seconds)

@@ -95,7 +95,7 @@ def test_smollm2_keeps_its_tokenizer_and_template(smollm2_folder, tmp_path):
 def test_importance_is_the_mean_square_of_each_input(tmp_path):
     tiny, text = TinyLlama(), "Some text to calibrate on. " * 12
     model = load(tiny.save_hugging_face(tmp_path), no_fuse="all")
-    found = importances(model, text, progress=False)
+    found = importances(model._loaded, text, progress=False)
     x = tiny.weights["model.embed_tokens.weight"][model.tokenizer.encode(text)]
     squares = (
         reference.rms_norm(x, tiny.weights["model.layers.0.input_layernorm.weight"], 1e-5) ** 2
@@ -113,7 +113,8 @@ def test_calibration_brings_real_weights_closer(llama2c_data, stories, tmp_path)
         load(written(source, tmp_path / "m.gguf", calibration_text=text)) for text in (None, seen)
     ]
     searched, calibrated = (
-        perplexity(model, held_out, reference=stories, progress=False).kl for model in models
+        perplexity(model._loaded, held_out, reference=stories._loaded, progress=False).kl
+        for model in models
     )
     assert 0 < calibrated < searched
 

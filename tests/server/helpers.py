@@ -92,10 +92,11 @@ class Served:
 
 @contextlib.contextmanager
 def serving(model, **settings):
-    watched = copy.copy(model)
-    watched._scheduler = lambda: Valve(model._scheduler())
+    loaded = model._loaded
+    watched = copy.copy(loaded)
+    watched.scheduler = lambda: Valve(loaded.scheduler())
     with listen("127.0.0.1", 0) as listener, Worker(watched) as worker:
-        server = Server(build_app(model, worker, model_id="owner/tiny", **settings), listener)
+        server = Server(build_app(loaded, worker, model_id="owner/tiny", **settings), listener)
         served, thread = (
             Served(worker, listener),
             threading.Thread(target=server.run, args=[[listener]]),

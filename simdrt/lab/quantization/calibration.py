@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from simdrt.generation.model import Model
+from simdrt.generation.loaded_model import LoadedModel
 from simdrt.generation.sampler import finite
 from simdrt.lab.quantization.windows import DEFAULT_WINDOW, windows_of
 from simdrt.progress import progress_bar
@@ -11,12 +11,12 @@ from simdrt.progress import progress_bar
 FLOOR = 1e-3
 
 
-def importances(model: Model, text: str, progress: bool) -> dict[str, np.ndarray]:
+def importances(model: LoadedModel, text: str, progress: bool) -> dict[str, np.ndarray]:
     """The mean square of the input that each column multiplies, relative to the matrix's mean.
 
     The model must have no fusions, so that every input is in a buffer.
     """
-    engine, size = model._engine, min(DEFAULT_WINDOW, model.config.context_length)
+    engine, size = model.engine, min(DEFAULT_WINDOW, model.config.context_length)
     names = {matrix: name for name, matrix in engine.weights.matrices.items()}
     squares = {name: np.zeros(matrix.n_columns) for matrix, name in names.items()}
     windows = windows_of(model, text, size, keep_rest=True)

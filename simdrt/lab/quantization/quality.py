@@ -9,7 +9,7 @@ import numpy as np
 
 from simdrt.checks import integer
 from simdrt.errors import SimdrtError
-from simdrt.generation.model import Model
+from simdrt.generation.loaded_model import LoadedModel
 from simdrt.generation.sampler import log_softmax
 from simdrt.kernels.launch import MAX_ROWS
 from simdrt.lab.plots import COLOURS, new_figure
@@ -50,10 +50,10 @@ class Perplexity(Report):
 
 
 def perplexity(
-    model: Model,
+    model: LoadedModel,
     text: str,
     *,
-    reference: Model | None = None,
+    reference: LoadedModel | None = None,
     window: int | None = None,
     progress: bool = True,
 ) -> Perplexity:
@@ -62,7 +62,11 @@ def perplexity(
 
 
 def perplexities(
-    models: Sequence[Model], text: str, reference: Model | None, window: int | None, progress: bool
+    models: Sequence[LoadedModel],
+    text: str,
+    reference: LoadedModel | None,
+    window: int | None,
+    progress: bool,
 ) -> list[Perplexity]:
     """Of models with one vocabulary. The reference reads the text once for them all."""
     everyone, tokenizer = [*models, *filter(None, [reference])], models[0].tokenizer
@@ -101,9 +105,9 @@ def perplexities(
     ]
 
 
-def _predictions(model: Model, ids: list[int], n_tokens: int) -> Iterator[np.ndarray]:
+def _predictions(model: LoadedModel, ids: list[int], n_tokens: int) -> Iterator[np.ndarray]:
     """Log-probabilities over the first `n_tokens`, from the middle of a window on."""
-    engine, cache, middle = model._engine, model._engine.new_cache(), len(ids) // 2
+    engine, cache, middle = model.engine, model.engine.new_cache(), len(ids) // 2
     with engine.team.lock:
         engine.feed(cache, ids[:middle])
     for start in range(middle, len(ids) - 1, MAX_ROWS):

@@ -10,7 +10,7 @@ import numpy as np
 from simdrt.errors import SimdrtError
 from simdrt.formats.ggml import to_ggml
 from simdrt.formats.matrix import Matrix
-from simdrt.generation.loading import Blueprint, PathLike, draw_up, load
+from simdrt.generation.loading import Blueprint, PathLike, draw_up, load_model
 from simdrt.lab.quantization.calibration import importances
 from simdrt.loaders.gguf_writer import write_gguf
 from simdrt.loaders.sources import tokenizer_for
@@ -44,7 +44,7 @@ def quantize(
     with atomic_output(out) as path:  # first, so that a bad name fails before the long work
         measured = {}
         if calibration_text is not None:
-            unfused = load(
+            unfused = load_model(
                 model, threads=threads, tokenizer=tokenizer, no_fuse="all", progress=progress
             )
             measured = importances(unfused, calibration_text, progress)

@@ -1,11 +1,13 @@
 """Cuts a long text into windows that a model reads one at a time, as llama.cpp does."""
 
-from simdrt.generation.model import Model
+from simdrt.generation.loaded_model import LoadedModel
 
 DEFAULT_WINDOW = 512
 
 
-def windows_of(model: Model, text: str, size: int, *, keep_rest: bool = False) -> list[list[int]]:
+def windows_of(
+    model: LoadedModel, text: str, size: int, *, keep_rest: bool = False
+) -> list[list[int]]:
     """Where the model starts a text with BOS, that replaces each window's first token."""
     tokenizer = model.tokenizer
     ids = tokenizer.encode(text)

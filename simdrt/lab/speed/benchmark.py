@@ -87,7 +87,7 @@ def bench(
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="simdrt-")))
         subject = Subject(blueprint, loaded.tokenizer, work, folder, cleanup, progress)
         engines: list[Runner] = [Simdrt(loaded), *(start(subject) for start in starters)]
-        memory = Memory(loaded._engine, progress)
+        memory = Memory(loaded.engine, progress)
         with progress_bar("Timing rounds", repeats, shown=progress) as advance:
             entries = race([*engines, memory], work, repeats, advance)
 

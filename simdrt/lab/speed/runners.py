@@ -6,7 +6,7 @@ from time import perf_counter
 import numpy as np
 
 import simdrt
-from simdrt.generation.model import Model
+from simdrt.generation.loaded_model import LoadedModel
 from simdrt.generation.options import Options
 from simdrt.kernels.tuning import CHUNK_BYTES
 from simdrt.lab.bandwidth import read_task
@@ -26,8 +26,8 @@ class Simdrt(Runner):
 
     name, version = "simdrt", simdrt.__version__
 
-    def __init__(self, model: Model) -> None:
-        self._model, self._cache = model, model._engine.new_cache()
+    def __init__(self, model: LoadedModel) -> None:
+        self._model, self._cache = model, model.engine.new_cache()
         for phase in self.phases:  # starts the threads, and touches the buffers
             self._rate(phase, min(WARM_UP_TOKENS, model.config.context_length), depth=0)
 
@@ -43,10 +43,10 @@ class Simdrt(Runner):
         prompt = random_tokens(depth + n_read, model.config.vocab_size)
         if cache.tokens[:depth] != prompt[:depth]:
             cache.truncate(0)
-            model._engine.feed(cache, prompt[:depth])
+            model.engine.feed(cache, prompt[:depth])
         cache.truncate(depth)
         options = Options(max_tokens=n_written, temperature=0, ignore_eos=True, speculate="off")
-        pieces = model._pieces(model._generation(prompt, options), cache)
+        pieces = model.pieces(model.generation(prompt, options), cache)
         return n_tokens / seconds_of(lambda: list(pieces))
 
 

@@ -39,7 +39,7 @@ def tune(blueprint: Blueprint, tokenizer: PathLike | None, progress: bool) -> Tu
     """Stores the winners. `blueprint` has the untuned settings."""
     # A file that cannot be read or written is refused before the long work.
     tuning_file.store(blueprint.workload, tuning_file.read_entries().get(blueprint.workload))
-    engine = build(replace(blueprint, gives_way=False), tokenizer, (), progress)._engine
+    engine = build(replace(blueprint, gives_way=False), tokenizer, (), progress).engine
     default = best = Candidate(engine)
     knobs, gains = list(_knobs(blueprint)), {}
     with progress_bar("Tuning", len(knobs) + 2, shown=progress) as advance:

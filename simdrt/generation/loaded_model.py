@@ -1,0 +1,99 @@
+"""A model as the rest of simdrt uses it. `Model` is its public face."""
+
+import os
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
+
+import numpy as np
+
+from simdrt.errors import SimdrtError
+from simdrt.generation.drafting import Drafter, DraftModel
+from simdrt.generation.generation import Generation
+from simdrt.generation.options import Options
+from simdrt.generation.results import Completion, Piece
+from simdrt.generation.scheduler import Scheduler
+from simdrt.generation.session import fitting_ids
+from simdrt.generation.speculation import Speculator
+from simdrt.tokenizer.base import Tokenizer
+from simdrt.transformer.config import Config
+from simdrt.transformer.engine import Engine
+from simdrt.transformer.kv_cache import KVCache
+
+Prompt = str | Sequence[int] | np.ndarray
+
+# Real text has about 4 characters a token. A longer text than this allows is refused unread.
+MAX_CHARACTERS_PER_TOKEN = 64
+
+# A finished sequence's cache may start a later one: the next turn of a chat, or another question
+# after the same instructions. Each such cache is searched for every new prompt.
+N_KEPT_CACHES = 8
+
+
+class LoadedModel:
+    def __init__(
+        self,
+        engine: Engine,
+        tokenizer: Tokenizer,
+        end_ids: Set[int],
+        load_draft: Callable[[str], "LoadedModel"],
+    ) -> None:
+        self.engine, self.tokenizer, self.end_ids = engine, tokenizer, end_ids
+        self.speculator, self._load_draft = Speculator(), load_draft
+        self._checked_drafts: weakref.WeakSet[LoadedModel] = weakref.WeakSet()
+
+    @property
+    def config(self) -> Config:
+        return self.engine.config
+
+    @property
+    def n_threads(self) -> int:
+        return self.engine.team.n_threads
+
+    @property
+    def target(self) -> str:
+        return self.engine.target.name
+
+    def generation(self, prompt: Prompt, options: Options) -> Generation:
+        ids, draft = self.prompt_ids(prompt), None
+        if options.speculate == "auto" and options.draft is not None:
+            draft = DraftModel(self.draft_model(options.draft).engine, self.engine, options)
+        drafter = Drafter(draft) if options.speculate == "auto" else None
+        return Generation(self.engine, self.tokenizer, self.end_ids, ids, options, drafter)
+
+    def scheduler(self, n_kept: int = N_KEPT_CACHES) -> Scheduler:
+        return Scheduler(self.engine, self.speculator, n_kept)
+
+    def pieces(self, generation: Generation, cache: KVCache | None = None) -> Iterator[Piece]:
+        return self.scheduler(n_kept=0).stream(generation, cache)
+
+    def complete(self, generations: Iterable[Generation], n_kept: int = 0) -> list[Completion]:
+        work = ((generation, generation.completion) for generation in generations)
+        return list(self.scheduler(n_kept).run_in_order(work))
+
+    def draft_model(self, draft: object) -> "LoadedModel":
+        if isinstance(draft, str | os.PathLike):
+            draft = self._load_draft(os.fspath(draft))
+        if not isinstance(draft, LoadedModel):
+            raise TypeError(f"draft must be a model or its name, not {draft!r}")
+        if draft not in self._checked_drafts and not self.tokenizer._has_same_tokens(
+            draft.tokenizer
+        ):
+            raise SimdrtError("the draft model has another vocabulary")
+        self._checked_drafts.add(draft)
+        return draft
+
+    def prompt_ids(self, prompt: Prompt) -> list[int]:
+        if isinstance(prompt, str):
+            tokenizer = self.tokenizer
+            # A model needs one token to start from, even where its rule is to have no BOS.
+            needs_start = not prompt and tokenizer.bos_id is not None
+            prompt = tokenizer.encode(self.short_text(prompt), bos=needs_start or None)
+        return fitting_ids(prompt, self.config)
+
+    def short_text(self, text: str) -> str:
+        if len(text) > MAX_CHARACTERS_PER_TOKEN * self.config.context_length:
+            raise ValueError(
+                f"the text has over {MAX_CHARACTERS_PER_TOKEN * self.config.context_length:,} "
+                f"characters, and the context holds {self.config.context_length} tokens"
+            )
+        return text
