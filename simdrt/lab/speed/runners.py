@@ -12,7 +12,7 @@ from simdrt.kernels.tuning import CHUNK_BYTES
 from simdrt.lab.bandwidth import read_task
 from simdrt.lab.speed.race import Runner
 from simdrt.lab.timing import seconds_of
-from simdrt.lab.work import DECODE, PREFILL, Phase, Work
+from simdrt.lab.work import DECODE, PREFILL, Phase, Work, random_tokens
 from simdrt.runtime import linker
 from simdrt.runtime.plan import Plan, Step, kernels_of
 from simdrt.runtime.team import Team
