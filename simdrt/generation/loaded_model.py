@@ -75,9 +75,8 @@ class LoadedModel:
             draft = self._load_draft(os.fspath(draft))
         if not isinstance(draft, LoadedModel):
             raise TypeError(f"draft must be a model or its name, not {draft!r}")
-        if draft not in self._checked_drafts and not self.tokenizer._has_same_tokens(
-            draft.tokenizer
-        ):
+        is_checked = draft in self._checked_drafts
+        if not is_checked and not self.tokenizer._has_same_tokens(draft.tokenizer):
             raise SimdrtError("the draft model has another vocabulary")
         self._checked_drafts.add(draft)
         return draft

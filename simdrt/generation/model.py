@@ -140,9 +140,8 @@ class Model:
         if len(seeds) != len(all_ids):
             raise ValueError(f"seed must be one integer, or one for each of {len(all_ids)} prompts")
         seeded = [replace(options, seed=each) for each in seeds]
-        return self._loaded.complete(
-            map(self._loaded.generation, all_ids, seeded), n_kept=N_KEPT_CACHES
-        )
+        generations = map(self._loaded.generation, all_ids, seeded)
+        return self._loaded.complete(generations, n_kept=N_KEPT_CACHES)
 
     def score(self, prefix: Prompt, continuations: Iterable[Prompt]) -> list[Score]:
         """The log-probability of each continuation after the prefix, which runs once.

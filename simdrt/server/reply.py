@@ -96,7 +96,5 @@ class Reply:
         return "".join(event(self._body([choice])) for choice in choices)
 
     def _body(self, choices: list[Json], usage: Json | None = None) -> Json:
-        has_usage = (
-            usage or self._request.streams_usage
-        )  # then it is null in all chunks but the last
+        has_usage = usage or self._request.streams_usage  # null in all chunks but the last
         return self._heading | {"choices": choices} | ({"usage": usage} if has_usage else {})
