@@ -10,11 +10,11 @@ import simdrt
 from simdrt import lab, ops, simd
 from simdrt.cli.main import main
 from simdrt.cli.parser import build_parser
-from simdrt.lab.ablation import Ablation, Variant
-from simdrt.lab.benchmark import Speed
-from simdrt.lab.ladder.report import Ladder, Timing
-from simdrt.lab.profile_report import KernelTime, Profile
-from simdrt.lab.quality import Perplexity
+from simdrt.lab.lessons.ablation import Ablation, Variant
+from simdrt.lab.lessons.ladder.report import Ladder, Timing
+from simdrt.lab.lessons.profile_report import KernelTime, Profile
+from simdrt.lab.quantization.quality import Perplexity
+from simdrt.lab.speed.benchmark import Speed
 from simdrt.server.app import build_app
 from simdrt.server.worker import Worker
 
@@ -196,7 +196,7 @@ def test_subpackages_need_no_import_of_their_own(python):
 
 
 def test_routes(tiny):
-    routes = build_app(tiny, Worker(tiny), model_id="tiny").routes
+    routes = build_app(tiny._loaded, Worker(tiny._loaded), model_id="tiny").routes
     assert {f"{verb} {route.path}" for route in routes for verb in route.methods} >= set(ROUTES)
 
 

@@ -33,10 +33,10 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _print_assembly(args: argparse.Namespace) -> None:
-    from simdrt.lab.assembly import inner_loops_of
+    from simdrt.lab.lessons.assembly import inner_loops_of
 
     if args.trace or args.plot:
         raise ValueError("--asm runs nothing, so there is nothing to trace or plot")
-    engine = flags.load_model(args)._engine
+    engine = flags.load_model(args).engine
     assembly = inner_loops_of(args.asm, engine.kernels, engine.target)
     print(json.dumps({"assembly": assembly}) if args.json else assembly)

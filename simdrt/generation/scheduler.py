@@ -1,19 +1,21 @@
 """The generation loop: each step is one pass, for all the sequences that can take part.
 
 A pass has a row for each sequence that is decoding. Its other rows read prompts, or, if there are
-none to read, check guesses. A sequence's logits have the same bits in any company, so nothing that
+none to read, check drafts. A sequence's logits have the same bits in any company, so nothing that
 is decided here can change its output.
 """
 
+import math
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from time import perf_counter
+from typing import TypeVar
 
 import numpy as np
 
 from simdrt.errors import SimdrtError
 from simdrt.generation.generation import Generation
-from simdrt.generation.residents import Residents
+from simdrt.generation.prefix_cache import PrefixCache
 from simdrt.generation.results import Piece
 from simdrt.generation.speculation import Speculator
 from simdrt.kernels.batch import PAGE
@@ -28,15 +30,19 @@ MAX_RUNNING = FEW_ROWS
 # prompt at nearly full speed, and a multiple of every tile's height.
 MAX_MIXED_ROWS = 72
 
+Result = TypeVar("Result")
+# What to run, if anything, and what gives the result once that has ended.
+Pending = tuple[Generation | None, Callable[[], Result]]
+
 
 class Scheduler:
     """One thread at a time may use it. Schedulers of one model take turns, a pass each."""
 
     def __init__(self, engine: Engine, speculator: Speculator, n_kept: int = 0) -> None:
         self._engine, self._speculator = engine, speculator
-        self._residents = Residents(engine, n_kept)
-        self._running, self._waiting = self._residents.running, deque[Generation]()
-        self._news: list[Generation] = []
+        self._prefix_cache = PrefixCache(engine, n_kept)
+        self._running, self._waiting = self._prefix_cache.running, deque[Generation]()
+        self._updated: list[Generation] = []
 
     def __len__(self) -> int:
         return len(self._running) + len(self._waiting)
@@ -46,7 +52,7 @@ class Scheduler:
 
     def cancel(self, generation: Generation) -> None:
         if generation in self._running:
-            self._residents.retire(generation)
+            self._prefix_cache.retire(generation)
         elif generation in self._waiting:
             self._waiting.remove(generation)
 
@@ -54,7 +60,7 @@ class Scheduler:
         """Runs it alone. A `cache` is used as far as it matches, and is left holding the text."""
         if cache and not generation.is_done:
             cache.keep_start_of(generation.tokens)
-            self._residents.adopt(generation, cache)
+            self._prefix_cache.adopt(generation, cache)
         else:
             self.add(generation)
         n_given = 0
@@ -65,6 +71,37 @@ class Scheduler:
         if generation.error:
             raise generation.error
 
+    def run_in_order(
+        self, work: Iterable[Pending[Result]], max_ahead: float = math.inf
+    ) -> Iterator[Result]:
+        """Keeps the passes full. It takes work only as there is room, and keeps only the results.
+
+        Results wait for those before them, so it takes at most `max_ahead` more than it has given.
+        """
+        running: dict[Generation, tuple[int, Callable[[], Result]]] = {}
+        results: dict[int, Result] = {}
+        untaken, n_taken, n_given = iter(work), 0, 0
+        while True:
+            has_room = len(running) < MAX_RUNNING and n_taken - n_given < max_ahead
+            if n_given in results:
+                yield results.pop(n_given)
+                n_given += 1
+            elif has_room and (pending := next(untaken, None)):
+                generation, result = pending
+                if generation:
+                    running[generation] = n_taken, result
+                    self.add(generation)
+                else:
+                    results[n_taken] = result()
+                n_taken += 1
+            elif running:
+                for generation in self.step():
+                    if generation.is_done:
+                        place, result = running.pop(generation)
+                        results[place] = result()
+            else:
+                return
+
     def step(self) -> list[Generation]:
         """Runs one pass, and returns the generations that have new pieces or have ended."""
         if self._waiting:
@@ -72,8 +109,8 @@ class Scheduler:
         start = perf_counter()
         if not self._decode_alone(start) and (feeds := self._plan()):
             self._run(feeds, start)
-        news, self._news = self._news, []
-        return news
+        updated, self._updated = self._updated, []
+        return updated
 
     def _decode_alone(self, start: float) -> bool:
         """The commonest pass, one row, without the planning that a small model would notice."""
@@ -83,12 +120,12 @@ class Scheduler:
         position, tokens = len(cache.tokens), generation.tokens
         if position % PAGE == 0 or position + 1 < len(tokens) or not generation.n_chosen:
             return False
-        if self._speculator.has_hope(generation):
+        if self._speculator.is_worth_drafting(generation):
             return False
         with self._engine.team.lock:
             logits = self._engine.step(cache, tokens[-1])
             self._speculator.learn(1, 1, perf_counter() - start)
-            self._deliver(generation, cache, [logits], guesses=())
+            self._deliver(generation, cache, [logits], drafts=())
         generation.decode_seconds += perf_counter() - start
         return True
 
@@ -97,12 +134,12 @@ class Scheduler:
         while self._waiting and len(self._running) < MAX_RUNNING and self._n_unread() < MAX_ROWS:
             generation = self._waiting[0]
             try:
-                if not generation.is_done and not self._residents.admit(generation):
+                if not generation.is_done and not self._prefix_cache.admit(generation):
                     return
             except SimdrtError as error:
                 generation.fail(error)
             if self._waiting.popleft().is_done:
-                self._news.append(generation)
+                self._updated.append(generation)
 
     def _n_unread(self) -> int:
         return sum(len(each.tokens) - len(cache.tokens) for each, cache in self._running.items())
@@ -117,7 +154,7 @@ class Scheduler:
         if readers:
             self._add_prompts(feeds, readers)
         elif feeds:
-            self._add_guesses(feeds)
+            self._add_drafts(feeds)
         for generation, (cache, tokens, _) in list(feeds.items()):
             if len(cache.tokens) + len(tokens) > len(cache.pages) * PAGE and generation in feeds:
                 self._find_pages(generation, feeds)
@@ -132,30 +169,30 @@ class Scheduler:
                 feeds[generation] = Feed(cache, chunk, n_wanted=int(is_whole))
                 room -= len(chunk)
 
-    def _add_guesses(self, feeds: dict[Generation, Feed]) -> None:
+    def _add_drafts(self, feeds: dict[Generation, Feed]) -> None:
         generations = list(feeds)
         for generation, count in zip(generations, self._speculator.allot(generations), strict=True):
-            if count and generation.guesser:
+            if count and generation.drafter:
                 cache, last, _ = feeds[generation]
-                guesses = generation.guesser.guess(count, generation.tokens, generation.sampler)
-                feeds[generation] = Feed(cache, [*last, *guesses], 1 + len(guesses))
+                drafts = generation.drafter.draft(count, generation.tokens, generation.sampler)
+                feeds[generation] = Feed(cache, [*last, *drafts], 1 + len(drafts))
 
     def _find_pages(self, generation: Generation, feeds: dict[Generation, Feed]) -> None:
-        """If they run out, guesses go first. Then the newest sequence waits, to be read again."""
+        """If they run out, drafts go first. Then the newest sequence waits, to be read again."""
         while feed := feeds.get(generation):
             try:
-                if self._residents.grow(feed.cache, len(feed.cache.tokens) + len(feed.tokens)):
+                if self._prefix_cache.grow(feed.cache, len(feed.cache.tokens) + len(feed.tokens)):
                     return
             except SimdrtError as error:
                 generation.fail(error)
-                self._residents.retire(generation)
-                self._news.append(generation)
+                self._prefix_cache.retire(generation)
+                self._updated.append(generation)
                 del feeds[generation]
                 return
-            if _guesses(feed):
+            if _drafts(feed):
                 feeds[generation] = Feed(feed.cache, feed.tokens[:1], n_wanted=1)
             else:
-                self._waiting.appendleft(newest := self._residents.evict_newest())
+                self._waiting.appendleft(newest := self._prefix_cache.evict_newest())
                 feeds.pop(newest, None)
 
     def _run(self, feeds: dict[Generation, Feed], start: float) -> None:
@@ -167,7 +204,7 @@ class Scheduler:
                 self._speculator.learn(len(feeds), len(rows), perf_counter() - pass_start)
             for generation, feed in feeds.items():
                 if feed.n_wanted:
-                    self._deliver(generation, feed.cache, rows[: feed.n_wanted], _guesses(feed))
+                    self._deliver(generation, feed.cache, rows[: feed.n_wanted], _drafts(feed))
                     rows = rows[feed.n_wanted :]
         seconds = perf_counter() - start
         for generation, is_decoding in zip(feeds, had_started, strict=True):
@@ -177,19 +214,19 @@ class Scheduler:
                 generation.prefill_seconds += seconds
 
     def _deliver(
-        self, generation: Generation, cache: KVCache, rows: list[np.ndarray], guesses: Sequence[int]
+        self, generation: Generation, cache: KVCache, rows: list[np.ndarray], drafts: Sequence[int]
     ) -> None:
         try:
-            generation.advance(rows, guesses)
+            generation.advance(rows, drafts)
         except SimdrtError as error:
             generation.fail(error)
-        if guesses:  # the wrong ones leave the cache
+        if drafts:  # the wrong ones leave the cache
             cache.truncate(len(generation.tokens) - 1)
         if generation.is_done:
-            self._residents.retire(generation)
-        self._news.append(generation)
+            self._prefix_cache.retire(generation)
+        self._updated.append(generation)
 
 
-def _guesses(feed: Feed) -> Sequence[int]:
-    """Only a feed with guesses wants more than one row of logits."""
+def _drafts(feed: Feed) -> Sequence[int]:
+    """Only a feed with drafts wants more than one row of logits."""
     return feed.tokens[1:] if feed.n_wanted > 1 else ()

@@ -1,18 +1,19 @@
 """The kernel cache: object code on disk, under a hash of all that decides it. It is disposable."""
 
-import contextlib
+import functools
 import hashlib
 import importlib.util
 import os
 import sys
-import threading
 from pathlib import Path
 
 import llvmlite
 import llvmlite.binding as llvm
 
 from simdrt.codegen.targets import Target
+from simdrt.errors import SimdrtError
 from simdrt.runtime.kernel import Kernel
+from simdrt.system.files import atomic_output
 
 KERNEL_PACKAGES = ("codegen", "system", "runtime", "formats", "kernels")
 CHECKSUM_BYTES = hashlib.sha256().digest_size
@@ -41,11 +42,23 @@ def _toolchain_hash() -> str:
 TOOLCHAIN_HASH = _toolchain_hash()  # taken now, while the files are still what was imported
 
 
+@functools.cache
+def _module_hash(name: str) -> str:
+    """Of a kernel's own file, where the toolchain's hash leaves it out.
+
+    Such a file may take native code only from KERNEL_PACKAGES, since its imports are not hashed.
+    """
+    if name.startswith(tuple(f"simdrt.{package}." for package in KERNEL_PACKAGES)):
+        return ""
+    return hashlib.sha256(Path(str(sys.modules[name].__file__)).read_bytes()).hexdigest()
+
+
 def symbol_of(kernel: Kernel, target: Target) -> str:
     """The kernel's name in its object file, and that file's name in the cache."""
     parts = (
         TOOLCHAIN_HASH,
         kernel.factory.__module__,
+        _module_hash(kernel.factory.__module__),
         str(kernel),
         target.cpu,
         target.llvm_features,
@@ -74,13 +87,10 @@ def read(symbol: str) -> bytes | None:
 def write(symbol: str, code: bytes) -> bool:
     """Stores the code atomically, and says whether the folder allowed it."""
     entry = _entry(symbol)
-    partial = entry.with_suffix(f".{os.getpid()}-{threading.get_ident()}.part")
     try:
         entry.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_bytes(code + _checksum(symbol, code))
-        partial.replace(entry)
-    except OSError:
-        with contextlib.suppress(OSError):
-            partial.unlink()
+        with atomic_output(entry, durable=False) as scratch:  # the checksum catches a power cut
+            scratch.write_bytes(code + _checksum(symbol, code))
+    except (OSError, SimdrtError):
         return False
     return True

@@ -13,12 +13,12 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from simdrt.errors import SimdrtError
-from simdrt.generation.model import Model
+from simdrt.generation.loaded_model import LoadedModel
 from simdrt.generation.options import Options
-from simdrt.server.chat_order import ChatOrder
-from simdrt.server.order import Order
+from simdrt.server.chat_request import ChatRequest
 from simdrt.server.reply import Endpoint
-from simdrt.server.text_order import TextOrder
+from simdrt.server.request import ApiRequest
+from simdrt.server.text_request import TextRequest
 from simdrt.server.wire import ApiError, internal_error, json_response
 from simdrt.server.worker import Worker
 
@@ -26,13 +26,13 @@ HEALTH = "/health"  # needs no key, since a load balancer has none
 
 
 def build_app(
-    model: Model,
+    model: LoadedModel,
     worker: Worker,
     *,
     model_id: str,
     api_key: str | None = None,
     speculate: str = "auto",
-    draft: Model | None = None,
+    draft: LoadedModel | None = None,
 ) -> Starlette:
     card = {"id": model_id, "object": "model", "created": int(time.time()), "owned_by": "simdrt"}
 
@@ -40,7 +40,7 @@ def build_app(
         """OpenAI's, with a new random seed each time."""
         return Options(temperature=1, top_p=1, speculate=speculate, draft=draft)
 
-    def completions(path: str, kind: type[Order]) -> Route:
+    def completions(path: str, kind: type[ApiRequest]) -> Route:
         endpoint = Endpoint(lambda fields: kind(fields, model, defaults()), worker, model_id)
         return Route(path, endpoint, methods=["POST"])
 
@@ -60,8 +60,8 @@ def build_app(
         Route(HEALTH, health),
         Route("/v1/models", list_models),
         Route("/v1/models/{id:path}", show_model),
-        completions("/v1/completions", TextOrder),
-        completions("/v1/chat/completions", ChatOrder),
+        completions("/v1/completions", TextRequest),
+        completions("/v1/chat/completions", ChatRequest),
     ]
     # Starlette raises what it catches as `Exception` again, for the log; the others end here.
     errors = ApiError, HTTPException, SimdrtError, ClientDisconnect, Exception

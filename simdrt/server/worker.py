@@ -9,7 +9,7 @@ import threading
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 
 from simdrt.generation.generation import Generation
-from simdrt.generation.model import Model
+from simdrt.generation.loaded_model import LoadedModel
 from simdrt.generation.results import Piece
 from simdrt.server.wire import ApiError, internal_error
 
@@ -24,28 +24,28 @@ class Job:
 
     def __init__(self, generations: Sequence[Generation], is_streamed: bool) -> None:
         self.generations, self.is_streamed = generations, is_streamed
-        self._loop, self._has_news = asyncio.get_running_loop(), asyncio.Event()
+        self._loop, self._has_updates = asyncio.get_running_loop(), asyncio.Event()
         self._make_error: Callable[[], Exception] | None = None
 
     def wake(self) -> None:
         """From any thread."""
         with contextlib.suppress(RuntimeError):  # after Ctrl-C the loop may have closed
-            self._loop.call_soon_threadsafe(self._has_news.set)
+            self._loop.call_soon_threadsafe(self._has_updates.set)
 
     def fail(self, make_error: Callable[[], Exception]) -> None:
-        """From any thread. `news` will make the error and raise it.
+        """From any thread. `updates` will make the error and raise it.
 
         An error kept here would hold this job through its traceback, until a full collection.
         """
         self._make_error = make_error
         self.wake()
 
-    async def news(self) -> AsyncIterator[list[tuple[int, Piece]]]:
+    async def updates(self) -> AsyncIterator[list[tuple[int, Piece]]]:
         """The new pieces, each with its generation's index, until all have ended."""
         n_read = dict.fromkeys(range(len(self.generations)), 0)  # of the unfinished ones
         while n_read:
-            await self._has_news.wait()
-            self._has_news.clear()
+            await self._has_updates.wait()
+            self._has_updates.clear()
             fresh = [(i, p) for i, n in n_read.items() for p in self.generations[i].pieces[n:]]
             for index, piece in fresh:
                 n_read[index] += 1
@@ -62,10 +62,10 @@ class Job:
 class Worker:
     """Owns the scheduler, which is not thread-safe, and sleeps while there is no work."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: LoadedModel) -> None:
         self._model, self.n_reserved = model, 0  # the count is the event loop's
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._scheduler = model._scheduler()  # this and the next are the thread's
+        self._scheduler = model.scheduler()  # this and the next are the thread's
         self._jobs: dict[Generation, Job] = {}
         self._thread = threading.Thread(target=self._run, name="simdrt-server", daemon=True)
 
@@ -131,4 +131,4 @@ class Worker:
         """A scheduler that raised may be in any state, so it is not used again."""
         for job in set(self._jobs.values()):
             job.fail(internal_error)
-        self._jobs, self._scheduler = {}, self._model._scheduler()
+        self._jobs, self._scheduler = {}, self._model.scheduler()

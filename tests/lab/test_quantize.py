@@ -8,9 +8,9 @@ import simdrt
 from simdrt import SimdrtError
 from simdrt.cli.main import main
 from simdrt.formats import PACKABLE
-from simdrt.lab.calibration import FLOOR, importances
-from simdrt.lab.quality import perplexity
-from simdrt.lab.quantize import quantize
+from simdrt.lab.quantization.calibration import FLOOR, importances
+from simdrt.lab.quantization.quality import perplexity
+from simdrt.lab.quantization.quantize import quantize
 from tests import reference
 from tests.builders import TinyLlama
 from tests.tokenizer.test_hugging_face import TEXTS, llama2_style  # noqa: F401 (a fixture)
@@ -95,7 +95,7 @@ def test_smollm2_keeps_its_tokenizer_and_template(smollm2_folder, tmp_path):
 def test_importance_is_the_mean_square_of_each_input(tmp_path):
     tiny, text = TinyLlama(), "Some text to calibrate on. " * 12
     model = load(tiny.save_hugging_face(tmp_path), no_fuse="all")
-    found = importances(model, text, progress=False)
+    found = importances(model._loaded, text, progress=False)
     x = tiny.weights["model.embed_tokens.weight"][model.tokenizer.encode(text)]
     squares = (
         reference.rms_norm(x, tiny.weights["model.layers.0.input_layernorm.weight"], 1e-5) ** 2
@@ -113,7 +113,8 @@ def test_calibration_brings_real_weights_closer(llama2c_data, stories, tmp_path)
         load(written(source, tmp_path / "m.gguf", calibration_text=text)) for text in (None, seen)
     ]
     searched, calibrated = (
-        perplexity(model, held_out, reference=stories, progress=False).kl for model in models
+        perplexity(model._loaded, held_out, reference=stories._loaded, progress=False).kl
+        for model in models
     )
     assert 0 < calibrated < searched
 
@@ -161,7 +162,7 @@ def test_a_full_disk_harms_no_file(existing, tiny_path, python):
 KILLED = """
 import os, sys
 from simdrt.cli.main import main
-from simdrt.lab import quantize
+from simdrt.lab.quantization import quantize
 real, calls = quantize.to_ggml, []
 def to_ggml(matrix):
     calls.append(matrix)

@@ -1,0 +1,152 @@
+"""Drafts a sequence's next tokens, and says how likely each is to be accepted.
+
+A draft decides only how many tokens a pass yields, never which.
+"""
+
+import contextlib
+import copy
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from time import perf_counter
+
+from simdrt.errors import SimdrtError
+from simdrt.generation.options import Options
+from simdrt.generation.sampler import Sampler
+from simdrt.transformer.engine import Engine
+
+# The longer a repeat is already, the likelier it goes on. Repeats are classed by these lengths,
+# each with its chance before anything is measured.
+PRIOR_CHANCES = {1: 0.1, 2: 0.25, 4: 0.5, 8: 0.7, 16: 0.85}
+LONGEST_CLASS = max(PRIOR_CHANCES)
+CLASS_OF_LENGTH = {n: max(c for c in PRIOR_CHANCES if c <= n) for n in range(1, LONGEST_CLASS + 1)}
+DRAFT_PRIOR_CHANCE = 0.7
+
+# A chance moves this far towards each new result: a text's character changes within a paragraph.
+LEARNING_RATE = 0.06
+# An idle draft model is trusted this much more with each token, so that it gets another try.
+RECOVERY_RATE = 0.002
+
+
+class PromptLookup:
+    """Predicts that the text goes on as it did after the last time that it ended like this.
+
+    It costs no pass, so every draft token is scored, whether or not it was used.
+    """
+
+    def __init__(self) -> None:
+        self._chance = dict(PRIOR_CHANCES)
+        self._text = ""  # a character a token, so that `str.rfind` does the searching
+        self._length = self._source = 0  # of the repeat; and where its sequel starts
+
+    def follow(self, tokens: list[int]) -> float:
+        """Reads the tokens that are new, and gives the chance of its next draft token."""
+        if not self._text:
+            self._text = "".join(map(chr, tokens[:-1]))
+        for token in tokens[len(self._text) :]:
+            is_right = self._length > 0 and tokens[self._source] == token
+            if self._length:
+                kind = CLASS_OF_LENGTH[self._length]
+                self._chance[kind] += LEARNING_RATE * (is_right - self._chance[kind])
+            self._text += chr(token)
+            if is_right:
+                self._length, self._source = min(self._length + 1, LONGEST_CLASS), self._source + 1
+            else:
+                self._length = 0
+            self._find_longer_repeat()
+        return self._chance[CLASS_OF_LENGTH[self._length]] if self._length else 0.0
+
+    def _find_longer_repeat(self) -> None:
+        text = self._text
+        while self._length < LONGEST_CLASS:
+            ending = text[-self._length - 1 :]
+            if (start := text.rfind(ending, 0, -1)) < 0:
+                return
+            self._length, self._source = len(ending), start + len(ending)
+
+    def chances(self, most: int) -> Iterator[float]:
+        if not self._length:
+            return
+        chance = 1.0
+        for length in range(self._length, self._length + most):
+            chance *= self._chance[CLASS_OF_LENGTH[min(length, LONGEST_CLASS)]]
+            yield chance
+
+    def draft(self, count: int) -> list[int]:
+        sequel = self._text[self._source : self._source + count]
+        return list(map(ord, (sequel * count)[:count]))  # a repeat may run into itself
+
+
+class DraftModel:
+    """Drafts with a smaller model. It draws from a copy of the RNG, so the two agree more often."""
+
+    def __init__(self, engine: Engine, real: Engine, options: Options) -> None:
+        self.engine, self.cache, self.chance = engine, engine.new_cache(), DRAFT_PRIOR_CHANCE
+        self._size, self._token_seconds = engine.weights.n_bytes / real.weights.n_bytes, 0.0
+        n_tokens = min(real.config.vocab_size, engine.config.vocab_size)  # either may be padded
+        biases = {token: bias for token, bias in options.logit_bias.items() if token < n_tokens}
+        self._sampler = Sampler(replace(options, logit_bias=biases), n_tokens, engine.target)
+        self._drafts, self._n_read = list[int](), 0
+
+    def follow(self, tokens: list[int]) -> float:
+        """Scores the last draft up to the first wrong one, and gives the next one's chance."""
+        new_tokens = tokens[self._n_read :]
+        if new_tokens and not self._drafts:
+            self.chance += RECOVERY_RATE * (1 - self.chance)
+            self._token_seconds *= 1 - RECOVERY_RATE
+        for draft, token in zip(self._drafts, new_tokens, strict=False):
+            self.chance += LEARNING_RATE * ((draft == token) - self.chance)
+            if draft != token:
+                break
+        self._drafts, self._n_read = [], len(tokens)
+        return next(self.chances(1), 0.0)
+
+    def cost(self, one_row_seconds: float) -> float:
+        """Of a draft token, relative to the real model's token. Until it is timed, sizes tell."""
+        return self._token_seconds / one_row_seconds or self._size
+
+    def chances(self, most: int) -> Iterator[float]:
+        count = min(most, self.engine.config.context_length - self._n_read + 1)
+        return (self.chance**n for n in range(1, count + 1))
+
+    def draft(self, count: int, tokens: list[int], sampler: Sampler) -> list[int]:
+        """It gives fewer where the draft model fails: the real one may well not."""
+        engine, history = self.engine, list(tokens)
+        self._sampler.rng = copy.copy(sampler.rng)
+        with engine.team.lock, contextlib.suppress(SimdrtError):
+            unread = self.cache.keep_start_of(history)
+            while len(history) < len(tokens) + count and max(unread) < engine.config.vocab_size:
+                start, is_one_row = perf_counter(), len(unread) == 1
+                unread = [self._sampler.choose(engine.feed(self.cache, unread), history)]
+                history += unread
+                if is_one_row:  # a slow one may have been interrupted, and counts for little
+                    ceiling = (1 + LEARNING_RATE) * self._token_seconds or math.inf
+                    self._token_seconds = min(perf_counter() - start, ceiling)
+        self._drafts = history[len(tokens) :]
+        return self._drafts
+
+
+class Drafter:
+    """One sequence's drafts: from prompt lookup, which is free, or a model that pays better."""
+
+    def __init__(self, model: DraftModel | None = None) -> None:
+        self.model, self._lookup = model, PromptLookup()
+        self.cost = 0.0  # of each of the next draft tokens, where a pass of one row costs 1
+
+    def follow(self, tokens: list[int], one_row_seconds: float) -> float:
+        """Reads new tokens, picks the source of the next draft, and gives its first chance."""
+        chance, self.cost = self._lookup.follow(tokens), 0.0
+        if self.model:
+            draft_chance, cost = self.model.follow(tokens), self.model.cost(one_row_seconds)
+            if draft_chance - cost > chance:
+                chance, self.cost = draft_chance, cost
+        return chance
+
+    def chances(self, most: int) -> Iterator[float]:
+        """For each draft token in turn, that it and all before it are right."""
+        return (self.model if self.model and self.cost else self._lookup).chances(most)
+
+    def draft(self, count: int, tokens: list[int], sampler: Sampler) -> list[int]:
+        if self.model and self.cost:
+            return self.model.draft(count, tokens, sampler)
+        return self._lookup.draft(count)

@@ -1,0 +1,41 @@
+"""Does nothing, on every thread: what a step costs before any work.
+
+The caller would take all of a step's empty chunks before another thread saw them. So each of these
+waits until the others have been taken.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from simdrt.codegen import simd
+from simdrt.codegen.jit import native
+from simdrt.codegen.structs import I64, Struct, pointer, scalar
+from simdrt.runtime.kernel import Kernel
+from simdrt.runtime.plan import Task
+from simdrt.runtime.shared_state import WORDS_PER_LINE
+
+MAX_SPINS = 1000  # tens of microseconds; a thread that is later than that has no core
+
+
+class NoopArgs(Struct):
+    n_arrived = pointer(I64)  # in all the steps so far
+    max_spins = scalar(I64)
+
+
+def noop() -> Callable[..., None]:
+    @native
+    def kernel(args: NoopArgs, chunk: int, n_chunks: int, thread: int) -> None:
+        everyone = (simd.atomic_add(args.n_arrived, 1) // n_chunks + 1) * n_chunks
+        for _ in range(args.max_spins):
+            if simd.atomic_load(args.n_arrived) >= everyone:
+                break
+            simd.pause()
+
+    return kernel
+
+
+def noop_task(n_threads: int, waits: bool) -> Task:
+    """It need not wait where each thread is dealt its chunk, as `prange` does."""
+    args = NoopArgs(n_arrived=np.zeros(WORDS_PER_LINE, np.int64), max_spins=MAX_SPINS * waits)
+    return Task(Kernel(noop), args, n_threads)

@@ -1,0 +1,115 @@
+"""A benchmark's rows as a table, and as a plot."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from simdrt.lab.plots import COLOURS, new_figure
+from simdrt.lab.speed.benchmark import Speed
+from simdrt.lab.tables import Report, Table, figure
+from simdrt.lab.work import DECODE, PREFILL, Phase
+
+PHASES = DECODE, PREFILL
+
+
+@dataclass(frozen=True, repr=False)
+class Bench(Report):
+    rows: list[Speed]  # for each model: simdrt's, then its peers'
+
+    def _tables(self) -> list[Table]:
+        return [_table(group) for group in self._groups()]
+
+    def plot(self) -> Any:
+        return _plot(self._groups())
+
+    def _groups(self) -> list[list[Speed]]:
+        starts = [index for index, row in enumerate(self.rows) if row.engine == "simdrt"]
+        return [self.rows[a:b] for a, b in zip(starts, [*starts[1:], None], strict=True)]
+
+
+def rate(row: Speed, phase: Phase) -> float | None:
+    return row.decode_tps if phase == DECODE else row.prefill_tps
+
+
+def samples(row: Speed, phase: Phase) -> list[float]:
+    return row.decode_samples if phase == DECODE else row.prefill_samples
+
+
+def _table(rows: Sequence[Speed]) -> Table:
+    """Of one model. The first row is simdrt's."""
+    ours = rows[0]
+    title = [
+        f"{ours.model}: {ours.format}, {ours.bits_per_weight:.2f} bits a weight",
+        f"{ours.cpu}, {ours.target}, {_threads(ours)}" + ", tuned" * ours.is_tuned,
+        f"{ours.n_decoded_tokens} tokens decoded and {ours.n_prompt_tokens} read, "
+        f"after {ours.depth}; medians in tokens/s, with the lowest and highest turn",
+    ]
+    ratio = ["simdrt/it"] * (len(rows) > 1)
+    table = [["engine", "decode", "", *ratio, "prefill", "", *ratio]]
+    for row in rows:
+        cells = [_cells(row, ours, phase)[: 2 + len(ratio)] for phase in PHASES]
+        table.append([row.engine, *cells[0], *cells[1]])
+    notes = []
+    if ours.decode_gbps and ours.read_gbps:
+        notes.append(
+            f"simdrt decodes at {ours.decode_gbps:.1f} GB/s, and a plain read of its weights "
+            f"reaches {ours.read_gbps:.1f}: {ours.decode_gbps / ours.read_gbps:.0%}"
+        )
+    for row in rows:
+        best = {DECODE: row.decode_settings, PREFILL: row.prefill_settings}
+        settings = [f"{phase} with {flags}" for phase, flags in best.items() if flags]
+        notes.append("; ".join([f"{row.engine} {row.version}", *settings]))
+    return Table("\n".join(title), table, notes)
+
+
+def _threads(row: Speed) -> str:
+    for_prompts = f" ({row.n_prefill_threads} for prefill)" * (
+        row.n_prefill_threads != row.n_threads
+    )
+    return f"{row.n_threads} thread{'s' * (row.n_threads > 1)}{for_prompts}"
+
+
+def _cells(row: Speed, ours: Speed, phase: Phase) -> list[str]:
+    median, turns, our_median = rate(row, phase), samples(row, phase), rate(ours, phase)
+    if not (median and our_median):
+        return ["-", "", ""]
+    spread = f"({figure(min(turns))} to {figure(max(turns))})"
+    return [figure(median), spread, "" if row is ours else f"{our_median / median:.2f}"]
+
+
+def _plot(groups: Sequence[Sequence[Speed]]) -> Any:
+    """A group is one model's rows. With peers, bars are relative to the group's fastest peer."""
+    engines = list(dict.fromkeys(row.engine for group in groups for row in group))
+    plot = new_figure(width=11, height=1.6 + 0.22 * sum(len(group) + 1 for group in groups))
+    for axes, phase in zip(plot.subplots(1, 2, sharey=True), PHASES, strict=True):
+        units = [max((rate(row, phase) or 0 for row in group[1:]), default=0) for group in groups]
+        is_relative, top, ticks = all(units), 0, []
+        for group, unit in zip(groups, units, strict=True):
+            for index, row in enumerate(group):
+                if rate(row, phase):
+                    colour = COLOURS[engines.index(row.engine)]
+                    _bar(axes, top + index, row, phase, unit if is_relative else 1, colour)
+            ticks.append(top + (len(group) - 1) / 2)
+            top += len(group) + 1
+        axes.set_yticks(ticks, [_title(group[0]) for group in groups])
+        axes.set(title=phase.capitalize(), ylim=(top - 1, -1), xmargin=0.2)
+        axes.set_xlabel("speed over the fastest peer's" if is_relative else "tokens/s")
+        if is_relative:
+            axes.axvline(1, color="grey", linewidth=0.8, zorder=0)
+    bars = {bar.get_label(): bar for axes in plot.axes for bar in axes.containers}
+    shown = [name for name in engines if name in bars]
+    plot.legend([bars[name] for name in shown], shown, loc="outside lower center", ncols=6)
+    plot.suptitle(f"{groups[0][0].cpu}: medians, with the lowest and highest turn")
+    return plot
+
+
+def _bar(axes: Any, place: int, row: Speed, phase: Phase, unit: float, colour: str) -> None:
+    median, turns = rate(row, phase) or 0, samples(row, phase)
+    errors = [[(median - min(turns)) / unit], [(max(turns) - median) / unit]]
+    bar = axes.barh(place, median / unit, xerr=errors, color=colour, label=row.engine)
+    axes.bar_label(bar, [f"{figure(median)} tok/s"], padding=4, fontsize=8)
+
+
+def _title(row: Speed) -> str:
+    depth = f", after {row.depth:,}" if row.depth else ""
+    return f"{row.model}\n{row.format}, {_threads(row)}{depth}"
