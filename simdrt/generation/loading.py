@@ -15,7 +15,8 @@ from simdrt.generation.model import Model
 from simdrt.generation.sampler import SAMPLE_KERNEL
 from simdrt.generation.tuning_file import Workload, stored_tuning, tuning_path
 from simdrt.kernels.launch import Tuning
-from simdrt.loaders.sources import DEFAULT_MODEL, Source, open_model, open_tokenizer, tokenizer_for
+from simdrt.loaders.sources import DEFAULT_MODEL, Source, open_model, tokenizer_for
+from simdrt.loaders.tokenizer_files import open_tokenizer
 from simdrt.runtime.threads import checked_threads, choose_threads
 from simdrt.system.memory import require_memory
 from simdrt.tokenizer.base import Tokenizer

@@ -1,12 +1,12 @@
 """Downloads. What is already on disk is used as it is, without asking the network."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from simdrt.errors import SimdrtError
 from simdrt.loaders.gguf_file import part_names
-from simdrt.loaders.hugging_face import SHARD_INDEX, read_config, weight_files
+from simdrt.loaders.hugging_face import SHARD_INDEX, weight_files
 from simdrt.progress import progress_bar
 
 TOKENIZER_FILES = "tokenizer_config.json", "tokenizer.json"
@@ -15,7 +15,13 @@ READ_BYTES = 2**16
 NOT_FOUND, REFUSED = 404, (401, 403)
 
 
-def hub_model(repo: str, progress: bool, *, with_weights: bool = True) -> Path:
+def hub_model(
+    repo: str,
+    progress: bool,
+    *,
+    with_weights: bool = True,
+    check: Callable[[Path], object] | None = None,
+) -> Path:
     """The folder of a model in Hugging Face's cache, with the files that simdrt reads."""
     from huggingface_hub import try_to_load_from_cache
 
@@ -42,8 +48,8 @@ def hub_model(repo: str, progress: bool, *, with_weights: bool = True) -> Path:
         *(weight_files(folder) if with_weights else []),
     ]
     if not all(path.exists() for path in needed):
-        if with_weights:
-            read_config(folder)  # refuse another architecture now, not after gigabytes
+        if check:
+            check(folder)  # refuse another architecture now, not after gigabytes
         for name in "generation_config.json", "chat_template.jinja", *TOKENIZER_FILES, SHARD_INDEX:
             fetch(name, optional=True)
         for path in weight_files(folder) if with_weights else []:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,16 +11,6 @@ from simdrt.loaders import families
 from simdrt.loaders.families import FAMILIES
 from simdrt.loaders.gguf_file import GgufFile
 from simdrt.loaders.settings import positive, require, typed
-from simdrt.tokenizer.base import Tokenizer
-from simdrt.tokenizer.scored import ScoredTokenizer
-from simdrt.tokenizer.vocabulary import (
-    BYTE_LEVEL,
-    RULE_ALIASES,
-    SENTENCEPIECE,
-    WHOLE_WORD_RULES,
-    Kind,
-    Vocabulary,
-)
 from simdrt.transformer.config import Config
 from simdrt.transformer.tensors import Checkpoint
 
@@ -48,10 +37,6 @@ REQUIRED_SETTINGS = {
     "rope.scaling.attn_factor": 1,
 }
 ROPE_DIVISORS = "rope_freqs.weight"
-
-END_KEYS = "eos", "eot", "eom"
-# Many files list one end token only, so llama.cpp also stops at these.
-END_MARKERS = "<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"
 
 
 def open_checkpoint(file: GgufFile) -> Checkpoint:
@@ -109,57 +94,3 @@ def _rope_divisors(file: GgufFile, settings: dict[str, Any], config: Config) -> 
     if not (np.isfinite(each) & (each > 0)).all():
         raise SimdrtError(f"{ROPE_DIVISORS} is not all positive numbers")
     return each.astype(float) * divisors
-
-
-def open_tokenizer(vocabulary: Vocabulary, path: Path) -> Tokenizer:
-    if vocabulary.model not in (SENTENCEPIECE, BYTE_LEVEL):
-        raise SimdrtError(
-            f"the tokenizer model {vocabulary.model!r} is not supported; name a tokenizer with -z"
-        )
-    if vocabulary.model == SENTENCEPIECE:
-        return ScoredTokenizer(path, vocabulary)
-    from simdrt.tokenizer.byte_level import build_tokenizer  # imports `tokenizers`
-
-    return build_tokenizer(path, vocabulary)
-
-
-def read_vocabulary(file: GgufFile) -> Vocabulary:
-    settings = _under(file.settings, "tokenizer.ggml")
-    model = typed(settings, "model", str)
-
-    def array(key: str, kind: type, length: int | None = None, filler: object = None) -> list[Any]:
-        values = typed(settings, key, list, [filler] * (length or 0))
-        if length not in (None, len(values)) or (values and type(values[0]) is not kind):
-            raise SimdrtError(f"the tokenizer's {key} are damaged")
-        return list(values)
-
-    def token(key: str, default: int | None = None) -> int | None:
-        found = typed(settings, f"{key}_token_id", int, default)
-        return found if found is not None and 0 <= found < len(pieces) else None
-
-    pieces, is_sentencepiece = array("tokens", str), model == SENTENCEPIECE
-    kinds, rule = array("token_type", int, len(pieces), Kind.NORMAL), typed(settings, "pre", str)
-    rule = RULE_ALIASES.get(rule, rule)
-    ends = [token(key, 2 if is_sentencepiece and key == "eos" else None) for key in END_KEYS]
-    ends += [token for token, piece in enumerate(pieces) if piece in END_MARKERS]
-    bos_id = token("bos", 1 if is_sentencepiece else None)
-    for marker in bos_id, *ends:  # files often give these the wrong type
-        if marker is not None and (
-            kinds[marker] == Kind.USER_DEFINED or pieces[marker] in END_MARKERS
-        ):
-            kinds[marker] = Kind.CONTROL
-    return Vocabulary(
-        model=model,
-        pieces=pieces,
-        kinds=kinds,
-        scores=array("scores", float, len(pieces), 0.0),
-        merges=array("merges", str),
-        split_rule=rule,
-        bos_id=bos_id,
-        end_ids=tuple(dict.fromkeys(end for end in ends if end is not None)),
-        adds_bos=typed(
-            settings, "add_bos_token", bool, is_sentencepiece or rule in WHOLE_WORD_RULES
-        ),
-        adds_space=is_sentencepiece and typed(settings, "add_space_prefix", bool, True),
-        chat_template=typed(file.settings, "tokenizer.chat_template", str),
-    )

@@ -9,8 +9,9 @@ import numpy as np
 from simdrt.errors import SimdrtError
 from simdrt.formats.format import Format
 from simdrt.loaders import families
-from simdrt.loaders.gguf import END_KEYS, KEYS, ROPE_DIVISORS
-from simdrt.tokenizer.vocabulary import SENTENCEPIECE, Kind, Vocabulary
+from simdrt.loaders.gguf import KEYS, ROPE_DIVISORS
+from simdrt.loaders.gguf_vocabulary import add_vocabulary
+from simdrt.tokenizer.vocabulary import Vocabulary
 from simdrt.transformer.tensors import Checkpoint, Tensor
 from simdrt.transformer.weight_loading import checked_vector
 
@@ -35,7 +36,7 @@ def write_gguf(
     writer.add_file_type(FILE_TYPES[main_format])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     extra_vectors = _add_shape(writer, checkpoint)
-    _add_vocabulary(writer, vocabulary, checkpoint.config.vocab_size)
+    add_vocabulary(writer, vocabulary, checkpoint.config.vocab_size)
 
     for ours, tensor in tensors.items():
         theirs = families.stored_name(ours, families.GGUF)
@@ -78,24 +79,3 @@ def _add_shape(writer: gguf.GGUFWriter, checkpoint: Checkpoint) -> dict[str, np.
         writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)
         writer.add_rope_scaling_factor(divisors)
     return {}
-
-
-def _add_vocabulary(writer: gguf.GGUFWriter, vocabulary: Vocabulary, size: int) -> None:
-    padding = range(len(vocabulary.pieces), size)  # GGUF has a token for every row of the embedding
-    pieces = [*vocabulary.pieces, *(f"[PAD{token}]" for token in padding)]
-    writer.add_tokenizer_model(vocabulary.model)
-    writer.add_tokenizer_pre(vocabulary.split_rule or "default")
-    writer.add_token_list([piece.encode("utf-8", "surrogateescape") for piece in pieces])
-    writer.add_token_types([*map(int, vocabulary.kinds), *[int(Kind.UNUSED)] * len(padding)])
-    if vocabulary.model == SENTENCEPIECE:
-        writer.add_token_scores([*vocabulary.scores, *[0.0] * len(padding)])
-        writer.add_add_space_prefix(vocabulary.adds_space)
-    else:
-        writer.add_token_merges(vocabulary.merges)
-    if vocabulary.bos_id is not None:
-        writer.add_bos_token_id(vocabulary.bos_id)
-    writer.add_add_bos_token(vocabulary.adds_bos)
-    for key, token in zip(END_KEYS, vocabulary.end_ids, strict=False):
-        writer.add_uint32(f"tokenizer.ggml.{key}_token_id", token)
-    if vocabulary.chat_template:
-        writer.add_chat_template(vocabulary.chat_template)

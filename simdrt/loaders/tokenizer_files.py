@@ -1,0 +1,86 @@
+"""Opens a tokenizer from any kind of file, and finds one for a model that has none."""
+
+import logging
+import os
+from pathlib import Path
+
+from simdrt.errors import SimdrtError
+from simdrt.loaders import gguf_file, gguf_vocabulary, llama2c
+from simdrt.loaders.files import blaming, read_start, reading
+from simdrt.loaders.names import locate, spelled
+from simdrt.tokenizer.base import Tokenizer
+from simdrt.tokenizer.scored import ScoredTokenizer
+from simdrt.tokenizer.vocabulary import Vocabulary
+
+logger = logging.getLogger(__name__)
+
+# An embedding may be padded past its vocabulary, to a round size or for tokens yet to come.
+MAX_PADDING, MAX_PADDING_SHARE = 64, 0.05
+
+
+def open_tokenizer(name: str | os.PathLike[str], progress: bool) -> Tokenizer:
+    """From a tokenizer file, a GGUF file, a folder with a `tokenizer.json`, or a hub name."""
+    with reading(spelled("a tokenizer", name)):
+        path = locate(name, progress, with_weights=False)
+        if path.is_dir():
+            if not (path / "tokenizer.json").exists():
+                raise SimdrtError(f"{path} has no tokenizer.json; name a tokenizer file with -z")
+            path /= "tokenizer.json"
+        if is_gguf(path):
+            return gguf_tokenizer(path)
+        start = read_start(path, 4)  # a tokenizer.bin starts with a small number
+        if path.suffix != ".json" and (b"{" not in start or b"\0" in start):
+            return llama2c.open_tokenizer(path)
+        from simdrt.loaders import tokenizer_json  # imports `tokenizers`
+
+        return tokenizer_json.open_tokenizer(path)
+
+
+def is_gguf(path: Path) -> bool:
+    return read_start(path, len(gguf_file.MAGIC)) == gguf_file.MAGIC
+
+
+def gguf_tokenizer(path: Path, vocabulary: Vocabulary | None = None) -> Tokenizer:
+    with blaming(path):
+        return gguf_vocabulary.open_tokenizer(
+            vocabulary or gguf_vocabulary.read_vocabulary(gguf_file.read_gguf(path)), path
+        )
+
+
+def fits(tokenizer: Tokenizer, vocab_size: int) -> bool:
+    return (
+        0 <= vocab_size - tokenizer.vocab_size <= max(MAX_PADDING, MAX_PADDING_SHARE * vocab_size)
+    )
+
+
+def search(model_folder: Path, vocab_size: int, progress: bool) -> Tokenizer:
+    """Looks beside the model, then in the working folder, then in the catalogue."""
+    for folder in model_folder, Path():
+        found = _tokenizers_in(folder, vocab_size)
+        if any(not tokenizer._same_as(found[0]) for tokenizer in found[1:]):
+            names = " and ".join(str(tokenizer._path) for tokenizer in found)
+            raise SimdrtError(f"{names} fit the model, and differ; choose one with -z")
+        if found:
+            return found[0]
+    from simdrt.loaders import catalogue
+
+    if entry := catalogue.tokenizers().get(vocab_size):
+        return llama2c.open_tokenizer(entry.fetch(progress))
+    raise SimdrtError(
+        f"found no tokenizer of {vocab_size} tokens beside the model; name one with -z"
+    )
+
+
+def _tokenizers_in(folder: Path, vocab_size: int) -> list[ScoredTokenizer]:
+    """The `.bin` files there that are tokenizers for this vocabulary, whatever their names."""
+    found = []
+    for path in sorted(folder.glob("*.bin")):
+        try:
+            # The size rules out most files unread: a token takes 9 bytes or more, and seldom 20.
+            if 8 * vocab_size < path.stat().st_size < 40 * vocab_size:
+                found.append(llama2c.open_tokenizer(path))
+        except (SimdrtError, OSError) as error:
+            if path.name.startswith("tok"):
+                logger.warning("passing over a tokenizer: %s", error)
+    exact = [tokenizer for tokenizer in found if tokenizer.vocab_size == vocab_size]
+    return exact or [tokenizer for tokenizer in found if fits(tokenizer, vocab_size)]
