@@ -7,12 +7,13 @@ from simdrt.errors import SimdrtError
 from simdrt.loaders.gguf_file import GgufFile
 from simdrt.loaders.settings import typed
 from simdrt.tokenizer.base import Tokenizer
-from simdrt.tokenizer.scored import ScoredTokenizer
+from simdrt.tokenizer.scored import ListedTokenizer, ScoredTokenizer
 from simdrt.tokenizer.vocabulary import (
     BYTE_LEVEL,
+    GEMMA_4,
     RULE_ALIASES,
     SENTENCEPIECE,
-    WHOLE_WORD_RULES,
+    SPACE_MARK,
     Kind,
     Vocabulary,
 )
@@ -21,18 +22,29 @@ if TYPE_CHECKING:
     from gguf import GGUFWriter
 
 PREFIX = "tokenizer.ggml."
+NFC_KEY = "normalizer.nfc"
 END_KEYS = "eos", "eot", "eom"
 # Many files list one end token only, so llama.cpp also stops at these.
 END_MARKERS = "<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"
+# By architecture, since another model's vocabulary may have the same spellings for other uses.
+OWN_END_MARKERS = {
+    "gemma3": ("<eos>", "<end_of_turn>"),
+    "gemma4": ("<eos>", "<turn|>", "<|tool_response>"),
+    "phi3": ("<|end|>", "</s>"),
+}
+BOS_RULES = "llama-bpe", "tekken"  # with these a text starts with BOS, unless the file says not
+PHI_3_UNSTRIPPED = "<unk>", "<s>", "<|endoftext|>"  # its other markers swallow whitespace
 
 
 def open_tokenizer(vocabulary: Vocabulary, path: Path) -> Tokenizer:
-    if vocabulary.model not in (SENTENCEPIECE, BYTE_LEVEL):
+    if vocabulary.model == SENTENCEPIECE:
+        return ScoredTokenizer(path, vocabulary)
+    if vocabulary.model == GEMMA_4:
+        return ListedTokenizer(path, vocabulary)
+    if vocabulary.model != BYTE_LEVEL:
         raise SimdrtError(
             f"the tokenizer model {vocabulary.model!r} is not supported; name a tokenizer with -z"
         )
-    if vocabulary.model == SENTENCEPIECE:
-        return ScoredTokenizer(path, vocabulary)
     from simdrt.tokenizer.byte_level import build_tokenizer  # imports `tokenizers`
 
     return build_tokenizer(path, vocabulary)
@@ -40,11 +52,16 @@ def open_tokenizer(vocabulary: Vocabulary, path: Path) -> Tokenizer:
 
 def read_vocabulary(file: GgufFile) -> Vocabulary:
     settings = {k.removeprefix(PREFIX): v for k, v in file.settings.items() if k.startswith(PREFIX)}
-    model = typed(settings, "model", str)
+    model, architecture = (
+        typed(settings, "model", str),
+        typed(file.settings, "general.architecture", str),
+    )
 
-    def array(key: str, kind: type, length: int | None = None, filler: object = None) -> list[Any]:
-        values = typed(settings, key, list, [filler] * (length or 0))
-        if length not in (None, len(values)) or (values and type(values[0]) is not kind):
+    def array(key: str, *kinds: type, filler: object = None) -> list[Any]:
+        """With a `filler`, it has a value for each token."""
+        values = typed(settings, key, list, [] if filler is None else [filler] * len(pieces))
+        is_whole = filler is None or len(values) == len(pieces)
+        if not is_whole or (values and type(values[0]) not in kinds):
             raise SimdrtError(f"the tokenizer's {key} are damaged")
         return list(values)
 
@@ -53,29 +70,36 @@ def read_vocabulary(file: GgufFile) -> Vocabulary:
         return found if found is not None and 0 <= found < len(pieces) else None
 
     pieces, is_sentencepiece = array("tokens", str), model == SENTENCEPIECE
-    kinds, rule = array("token_type", int, len(pieces), Kind.NORMAL), typed(settings, "pre", str)
+    kinds, rule = array("token_type", int, filler=int(Kind.NORMAL)), typed(settings, "pre", str)
     rule = RULE_ALIASES.get(rule, rule)
     ends = [token(key, 2 if is_sentencepiece and key == "eos" else None) for key in END_KEYS]
-    ends += [token for token, piece in enumerate(pieces) if piece in END_MARKERS]
+    end_markers = {*END_MARKERS, *OWN_END_MARKERS.get(architecture, ())}
+    ends += [token for token, piece in enumerate(pieces) if piece in end_markers]
     bos_id = token("bos", 1 if is_sentencepiece else None)
     for marker in bos_id, *ends:  # files often give these the wrong type
         if marker is not None and (
-            kinds[marker] == Kind.USER_DEFINED or pieces[marker] in END_MARKERS
+            kinds[marker] == Kind.USER_DEFINED or pieces[marker] in end_markers
         ):
             kinds[marker] = Kind.CONTROL
+    adds_bos = typed(settings, "add_bos_token", bool, is_sentencepiece or rule in BOS_RULES)
+    is_phi_3 = is_sentencepiece and architecture == "phi3"
     return Vocabulary(
         model=model,
         pieces=pieces,
         kinds=kinds,
-        scores=array("scores", float, len(pieces), 0.0),
+        scores=list(map(float, array("scores", float, int, filler=0.0))),
         merges=array("merges", str),
         split_rule=rule,
+        uses_nfc=rule == "qwen2" or typed(settings, NFC_KEY, bool, False),
         bos_id=bos_id,
         end_ids=tuple(dict.fromkeys(end for end in ends if end is not None)),
-        adds_bos=typed(
-            settings, "add_bos_token", bool, is_sentencepiece or rule in WHOLE_WORD_RULES
-        ),
+        adds_bos=adds_bos or model == GEMMA_4,  # it needs one, and early files say otherwise
         adds_space=is_sentencepiece and typed(settings, "add_space_prefix", bool, True),
+        strips_after=frozenset(
+            token
+            for token, kind in enumerate(kinds if is_phi_3 else [])
+            if kind in (Kind.CONTROL, Kind.USER_DEFINED) and pieces[token] not in PHI_3_UNSTRIPPED
+        ),
         chat_template=typed(file.settings, "tokenizer.chat_template", str),
     )
 
@@ -83,15 +107,20 @@ def read_vocabulary(file: GgufFile) -> Vocabulary:
 def add_vocabulary(writer: "GGUFWriter", vocabulary: Vocabulary, size: int) -> None:
     padding = range(len(vocabulary.pieces), size)  # GGUF has a token for every row of the embedding
     pieces = [*vocabulary.pieces, *(f"[PAD{token}]" for token in padding)]
+    for token, kind in enumerate(vocabulary.kinds):
+        if kind == Kind.USER_DEFINED and vocabulary.model == SENTENCEPIECE:
+            pieces[token] = pieces[token].replace(SPACE_MARK, " ")  # llama.cpp takes them literally
     writer.add_tokenizer_model(vocabulary.model)
     writer.add_tokenizer_pre(vocabulary.split_rule or "default")
     writer.add_token_list([piece.encode("utf-8", "surrogateescape") for piece in pieces])
     writer.add_token_types([*map(int, vocabulary.kinds), *[int(Kind.UNUSED)] * len(padding)])
-    if vocabulary.model == SENTENCEPIECE:
+    if vocabulary.model != BYTE_LEVEL:
         writer.add_token_scores([*vocabulary.scores, *[0.0] * len(padding)])
         writer.add_add_space_prefix(vocabulary.adds_space)
-    else:
+    if vocabulary.model != SENTENCEPIECE:
         writer.add_token_merges(vocabulary.merges)
+    if vocabulary.uses_nfc:
+        writer.add_bool(PREFIX + NFC_KEY, True)
     if vocabulary.bos_id is not None:
         writer.add_bos_token_id(vocabulary.bos_id)
     writer.add_add_bos_token(vocabulary.adds_bos)

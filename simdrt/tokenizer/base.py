@@ -22,6 +22,7 @@ class Tokenizer(ABC):
     _control_ids: frozenset[int]
     _end_ids: tuple[int, ...]  # EOS first
     _chat_template: str | None
+    _strips_after: frozenset[int] = frozenset()  # markers that swallow the whitespace after them
 
     def encode(self, text: str, *, bos: bool | None = None, special: bool = False) -> list[int]:
         """`bos=None` follows the model's rule. Control markers stay text unless `special`."""
@@ -73,6 +74,9 @@ class Tokenizer(ABC):
             self._piece(token).decode(errors="replace"): token for token in self._control_ids
         }
         return {spelling: token for spelling, token in markers.items() if spelling}
+
+    def _stripped(self, text: str, after: Sequence[int]) -> str:
+        return text.lstrip() if after and after[-1] in self._strips_after else text
 
     def _has_same_tokens(self, other: "Tokenizer") -> bool:
         """A file may pad one vocabulary with unused tokens."""

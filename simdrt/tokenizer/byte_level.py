@@ -9,17 +9,18 @@ from tokenizers.pre_tokenizers import ByteLevel, Digits, Sequence, Split
 
 from simdrt.errors import SimdrtError
 from simdrt.tokenizer.hugging_face import HuggingFaceTokenizer
-from simdrt.tokenizer.vocabulary import WHOLE_WORD_RULES, Kind, Vocabulary
+from simdrt.tokenizer.vocabulary import Kind, Vocabulary
 
-_REST = r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-_LEAD, _SYMBOLS = r"[^\r\n\p{L}\p{N}]?", r"| ?[^\s\p{L}\p{N}]+"
-_WORD = rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|{_LEAD}\p{{L}}+"
+_LEAD, _ENDING = r"[^\r\n\p{L}\p{N}]?", "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_WORD, _MARKED_WORD = rf"{_ENDING}|{_LEAD}\p{{L}}+", rf"{_ENDING}|{_LEAD}[\p{{L}}\p{{M}}]+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_CASED_WORD = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
+_CASED_WORDS = f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*"
+_DIGIT, _DIGITS = r"\p{N}", r"\p{N}{1,3}"
+_SYMBOLS, _SYMBOLS_AND_SLASHES = r" ?[^\s\p{L}\p{N}]+[\r\n]*", r" ?[^\s\p{L}\p{N}]+[\r\n/]*"
 
 
-def _split(words: str, digits: str, after_symbols: str = r"[\r\n]*") -> Any:
-    pattern = Regex(f"{words}|{digits}{_SYMBOLS}{after_symbols}{_REST}")
+def _split(*choices: str) -> Any:
+    pattern = Regex("|".join([*choices, r"\s*[\r\n]+|\s+(?!\S)|\s+"]))
     return Sequence([Split(pattern, "isolated"), ByteLevel(False, use_regex=False)])
 
 
@@ -27,10 +28,15 @@ def _split(words: str, digits: str, after_symbols: str = r"[\r\n]*") -> Any:
 SPLIT_RULES = {
     "gpt-2": lambda: ByteLevel(False),
     "smollm": lambda: Sequence([Digits(individual_digits=True), ByteLevel(False)]),
-    "llama-bpe": lambda: _split(_WORD, r"\p{N}{1,3}"),
-    "qwen2": lambda: _split(_WORD, r"\p{N}"),
-    "tekken": lambda: _split(_CASED_WORD, r"\p{N}", r"[\r\n/]*"),
+    **dict.fromkeys(["llama-bpe", "smaug-bpe", "dbrx"], lambda: _split(_WORD, _DIGITS, _SYMBOLS)),
+    "qwen2": lambda: _split(_WORD, _DIGIT, _SYMBOLS),
+    "qwen35": lambda: _split(_MARKED_WORD, _DIGIT, r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*"),
+    "tekken": lambda: _split(*_CASED_WORDS, _DIGIT, _SYMBOLS_AND_SLASHES),
+    "gpt-4o": lambda: _split(
+        *(f"{word}{_ENDING}?" for word in _CASED_WORDS), _DIGITS, _SYMBOLS_AND_SLASHES
+    ),
 }
+WHOLE_WORD_RULES = "llama-bpe", "smaug-bpe", "tekken"  # a word that is a token skips the merges
 
 
 def build_tokenizer(path: Path, vocabulary: Vocabulary) -> HuggingFaceTokenizer:
@@ -50,7 +56,7 @@ def build_tokenizer(path: Path, vocabulary: Vocabulary) -> HuggingFaceTokenizer:
     except Exception as error:  # the library raises no narrower type
         raise SimdrtError(f"the vocabulary is damaged: {error}") from error
     inner.pre_tokenizer, inner.decoder = SPLIT_RULES[rule](), decoders.ByteLevel()
-    if rule == "qwen2":
+    if vocabulary.uses_nfc:
         inner.normalizer = normalizers.NFC()
     inner.add_tokens(
         [
@@ -70,13 +76,20 @@ def build_tokenizer(path: Path, vocabulary: Vocabulary) -> HuggingFaceTokenizer:
 
 
 def split_rule_of(inner: Tokenizer) -> str | None:
-    def steps(pre_tokenizer: Any) -> list[dict[str, Any]]:
-        described = json.loads(pre_tokenizer.__getstate__()) if pre_tokenizer else {}
-        return [
-            step | {"trim_offsets": None} for step in described.get("pretokenizers", [described])
-        ]
+    """Of the rules that cut as it does, the first that also treats whole words alike."""
+    steps = _steps(inner.pre_tokenizer)
+    rules = [name for name, rule in SPLIT_RULES.items() if _steps(rule()) == steps]
+    alike = [name for name in rules if (name in WHOLE_WORD_RULES) == inner.model.ignore_merges]
+    return next(iter(alike + rules), None)
 
-    return next(
-        (name for name, rule in SPLIT_RULES.items() if steps(rule()) == steps(inner.pre_tokenizer)),
-        None,
-    )
+
+def _steps(pre_tokenizer: Any) -> list[dict[str, Any]]:
+    """What it does, in one spelling."""
+    described = json.loads(pre_tokenizer.__getstate__()) if pre_tokenizer else {}
+    steps = described.get("pretokenizers", [described])
+    for step in steps:
+        step.pop("trim_offsets", None)
+        # Our patterns match all of a text, so to remove what lies between matches removes nothing.
+        if step.get("behavior") == "Removed" and step["invert"]:
+            step.update(behavior="Isolated", invert=False)
+    return steps

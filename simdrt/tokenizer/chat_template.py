@@ -125,5 +125,6 @@ def chat_ids(tokenizer: Tokenizer, variables: dict[str, Any]) -> list[int]:
         if part in markers:
             ids.append(markers[part])
         else:
-            ids += tokenizer._encode_continuation(part.translate(originals), is_spaced or not ids)
+            part = tokenizer._stripped(part.translate(originals), after=ids)
+            ids += tokenizer._encode_continuation(part, is_spaced or not ids)
     return ids

@@ -2,12 +2,16 @@
 
 import json
 
+from tokenizers.normalizers import NFC
+
 from simdrt.errors import SimdrtError
 from simdrt.tokenizer.base import Tokenizer
 from simdrt.tokenizer.byte_level import split_rule_of
 from simdrt.tokenizer.hugging_face import BYTE_TOKEN, HuggingFaceTokenizer
 from simdrt.tokenizer.scored import ScoredTokenizer
-from simdrt.tokenizer.vocabulary import BYTE_LEVEL, SENTENCEPIECE, Kind, Vocabulary
+from simdrt.tokenizer.vocabulary import BYTE_LEVEL, GEMMA_4, SENTENCEPIECE, Kind, Vocabulary
+
+GEMMA_4_MARKER = "<|turn>"  # Gemma 3's tokenizer.json differs only in its tokens
 
 
 def vocabulary_of(tokenizer: Tokenizer) -> Vocabulary:
@@ -36,13 +40,15 @@ def vocabulary_of(tokenizer: Tokenizer) -> Vocabulary:
     ranks = {
         left + right: rank for rank, (left, right) in reversed(list(enumerate(model["merges"])))
     }
+    is_gemma_4 = GEMMA_4_MARKER in pieces and not tokenizer._adds_space
     return Vocabulary(
-        model=BYTE_LEVEL if is_byte_level else SENTENCEPIECE,
+        model=BYTE_LEVEL if is_byte_level else GEMMA_4 if is_gemma_4 else SENTENCEPIECE,
         pieces=pieces,
         kinds=[kind_of(*entry) for entry in enumerate(pieces)],
         scores=[-float(ranks.get(piece, len(model["merges"]))) for piece in pieces],
         merges=[" ".join(pair) for pair in model["merges"]],
         split_rule=rule,
+        uses_nfc=isinstance(inner.normalizer, NFC),
         bos_id=tokenizer.bos_id,
         end_ids=tokenizer._end_ids,
         adds_bos=tokenizer._adds_bos,

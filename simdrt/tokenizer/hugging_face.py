@@ -1,8 +1,8 @@
 """A vocabulary that the `tokenizers` library encodes. Streaming needs each token's bytes too."""
 
+import functools
 import json
 import re
-import threading
 from pathlib import Path
 
 import tokenizers
@@ -15,8 +15,6 @@ from simdrt.tokenizer.vocabulary import SPACE_MARK
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF = {0x100 + n: byte for n, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))}
 BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
-
-_copying = threading.Lock()  # a copy of a tokenizer takes tens of megabytes
 
 
 class HuggingFaceTokenizer(Tokenizer):
@@ -31,7 +29,6 @@ class HuggingFaceTokenizer(Tokenizer):
     ) -> None:
         inner.encode_special_tokens = True  # which means: as plain text
         self._path, self._inner, self._chat_template = path, inner, chat_template
-        self._inner_with_markers: tokenizers.Tokenizer | None = None
         self.bos_id, self._end_ids, self._adds_bos = (
             bos_id,
             end_ids,
@@ -42,7 +39,7 @@ class HuggingFaceTokenizer(Tokenizer):
         self.vocab_size = max(
             inner.get_vocab_size(with_added_tokens=False), max(added, default=-1) + 1
         )
-        self._added = {token: entry.content.encode() for token, entry in added.items()}
+        self._added = {token: entry.content for token, entry in added.items()}
         self._control_ids = frozenset(token for token, entry in added.items() if entry.special)
 
         decoder = json.loads(inner.decoder.__getstate__()) if inner.decoder else {"type": "none"}
@@ -55,23 +52,27 @@ class HuggingFaceTokenizer(Tokenizer):
         )
 
     def _encode(self, text: str, special: bool) -> list[int]:
-        inner = self._inner
-        if special:  # the library's switch is not per call, so threads could not share one object
-            inner = self._inner_with_markers or self._copy_for_markers()
+        # The library's switch is not per call, so threads could not share one object.
+        inner = self._inner_with_markers if special else self._inner
         try:
             return inner.encode(text, add_special_tokens=False).ids
         except Exception as error:  # the library raises no narrower type
             raise SimdrtError(f"{self._path} cannot encode this text: {error}") from error
 
-    def _copy_for_markers(self) -> tokenizers.Tokenizer:
-        with _copying:
-            if not self._inner_with_markers:
-                self._inner_with_markers = self._inner.from_str(self._inner.to_str())
-            return self._inner_with_markers
+    @functools.cached_property
+    def _inner_with_markers(self) -> tokenizers.Tokenizer:
+        """It shares the model, which would take seconds to copy."""
+        inner, copy = self._inner, tokenizers.Tokenizer(self._inner.model)
+        for step in "normalizer", "pre_tokenizer":
+            if getattr(inner, step) is not None:
+                setattr(copy, step, getattr(inner, step))
+        copy.add_tokens([entry for _, entry in sorted(inner.get_added_tokens_decoder().items())])
+        return copy
 
     def _piece(self, token: int) -> bytes:
-        if token in self._added:
-            return self._added[token]
+        # Gemma adds runs of spaces, and spells them like any other token.
+        if token in self._control_ids or (self._is_byte_level and token in self._added):
+            return self._added[token].encode()
         spelling = self._inner.id_to_token(token) or ""
         if self._is_byte_level:
             return spelling.translate(_BYTE_OF).encode("latin-1", errors="replace")

@@ -2,14 +2,13 @@
 
 import functools
 import heapq
+import itertools
 import re
 from pathlib import Path
 
 from simdrt.errors import SimdrtError
 from simdrt.tokenizer.base import Tokenizer, marker_pattern
 from simdrt.tokenizer.vocabulary import SPACE_MARK, Kind, Vocabulary
-
-WORD = re.compile(" +[^ ]*|[^ ]+")  # with the spaces before it
 
 
 class ScoredTokenizer(Tokenizer):
@@ -22,6 +21,7 @@ class ScoredTokenizer(Tokenizer):
         )
         self._adds_bos = vocabulary.adds_bos and self.bos_id is not None
         self._adds_space, self._chat_template = vocabulary.adds_space, vocabulary.chat_template
+        self._strips_after = vocabulary.strips_after
 
         spellings = [piece.replace(SPACE_MARK, " ") for piece in vocabulary.pieces]
         self._pieces = [spelling.encode("utf-8", "surrogateescape") for spelling in spellings]
@@ -48,21 +48,36 @@ class ScoredTokenizer(Tokenizer):
         return self._pieces[token]
 
     def _encode(self, text: str, special: bool) -> list[int]:
-        whole_tokens, ids = self._whole_tokens | (self._markers() if special else {}), []
-        for part in marker_pattern(whole_tokens).split(text):
-            ids += [whole_tokens[part]] if part in whole_tokens else self._encode_text(part)
+        (whole, pattern), ids = self._splitters[special], list[int]()
+        for part in pattern.split(text):
+            ids += [whole[part]] if part in whole else self._encode_text(self._stripped(part, ids))
         return ids
 
+    @functools.cached_property
+    def _splitters(self) -> dict[bool, tuple[dict[str, int], re.Pattern[str]]]:
+        """The tokens that are never merged and a pattern that finds them, by `special`."""
+        choices = {False: self._whole_tokens, True: self._whole_tokens | self._markers()}
+        return {special: (whole, marker_pattern(whole)) for special, whole in choices.items()}
+
     def _encode_text(self, text: str) -> list[int]:
-        """Word by word where no token spans two, which keeps the time linear."""
-        text = " " + text if text and self._adds_space else text
-        words = WORD.findall(text) if self._keeps_words_apart else [text]
+        return self._encode_words(" " + text if text and self._adds_space else text)
+
+    def _encode_words(self, text: str) -> list[int]:
+        """Word by word, which keeps the time linear."""
+        words = self._word_start.split(text)
         encoded = {word: self._encode_word(word) for word in set(words)}
         return [token for word in words for token in encoded[word]]
 
     @functools.cached_property
-    def _keeps_words_apart(self) -> bool:
-        return not any(b" " in piece.lstrip(b" ") for piece in self._ids)
+    def _word_start(self) -> re.Pattern[str]:
+        """Before a space, unless some token joins a space to the character before it."""
+        spaced = (piece.decode(errors="replace") for piece in self._ids if piece.find(b" ", 1) > 0)
+        joined = {before for piece in spaced for before in re.findall("(?s).(?= )", piece)}
+        return re.compile(f"(?<![ {re.escape(''.join(joined))}])(?= )")
+
+    def _rank(self, first: int, second: int, merged: int) -> float | None:
+        """The lowest merges first, and None never."""
+        return -self._scores[merged]
 
     def _encode_word(self, word: str) -> list[int]:
         tokens: list[int] = []
@@ -73,7 +88,7 @@ class ScoredTokenizer(Tokenizer):
         return self._merged(tokens)
 
     def _merged(self, tokens: list[int]) -> list[int]:
-        """Merges pairs by score, leftmost first, in a linked list with a heap of candidates."""
+        """Merges pairs by rank, leftmost first, in a linked list with a heap of candidates."""
         end, gone, kinds = len(tokens), -1, self._vocabulary.kinds
         after, before = list(range(1, end + 1)), list(range(-1, end))
         candidates: list[tuple[float, int, int, int, int]] = []
@@ -83,8 +98,10 @@ class ScoredTokenizer(Tokenizer):
                 return
             first, second = tokens[left], tokens[after[left]]
             merged = self._ids.get(self._pieces[first] + self._pieces[second])
-            if merged is not None and kinds[first] == kinds[second] == Kind.NORMAL:
-                heapq.heappush(candidates, (-self._scores[merged], left, first, second, merged))
+            if merged is None or not kinds[first] == kinds[second] == Kind.NORMAL:
+                return
+            if (rank := self._rank(first, second, merged)) is not None:
+                heapq.heappush(candidates, (rank, left, first, second, merged))
 
         for left in range(end):
             consider(left)
@@ -97,3 +114,18 @@ class ScoredTokenizer(Tokenizer):
                 consider(before[left])
                 consider(left)
         return [token for token in tokens if token != gone]
+
+
+class ListedTokenizer(ScoredTokenizer):
+    """Gemma 4's, which lists its merges. `tokenizers` would take seconds to index them."""
+
+    @functools.cached_property
+    def _ranks(self) -> dict[str, int]:
+        return dict(zip(self._vocabulary.merges, itertools.count()))
+
+    def _rank(self, first: int, second: int, merged: int) -> float | None:
+        pieces = self._vocabulary.pieces
+        return self._ranks.get(f"{pieces[first]} {pieces[second]}")
+
+    def _encode_text(self, text: str) -> list[int]:
+        return super()._encode_text(text.replace(SPACE_MARK, " "))

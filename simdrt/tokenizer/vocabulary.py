@@ -5,18 +5,19 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 SENTENCEPIECE, BYTE_LEVEL = "llama", "gpt2"
+GEMMA_4 = "gemma4"  # SentencePiece's pieces, with a list of merges in place of scores
 SPACE_MARK = "\N{LOWER ONE EIGHTH BLOCK}"  # SentencePiece's spelling of a space
 
 # Other names of the rules by which byte-level BPE cuts text into words.
-RULE_ALIASES = {
-    "starcoder": "smollm",
-    "refact": "smollm",
-    "llama3": "llama-bpe",
-    "llama-v3": "llama-bpe",
-    "deepseek-r1-qwen": "qwen2",
+_OTHER_NAMES = {
+    "gpt-2": "phi-2 mellum exaone4 granite-docling",
+    "smollm": "starcoder refact codeshell minerva-7b mellum2",
+    "llama-bpe": "llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2",
+    "qwen2": "deepseek-r1-qwen megrez",
+    "tekken": "pixtral",
+    "gpt-4o": "llama4",
 }
-# With these, a word that is a token skips the merges, and a text starts with BOS by default.
-WHOLE_WORD_RULES = "llama-bpe", "tekken"
+RULE_ALIASES = {alias: rule for rule, names in _OTHER_NAMES.items() for alias in names.split()}
 
 
 class Kind(IntEnum):
@@ -34,10 +35,12 @@ class Vocabulary:
     pieces: Sequence[str]
     kinds: Sequence[int]
     scores: Sequence[float] = ()  # SentencePiece's
-    merges: Sequence[str] = ()  # byte-level BPE's, best first: two pieces with a space between
+    merges: Sequence[str] = ()  # the others', best first: two pieces with a space between
     split_rule: str | None = None  # how byte-level BPE cuts text into words
+    uses_nfc: bool = False  # byte-level BPE first composes letters with their accents
     bos_id: int | None
     end_ids: tuple[int, ...]  # EOS first
     adds_bos: bool
     adds_space: bool  # before the first word, so that it is spelled like any other
+    strips_after: frozenset[int] = frozenset()  # markers that swallow the whitespace after them
     chat_template: str | None = None

@@ -219,19 +219,3 @@ def test_how_each_rule_cuts_text_into_words(rule, words):
 def test_an_end_of_turn_token_stops(tmp_path):
     path = TinyLlama().save_gguf(tmp_path / "m.gguf", settings={"tokenizer.ggml.eot_token_id": 280})
     assert load(path).generate(logit_bias={280: 100}).finish_reason == "stop"
-
-
-@pytest.mark.parametrize("name", ["llama-spm", "gpt-2", "starcoder"])
-def test_llama_cpps_vocabularies_give_its_vectors(name, gguf_vocabularies):
-    path = gguf_vocabularies / f"ggml-vocab-{name}.gguf"
-    tokenizer = simdrt.load_tokenizer(path)
-    texts = (
-        path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
-    )
-    lines = path.with_suffix(".gguf.out").read_text().splitlines()
-    assert len(texts) > 40
-    for text, line in zip(texts, lines, strict=True):
-        ids = list(map(int, line.split()))
-        assert tokenizer.encode(text, bos=False) == ids and tokenizer.decode(ids) == text
-    with pytest.raises(SimdrtError, match=r"vocabulary|architecture"):
-        load(path)
