@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from pathlib import Path
 
 from simdrt.errors import SimdrtError
@@ -14,26 +15,40 @@ from simdrt.tokenizer.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 
+# Protobuf's tags for a list of pieces and for the first one's text, each before a length.
+SENTENCEPIECE_START = re.compile(rb"\n.\n[^\0{]", re.DOTALL)
 # An embedding may be padded past its vocabulary, to a round size or for tokens yet to come.
 MAX_PADDING, MAX_PADDING_SHARE = 64, 0.05
 
 
 def open_tokenizer(name: str | os.PathLike[str], progress: bool) -> Tokenizer:
-    """From a tokenizer file, a GGUF file, a folder with a `tokenizer.json`, or a hub name."""
+    """From a tokenizer file, a GGUF file, a folder with a tokenizer file, or a hub name."""
     with reading(spelled("a tokenizer", name)):
         path = locate(name, progress, with_weights=False)
         if path.is_dir():
-            if not (path / "tokenizer.json").exists():
-                raise SimdrtError(f"{path} has no tokenizer.json; name a tokenizer file with -z")
-            path /= "tokenizer.json"
+            path = _file_in(path)
         if is_gguf(path):
             return gguf_tokenizer(path)
-        start = read_start(path, 4)  # a tokenizer.bin starts with a small number
+        start = read_start(path, 4)
+        if path.suffix != ".json" and SENTENCEPIECE_START.match(start):
+            from simdrt.loaders import tokenizer_model  # imports `sentencepiece`
+
+            return tokenizer_model.open_tokenizer(path)
+        # A tokenizer.bin starts with a small number.
         if path.suffix != ".json" and (b"{" not in start or b"\0" in start):
             return llama2c.open_tokenizer(path)
         from simdrt.loaders import tokenizer_json  # imports `tokenizers`
 
         return tokenizer_json.open_tokenizer(path)
+
+
+def _file_in(folder: Path) -> Path:
+    for name in "tokenizer.json", "tokenizer.model":
+        if (folder / name).exists():
+            return folder / name
+    raise SimdrtError(
+        f"{folder} has no tokenizer.json or tokenizer.model; name a tokenizer file with -z"
+    )
 
 
 def is_gguf(path: Path) -> bool:

@@ -15,7 +15,7 @@ def open_tokenizer(path: Path) -> HuggingFaceTokenizer:
     settings = read_json_object(settings_path, optional=True)
     with blaming(settings_path):
         adds_bos = typed(settings, "add_bos_token", bool)
-    template = _chat_template(path.with_name("chat_template.jinja"), settings)
+    template = chat_template(path.parent, settings)
     try:
         inner = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
         inner.no_padding()
@@ -34,14 +34,20 @@ def open_tokenizer(path: Path) -> HuggingFaceTokenizer:
 
 
 def _marked(inner: tokenizers.Tokenizer, setting: object) -> int | None:
+    content = content_of(setting)
+    return None if content is None else inner.token_to_id(content)
+
+
+def content_of(setting: object) -> str | None:
+    """The text of a token that a settings file names."""
     match setting:
         case str(content) | {"content": str(content)}:
-            return inner.token_to_id(content)
+            return content
     return None
 
 
-def _chat_template(path: Path, settings: dict[str, Any]) -> str | None:
-    if path.is_file():
+def chat_template(folder: Path, settings: dict[str, Any]) -> str | None:
+    if (path := folder / "chat_template.jinja").is_file():
         return path.read_text("utf-8-sig", errors="replace")
     listed = settings.get("chat_template")
     for entry in listed if isinstance(listed, list) else [listed]:
