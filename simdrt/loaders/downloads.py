@@ -1,15 +1,19 @@
 """Downloads. What is already on disk is used as it is, without asking the network."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from simdrt.errors import SimdrtError
 from simdrt.loaders.gguf_file import part_names
+from simdrt.loaders.gguf_tags import files_by_tag, with_tag
 from simdrt.loaders.hugging_face import SHARD_INDEX, weight_files
 from simdrt.progress import progress_bar
 
 TOKENIZER_FILES = "tokenizer_config.json", "tokenizer.json"
+# For a repository with no tokenizer.json.
+SENTENCEPIECE_FILES = "added_tokens.json", "special_tokens_map.json", "tokenizer.model"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 TIMEOUT_SECONDS = 30
 READ_BYTES = 2**16
 NOT_FOUND, REFUSED = 404, (401, 403)
@@ -18,57 +22,158 @@ NOT_FOUND, REFUSED = 404, (401, 403)
 def hub_model(
     repo: str,
     progress: bool,
+    revision: str | None = None,
     *,
     with_weights: bool = True,
     check: Callable[[Path], object] | None = None,
 ) -> Path:
     """The folder of a model in Hugging Face's cache, with the files that simdrt reads."""
-    from huggingface_hub import try_to_load_from_cache
-
-    with explained(
-        f"{repo} from Hugging Face (no such path here; for GGUF, name owner/repo/file.gguf)"
-    ):
-        cached = try_to_load_from_cache(repo, "config.json")
-        folder = (
-            Path(cached).parent
-            if isinstance(cached, str)
-            else hub_file(repo, "config.json", False).parent
-        )
-
-    def fetch(name: str, *, optional: bool = False) -> None:
-        with explained(f"{name} of {repo} from Hugging Face"):
-            try:  # the folder is named for its commit, so every file comes from the same one
-                hub_file(repo, name, progress and not optional, revision=folder.name)
-            except OSError as error:
-                if not (optional and _status(error) == NOT_FOUND):
-                    raise
-
-    needed = [
-        *(folder / name for name in TOKENIZER_FILES),
-        *(weight_files(folder) if with_weights else []),
-    ]
-    if not all(path.exists() for path in needed):
+    alone = [] if with_weights else ["tokenizer.json", "tokenizer.model"]
+    with _suggesting_tags(repo, revision):
+        folder = _snapshot(repo, revision, ["config.json", *alone])
+        if _is_complete(repo, folder, with_weights):
+            return folder
         if check:
             check(folder)  # refuse another architecture now, not after gigabytes
-        for name in "generation_config.json", "chat_template.jinja", *TOKENIZER_FILES, SHARD_INDEX:
-            fetch(name, optional=True)
+        small = "generation_config.json", "chat_template.jinja", *TOKENIZER_FILES, SHARD_INDEX
+        _fetch_if_there(repo, folder, small)
+        if not (folder / "tokenizer.json").exists():
+            _fetch_if_there(repo, folder, SENTENCEPIECE_FILES)
         for path in weight_files(folder) if with_weights else []:
-            fetch(path.name)
+            _fetch(repo, folder, path.name, progress)
     return folder
 
 
-def hub_gguf(repo: str, name: str, progress: bool) -> Path:
-    """One file of a repository, and the other parts if it is split."""
+def _is_complete(repo: str, folder: Path, with_weights: bool) -> bool:
     from huggingface_hub import try_to_load_from_cache
 
+    names = [
+        *TOKENIZER_FILES,
+        *([] if (folder / "tokenizer.json").exists() else SENTENCEPIECE_FILES),
+    ]
+    # The cache also remembers which files a repository lacks.
+    return all(try_to_load_from_cache(repo, name, revision=folder.name) for name in names) and all(
+        path.exists() for path in (weight_files(folder) if with_weights else [])
+    )
+
+
+def hub_adapter(repo: str, progress: bool, revision: str | None = None) -> Path:
+    """The folder of a PEFT adapter in Hugging Face's cache."""
+    with _suggesting_tags(repo, revision):
+        folder = _snapshot(repo, revision, [ADAPTER_CONFIG])
+        _fetch(repo, folder, ADAPTER_WEIGHTS, progress)
+    return folder
+
+
+def _snapshot(repo: str, revision: str | None, names: Sequence[str]) -> Path:
+    """The folder of the first of these files that the repository has."""
+    for name in names:
+        if path := _cached(repo, name, revision):
+            return path.parent
+    with explained(f"{_at(repo, revision)} from Hugging Face (no such path here)"):
+        for name in names[:-1]:
+            with _unless_missing():
+                return hub_file(repo, name, False, revision=revision).parent
+        return hub_file(repo, names[-1], False, revision=revision).parent
+
+
+def _fetch(repo: str, folder: Path, name: str, progress: bool) -> None:
+    """The folder is named for its commit, so every file comes from the same one."""
+    if not (folder / name).exists():
+        with explained(f"{name} of {repo} from Hugging Face"):
+            hub_file(repo, name, progress, revision=folder.name)
+
+
+def _fetch_if_there(repo: str, folder: Path, names: Iterable[str]) -> None:
+    for name in names:
+        with _unless_missing():
+            _fetch(repo, folder, name, False)
+
+
+@contextlib.contextmanager
+def _unless_missing() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SimdrtError) as error:
+        if _status(error) != NOT_FOUND:
+            raise
+
+
+@contextlib.contextmanager
+def _suggesting_tags(repo: str, revision: str | None) -> Iterator[None]:
+    """A file may be missing because the repository has GGUF files instead."""
+    try:
+        yield
+    except SimdrtError as error:
+        tags = {}
+        if _status(error) == NOT_FOUND:
+            with contextlib.suppress(SimdrtError):
+                tags = files_by_tag(_listed_files(repo, revision))
+        if not tags:
+            raise
+        name = _at(repo, revision)
+        raise SimdrtError(
+            f"{name} holds GGUF files; name one as {name}:TAG, with one of {', '.join(tags)}"
+        ) from error
+
+
+def tagged_file(repo: str, tag: str, revision: str | None = None) -> str:
+    """The name of the repository's one GGUF file with this tag."""
+    here = files_by_tag(_cached_ggufs(repo, revision))
+    if len(found := here.get(tag.upper(), [])) == 1:
+        return found[0]
+    try:
+        files = files_by_tag(_listed_files(repo, revision))
+    except SimdrtError:
+        if not with_tag(files := here, tag):
+            raise
+    if len(found := with_tag(files, tag)) == 1:
+        return found[0]
+    name = _at(repo, revision)
+    if found:
+        raise SimdrtError(
+            f"{name} has several files tagged {tag}; name one as {name}/FILE: {', '.join(found)}"
+        )
+    others = f"its tags are {', '.join(files)}" if files else "it has no GGUF model at all"
+    raise SimdrtError(f"{name} has no GGUF file tagged {tag}; {others}")
+
+
+def _listed_files(repo: str, revision: str | None) -> list[str]:
+    from huggingface_hub import list_repo_files
+
+    with explained(f"the list of files in {_at(repo, revision)} from Hugging Face"):
+        return list_repo_files(repo, revision=revision)
+
+
+def _cached_ggufs(repo: str, revision: str | None) -> set[str]:
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    folders = Path(HF_HUB_CACHE, f"models--{repo.replace('/', '--')}").glob("snapshots/*")
+    names = {path.relative_to(f).as_posix() for f in folders for path in f.rglob("*.gguf")}
+    return {name for name in names if _cached(repo, name, revision)}
+
+
+def hub_gguf(repo: str, name: str, progress: bool, revision: str | None = None) -> Path:
+    """One file of a repository, and the other parts if it is split."""
     paths = []
     for part in part_names(name):
-        with explained(f"{part} of {repo} from Hugging Face (no such path here)"):
-            cached = try_to_load_from_cache(repo, part)
+        with explained(f"{part} of {_at(repo, revision)} from Hugging Face (no such path here)"):
             paths.append(
-                Path(cached) if isinstance(cached, str) else hub_file(repo, part, progress)
+                _cached(repo, part, revision) or hub_file(repo, part, progress, revision=revision)
             )
     return paths[0]
+
+
+def _cached(repo: str, name: str, revision: str | None) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    with explained(f"{name} of {repo} from Hugging Face"):  # it refuses a malformed name
+        found = try_to_load_from_cache(repo, name, revision=revision)
+    return Path(found) if isinstance(found, str) else None
+
+
+def _at(repo: str, revision: str | None) -> str:
+    return f"{repo}@{revision}" if revision else repo
 
 
 def hub_file(

@@ -4,12 +4,53 @@ import os
 import re
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import unquote
 
 from simdrt.errors import SimdrtError
 
-HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-HUB_GGUF = re.compile(rf"({HUB_NAME.pattern})/(.+\.gguf)", re.ASCII)
-FILE_SUFFIXES = (".bin", ".gguf", ".json", ".pt", ".safetensors")  # these are never a hub name
+FILE_SUFFIXES = (".bin", ".gguf", ".json", ".pt", ".safetensors", "/tokenizer.model")  # not repos
+HOST = re.compile(r"(?:https?://)?(?:www\.)?(?:hf|huggingface)\.co/", re.IGNORECASE)
+
+_WORD = r"\w[\w.-]*"
+_REPO, _TAG, _FILE = rf"(?P<repo>{_WORD}/{_WORD})", rf"(?P<tag>{_WORD})", r"(?P<file>.+\.gguf)"
+_REVISION = rf"(?P<revision>{_WORD}(?:/{_WORD})*)"
+_SHORT_REVISION = rf"(?P<revision>refs/pr/\d+|{_WORD})"  # a path may follow it
+URL_FORMS = (
+    rf"{_REPO}/tree/{_SHORT_REVISION}",
+    rf"{_REPO}/(?:blob|resolve)/{_SHORT_REVISION}/{_FILE}",
+)
+FORMS = (
+    rf"{_REPO}(?:@{_SHORT_REVISION})?/{_FILE}",
+    rf"{_REPO}/{_FILE}@{_REVISION}",
+    rf"{_REPO}(?:@{_REVISION})?(?::{_TAG})?",
+    rf"{_REPO}:{_TAG}@{_REVISION}",
+)
+
+
+class HubName(NamedTuple):
+    repo: str
+    revision: str | None = None
+    tag: str | None = None  # of a GGUF file, such as Q4_K_M
+    file: str | None = None
+
+
+def hub_name(name: str | os.PathLike[str]) -> HubName | None:
+    """None for what is more likely a mistyped path."""
+    if not isinstance(name, str):
+        return None
+    if host := HOST.match(name):
+        address = re.split("[?#]", name[host.end() :])[0]
+        return _parsed(unquote(address).rstrip("/"), URL_FORMS + FORMS)
+    found = _parsed(name, FORMS)
+    if found and found.file:
+        return None if Path(name).parent.is_dir() else found
+    return None if found == HubName(name) and name.endswith(FILE_SUFFIXES) else found
+
+
+def _parsed(text: str, forms: tuple[str, ...]) -> HubName | None:
+    matches = (re.fullmatch(form, text, re.ASCII) for form in forms)
+    return next((HubName(**match.groupdict()) for match in matches if match), None)
 
 
 def spelled(what: str, name: object) -> str:
@@ -27,20 +68,43 @@ def locate(
 ) -> Path:
     """`check` sees the folder with a hub model's `config.json` before its weights download."""
     text = os.fspath(name)
-    path = Path(os.path.expanduser(text))
-    if text and path.exists():
-        return path.absolute()
+    if path := _existing(text):
+        return path
     from simdrt.loaders import catalogue, downloads
 
     names = catalogue.models() if with_weights else {}
     if entry := names.get(text.removesuffix(".bin")):
         return entry.fetch(progress)
-    could_be_on_hub = isinstance(name, str) and not path.parent.is_dir()
-    if isinstance(name, str) and HUB_NAME.fullmatch(text) and not text.endswith(FILE_SUFFIXES):
-        return downloads.hub_model(text, progress, with_weights=with_weights, check=check)
-    if could_be_on_hub and (match := HUB_GGUF.fullmatch(text)):
-        return downloads.hub_gguf(match[1], match[2], progress)
+    if hub := hub_name(name):
+        return _gguf(hub, progress) or downloads.hub_model(
+            hub.repo, progress, hub.revision, with_weights=with_weights, check=check
+        )
     in_catalogue = f", a name in the catalogue ({', '.join(names)})" if names else ""
     raise SimdrtError(
         f"{text!r} is not a file, a folder{in_catalogue} or a Hugging Face owner/repo"
     )
+
+
+def locate_adapter(name: str | os.PathLike[str], progress: bool) -> Path:
+    """A path as it is given, a PEFT adapter's folder from the hub, or a GGUF file from there."""
+    text = spelled("an adapter", name)
+    if path := _existing(text):
+        return path
+    from simdrt.loaders import downloads
+
+    if hub := hub_name(name):
+        return _gguf(hub, progress) or downloads.hub_adapter(hub.repo, progress, hub.revision)
+    raise SimdrtError(f"the adapter {text!r} is not a file, a folder or a Hugging Face owner/repo")
+
+
+def _existing(text: str) -> Path | None:
+    path = Path(os.path.expanduser(text))
+    return path.absolute() if text and path.exists() else None
+
+
+def _gguf(hub: HubName, progress: bool) -> Path | None:
+    """The file that the name asks for, if it asks for one."""
+    from simdrt.loaders import downloads
+
+    file = downloads.tagged_file(hub.repo, hub.tag, hub.revision) if hub.tag else hub.file
+    return downloads.hub_gguf(hub.repo, file, progress, hub.revision) if file else None

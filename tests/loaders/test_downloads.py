@@ -13,22 +13,39 @@ import simdrt
 from simdrt.loaders import catalogue
 from simdrt.runtime.cache import cache_folder
 from tests.builders import TinyLlama
+from tests.tokenizer.test_sentencepiece import write_tokenizer_model
 
-COMMIT = "0123456789" * 4
+COMMIT, V1_COMMIT = "0123456789" * 4, "abcde" * 8
+LOCATE = """
+import sys, simdrt, simdrt.loaders.names as names
+for name in sys.argv[2:]:
+    try:
+        path = getattr(names, sys.argv[1])(name, False)
+        print(path.read_text() if path.is_file() else sorted(p.name for p in path.iterdir()))
+    except simdrt.SimdrtError as error:
+        print(error)
+"""
 
 
 class Handler(BaseHTTPRequestHandler):
     def do_HEAD(self):
         self.server.requests.append(self.path)
-        body = self.server.files.get(self.path.replace(COMMIT, "main"))
+        path = self.path.partition("?")[0].replace(COMMIT, "main").replace(V1_COMMIT, "v1")
+        body = self.listing(path) if path.startswith("/api/") else self.server.files.get(path)
         self.send_response(404 if body is None else 200)
-        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("X-Repo-Commit", V1_COMMIT if "/v1/" in path else COMMIT)
         if body is None:
             self.send_header("X-Error-Code", "EntryNotFound")
         self.send_header("ETag", hashlib.sha256(body or b"").hexdigest())
         self.send_header("Content-Length", len(body or b""))
         self.end_headers()
         return body or b""
+
+    def listing(self, path):
+        start = path.removeprefix("/api/models").replace("/tree/", "/resolve/") + "/"
+        names = [name.removeprefix(start) for name in self.server.files if name.startswith(start)]
+        entries = [{"type": "file", "path": name, "size": 0, "oid": ""} for name in names]
+        return json.dumps(entries).encode() if names else None
 
     def do_GET(self):
         self.wfile.write(self.do_HEAD())
@@ -54,6 +71,9 @@ def hub(tmp_path, tiny, python):
     }
     environment["SIMDRT_CACHE_DIR"] = str(server.cache)
     server.simdrt = lambda *args: python("-m", "simdrt", *args, env=environment, cwd=tmp_path)
+    server.located = lambda function, *names: python(
+        "-c", LOCATE, function, *names, env=environment
+    ).stdout.splitlines()
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     yield server
     server.shutdown()
@@ -106,9 +126,10 @@ def test_llama_2s_tokenizer_comes_from_its_url(hub, llama2c_data, tmp_path, monk
     assert simdrt.load(path, progress=False).tokenizer.encode("Once") == [1, 9038]
 
 
-def publish(hub, folder):
+def publish(hub, folder, revision="main"):
     hub.files |= {
-        f"/owner/tiny/resolve/main/{path.name}": path.read_bytes() for path in folder.iterdir()
+        f"/owner/tiny/resolve/{revision}/{path.name}": path.read_bytes()
+        for path in folder.iterdir()
     }
 
 
@@ -136,8 +157,8 @@ def test_a_split_gguf_by_its_hub_name(hub, tmp_path):
 
 
 def test_another_architecture_is_refused_before_its_weights_download(hub, tmp_path):
-    publish(hub, TinyLlama(model_type="gpt2").save_hugging_face(tmp_path / "source"))
-    assert "'gpt2' is not supported" in hub.simdrt("generate", "owner/tiny").stderr
+    publish(hub, TinyLlama(model_type="mamba").save_hugging_face(tmp_path / "source"))
+    assert "'mamba' is not supported" in hub.simdrt("generate", "owner/tiny").stderr
     assert not any(path.endswith(".safetensors") for path in hub.requests)
 
 
@@ -145,3 +166,71 @@ def test_a_name_that_the_hub_lacks(hub):
     result = hub.simdrt("generate", "owner/nothing")
     assert result.returncode == 1 and result.stderr.count("\n") == 1
     assert "cannot download owner/nothing" in result.stderr
+
+
+def publish_names(hub, names, revision="main"):
+    """Each file holds its own name and revision."""
+    hub.files |= {f"/o/r/resolve/{revision}/{n}": f"{n}@{revision}".encode() for n in names}
+
+
+def test_a_tag_picks_its_file_and_then_needs_no_network(hub):
+    parts = [f"Q8_0/m-Q8_0-0000{n}-of-00002.gguf" for n in (1, 2)]
+    others = ["m-Q4_K.gguf", "m-BF16.gguf", "mmproj-F16.gguf", "mtp-m-Q4_K_M.gguf", "README.md"]
+    publish_names(hub, ["m.Q4_K_M.gguf", "m-f16.gguf", *parts, *others])
+    publish_names(hub, ["old-q4_k_m.gguf"], "v1")
+    expected = {
+        "o/r:q4_k_m": "m.Q4_K_M.gguf@main",
+        "hf.co/o/r:F16": "m-f16.gguf@main",
+        "o/r:Q8_0": f"{parts[0]}@main",
+        "o/r@v1:Q4_K_M": "old-q4_k_m.gguf@v1",
+        "https://huggingface.co/o/r/resolve/v1/old-q4_k_m.gguf?download=true": "old-q4_k_m.gguf@v1",
+    }
+    assert hub.located("locate", *expected) == [*expected.values()]
+    assert any(path.endswith(parts[1]) for path in hub.requests)
+    hub.requests.clear()
+    assert hub.located("locate", *expected) == [*expected.values()] and not hub.requests
+
+
+def test_a_tag_without_unsloths_prefix(hub):
+    publish_names(hub, ["m-UD-Q4_K_XL.gguf", "m-UD-Q4_K_M.gguf", "m-Q4_K_M.gguf"])
+    assert hub.located("locate", "o/r:Q4_K_XL", "o/r:UD-Q4_K_M", "o/r:Q4_K_M") == [
+        f"m-{tag}.gguf@main" for tag in ("UD-Q4_K_XL", "UD-Q4_K_M", "Q4_K_M")
+    ]
+    hub.files.clear()
+    assert hub.located("locate", "o/r:Q4_K_XL") == ["m-UD-Q4_K_XL.gguf@main"]
+
+
+@pytest.mark.parametrize("others", [[], ["config.json"]])
+def test_a_missing_or_ambiguous_tag_lists_what_is_there(others, hub):
+    publish_names(hub, ["a-Q4_0.gguf", "b-Q4_0.gguf", "a-Q8_0.gguf", "imatrix.gguf", *others])
+    assert hub.located("locate", "o/r", "o/r:Q5_0", "o/r:q4_0") == [
+        "o/r holds GGUF files; name one as o/r:TAG, with one of Q4_0, Q8_0",
+        "o/r has no GGUF file tagged Q5_0; its tags are Q4_0, Q8_0",
+        "o/r has several files tagged q4_0; name one as o/r/FILE: a-Q4_0.gguf, b-Q4_0.gguf",
+    ]
+    assert not any(path.endswith(".gguf") for path in hub.requests)
+
+
+def test_an_adapter_downloads_once(hub):
+    files = ["adapter_config.json", "adapter_model.safetensors"]
+    publish_names(hub, [*files, "optimizer.pt"], "v1")
+    publish_names(hub, ["lora-f16.gguf"])
+    for is_first in True, False:
+        hub.requests.clear()
+        found = hub.located("locate_adapter", "hf.co/o/r/tree/v1", "o/r:F16")
+        assert found == [str(files), "lora-f16.gguf@main"] and bool(hub.requests) == is_first
+    assert "cannot download o/r@v2 " in hub.located("locate_adapter", "o/r@v2")[0]
+
+
+def test_a_revision_with_only_a_tokenizer_model(hub, tmp_path):
+    folder = TinyLlama().save_hugging_face(tmp_path / "source")
+    for name in "tokenizer.json", "tokenizer_config.json":
+        (folder / name).unlink()
+    write_tokenizer_model(folder)
+    publish(hub, folder, "v1")
+    hub.files["/o/r/resolve/main/tokenizer.model"] = (folder / "tokenizer.model").read_bytes()
+    for is_first in True, False:
+        hub.requests.clear()
+        for options in [], ["-z", "o/r"]:
+            result = hub.simdrt("generate", "owner/tiny@v1", "--max-tokens", 2, *options)
+            assert result.returncode == 0 and bool(hub.requests) == is_first, result.stderr
