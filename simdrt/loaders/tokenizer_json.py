@@ -26,11 +26,19 @@ def open_tokenizer(path: Path) -> HuggingFaceTokenizer:
         if writes_bos := sample.special_tokens_mask[:1] == [1]:
             bos_id = sample.ids[0]
         end_ids = () if eos_id is None else (eos_id,)
-        return HuggingFaceTokenizer(
-            path, inner, bos_id, end_ids, writes_bos if adds_bos is None else adds_bos, template
-        )
+        adds_bos = writes_bos if adds_bos is None else adds_bos
+        added = inner.get_added_tokens_decoder()
+        unused = unembedded(path.parent, {t: e.content for t, e in added.items() if e.special})
+        return HuggingFaceTokenizer(path, inner, bos_id, end_ids, adds_bos, template, unused)
     except Exception as error:  # `tokenizers` raises no narrower type
         raise not_a("usable tokenizer.json", path, str(error)) from error
+
+
+def unembedded(folder: Path, markers: dict[int, str]) -> set[int]:
+    """Gemma 3's text-only models list a marker for images that their embedding has no row for."""
+    tokens = {token for token, content in markers.items() if content == "<image_soft_token>"}
+    settings = read_json_object(folder / "config.json", optional=True) if tokens else {}
+    return {token for token in tokens if token == settings.get("vocab_size")}
 
 
 def _marked(inner: tokenizers.Tokenizer, setting: object) -> int | None:

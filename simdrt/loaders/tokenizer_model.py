@@ -9,7 +9,7 @@ from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
 from simdrt.errors import SimdrtError
 from simdrt.loaders.files import blaming, not_a, read_json_object, read_start
 from simdrt.loaders.settings import require, typed
-from simdrt.loaders.tokenizer_json import chat_template, content_of
+from simdrt.loaders.tokenizer_json import chat_template, content_of, unembedded
 from simdrt.tokenizer.sentencepiece import SentencePieceTokenizer
 from simdrt.tokenizer.vocabulary import SENTENCEPIECE, Kind, Vocabulary
 
@@ -30,6 +30,8 @@ def open_tokenizer(path: Path) -> SentencePieceTokenizer:
     with blaming(path):
         _check(model, settings)
         added = _added_tokens(settings, len(model.pieces) + MAX_ADDED_TOKENS)
+        for token in unembedded(path.parent, {t: entry["content"] for t, entry in added.items()}):
+            del added[token]
         vocabulary = _vocabulary(model, settings, added, chat_template(path.parent, settings))
         strips_before = {token for token, entry in added.items() if entry.get("lstrip")}
         is_legacy = typed(settings, "legacy", bool, True)

@@ -3,6 +3,7 @@
 import functools
 import json
 import re
+from collections.abc import Set
 from pathlib import Path
 
 import tokenizers
@@ -26,6 +27,7 @@ class HuggingFaceTokenizer(Tokenizer):
         end_ids: tuple[int, ...],
         adds_bos: bool,
         chat_template: str | None,
+        unused: Set[int] = frozenset(),  # control tokens to leave out
     ) -> None:
         inner.encode_special_tokens = True  # which means: as plain text
         self._path, self._inner, self._chat_template = path, inner, chat_template
@@ -35,7 +37,9 @@ class HuggingFaceTokenizer(Tokenizer):
             adds_bos and bos_id is not None,
         )
 
-        added = inner.get_added_tokens_decoder()
+        added = {
+            t: entry for t, entry in inner.get_added_tokens_decoder().items() if t not in unused
+        }
         self.vocab_size = max(
             inner.get_vocab_size(with_added_tokens=False), max(added, default=-1) + 1
         )
@@ -66,7 +70,8 @@ class HuggingFaceTokenizer(Tokenizer):
         for step in "normalizer", "pre_tokenizer":
             if getattr(inner, step) is not None:
                 setattr(copy, step, getattr(inner, step))
-        copy.add_tokens([entry for _, entry in sorted(inner.get_added_tokens_decoder().items())])
+        added = inner.get_added_tokens_decoder()
+        copy.add_tokens([added[token] for token in sorted(self._added)])
         return copy
 
     def _piece(self, token: int) -> bytes:

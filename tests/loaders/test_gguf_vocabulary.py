@@ -95,6 +95,15 @@ def test_gemmas_tokenizer_json_is_written(architecture, start, end, model, tmp_p
         assert vocabulary_of(second).pieces[ids[SPACE * 2]] == "  "
 
 
+def test_gemma_3s_image_marker_may_lie_past_the_embedding(tmp_path):
+    path = TinyLlama().save_hugging_face(tmp_path / "m") / "tokenizer.json"
+    theirs = Tokenizer.from_file(str(path))
+    theirs.add_special_tokens(["<image_soft_token>"])
+    theirs.save(str(path))
+    ours = simdrt.load(path.parent, progress=False).tokenizer
+    assert max(ours.encode("<image_soft_token>", special=True)) < ours.vocab_size == 300
+
+
 def test_gemma_4_merges_only_the_pairs_that_it_lists(gguf_vocabularies):
     path = gguf_vocabularies / "ggml-vocab-gemma-4.gguf"
     ours = simdrt.load_tokenizer(path)
