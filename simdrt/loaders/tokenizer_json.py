@@ -15,7 +15,7 @@ def open_tokenizer(path: Path) -> HuggingFaceTokenizer:
     settings = read_json_object(settings_path, optional=True)
     with blaming(settings_path):
         adds_bos = typed(settings, "add_bos_token", bool)
-    template = _chat_template(path.with_name("chat_template.jinja"), settings)
+    template = chat_template(path.parent, settings)
     try:
         inner = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
         inner.no_padding()
@@ -26,22 +26,36 @@ def open_tokenizer(path: Path) -> HuggingFaceTokenizer:
         if writes_bos := sample.special_tokens_mask[:1] == [1]:
             bos_id = sample.ids[0]
         end_ids = () if eos_id is None else (eos_id,)
-        return HuggingFaceTokenizer(
-            path, inner, bos_id, end_ids, writes_bos if adds_bos is None else adds_bos, template
-        )
+        adds_bos = writes_bos if adds_bos is None else adds_bos
+        added = inner.get_added_tokens_decoder()
+        unused = unembedded(path.parent, {t: e.content for t, e in added.items() if e.special})
+        return HuggingFaceTokenizer(path, inner, bos_id, end_ids, adds_bos, template, unused)
     except Exception as error:  # `tokenizers` raises no narrower type
         raise not_a("usable tokenizer.json", path, str(error)) from error
 
 
+def unembedded(folder: Path, markers: dict[int, str]) -> set[int]:
+    """Gemma 3's text-only models list a marker for images that their embedding has no row for."""
+    tokens = {token for token, content in markers.items() if content == "<image_soft_token>"}
+    settings = read_json_object(folder / "config.json", optional=True) if tokens else {}
+    return {token for token in tokens if token == settings.get("vocab_size")}
+
+
 def _marked(inner: tokenizers.Tokenizer, setting: object) -> int | None:
+    content = content_of(setting)
+    return None if content is None else inner.token_to_id(content)
+
+
+def content_of(setting: object) -> str | None:
+    """The text of a token that a settings file names."""
     match setting:
         case str(content) | {"content": str(content)}:
-            return inner.token_to_id(content)
+            return content
     return None
 
 
-def _chat_template(path: Path, settings: dict[str, Any]) -> str | None:
-    if path.is_file():
+def chat_template(folder: Path, settings: dict[str, Any]) -> str | None:
+    if (path := folder / "chat_template.jinja").is_file():
         return path.read_text("utf-8-sig", errors="replace")
     listed = settings.get("chat_template")
     for entry in listed if isinstance(listed, list) else [listed]:
