@@ -3,13 +3,16 @@ VENV ?= .venv
 PROMPT ?= Once upon a time
 BIN := $(VENV)/bin
 
-.PHONY: run test lint
+.PHONY: run test test-slow lint
 
 run: $(VENV)/.has-simdrt
 	$(BIN)/simdrt generate -i "$$PROMPT" $(ARGS)
 
 test: $(VENV)/.has-test
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 $(ARGS)
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --ignore tests/slow $(ARGS)
+
+test-slow: $(VENV)/.has-test $(VENV)/.has-reference
+	$(BIN)/pytest tests/slow $(ARGS)
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .

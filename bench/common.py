@@ -63,11 +63,15 @@ def stories_shape(name: str = "15M") -> Path:
         rng.choice(np.float32([-14, 14]), dim),
         np.zeros(context * dim // heads, np.float32),
     ]
-    pieces = [f" w{token}".encode() for token in range(vocab)]
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.with_name("tokenizer.bin").write_bytes(
-        struct.pack("<I", 8) + b"".join(struct.pack("<fI", 0, len(p)) + p for p in pieces)
-    )
+    write_tokenizer(path.parent, vocab)
     header = struct.pack("<7i", dim, hidden, layers, heads, heads, vocab, context)
     path.write_bytes(header + np.concatenate(tensors).tobytes())
+    return path
+
+
+def write_tokenizer(folder: Path, vocab_size: int) -> Path:
+    pieces, path = [f" w{token}".encode() for token in range(vocab_size)], folder / "tokenizer.bin"
+    entries = (struct.pack("<fI", 0, len(piece)) + piece for piece in pieces)
+    path.write_bytes(struct.pack("<I", 8) + b"".join(entries))
     return path

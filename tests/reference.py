@@ -14,6 +14,10 @@ def silu(x):
     return x * 0.5 * (1 + np.tanh(x / 2))
 
 
+def gelu(x):
+    return x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))
+
+
 def softmax(x):
     exponentials = np.exp(x - x.max(-1, keepdims=True))
     return exponentials / exponentials.sum(-1, keepdims=True)
@@ -80,8 +84,8 @@ def logits(settings, weights, tokens):
     )
 
 
-def sample(logits, coin, temperature, top_p=1.0, top_k=0, min_p=0.0):
-    """The token that a coin in [0, 1) picks."""
+def sample(logits, draw, temperature, top_p=1.0, top_k=0, min_p=0.0):
+    """The token that a draw in [0, 1) picks."""
     p = softmax(logits.astype(float) / temperature)
     ids = np.arange(len(p))
     if 0 < top_k < len(p) or top_p < 1 or min_p:
@@ -90,4 +94,4 @@ def sample(logits, coin, temperature, top_p=1.0, top_k=0, min_p=0.0):
             ids = ids[: np.searchsorted(np.cumsum(p[ids]), top_p * p[ids].sum(), "right") + 1]
         ids = ids[p[ids] >= min_p * p.max()]
     sums = np.cumsum(p[ids])
-    return ids[np.searchsorted(sums, coin * sums[-1], "right")]
+    return ids[np.searchsorted(sums, draw * sums[-1], "right")]

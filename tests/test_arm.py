@@ -8,7 +8,9 @@ import pytest
 
 import simdrt
 from tests.builders import TinyLlama
-from tests.loaders.test_gguf import MIXED
+from tests.families.configs import CONFIGS
+from tests.families.random_models import save_model
+from tests.loaders.test_gguf import LOW_BITS, MIXED
 
 ARM_PYTHON = os.environ.get("SIMDRT_ARM_PYTHON")
 pytestmark = pytest.mark.skipif(not ARM_PYTHON, reason="needs SIMDRT_ARM_PYTHON")
@@ -48,3 +50,9 @@ def test_the_other_formats(python, tmp_path):
     formats = {matrix.format.name for matrix in simdrt.load(path)._engine.weights.matrices.values()}
     assert formats == {"q8_0", "q4_1", "q5_0", "q5_1", "q4_k", "q5_k", "q6_k", "iq4_nl"}
     assert_same_bits(path, "", "", python, tmp_path)
+    assert_same_bits(tiny.save_gguf(path, LOW_BITS), "", "", python, tmp_path)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "granite moe", "gemma 4", "qwen3.5"])
+def test_the_kernels_that_llama_does_not_use(name, python, tmp_path):
+    assert_same_bits(save_model(tmp_path / "model", CONFIGS[name]), "", "", python, tmp_path)

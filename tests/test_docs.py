@@ -4,7 +4,13 @@ import re
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
+
+import simdrt
+from simdrt import families
+from tests.families.configs import BASE, GEMMA
+from tests.families.random_models import save_model
 
 DOCS = Path(__file__).parents[1] / "docs"
 
@@ -45,6 +51,7 @@ def test_lesson_1_in_a_notebooks_cells(python, tmp_path):
         ("lesson-fusion.md", "predicted"),
         ("kernels.md", ""),
         ("python.md", ""),
+        ("one-token.md", "' time'"),
     ],
 )
 def test_a_page_as_a_script(page, printed, llama2c_data, python, tmp_path):
@@ -53,3 +60,25 @@ def test_a_page_as_a_script(page, printed, llama2c_data, python, tmp_path):
     (tmp_path / "page.py").write_text("\n".join([QUICKLY, *blocks(page)]), "utf-8")
     result = python("page.py", cwd=tmp_path, env={"PYTHONUTF8": "1"})
     assert blocks(page) and result.returncode == 0 and printed in result.stdout, result.stderr
+
+
+def test_links_lead_somewhere():
+    for page in [*DOCS.glob("*.md"), DOCS.with_name("README.md")]:
+        for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8")):
+            assert (page.parent / link).exists(), f"{page.name}: {link}"
+
+
+def add_the_example_family(folder, monkeypatch):
+    """As if its file were among the others. Gives a config for it."""
+    (folder / "exaone4.py").write_text(*blocks("adding-a-family.md"))
+    monkeypatch.setattr(families, "__path__", [*families.__path__, str(folder)])
+    monkeypatch.setattr(families, "_NAMES", [*families._NAMES, "exaone4"])
+    return BASE | GEMMA | {"model_type": "exaone4"}
+
+
+def test_the_example_family_runs_fused_and_unfused(tmp_path, monkeypatch):
+    folder = save_model(tmp_path / "model", add_the_example_family(tmp_path, monkeypatch))
+    fused, unfused = (
+        simdrt.load(folder, no_fuse=names).logits(range(99)) for names in (None, "all")
+    )
+    assert np.array_equal(fused, unfused) and fused.std() > 0.1

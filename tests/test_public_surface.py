@@ -41,6 +41,7 @@ LOADING = {
     "threads": None,
     "tokenizer": None,
     "context": None,
+    "lora": None,
     "no_fuse": None,
     "target": None,
     "progress": True,
@@ -146,6 +147,9 @@ COMMAND_LINES = [
     "chat --speculate off --draft d",
     "batch m i o --cluster a -s 1 -t 0 --max-tokens 1 --speculate off --draft d -q q4_0 -j 1 -z t",
     "serve m --host h --port 1 --api-key k --speculate off --draft d -q q4_0 --pure -j 1 -z t -c 9",
+    "info m --plan --no-fuse all --lora a",
+    *(f"{command} --lora a" for command in ("generate", "chat", "serve", "bench", "profile")),
+    *(f"{command} --lora a" for command in ("batch m i o", "quantize m o", "perplexity m t")),
 ]
 
 ROUTES = [
@@ -161,7 +165,7 @@ JSON_KEYS = {
     "prefill_tps decode_tps n_drafted n_accepted",
     "info": "model kind config n_parameters formats weight_bytes kv_cache_bytes memory_bytes "
     "cpu target targets n_threads threads_reason available_memory_bytes cache_dir version "
-    "n_prefill_threads",
+    "n_prefill_threads architecture",
 }
 
 
@@ -202,6 +206,7 @@ def test_routes(tiny):
 
 def test_fusion_names(tiny_path):
     assert simdrt.load(tiny_path, no_fuse="qkv,gate_up,swiglu,residual,norm,rope", progress=False)
+    assert simdrt.load(tiny_path, no_fuse="shared_input,epilogue", progress=False)
 
 
 @pytest.mark.parametrize("line", COMMAND_LINES)

@@ -4,10 +4,12 @@ import os
 import zlib
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from simdrt.batch.job import checksum
+from simdrt.families.blocks.rope import linear_divisors
 from simdrt.generation.loaded_model import LoadedModel
 from simdrt.generation.loading import build, draw_up
 from simdrt.loaders.files import reading
@@ -15,6 +17,14 @@ from simdrt.loaders.sources import tokenizer_for
 from simdrt.transformer.fusion import fusion_names
 
 READ_BYTES = 2**20  # small enough to be summed while it is still in the CPU's cache
+
+# Stamps cover these settings in other ways. A model that has any other adds them all.
+FIRST_KEYS = {
+    *("vocab_size", "context_length", "block_count", "embedding_length", "feed_forward_length"),
+    *(f"attention.{key}" for key in ("head_count", "head_count_kv", "key_length", "value_length")),
+    *("attention.layer_norm_rms_epsilon", "attention.sliding_window", "rope_freqs"),
+    *("rope.freq_base", "rope.dimension_count", "rope.scaling.type", "rope.scaling.factor"),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +37,7 @@ class ModelChoice:
     threads: int | None = None
     tokenizer: str | None = None
     context: int | None = None
+    lora: str | None = None
     no_fuse: str | None = None
     draft: str | None = None
 
@@ -40,6 +51,7 @@ class ModelChoice:
             self,
             model=anchored(self.model),
             tokenizer=self.tokenizer and anchored(self.tokenizer),
+            lora=self.lora and anchored(self.lora),
             draft=self.draft and anchored(self.draft),
         )
 
@@ -54,6 +66,7 @@ class ModelFiles:
             pure=choice.pure,
             threads=choice.threads,
             context=choice.context,
+            lora=choice.lora,
             progress=progress,
         )
         self._tokenizer = tokenizer_for(self._blueprint.source, choice.tokenizer, progress)
@@ -62,19 +75,27 @@ class ModelFiles:
         """Of what can change the output: the files' contents, and not their names or the CPU."""
         blueprint, tokenizer = self._blueprint, self._tokenizer
         source, config = blueprint.source, blueprint.checkpoint.config
-        divisors = blueprint.checkpoint.rope_divisors
+        settings = blueprint.checkpoint.settings
+        is_as_first = source.kind != "Hugging Face" or settings.keys() <= FIRST_KEYS
+        theta = config.rope_theta
+        if source.kind == "GGUF" and theta.is_integer():  # as stamps have always spelled it
+            theta = int(theta)
         return checksum(
             {
-                "files": sorted(map(_file_checksum, {*source.files, tokenizer._path})),
+                "files": sorted(
+                    map(_file_checksum, {*source.files, *source.adapter_files, tokenizer._path})
+                ),
+                # A matrix's name is part of every stamp, so it can never change.
                 "formats": {name: format.name for name, format in blueprint.formats.items()},
                 # A Hugging Face folder keeps the rest in other files.
                 "context": [config.context_length, config.sliding_window],
                 "norm": config.norm_epsilon,
-                "rope": [config.rope_theta, _rounded(divisors)],
+                "rope": [theta, _rounded(linear_divisors(settings))],
                 "start": [tokenizer.bos_id, tokenizer._adds_bos],
                 "ends": sorted(source.end_ids.union(tokenizer._end_ids)),
                 "template": tokenizer._chat_template,
             }
+            | ({} if is_as_first else {"settings": {k: _rounded(v) for k, v in settings.items()}})
         )
 
     def load(self, max_threads: int | None = None) -> tuple[LoadedModel, LoadedModel | None]:
@@ -96,6 +117,6 @@ def _file_checksum(path: Path) -> int:
     return total
 
 
-def _rounded(values: np.ndarray | float) -> list[float]:
+def _rounded(values: Any) -> Any:
     """To float32, since the last bits of a computed float64 differ between machines."""
-    return np.asarray(values, np.float32).ravel().tolist()
+    return values if isinstance(values, str) else np.asarray(values, np.float32).ravel().tolist()

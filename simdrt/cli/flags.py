@@ -17,7 +17,7 @@ from simdrt.transformer.fusion import FUSIONS
 
 Flags = argparse.ArgumentParser | argparse._ArgumentGroup
 
-MODEL_HELP = "a file, a folder, a name such as stories15M, or a Hugging Face owner/repo[/file.gguf]"
+MODEL_HELP = "a file, a folder, a name such as stories15M, or a Hugging Face owner/repo[:Q4_K_M]"
 
 
 def add_sampling(parser: argparse.ArgumentParser) -> None:
@@ -102,6 +102,16 @@ def add_tokenizer(flags: Flags) -> None:
     flags.add_argument("-z", "--tokenizer", metavar="FILE", help=text)
 
 
+def add_lora(flags: Flags) -> None:
+    text = "a PEFT or GGUF adapter to merge into the weights"
+    flags.add_argument("--lora", metavar="PATH", help=text)
+
+
+def add_no_fuse(flags: Flags) -> None:
+    text = f"turn off {', '.join(FUSIONS)}, or all"
+    flags.add_argument("--no-fuse", action="append", metavar="NAME[,NAME]", help=text)
+
+
 def add_footprint(parser: argparse.ArgumentParser) -> Flags:
     """The loading flags that decide memory and threads."""
     group = parser.add_argument_group("loading")
@@ -109,18 +119,14 @@ def add_footprint(parser: argparse.ArgumentParser) -> Flags:
     add_threads(group)
     text = "the most positions (default: the model's)"
     group.add_argument("-c", "--context", type=int, metavar="N", help=text)
+    add_lora(group)
     return group
 
 
 def add_loading(parser: argparse.ArgumentParser) -> None:
     group = add_footprint(parser)
     add_tokenizer(group)
-    group.add_argument(
-        "--no-fuse",
-        action="append",
-        metavar="NAME[,NAME]",
-        help=f"turn off {', '.join(FUSIONS)}, or all",
-    )
+    add_no_fuse(group)
 
 
 def add_work(parser: argparse.ArgumentParser) -> None:
@@ -135,7 +141,7 @@ def work_options(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def loading_options(args: argparse.Namespace) -> dict[str, Any]:
-    names = "quantize", "pure", "threads", "tokenizer", "context"
+    names = "quantize", "pure", "threads", "tokenizer", "context", "lora"
     return {name: getattr(args, name) for name in names} | {"no_fuse": ",".join(args.no_fuse or ())}
 
 

@@ -9,13 +9,14 @@ from typing import Any
 
 import simdrt
 from simdrt.cli import flags
+from simdrt.cli.plan import plan_facts, plan_lines
 from simdrt.cli.terminal import printable
 from simdrt.codegen.targets import Target, choose_target, host_targets
 from simdrt.generation.loading import Blueprint, draw_up
-from simdrt.kernels.batch import PAGE
 from simdrt.runtime.cache import cache_folder
 from simdrt.runtime.threads import ThreadChoice, machine_threads
 from simdrt.system import cpus, memory
+from simdrt.transformer.fusion import fusion_names
 
 RUNTIME_BYTES = (
     200 * 10**6
@@ -25,13 +26,18 @@ RUNTIME_BYTES = (
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", nargs="?", metavar="MODEL", help=flags.MODEL_HELP)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
-    flags.add_footprint(parser)
+    parser.add_argument("--plan", action="store_true", help="also list the steps of one token")
+    flags.add_no_fuse(flags.add_footprint(parser))
 
 
 def run(args: argparse.Namespace) -> None:
+    no_fuse = fusion_names(",".join(args.no_fuse or ()))
+    if no_fuse and not args.plan:
+        raise ValueError("--no-fuse changes only what --plan prints")
     if args.model is None:
-        if args.quantize or args.pure or args.threads is not None or args.context is not None:
-            raise ValueError("-q, --pure, -j and -c describe a model; name one")
+        given = args.quantize, args.threads, args.context, args.lora
+        if args.pure or args.plan or any(each is not None for each in given):
+            raise ValueError("-q, --pure, -j, -c, --lora and --plan describe a model; name one")
         facts = _machine_facts(choose_target(), machine_threads())
         lines = _machine_lines(facts)
     else:
@@ -41,11 +47,15 @@ def run(args: argparse.Namespace) -> None:
             pure=args.pure,
             threads=args.threads,
             context=args.context,
+            lora=args.lora,
         )
         threads = ThreadChoice(blueprint.tuning.decode_threads, blueprint.threads_reason)
         facts = _model_facts(blueprint) | _machine_facts(blueprint.target, threads)
         lines = _model_lines(facts) | _machine_lines(facts)
     table = "\n".join(f"{label:<11}{printable(text)}" for label, text in lines.items())
+    if args.plan:
+        facts["plan"] = plan_facts(blueprint, no_fuse)
+        table = "\n".join([table, "", *plan_lines(facts["plan"])])
     print(json.dumps(facts) if args.json else table)
 
 
@@ -64,10 +74,11 @@ def _machine_facts(target: Target, threads: ThreadChoice) -> dict[str, Any]:
 
 def _model_facts(blueprint: Blueprint) -> dict[str, Any]:
     config, tensors = blueprint.checkpoint.config, blueprint.checkpoint.tensors
-    kv_cache_bytes = math.ceil(config.context_length / PAGE) * blueprint.page_bytes
+    kv_cache_bytes = blueprint.layout.most_bytes(config.context_length)
     return {
         "model": str(blueprint.source.path),
         "kind": blueprint.source.kind,
+        "architecture": blueprint.checkpoint.architecture,
         "config": dataclasses.asdict(config),
         "n_parameters": sum(math.prod(tensor.shape) for tensor in tensors.values()),
         "formats": dict(
@@ -96,7 +107,7 @@ def _machine_lines(facts: dict[str, Any]) -> dict[str, str]:
 def _model_lines(facts: dict[str, Any]) -> dict[str, str]:
     formats = ", ".join(f"{count} in {name}" for name, count in facts["formats"].items())
     return {
-        "model": f"{facts['model']} ({facts['kind']})",
+        "model": f"{facts['model']} ({facts['kind']}, {facts['architecture']})",
         "shape": "{n_layers} layers, dim {dim}, hidden {hidden_dim}, {n_heads} heads of "
         "{head_dim}, {n_kv_heads} KV heads, vocabulary {vocab_size}".format(**facts["config"]),
         "weights": f"{facts['n_parameters']:,} in {_megabytes(facts['weight_bytes'])} "

@@ -19,6 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     flags.add_tokenizer(parser)
     flags.add_threads(parser)
+    flags.add_lora(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -34,6 +35,7 @@ def run(args: argparse.Namespace) -> None:
         calibration_text=None if args.calibrate is None else read_text(args.calibrate),
         tokenizer=args.tokenizer,
         threads=args.threads,
+        lora=args.lora,
     )
     size = f"{args.out.stat().st_size / 1e6:,.1f} MB, {bits_per_weight:.2f} bits a weight"
     print(printable(f"wrote {args.out}: {size}"), file=sys.stderr)

@@ -16,6 +16,12 @@ class Target:
     cpu: str  # LLVM's name of the processor to schedule for
     features: frozenset[str]  # LLVM's names of the extensions that the code may use
     n_accumulators: int  # 16-lane sums that fit in registers beside their operands
+    register_bits: int = 128
+    byte_dot: str = ""  # the instruction for `operations.byte_dot`, if there is a special one
+
+    @property
+    def has_wide_registers(self) -> bool:
+        return self.n_accumulators >= 24
 
     @property
     def llvm_features(self) -> str:
@@ -28,13 +34,13 @@ _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
 # Best first. AVX-512 has 32 registers of 16 lanes and AVX2 16 of 8 lanes; a quarter of
 # either is kept for operands.
 X86_TARGETS = (
-    Target("avx512vnni", "x86-64-v4", _AVX512 | {"avx512vnni"}, n_accumulators=24),
-    Target("avx512", "x86-64-v4", _AVX512, n_accumulators=24),
-    Target("avxvnni", "x86-64-v3", _AVX2 | {"avxvnni"}, n_accumulators=6),
-    Target("avx2", "x86-64-v3", _AVX2, n_accumulators=6),
+    Target("avx512vnni", "x86-64-v4", _AVX512 | {"avx512vnni"}, 24, 512, "vpdpbusd"),
+    Target("avx512", "x86-64-v4", _AVX512, 24, 512, "vpmaddubsw"),
+    Target("avxvnni", "x86-64-v3", _AVX2 | {"avxvnni"}, 6, 256, "vpdpbusd"),
+    Target("avx2", "x86-64-v3", _AVX2, 6, 256, "vpmaddubsw"),
 )
 # NEON has 32 registers of 4 lanes.
-NEON_DOT = Target("neon_dot", "generic", frozenset({"dotprod"}), n_accumulators=6)
+NEON_DOT = Target("neon_dot", "generic", frozenset({"dotprod"}), 6, 128, "sdot")
 VECTOR_TARGETS = (*X86_TARGETS, NEON_DOT)
 TARGET_NAMES = (*(target.name for target in VECTOR_TARGETS), "portable")
 

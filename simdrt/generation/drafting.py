@@ -82,7 +82,7 @@ class DraftModel:
 
     def __init__(self, engine: Engine, real: Engine, options: Options) -> None:
         self.engine, self.cache, self.chance = engine, engine.new_cache(), DRAFT_PRIOR_CHANCE
-        self._size, self._token_seconds = engine.weights.n_bytes / real.weights.n_bytes, 0.0
+        self._size, self._token_seconds = engine.bytes_per_token / real.bytes_per_token, 0.0
         n_tokens = min(real.config.vocab_size, engine.config.vocab_size)  # either may be padded
         biases = {token: bias for token, bias in options.logit_bias.items() if token < n_tokens}
         self._sampler = Sampler(replace(options, logit_bias=biases), n_tokens, engine.target)
@@ -115,6 +115,7 @@ class DraftModel:
         self._sampler.rng = copy.copy(sampler.rng)
         with engine.team.lock, contextlib.suppress(SimdrtError):
             unread = self.cache.keep_start_of(history)
+            self.cache.snapshot(len(tokens))  # what follows may be taken back
             while len(history) < len(tokens) + count and max(unread) < engine.config.vocab_size:
                 start, is_one_row = perf_counter(), len(unread) == 1
                 unread = [self._sampler.choose(engine.feed(self.cache, unread), history)]

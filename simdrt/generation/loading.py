@@ -22,9 +22,11 @@ from simdrt.loaders.tokenizer_files import open_tokenizer
 from simdrt.runtime.threads import checked_threads, choose_threads
 from simdrt.system.memory import require_memory
 from simdrt.tokenizer.base import Tokenizer
-from simdrt.transformer.engine import Engine, heads_of
+from simdrt.transformer.engine import Engine, layout_of
 from simdrt.transformer.fusion import fusion_names
-from simdrt.transformer.tensors import Checkpoint
+from simdrt.transformer.graph import Checkpoint
+from simdrt.transformer.state import Layout
+from simdrt.transformer.tensors import Role
 from simdrt.transformer.weight_loading import FOUR_BIT_FORMATS, choose_formats
 from simdrt.transformer.weights import packed_bytes
 
@@ -48,10 +50,9 @@ class Blueprint:
     gives_way: bool = True  # uses fewer threads while the machine is busy
 
     @property
-    def page_bytes(self) -> int:
+    def layout(self) -> Layout:
         """Of the KV cache."""
-        config = self.checkpoint.config
-        return heads_of(config, self.formats.values()).page_bytes(config.n_layers)
+        return layout_of(self.checkpoint, self.formats)
 
     @property
     def n_weights(self) -> int:
@@ -72,7 +73,7 @@ class Blueprint:
         """Of most of the layers' weights."""
         n_weights = Counter[str]()
         for name, format in self.formats.items():
-            if name not in ("embedding", "classifier"):
+            if self.checkpoint.weights[name].role is Role.MATRIX:
                 n_weights[format.name] += math.prod(self.checkpoint.tensors[name].shape)
         return n_weights.most_common(1)[0][0]
 
@@ -92,6 +93,7 @@ def draw_up(
     pure: bool = False,
     threads: int | None = None,
     context: int | None = None,
+    lora: PathLike | None = None,
     target: str | None = None,
     use_tuning: bool = True,
     progress: bool = True,
@@ -103,17 +105,12 @@ def draw_up(
     context = None if context is None else integer("context", context, low=1)
     chosen_target = choose_target(target)
 
-    source = open_model(model, progress)
-    checkpoint, config = source.checkpoint, source.checkpoint.config
-    if context is not None:
-        if context > config.context_length:
-            raise ValueError(
-                f"context is {context}, and the model has {config.context_length} positions"
-            )
-        checkpoint = replace(checkpoint, config=replace(config, context_length=context))
-    formats = choose_formats(checkpoint, quantize, flag("pure", pure))
-    weight_bytes = sum(packed_bytes(checkpoint, formats).values())
-    decode, prefill = choose_threads(weight_bytes // (MATMUL_STEPS_PER_LAYER * config.n_layers + 1))
+    source = open_model(model, progress, lora)
+    checkpoint = source.checkpoint if context is None else source.checkpoint.with_context(context)
+    formats = choose_formats(checkpoint.weights, quantize, flag("pure", pure))
+    weight_bytes = sum(packed_bytes(checkpoint.weights, formats).values())
+    n_steps = MATMUL_STEPS_PER_LAYER * checkpoint.config.n_layers + 1
+    decode, prefill = choose_threads(weight_bytes // n_steps)
     tuning = Tuning(decode_threads=decode.count, prefill_threads=prefill.count)
     plan = Blueprint(
         source, checkpoint, formats, weight_bytes, chosen_target, tuning, decode.reason
@@ -131,7 +128,7 @@ def build(
 ) -> LoadedModel:
     is_small = blueprint.main_format in FOUR_BIT_FORMATS
     advice = "use a smaller model" if is_small else "a smaller format needs less (-q q4_0)"
-    require_memory(blueprint.weight_bytes + blueprint.page_bytes, "the model", advice)
+    require_memory(blueprint.weight_bytes + blueprint.layout.most_bytes(1), "the model", advice)
     vocabulary = tokenizer_for(blueprint.source, tokenizer, progress)
     end_ids = blueprint.source.end_ids.union(vocabulary._end_ids)
     engine = Engine(
@@ -179,17 +176,19 @@ def load(
     threads: int | None = None,
     tokenizer: PathLike | None = None,
     context: int | None = None,
+    lora: PathLike | None = None,
     no_fuse: str | Iterable[str] | None = None,
     target: str | None = None,
     progress: bool = True,
 ) -> Model:
-    """Loads a file, a folder, a name in the catalogue or a Hugging Face `owner/repo[/file.gguf]`.
+    """Loads a file, a folder, a name in the catalogue or a Hugging Face `owner/repo[:Q4_K_M]`.
 
     quantize: "f32", "f16", "bf16", "q8_0", "q4_0" or "q4_k"; the default is as stored.
     pure: quantise the classifier alike; otherwise a 4-bit model keeps it in q8_0.
     threads: the default depends on the cores and on the model's size.
     tokenizer: a `tokenizer.bin` or a `tokenizer.json`; the default is to look for one.
     context: the most positions, if fewer than the model's.
+    lora: a PEFT or GGUF adapter to merge into the weights.
     no_fuse: fusions to turn off, or "all".
     target: the instruction set; the default is SIMDRT_TARGET, else this CPU's best.
     progress: show bars on stderr for downloads, a first compilation and long packing.
@@ -201,6 +200,7 @@ def load(
         threads=threads,
         tokenizer=tokenizer,
         context=context,
+        lora=lora,
         no_fuse=no_fuse,
         target=target,
         progress=progress,

@@ -165,6 +165,7 @@ class Model:
         scores, cache = [], engine.new_cache()
         with engine.team.lock:
             after_prefix = log_softmax(engine.feed(cache, prefix_ids))
+            cache.snapshot(len(prefix_ids))
             for ids in endings:
                 logprobs = [float(after_prefix[ids[0]])]
                 for logits in engine.feed_for_every_logit(cache, ids[:-1]):

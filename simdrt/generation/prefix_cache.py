@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from simdrt.errors import NotEnoughMemory
 from simdrt.generation.generation import Generation
-from simdrt.kernels.batch import PAGE, pages_for
+from simdrt.kernels.batch import PAGE
 from simdrt.system import memory
 from simdrt.transformer.engine import Engine
 from simdrt.transformer.kv_cache import KVCache, shared_length
@@ -15,6 +15,9 @@ from simdrt.transformer.kv_cache import KVCache, shared_length
 MEMORY_SHARE = 0.5  # of what is available when a second sequence first needs some
 MIN_SHARED = 4  # copying a page costs about as much as reading a token or two
 MIN_AWAITED = 16  # shared tokens that are worth waiting a pass for
+
+# A chat's next turn may spell the end of this one's prompt otherwise, so a snapshot comes earlier.
+SNAPSHOT_MARGIN = 16
 
 
 class PrefixCache:
@@ -27,8 +30,8 @@ class PrefixCache:
         self._kept: deque[KVCache] = deque(maxlen=n_kept)
 
     @functools.cached_property
-    def max_pages(self) -> int:
-        return int(MEMORY_SHARE * memory.available_memory()) // self._engine.pool.page_bytes
+    def max_bytes(self) -> int:
+        return int(MEMORY_SHARE * memory.available_memory())
 
     def admit(self, generation: Generation) -> bool:
         """Gives it a cache with room for its tokens, unless it should wait."""
@@ -36,24 +39,26 @@ class PrefixCache:
         if self.running and self._should_wait(start):
             return False
         cache = self._cache_like(start)
-        if has_room := self.grow(cache, len(generation.tokens)):
+        if has_room := self.grow(cache, len(generation.tokens) - len(cache.tokens)):
             self.adopt(generation, cache)
         return has_room
 
     def adopt(self, generation: Generation, cache: KVCache) -> None:
         self.running[generation] = cache
+        if (end := len(generation.prompt_ids) - SNAPSHOT_MARGIN) >= len(cache.tokens) + MIN_AWAITED:
+            cache.snapshot(end)
         if not generation.n_chosen:
             generation.n_reused = len(cache.tokens)
 
-    def grow(self, cache: KVCache, n_positions: int) -> bool:
+    def grow(self, cache: KVCache, n_tokens: int, n_drafted: int = 0) -> bool:
         """Reserves pages, dropping kept caches as it must. False if running ones hold the rest."""
         while True:
             others = [each for each in self._caches() if each is not cache]
-            n_new = pages_for(n_positions) - len(cache.pages)
-            if not others or _n_pages([cache, *others]) + n_new <= self.max_pages:
+            n_new = cache.n_bytes_short(n_tokens, n_drafted)
+            if not others or _n_bytes([cache, *others]) + n_new <= self.max_bytes:
                 try:
                     with self._engine.team.lock:
-                        cache.reserve(n_positions)
+                        cache.reserve(n_tokens, n_drafted)
                     return True
                 except NotEnoughMemory:  # another program has taken what the budget counted on
                     if not others:
@@ -76,22 +81,30 @@ class PrefixCache:
         return generation
 
     def _should_wait(self, start: list[int]) -> bool:
-        n_ready = max(shared_length(start, cache.tokens) for cache in self._caches())
-        n_coming = max(shared_length(start, other.tokens) for other in self.running)
-        if n_coming >= n_ready + MIN_AWAITED:
-            return True  # another is still reading their common prefix
-        n_new = pages_for(len(start) + 1) - min(n_ready, n_coming) // PAGE
+        n_ready = max(_n_reusable(cache, start) for cache in self._caches())
+        n_shared = 0  # with running ones
+        for other, cache in self.running.items():
+            n_common = shared_length(start, other.tokens)
+            if n_common >= max(n_ready + MIN_AWAITED, len(cache.tokens) + 1):
+                cache.snapshot(n_common)
+                return True  # it is still reading their common prefix
+            n_shared = max(n_shared, min(n_ready, n_common))
+        layout = self._engine.layout
+        n_new = layout.most_bytes(len(start) + 1) - layout.shared_bytes(n_shared)
         # A page to spare for each that is running, or this one would soon be sent back to wait.
-        return _n_pages(self.running.values()) + n_new + len(self.running) > self.max_pages
+        n_spare = len(self.running) * layout.shared_bytes(PAGE)
+        return _n_bytes(self.running.values()) + n_new + n_spare > self.max_bytes
 
     def _cache_like(self, start: list[int]) -> KVCache:
-        """A new cache, with as much of `start` as any other has."""
+        """A new cache, with as much of `start` as any other can give."""
         cache = self._engine.new_cache()
         matches = [(shared_length(start, other.tokens), other) for other in self._caches()]
-        n_shared, donor = max(matches, key=lambda match: match[0], default=(0, cache))
+        n_shared, donor = max(
+            matches, key=lambda match: (match[1].resumable(match[0]), match[0]), default=(0, cache)
+        )
         if n_shared >= MIN_SHARED:
             with self._engine.team.lock, contextlib.suppress(NotEnoughMemory):
-                cache.start_like(donor, n_shared)
+                cache.fork(donor, n_shared)
             if donor in self._kept:  # it has been useful, so it goes last
                 self._kept.remove(donor)
                 self._kept.append(donor)
@@ -101,5 +114,9 @@ class PrefixCache:
         return [*self.running.values(), *self._kept]
 
 
-def _n_pages(caches: Iterable[KVCache]) -> int:
-    return len({page for cache in caches for page in cache.pages})
+def _n_reusable(cache: KVCache, tokens: list[int]) -> int:
+    return cache.resumable(shared_length(tokens, cache.tokens))
+
+
+def _n_bytes(caches: Iterable[KVCache]) -> int:
+    return sum(page.memory.nbytes for page in {page for cache in caches for page in cache.pages})

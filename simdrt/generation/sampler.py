@@ -27,7 +27,7 @@ class RNG:
     def __init__(self, seed: int) -> None:
         self._state = seed & MASK_64 or STATE_FOR_ZERO
 
-    def toss(self) -> int:
+    def next_bits(self) -> int:
         """24 random bits."""
         state = self._state
         state ^= state >> 12
@@ -73,7 +73,7 @@ class Sampler:
             logits[self._biased] += self._biases
         if logits is not self._logits:
             self._args.logits = self._logits = logits
-        self._sample(self._address, 0 if self._is_greedy else self.rng.toss())
+        self._sample(self._address, 0 if self._is_greedy else self.rng.next_bits())
         token = self._token.item()
         if token == NOT_FINITE:
             raise not_finite()

@@ -120,7 +120,7 @@ class Scheduler:
         position, tokens = len(cache.tokens), generation.tokens
         if position % PAGE == 0 or position + 1 < len(tokens) or not generation.n_chosen:
             return False
-        if self._speculator.is_worth_drafting(generation):
+        if position in cache.snapshots or self._speculator.is_worth_drafting(generation):
             return False
         with self._engine.team.lock:
             logits = self._engine.step(cache, tokens[-1])
@@ -155,8 +155,8 @@ class Scheduler:
             self._add_prompts(feeds, readers)
         elif feeds:
             self._add_drafts(feeds)
-        for generation, (cache, tokens, _) in list(feeds.items()):
-            if len(cache.tokens) + len(tokens) > len(cache.pages) * PAGE and generation in feeds:
+        for generation, (cache, tokens, _, n_drafted) in list(feeds.items()):
+            if generation in feeds and cache.n_bytes_short(len(tokens), n_drafted):
                 self._find_pages(generation, feeds)
         return feeds
 
@@ -173,15 +173,15 @@ class Scheduler:
         generations = list(feeds)
         for generation, count in zip(generations, self._speculator.allot(generations), strict=True):
             if count and generation.drafter:
-                cache, last, _ = feeds[generation]
+                cache, last, *_ = feeds[generation]
                 drafts = generation.drafter.draft(count, generation.tokens, generation.sampler)
-                feeds[generation] = Feed(cache, [*last, *drafts], 1 + len(drafts))
+                feeds[generation] = Feed(cache, [*last, *drafts], 1 + len(drafts), len(drafts))
 
     def _find_pages(self, generation: Generation, feeds: dict[Generation, Feed]) -> None:
         """If they run out, drafts go first. Then the newest sequence waits, to be read again."""
         while feed := feeds.get(generation):
             try:
-                if self._prefix_cache.grow(feed.cache, len(feed.cache.tokens) + len(feed.tokens)):
+                if self._prefix_cache.grow(feed.cache, len(feed.tokens), feed.n_drafted):
                     return
             except SimdrtError as error:
                 generation.fail(error)
@@ -189,7 +189,7 @@ class Scheduler:
                 self._updated.append(generation)
                 del feeds[generation]
                 return
-            if _drafts(feed):
+            if feed.n_drafted:
                 feeds[generation] = Feed(feed.cache, feed.tokens[:1], n_wanted=1)
             else:
                 self._waiting.appendleft(newest := self._prefix_cache.evict_newest())
@@ -204,7 +204,8 @@ class Scheduler:
                 self._speculator.learn(len(feeds), len(rows), perf_counter() - pass_start)
             for generation, feed in feeds.items():
                 if feed.n_wanted:
-                    self._deliver(generation, feed.cache, rows[: feed.n_wanted], _drafts(feed))
+                    drafts = feed.tokens[1:] if feed.n_drafted else ()
+                    self._deliver(generation, feed.cache, rows[: feed.n_wanted], drafts)
                     rows = rows[feed.n_wanted :]
         seconds = perf_counter() - start
         for generation, is_decoding in zip(feeds, had_started, strict=True):
@@ -221,12 +222,7 @@ class Scheduler:
         except SimdrtError as error:
             generation.fail(error)
         if drafts:  # the wrong ones leave the cache
-            cache.truncate(len(generation.tokens) - 1)
+            cache.truncate(len(generation.prompt_ids) + generation.n_chosen - 1)
         if generation.is_done:
             self._prefix_cache.retire(generation)
         self._updated.append(generation)
-
-
-def _drafts(feed: Feed) -> Sequence[int]:
-    """Only a feed with drafts wants more than one row of logits."""
-    return feed.tokens[1:] if feed.n_wanted > 1 else ()

@@ -16,27 +16,36 @@ class Session:
 
     def __init__(self, engine: Engine) -> None:
         self._engine, self._cache = engine, engine.new_cache()
+        self._tokens: list[int] = []  # the cache may have gone back further, to catch up later
 
     @property
     def token_ids(self) -> list[int]:
         """All that has been fed and kept."""
-        return list(self._cache.tokens)
+        return list(self._tokens)
 
     def feed(self, token_ids: Iterable[int]) -> np.ndarray:
         """Appends tokens, and returns the float32 logits that follow the last one."""
         with self._engine.team.lock:
-            n_before = len(self._cache.tokens)
+            cache, n_before = self._cache, len(self._tokens)
             ids = fitting_ids(token_ids, self._engine.config, n_before)
+            if len(ids) > 1:  # callers often come back to where a piece began
+                cache.snapshot(n_before)
             try:
-                return finite(self._engine.feed(self._cache, ids).copy())
+                logits = self._engine.feed(cache, self._tokens[len(cache.tokens) :] + ids)
+                logits = finite(logits.copy())
+                self._tokens += ids
+                return logits
             except BaseException:  # Ctrl-C too: a feed happens whole or not at all
-                self._cache.truncate(n_before)
+                del self._tokens[n_before:]
+                cache.truncate(n_before)
                 raise
 
     def truncate(self, n_tokens: int) -> None:
         """Keeps the first `n_tokens` positions only."""
         with self._engine.team.lock:
-            self._cache.truncate(integer("n_tokens", n_tokens, 0, len(self._cache.tokens)))
+            n_tokens = integer("n_tokens", n_tokens, 0, len(self._tokens))
+            del self._tokens[n_tokens:]
+            self._cache.truncate(n_tokens)
 
 
 def fitting_ids(token_ids: Iterable[int], config: Config, n_before: int = 0) -> list[int]:

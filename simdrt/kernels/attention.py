@@ -26,7 +26,7 @@ from simdrt.kernels.batch import CACHE_ELEMENTS, PAGE, Heads, Row
 from simdrt.kernels.buffers import Activations, Span, row_of
 from simdrt.kernels.launch import Launch
 from simdrt.kernels.prepare import THREAD_GAP
-from simdrt.kernels.rope import HeadArgs, store_key_and_value
+from simdrt.kernels.rope import HeadArgs, pages_of, store_key_and_value
 from simdrt.runtime.kernel import Kernel
 from simdrt.runtime.plan import Task, tallies
 from simdrt.runtime.protocol import share
@@ -69,7 +69,7 @@ def attention_by_rows(element_name: str, t: int, n_keys: int, n_values: int) -> 
     def attend(args: AttentionArgs, kv_head: int, n_queries: int, thread: int) -> None:
         """Takes a tile of one sequence's queries through all their pages."""
         heads, (queries, so_far) = args.heads, scratch_of(args, thread)
-        latest, pages = nth(so_far, t, heads), (heads.rows + queries.row).pages
+        latest, pages = nth(so_far, t, heads), pages_of(heads, queries.row)
         start, stop = queries.start, queries.stop
         for j in range(n_queries):
             start, stop = min(start, (queries + j).start), max(stop, (queries + j).stop)
@@ -138,12 +138,13 @@ def attention_by_pages(
             store_key_and_value(heads, element, 0, kv_head)
         for j in range(heads.group):
             begin(queries + j, heads, 0, kv_head * heads.group + j)
+        pages = pages_of(heads, 0)
         for index in range(first, last):
             page, stop = queries.start // PAGE + index, queries.stop
             for j in range(0, heads.group, t):
                 count = min(t, heads.group - j)
                 out = nth(partials, index * args.n_places + j, heads)
-                reduce_page(heads, kv_head, heads.rows.pages, page, stop, queries + j, count, out)
+                reduce_page(heads, kv_head, pages, page, stop, queries + j, count, out)
         if completes(last - first, n_pages, args, kv_head):
             for j in range(heads.group):
                 clear(so_far, heads.head_dim)
@@ -189,7 +190,7 @@ def attention_task(
         task_args.n_reduced = tallies(heads.n_kv_heads * WORDS_PER_LINE)
         kernel = Kernel(attention_by_pages, (heads.element.name, *tile, with_rope))
     else:
-        # A guess shares no tile: if its values are infinite, even a weight of 0 spreads them.
+        # A draft token shares no tile: if its values are infinite, even a weight of 0 spreads them.
         task_args.rows_per_job = rows_per_job = tile.t if launch.is_prompt else 1
         n_jobs = heads.n_kv_heads * -(-launch.max_rows // rows_per_job)
         kernel = Kernel(attention_by_rows, (heads.element.name, *tile))

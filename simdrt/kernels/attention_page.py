@@ -23,11 +23,10 @@ from simdrt.codegen.structs import (
     array,
     scalar,
 )
-from simdrt.kernels.batch import CACHE_ELEMENTS, PAGE, Page
+from simdrt.kernels.batch import CACHE_ELEMENTS, MAX_HEAD_DIM, PAGE, Page
 from simdrt.kernels.prepare import CACHE_LINE
 from simdrt.kernels.rope import HeadArgs, cached_head, rotate_query
 
-MAX_HEAD_DIM = 512
 PAGE_VECTORS = PAGE // LANES
 PARTIAL_HEADER = 64  # bytes, so that `mixed` starts a cache line
 

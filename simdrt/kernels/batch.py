@@ -10,6 +10,7 @@ from simdrt.codegen.structs import BYTE, F16, F32, I64, LANES, Scalar, Struct, p
 from simdrt.formats.format import round_up
 
 PAGE = 64  # positions
+MAX_HEAD_DIM = 512
 CACHE_ELEMENTS = {element.name: element for element in (F32, F16)}
 
 
@@ -21,18 +22,20 @@ class Page(Struct):
     """An entry of a page table."""
 
     cache = pointer(BYTE)  # laid out as `Heads` says
-    rotations = pointer(F32)  # for each position, `head_stride` cosines and as many signed sines
+    rotations = pointer(F32)  # as `rope.Rope.table` makes them
 
 
 class Row(Struct):
     token = scalar(I64)
     position = scalar(I64)
-    pages = pointer(Page)
+    pages = pointer(Page)  # a table for each kind of attention layer, end to end
+    state = pointer(F32)  # of all the recurrent layers, before this row
+    next_state = pointer(F32)  # after it: the same memory, unless the old state is to be kept
 
 
 @dataclass(frozen=True)
 class Heads:
-    """Attention's shape. For each layer and then each KV head, a page holds
+    """Attention's shape. For each of its layers and then each KV head, a page holds
 
     keys[head_stride][64], so that a lane is a position and scores need no horizontal sum;
     values[64][head_stride], so that a lane is an element of the output.
@@ -61,6 +64,3 @@ class Heads:
     @property
     def layer_elements(self) -> int:
         return self.n_kv_heads * 2 * PAGE * self.head_stride
-
-    def page_bytes(self, n_layers: int) -> int:
-        return n_layers * self.layer_elements * self.element.dtype.itemsize

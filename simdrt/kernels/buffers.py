@@ -16,6 +16,7 @@ class Span(Struct):
 
     start = scalar(I64)
     stop = scalar(I64)
+    expert = scalar(I64)  # where a matrix is the first of a stack: the one that these rows take
 
 
 @inline
@@ -45,7 +46,7 @@ def row_of(x: Activations, row: int) -> Pointer:
 
 
 def padded_vector(values: np.ndarray) -> np.ndarray:
-    """A gain or a bias, as kernels read it."""
-    out = np.zeros(round_up(len(values), GROUP), np.float32)
+    """A gain or a bias, or several numbers for each channel, as kernels read them."""
+    out = np.zeros((round_up(len(values), GROUP), *values.shape[1:]), np.float32)
     out[: len(values)] = values
     return out

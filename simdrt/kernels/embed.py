@@ -21,6 +21,7 @@ class EmbedArgs(Struct):
     table = pointer(BYTE)
     n_blocks = scalar(I64)
     rows = pointer(Row)
+    by_position = scalar(I64)  # or else by token
     out = pointer(Activations)
     span = pointer(Span)
 
@@ -34,18 +35,25 @@ def embed(format_name: str) -> Callable[..., None]:
     def kernel(args: EmbedArgs, chunk: int, n_chunks: int, thread: int) -> None:
         columns = simd.stack(F32, GROUP_FLOATS)
         for row in range(*rows_of_chunk(args.span, chunk, n_chunks)):
-            token, out = (args.rows + row).token, row_of(args.out, row)
-            panel = simd.cast(args.table, Block) + token // LANES * args.n_blocks
+            entry, out = args.rows + row, row_of(args.out, row)
+            index = entry.position if args.by_position else entry.token
+            panel = simd.cast(args.table, Block) + index // LANES * args.n_blocks
             for part in range(args.n_blocks * n_parts):
                 unpack(panel + part // n_parts, part % n_parts, columns)
                 for column in range(part_columns):
-                    out[part * part_columns + column] = columns[column * LANES + token % LANES]
+                    out[part * part_columns + column] = columns[column * LANES + index % LANES]
 
     return kernel
 
 
 def embed_task(
-    launch: Launch, table: Matrix, rows: np.ndarray, out: Activations, span: Span
+    launch: Launch,
+    table: Matrix,
+    rows: np.ndarray,
+    out: Activations,
+    span: Span,
+    by_position: bool = False,
 ) -> Task:
     args = EmbedArgs(table=table.panels, n_blocks=table.n_blocks, rows=rows, out=out, span=span)
+    args.by_position = by_position
     return Task(Kernel(embed, (table.format.name,)), args, launch.row_chunks)

@@ -1,37 +1,92 @@
-"""How a new value meets the one already in its place: in a matmul, or in a step of its own."""
+"""Elementwise work on a new value: as it leaves a matmul's tile, or in a step of its own."""
 
 from collections.abc import Callable
 from enum import IntEnum
 
 from simdrt.codegen import simd
 from simdrt.codegen.jit import inline, native
-from simdrt.codegen.structs import I64, LANES, Pointer, Struct, Tile, pointer, scalar
+from simdrt.codegen.structs import F32, I64, LANES, Struct, Tile, pointer, scalar
 from simdrt.kernels.buffers import Activations, Span, row_of, rows_of_chunk
 from simdrt.kernels.launch import Launch
 from simdrt.runtime.kernel import Kernel
 from simdrt.runtime.plan import Task
 
+# GELU's usual tanh form is x * sigmoid(a * x + b * x**3).
+GELU_A = 1.5957691216057308  # 2 * sqrt(2 / pi)
+GELU_B = 0.044715 * GELU_A
+
 
 class Epilogue(IntEnum):
-    STORE = 0  # out = new
-    RESIDUAL = 1  # out = out + new
-    SWIGLU = 2  # out = silu(out) * new, where out held the gate
+    """Each gives 0 for zeros, so a buffer's padding stays zero."""
+
+    STORE = 0  # new
+    RESIDUAL = 1  # other + new * constant
+    SWIGLU = 2  # silu(other) * new
+    GEGLU = 3  # gelu(other) * new
+    GLU = 4  # sigmoid(other) * new
+    MULTIPLY = 5  # other * new
+    SCALE = 6  # new * constant
+    SILU = 7  # silu(new)
+    GELU = 8  # gelu(new)
+    SOFTCAP = 9  # tanh(new / constant) * constant
+
+
+class Sink(Struct):
+    """Where new values go, and what happens to them on the way."""
+
+    out = pointer(Activations)
+    other = pointer(Activations)  # may be `out` itself
+    bias = pointer(F32)  # or null
+    epilogue = scalar(I64)
+    constant = scalar(F32)
 
 
 @inline
-def finish(epilogue: int, out: Pointer, new: Tile) -> None:
-    if epilogue == Epilogue.RESIDUAL:
-        new = simd.load(out) + new
-    elif epilogue == Epilogue.SWIGLU:
-        gate = simd.load(out)
-        new = gate / (1.0 + simd.exp(0.0 - gate)) * new
-    simd.store(out, new)
+def sigmoid_times(factor: Tile | float, x: Tile) -> Tile:
+    return factor / (1.0 + simd.exp(0.0 - x))
+
+
+@inline
+def gelu(x: Tile) -> Tile:
+    return sigmoid_times(x, x * simd.fma(x * x, GELU_B, GELU_A))
+
+
+@native
+def rare_epilogue(epilogue: int, constant: float, other: Tile, new: Tile) -> Tile:
+    """Apart from the commonest, so that every matmul need not have a copy of these."""
+    if epilogue == Epilogue.GEGLU:
+        return gelu(other) * new
+    if epilogue == Epilogue.GLU:
+        return sigmoid_times(new, other)
+    if epilogue == Epilogue.MULTIPLY:
+        return other * new
+    if epilogue == Epilogue.SCALE:
+        return new * constant
+    if epilogue == Epilogue.SILU:
+        return sigmoid_times(new, new)
+    if epilogue == Epilogue.GELU:
+        return gelu(new)
+    return (sigmoid_times(2.0, (new + new) / constant) - 1.0) * constant
+
+
+@inline
+def finish(sink: Sink, row: int, column: int, new: Tile) -> None:
+    if simd.address(sink.bias) != 0:
+        new += simd.load(sink.bias + column)
+    if sink.epilogue != Epilogue.STORE:
+        other = simd.load(row_of(sink.other, row) + column)
+        if sink.epilogue == Epilogue.RESIDUAL:
+            new = simd.fma(new, sink.constant, other)
+        elif sink.epilogue == Epilogue.SWIGLU:
+            new = sigmoid_times(other, other) * new
+        else:
+            new = rare_epilogue(sink.epilogue, sink.constant, other, new)
+    simd.store(row_of(sink.out, row) + column, new)
 
 
 class CombineArgs(Struct):
     new = pointer(Activations)
-    out = pointer(Activations)
-    epilogue = scalar(I64)
+    sink = pointer(Sink)
     span = pointer(Span)
 
 
@@ -39,15 +94,11 @@ def combine() -> Callable[..., None]:
     @native
     def kernel(args: CombineArgs, chunk: int, n_chunks: int, thread: int) -> None:
         for row in range(*rows_of_chunk(args.span, chunk, n_chunks)):
-            new, out = row_of(args.new, row), row_of(args.out, row)
-            for start in range(0, args.out.width, LANES):
-                finish(args.epilogue, out + start, simd.load(new + start))
+            for column in range(0, args.new.width, LANES):
+                finish(args.sink, row, column, simd.load(row_of(args.new, row) + column))
 
     return kernel
 
 
-def combine_task(
-    launch: Launch, epilogue: Epilogue, new: Activations, out: Activations, span: Span
-) -> Task:
-    args = CombineArgs(new=new, out=out, epilogue=epilogue, span=span)
-    return Task(Kernel(combine), args, launch.row_chunks)
+def combine_task(launch: Launch, new: Activations, sink: Sink, span: Span) -> Task:
+    return Task(Kernel(combine), CombineArgs(new=new, sink=sink, span=span), launch.row_chunks)

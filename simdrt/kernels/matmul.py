@@ -23,20 +23,12 @@ from simdrt.codegen.structs import (
 )
 from simdrt.formats import FORMATS
 from simdrt.formats.format import Format
-from simdrt.kernels.buffers import Activations, Span, row_of
-from simdrt.kernels.epilogues import finish
+from simdrt.kernels.buffers import Span
+from simdrt.kernels.epilogues import Sink, finish
 from simdrt.kernels.prepare import CACHE_LINE, Prepared, prepared_row
 from simdrt.runtime.protocol import share
 
 NOWHERE = -1  # the sink of a panel that only fills up a tile
-
-
-class Sink(Struct):
-    """Where one matrix's results go."""
-
-    out = pointer(Activations)
-    bias = pointer(F32)  # or null
-    epilogue = scalar(I64)
 
 
 class Panel(Struct):
@@ -52,7 +44,9 @@ class MatmulArgs(Struct):
     n_blocks = scalar(I64)  # in a panel
     sinks = pointer(Sink)
     x = pointer(Prepared)
-    span = pointer(Span)
+    spans = pointer(Span)  # of input rows: one, or one for each expert
+    n_spans = scalar(I64)
+    expert_bytes = scalar(I64)  # from one matrix of a stack to the next
     rows_per_pass = scalar(I64)  # input rows that stay in cache while the weights stream by
     scratch = pointer(BYTE)  # for each thread, n expanded panels
     thread_stride = scalar(I64)
@@ -60,13 +54,9 @@ class MatmulArgs(Struct):
 
 @inline
 def deliver(sinks: Sink, panel: Panel, sums: Pointer, first_row: int, n_rows: int) -> None:
-    """Adds the bias to a panel's sums, one vector an input row, and applies the epilogue."""
-    sink, column = sinks + panel.sink, panel.first_output
+    """Takes a panel's sums, one vector an input row, through its epilogue."""
     for t in range(n_rows):
-        value = simd.load(sums + t * LANES)
-        if simd.address(sink.bias) != 0:
-            value += simd.load(sink.bias + column)
-        finish(sink.epilogue, row_of(sink.out, first_row + t) + column, value)
+        finish(sinks + panel.sink, first_row + t, panel.first_output, simd.load(sums + t * LANES))
 
 
 def multiplier(format: Format, n: int, t: int, prefetch_bytes: int) -> Callable[..., Tile]:
@@ -103,24 +93,24 @@ def multiplier(format: Format, n: int, t: int, prefetch_bytes: int) -> Callable[
 
 
 def weight_source(format: Format, n: int, expands: bool) -> Callable[..., tuple[Pointer, int]]:
-    """source(args, n panels' entries, thread) -> their weights as `multiply` takes them, and
-    the number of blocks in each"""
+    """source(args, n panels' entries, their offset in bytes, thread) -> their weights as
+    `multiply` takes them, and the number of blocks in each"""
     Block, n_parts = format.block, format.n_parts
 
     @inline
-    def as_stored(args: MatmulArgs, panels: Panel, thread: int) -> tuple[Pointer, int]:
-        return simd.cast(simd.along_n(panels, n, 1).weights, Block), args.n_blocks
+    def as_stored(args: MatmulArgs, panels: Panel, offset: int, thread: int) -> tuple[Pointer, int]:
+        return simd.cast(simd.along_n(panels, n, 1).weights + offset, Block), args.n_blocks
 
     if not (expands and format.expansion):
         return as_stored
     Expanded, expand, _ = format.expansion
 
     @inline
-    def expanded(args: MatmulArgs, panels: Panel, thread: int) -> tuple[Pointer, int]:
+    def expanded(args: MatmulArgs, panels: Panel, offset: int, thread: int) -> tuple[Pointer, int]:
         out = simd.cast(args.scratch + thread * args.thread_stride, Expanded)
         count = args.n_blocks * n_parts
         for i in range(n):
-            blocks = simd.cast((panels + i).weights, Block)
+            blocks = simd.cast((panels + i).weights + offset, Block)
             for part in range(count):
                 expand(blocks + part // n_parts, part % n_parts, out + (i * count + part))
         return simd.along_n(out, n, count), count
@@ -161,18 +151,26 @@ def matmul(
     run_tile = tile_runner(format, n, t, prefetch_bytes)
     run_short_tile = tile_runner(format, n, short_t, prefetch_bytes) if short_t else run_tile
 
-    @native
-    def kernel(args: MatmulArgs, chunk: int, n_chunks: int, thread: int) -> None:
-        start, stop = share(args.n_bundles, chunk, n_chunks)
-        for first_row in range(args.span.start, args.span.stop, args.rows_per_pass):
-            last_row = min(first_row + args.rows_per_pass, args.span.stop)
+    @inline
+    def run_bundles(args: MatmulArgs, span: Span, start: int, stop: int, thread: int) -> None:
+        for first_row in range(span.start, span.stop, args.rows_per_pass):
+            last_row = min(first_row + args.rows_per_pass, span.stop)
             for index in range(start * args.bundle_size, stop * args.bundle_size, n):
                 panels = args.panels + index
-                weights = source(args, panels, thread)
+                weights = source(args, panels, span.expert * args.expert_bytes, thread)
                 for row in range(first_row, last_row, t):
                     if not short_t or last_row - row > short_t:
                         run_tile(args, panels, weights, row, last_row - row, thread)
                     else:
                         run_short_tile(args, panels, weights, row, last_row - row, thread)
+
+    @native
+    def kernel(args: MatmulArgs, chunk: int, n_chunks: int, thread: int) -> None:
+        """A job is one bundle for one span."""
+        span, (start, stop) = args.spans, share(args.n_spans * args.n_bundles, chunk, n_chunks)
+        while stop > 0:
+            if start < args.n_bundles:
+                run_bundles(args, span, max(start, 0), min(stop, args.n_bundles), thread)
+            span, start, stop = span + 1, start - args.n_bundles, stop - args.n_bundles
 
     return kernel

@@ -1,4 +1,4 @@
-"""Puts input rows in the form that a format multiplies, with RMSNorm on the way if asked."""
+"""Puts input rows in the form that a format multiplies, with a norm on the way if asked."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -34,6 +34,7 @@ THREAD_GAP = 4096  # a core's prefetcher runs to the end of a page, taking lines
 class Norm:
     gain: np.ndarray  # from `padded_vector`
     epsilon: float
+    bias: np.ndarray | None = None  # makes it a LayerNorm, which also takes the mean out
 
 
 class Prepared(Struct):
@@ -48,6 +49,7 @@ class PrepareArgs(Struct):
     x = pointer(Activations)
     out = pointer(Prepared)
     gain = pointer(F32)  # null for no norm
+    bias = pointer(F32)  # a LayerNorm's
     epsilon = scalar(F32)
     span = pointer(Span)
 
@@ -73,7 +75,20 @@ def inverse_rms(x: Pointer, width: int, epsilon: Float) -> Float:
     return inverse_root_mean(squares, width, epsilon)
 
 
-def prepare(form_name: str) -> Callable[..., None]:
+@inline
+def mean_and_inverse_deviation(x: Pointer, width: int, epsilon: Float) -> tuple[Float, Float]:
+    total, squares = simd.zeros(2, 1), simd.zeros(2, 1)
+    for start in range(0, width, GROUP):
+        total += simd.load(simd.along_n(x + start, 2, LANES))
+    mean = simd.first_lane(simd.reduce_add(total)) / np.float32(width)
+    for start in range(0, width, GROUP):
+        values = simd.load(simd.along_n(x + start, 2, LANES)) - mean
+        values = simd.select(simd.lane_ids(2) < width - start, values, 0.0)
+        squares = simd.fma(values, values, squares)
+    return mean, inverse_root_mean(squares, width, epsilon)
+
+
+def prepare(form_name: str, is_layer_norm: bool = False) -> Callable[..., None]:
     form = INPUT_FORMS[form_name]
     Block, write, blocks_per_group = form.block, form.write, GROUP // form.columns
 
@@ -83,11 +98,18 @@ def prepare(form_name: str) -> Callable[..., None]:
         has_norm = simd.address(gain) != 0
         for row in range(*rows_of_chunk(args.span, chunk, n_chunks)):
             x, out = row_of(args.x, row), simd.cast(prepared_row(args.out, row, thread), Block)
-            scale = inverse_rms(x, width, args.epsilon) if has_norm else np.float32(1)
+            mean, scale = np.float32(0), np.float32(1)
+            if is_layer_norm:
+                mean, scale = mean_and_inverse_deviation(x, width, args.epsilon)
+            elif has_norm:
+                scale = inverse_rms(x, width, args.epsilon)
             for start in range(0, width, GROUP):
                 values = simd.load(simd.along_n(x + start, 2, LANES))
                 if has_norm:
-                    values = values * scale * simd.load(simd.along_n(gain + start, 2, LANES))
+                    gains = simd.load(simd.along_n(gain + start, 2, LANES))
+                    values = (values - mean) * scale * gains
+                if is_layer_norm:
+                    values += simd.load(simd.along_n(args.bias + start, 2, LANES))
                 write(out, values)
                 out += blocks_per_group
 
@@ -99,15 +121,17 @@ def in_place(x: Activations) -> Prepared:
     return Prepared(blocks=x.referents["values"], row_stride=x.stride * 4)
 
 
-def prepared_buffer(launch: Launch, form: InputForm, width: int) -> Prepared:
-    """A matvec has a row for each thread: preparing it again is cheaper than one more step."""
-    n_bytes = form.row_bytes(round_up(width, GROUP))
+def prepared_buffer(
+    launch: Launch, form: InputForm, width: int, n_rows: int, purpose: str = "rows"
+) -> Prepared:
+    """A matvec has a copy for each thread: preparing it again is cheaper than one more step."""
+    n_bytes, purpose = form.row_bytes(round_up(width, GROUP)), f"{purpose} as {form.name}"
     row_stride = round_up(n_bytes, CACHE_LINE) + CACHE_LINE
     if launch.is_matvec:
-        thread_stride = round_up(row_stride, THREAD_GAP)
-        blocks = launch.scratch(form.name, launch.n_threads * thread_stride)
-        return Prepared(blocks=blocks, thread_stride=thread_stride)
-    blocks = launch.scratch(form.name, (launch.max_rows + MAX_TILE_ROWS) * row_stride)
+        thread_stride = round_up(n_rows * row_stride, THREAD_GAP)
+        blocks = launch.scratch(purpose, launch.n_threads * thread_stride)
+        return Prepared(blocks=blocks, row_stride=row_stride, thread_stride=thread_stride)
+    blocks = launch.scratch(purpose, (n_rows + MAX_TILE_ROWS) * row_stride)
     return Prepared(blocks=blocks, row_stride=row_stride)
 
 
@@ -116,10 +140,11 @@ def prepare_task(
 ) -> Task:
     args = PrepareArgs(x=x, out=out, span=span)
     if norm:
-        args.gain, args.epsilon = norm.gain, norm.epsilon
-    return Task(Kernel(prepare, (form.name,)), args, launch.row_chunks)
+        args.gain, args.epsilon, args.bias = norm.gain, norm.epsilon, norm.bias
+    constants = (form.name, True) if norm and norm.bias is not None else (form.name,)
+    return Task(Kernel(prepare, constants), args, launch.row_chunks)
 
 
 def norm_task(launch: Launch, x: Activations, norm: Norm, out: Activations, span: Span) -> Task:
-    """RMSNorm on its own."""
+    """A norm on its own."""
     return prepare_task(launch, x, norm, FLOATS, in_place(out), span)

@@ -2,30 +2,36 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from simdrt.codegen.structs import LANES, address_of
+from simdrt.formats.inputs import InputForm
 from simdrt.formats.matrix import Matrix
 from simdrt.kernels import tuning
 from simdrt.kernels.buffers import Activations, Span
-from simdrt.kernels.epilogues import Epilogue
+from simdrt.kernels.epilogues import Epilogue, Sink
 from simdrt.kernels.launch import Launch
-from simdrt.kernels.matmul import NOWHERE, MatmulArgs, Panel, Sink, matmul
+from simdrt.kernels.matmul import NOWHERE, MatmulArgs, Panel, matmul
 from simdrt.kernels.prepare import Norm, Prepared, in_place, prepare_task, prepared_buffer
 from simdrt.runtime.kernel import Kernel
 from simdrt.runtime.plan import Step, Task
 
 
-@dataclass(frozen=True)
-class Product:
-    """out = epilogue(out, matrix @ x + bias). A SwiGLU product comes right after its gate."""
+class Product(NamedTuple):
+    """out = epilogue(other, matrix @ x + bias)
+
+    `other` is complete before the step, unless this is the second of two products and `other`
+    is the first one's output: its gate.
+    """
 
     matrix: Matrix
     out: Activations
     bias: np.ndarray | None = None  # from `padded_vector`
     epilogue: Epilogue = Epilogue.STORE
+    other: Activations | None = None  # `out` by default
+    constant: float = 1.0
 
 
 def projection_steps(
@@ -37,51 +43,87 @@ def projection_steps(
     span: Span,
 ) -> list[Step]:
     """One step for all the products, whatever their formats, after one to prepare many rows."""
-    inputs, preparation = {}, []
+    inputs, preparation = prepared_inputs(launch, x, norm, products, span, launch.max_rows)
+    tasks = matmul_tasks(launch, inputs, products, span)
+    return steps_of(launch, name, {"prepare": preparation}, tasks)
+
+
+def prepared_inputs(
+    launch: Launch,
+    x: Activations,
+    norm: Norm | None,
+    products: Sequence[Product],
+    span: Span,
+    n_rows: int,
+) -> tuple[dict[InputForm, Prepared], list[Task]]:
+    """x in each form that the products take, and the tasks that put it there."""
+    inputs, tasks = {}, []
     for form in dict.fromkeys(product.matrix.format.input for product in products):
         if form.is_quantized or norm:
-            inputs[form] = prepared_buffer(launch, form, int(x.width))
-            preparation.append(prepare_task(launch, x, norm, form, inputs[form], span))
+            inputs[form] = prepared_buffer(launch, form, int(x.width), n_rows)
+            tasks.append(prepare_task(launch, x, norm, form, inputs[form], span))
         else:
             inputs[form] = in_place(x)
-    tasks = [
+    return inputs, tasks
+
+
+def steps_of(
+    launch: Launch, name: str, stages: dict[str, list[Task]], tasks: list[Task]
+) -> list[Step]:
+    """`stages` make the input. For a matvec, each thread goes through them for itself."""
+    if launch.is_matvec:
+        return [Step(name, tasks, setup=[task for stage in stages.values() for task in stage])]
+    earlier = [Step(f"{verb} {name}", stage) for verb, stage in stages.items() if stage]
+    return [*earlier, Step(name, tasks)]
+
+
+def matmul_tasks(
+    launch: Launch,
+    inputs: dict[InputForm, Prepared],
+    products: Sequence[Product],
+    spans: Span | np.ndarray,
+) -> list[Task]:
+    """One for each format."""
+    return [
         _matmul_task(
-            launch, inputs[format.input], [p for p in products if p.matrix.format is format], span
+            launch, inputs[format.input], [p for p in products if p.matrix.format is format], spans
         )
         for format in dict.fromkeys(product.matrix.format for product in products)
     ]
-    if launch.is_matvec or not preparation:
-        return [Step(name, tasks, setup=preparation)]
-    return [Step(f"prepare {name}", preparation), Step(name, tasks)]
 
 
-def _matmul_task(launch: Launch, x: Prepared, products: Sequence[Product], span: Span) -> Task:
-    """For products of one format."""
-    first = products[0].matrix
+def _matmul_task(
+    launch: Launch, x: Prepared, products: Sequence[Product], spans: Span | np.ndarray
+) -> Task:
+    first, n_spans = products[0].matrix, 1 if isinstance(spans, Span) else len(spans)
     assert first.format.n_parts == 1 or first.format.fits(first.n_columns), "inputs are too short"
     tile = tuning.matmul_tile(launch, first.format, len(products))
     bundles = _bundles(products, tile.n)
-    sinks = [
-        (address_of(p.out), 0 if p.bias is None else address_of(p.bias), p.epilogue)
-        for p in products
-    ]
     args = MatmulArgs(
         panels=bundles,
         n_bundles=len(bundles),
         bundle_size=bundles.shape[1],
         n_blocks=first.n_blocks,
-        sinks=np.array(sinks, Sink.dtype),
+        sinks=np.array([_sink(product) for product in products], Sink.dtype),
         x=x,
-        span=span,
+        spans=spans,
+        n_spans=n_spans,
+        expert_bytes=first.panels.nbytes,
         rows_per_pass=tuning.rows_per_pass(first.format, int(x.row_stride), tile.t),
     )
     if tile.expands:
         args.thread_stride = n_bytes = tile.n * first.format.expanded().panel_bytes(first.n_columns)
         args.scratch = launch.scratch("expanded", launch.n_threads * n_bytes)
     args.referents["products"] = products  # the tables hold only their addresses
-    weight_bytes = sum(product.matrix.panels.nbytes for product in products)
-    n_chunks = min(tuning.matmul_chunks(launch, weight_bytes), len(bundles))
+    weight_bytes = n_spans * sum(product.matrix.panels.nbytes for product in products)
+    n_chunks = min(tuning.matmul_chunks(launch, weight_bytes), n_spans * len(bundles))
     return Task(Kernel(matmul, (first.format.name, *tile)), args, n_chunks)
+
+
+def _sink(product: Product) -> tuple[float, ...]:
+    _, out, bias, epilogue, other, constant = product
+    bias_address = 0 if bias is None else address_of(bias)
+    return address_of(out), address_of(other or out), bias_address, epilogue, constant
 
 
 def _bundles(products: Sequence[Product], n: int) -> np.ndarray:
@@ -89,7 +131,7 @@ def _bundles(products: Sequence[Product], n: int) -> np.ndarray:
 
     The matrices are laid end to end and cut into equal streams, and a bundle takes the next panel
     of each stream. So every place in a tile walks straight through memory, whatever the sizes.
-    With SwiGLU, a stream's items are pairs: a gate's panel, then the one that it gates.
+    With a gate, a stream's items are pairs: a gate's panel, then the one that it gates.
 
         Q, K and V, n = 3     one matrix, n = 2     gate and up, n = 4
         | q0 k0 v0 |          | w0 w3 |             | g0 u0 g2 u2 |
@@ -97,7 +139,7 @@ def _bundles(products: Sequence[Product], n: int) -> np.ndarray:
         | q2 k2 v2 |          | w2 -- |
     """
     panels = [_panels(product.matrix, sink) for sink, product in enumerate(products)]
-    is_gated = products[-1].epilogue is Epilogue.SWIGLU
+    is_gated = len(products) == 2 and products[1].other is products[0].out
     items = np.stack(panels, axis=1) if is_gated else np.concatenate(panels)[:, np.newaxis]
     bundle_size = math.lcm(n, items.shape[1])
     n_streams = bundle_size // items.shape[1]

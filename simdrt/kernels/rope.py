@@ -1,6 +1,7 @@
 """RoPE and the cache write: a key is rotated as it is stored, and a query as it is used."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,10 +19,10 @@ from simdrt.codegen.structs import (
     pointer,
     scalar,
 )
-from simdrt.kernels.batch import CACHE_ELEMENTS, PAGE, Heads, Row
+from simdrt.kernels.batch import CACHE_ELEMENTS, MAX_HEAD_DIM, PAGE, Heads, Page, Row
 from simdrt.kernels.buffers import Activations, Span, row_of
 from simdrt.kernels.launch import Launch
-from simdrt.kernels.prepare import Norm, inverse_root_mean
+from simdrt.kernels.prepare import inverse_root_mean
 from simdrt.runtime.kernel import Kernel
 from simdrt.runtime.plan import Task
 from simdrt.runtime.protocol import share
@@ -41,79 +42,111 @@ class HeadArgs(Struct):
     group = scalar(I64)
     head_dim = scalar(I64)
     head_stride = scalar(I64)
+    table_start = scalar(I64)  # of this kind of layer's, among a row's page tables
     layer_start = scalar(I64)  # in a page, in elements
     window = scalar(I64)
     q_gain = pointer(F32)  # of a norm over each head, or null
     k_gain = pointer(F32)
+    v_gain = pointer(F32)
     epsilon = scalar(F32)
     q_scale = scalar(F32)
 
 
-def head_args(
-    heads: Heads,
-    layer: int,
-    qkv: tuple[Activations, Activations, Activations],
-    rows: np.ndarray,
-    span: Span,
-    norms: tuple[Norm, Norm] | None = None,
-) -> HeadArgs:
-    """`norms` are for each query and each key, before RoPE."""
-    args = HeadArgs(
-        **dict(zip("qkv", qkv, strict=True)),
-        rows=rows,
-        span=span,
+def head_args(heads: Heads, table: int, layer_start: int, **fields: object) -> HeadArgs:
+    """`table` counts the kinds of layer that come before this one's."""
+    return HeadArgs(
         n_kv_heads=heads.n_kv_heads,
         group=heads.group,
         head_dim=heads.head_dim,
         head_stride=heads.head_stride,
-        layer_start=layer * heads.layer_elements,
+        table_start=table * heads.max_pages,
+        layer_start=layer_start,
         window=heads.window or NO_WINDOW,
-        q_scale=heads.head_dim**-0.5,
+        **fields,
     )
-    if norms:
-        args.q_gain, args.k_gain, args.epsilon = norms[0].gain, norms[1].gain, norms[0].epsilon
-    return args
 
 
-def rotation_table(frequencies: np.ndarray, page: int, head_stride: int) -> np.ndarray:
-    """A page's `rotations`, computed in float64 and rounded once."""
-    angles = np.outer(np.arange(page * PAGE, (page + 1) * PAGE), frequencies)
-    table = np.zeros((PAGE, 2, head_stride // 2, 2), np.float32)
-    table[:, 0, : len(frequencies)] = np.cos(angles)[..., np.newaxis]
-    table[:, 1, : len(frequencies)] = np.sin(angles)[..., np.newaxis] * [-1, 1]
-    return table
+class Rope(NamedTuple):
+    """How a layer tells positions apart. It turns a head's first pairs, or none."""
+
+    frequencies: tuple[float, ...] = ()
+    magnitude: float = 1.0  # of the turned pairs
+    trained_context: int = NO_WINDOW
+    long_frequencies: tuple[float, ...] = ()  # these serve a context that is longer than that
+    query_growth: float = 0.0  # queries grow by this times log(1 + whole trained contexts so far)
+
+    def angles(self, positions: np.ndarray, context_length: int) -> np.ndarray:
+        is_long = self.long_frequencies and context_length > self.trained_context
+        return np.outer(positions, self.long_frequencies if is_long else self.frequencies)
+
+    def query_factors(self, positions: np.ndarray) -> np.ndarray:
+        return 1 + self.query_growth * np.log1p(positions // self.trained_context)
+
+    def table(self, page: int, heads: Heads) -> np.ndarray:
+        """For each position: `head_stride` cosines, as many signed sines, and a query's factor.
+
+        It is computed in float64, and rounded once.
+        """
+        positions, stride = np.arange(page * PAGE, (page + 1) * PAGE), heads.head_stride
+        angles = self.angles(positions, heads.context_length)
+        table, n_turned = np.zeros((PAGE, stride + LANES // 2, 2), np.float32), angles.shape[1]
+        cosines, sines, factors = np.split(table, [stride // 2, stride], axis=1)
+        cosines[:, : heads.head_dim // 2] = 1
+        cosines[:, :n_turned] = self.magnitude * np.cos(angles)[..., np.newaxis]
+        sines[:, :n_turned] = self.magnitude * np.sin(angles)[..., np.newaxis] * [-1, 1]
+        factors[:, 0, 0] = self.query_factors(positions)
+        return table
 
 
 @inline
-def normalize_head(x: Pointer, head_dim: int, gain: Pointer, epsilon: Float, out: Pointer) -> None:
+def squares_of(x: Pointer, head_dim: int) -> Tile:
     squares = simd.zeros(1, 1)
     for i in range(0, head_dim, LANES):
         values = simd.select(simd.lane_ids(1) < head_dim - i, simd.load(x + i), 0.0)
         squares = simd.fma(values, values, squares)
-    scale = inverse_root_mean(squares, head_dim, epsilon)
-    for i in range(0, head_dim, LANES):
-        simd.store_some(out + i, simd.load(x + i) * scale * simd.load(gain + i), head_dim - i)
+    return squares
 
 
 @inline
-def rotated(args: HeadArgs, row: int, head: Pointer, i: int) -> Tile:
-    """The vector at head + i, each pair (a, b) turned to (a cos - b sin, b cos + a sin)."""
-    position, values = (args.rows + row).position, simd.load(head + i)
-    page = (args.rows + row).pages + position // PAGE
-    cosines = page.rotations + (position % PAGE * 2 * args.head_stride + i)
-    sines = cosines + args.head_stride
+def normalize_head(
+    x: Pointer, head_dim: int, gain: Pointer, epsilon: Float, out: Pointer
+) -> Pointer:
+    """Gives `out`, or with no gain x itself."""
+    if simd.address(gain) == 0:
+        return x
+    scale = inverse_root_mean(squares_of(x, head_dim), head_dim, epsilon)
+    for i in range(0, head_dim, LANES):
+        simd.store_some(out + i, simd.load(x + i) * scale * simd.load(gain + i), head_dim - i)
+    return out
+
+
+@inline
+def pages_of(args: HeadArgs, row: int) -> Page:
+    return (args.rows + row).pages + args.table_start
+
+
+@inline
+def rotation_of(args: HeadArgs, row: int) -> Pointer:
+    position = (args.rows + row).position
+    page = pages_of(args, row) + position // PAGE
+    return page.rotations + position % PAGE * (2 * args.head_stride + LANES)
+
+
+@inline
+def rotated(head: Pointer, cosines: Pointer, sines: Pointer) -> Tile:
+    """One vector, each pair (a, b) turned to (a cos - b sin, b cos + a sin)."""
+    values = simd.load(head)
     return simd.fma(simd.swap_pairs(values), simd.load(sines), values * simd.load(cosines))
 
 
 @inline
 def rotate_query(args: HeadArgs, row: int, head: int, out: Pointer) -> None:
     """Into a copy, since several threads may need the same query."""
-    q = row_of(args.q, row) + head * args.head_dim
-    if simd.address(args.q_gain) != 0:
-        normalize_head(q, args.head_dim, args.q_gain, args.epsilon, out)
-        q = out
-    for i in range(0, args.head_dim, LANES):
-        simd.store(out + i, rotated(args, row, q, i) * args.q_scale)
+    head_dim, stride, rotation = args.head_dim, args.head_stride, rotation_of(args, row)
+    q, scale = row_of(args.q, row) + head * head_dim, args.q_scale * rotation[2 * stride]
+    q = normalize_head(q, head_dim, args.q_gain, args.epsilon, out)
+    for i in range(0, head_dim, LANES):
+        simd.store(out + i, rotated(q + i, rotation + i, rotation + (stride + i)) * scale)
 
 
 @inline
@@ -125,19 +158,19 @@ def cached_head(args: HeadArgs, cache: Pointer, kv_head: int) -> tuple[Pointer, 
 
 @inline
 def store_key_and_value(args: HeadArgs, element: Scalar, row: int, kv_head: int) -> None:
-    head_dim, position = args.head_dim, (args.rows + row).position
-    page, slot = (args.rows + row).pages + position // PAGE, position % PAGE
+    head_dim, stride, position = args.head_dim, args.head_stride, (args.rows + row).position
+    page, slot = pages_of(args, row) + position // PAGE, position % PAGE
     keys, values = cached_head(args, simd.cast(page.cache, element), kv_head)
     k, v = row_of(args.k, row) + kv_head * head_dim, row_of(args.v, row) + kv_head * head_dim
-    if simd.address(args.k_gain) != 0:
-        normalize_head(k, head_dim, args.k_gain, args.epsilon, k)
-    key = simd.stack(element, LANES)
+    k = normalize_head(k, head_dim, args.k_gain, args.epsilon, simd.stack(F32, MAX_HEAD_DIM))
+    v = normalize_head(v, head_dim, args.v_gain, args.epsilon, simd.stack(F32, MAX_HEAD_DIM))
+    key, rotation = simd.stack(element, LANES), rotation_of(args, row)
     for i in range(0, head_dim, LANES):
-        # Lanes past the head's end hold its neighbour. They land in padding, and are never used.
-        simd.store(key, rotated(args, row, k, i))
+        # Lanes past the head's end hold anything. They land in padding, and are never used.
+        simd.store(key, rotated(k + i, rotation + i, rotation + (stride + i)))
         for lane in range(LANES):
             keys[(i + lane) * PAGE + slot] = key[lane]
-        simd.store(values + (slot * args.head_stride + i), simd.load(v + i))
+        simd.store(values + (slot * stride + i), simd.load(v + i))
 
 
 def rope(element_name: str) -> Callable[..., None]:

@@ -138,7 +138,7 @@ def rank_tokens(args: SampleArgs, count: int, mass: Float, floor: Float) -> int:
 
 
 @inline
-def draw_from_nucleus(args: SampleArgs, total: Float, coin: Float) -> int:
+def draw_from_nucleus(args: SampleArgs, total: Float, draw: Float) -> int:
     """Top-k first, then top-p of the mass that it leaves, then min-p."""
     everything = np.float32(np.inf)
     if args.top_k > 0:
@@ -150,13 +150,13 @@ def draw_from_nucleus(args: SampleArgs, total: Float, coin: Float) -> int:
     while weight_at(args, n_kept - 1) < args.min_p:
         n_kept -= 1
     n_kept, kept_mass = take(args, n_kept, mass)
-    return args.ranked[take(args, n_kept, coin * kept_mass)[0] - 1] & TOKEN_BITS
+    return args.ranked[take(args, n_kept, draw * kept_mass)[0] - 1] & TOKEN_BITS
 
 
 @inline
-def draw_from_all(args: SampleArgs, total: Float, coin: Float) -> int:
-    """Walks the ids in order. If rounding leaves the coin unspent, the last possible token wins."""
-    weights, mass, passed, last = args.weights, coin * total, 0.0, 0
+def draw_from_all(args: SampleArgs, total: Float, draw: Float) -> int:
+    """Walks the ids in order. If rounding leaves the draw unmet, the last possible token wins."""
+    weights, mass, passed, last = args.weights, draw * total, 0.0, 0
     for token in range(args.size):
         passed += weights[token]
         last = token if weights[token] > 0 else last
@@ -167,17 +167,17 @@ def draw_from_all(args: SampleArgs, total: Float, coin: Float) -> int:
 
 def sample() -> Callable[..., None]:
     @native
-    def kernel(args: SampleArgs, coin_bits: int) -> None:
-        """`coin_bits` is 24 random bits."""
+    def kernel(args: SampleArgs, random_bits: int) -> None:
+        """`random_bits` is 24 random bits."""
         for padding in range(args.n_tokens, args.size):
             args.logits[padding] = -np.inf
         token, peak = largest(args.logits, args.size)
         if token != NOT_FINITE and args.temperature > 0:
-            total, coin = weigh(args, peak), np.float32(coin_bits / 2**24)
+            total, draw = weigh(args, peak), np.float32(random_bits / 2**24)
             if args.top_k > 0 or args.top_p < 1 or args.min_p > 0:
-                token = draw_from_nucleus(args, total, coin)
+                token = draw_from_nucleus(args, total, draw)
             else:
-                token = draw_from_all(args, total, coin)
+                token = draw_from_all(args, total, draw)
         args.token[0] = token
 
     return kernel

@@ -1,6 +1,6 @@
 """Tile shapes and sizes of work. None of them can change a bit of any result.
 
-The AVX2 values were measured on Zen 3. The AVX-512 ones fill its registers as the AVX2 ones do.
+The AVX2 values were measured on Zen 3, and the AVX-512 ones on Zen 4 and Skylake.
 """
 
 import math
@@ -11,6 +11,7 @@ from simdrt.codegen.targets import Target
 from simdrt.formats.format import Format
 from simdrt.kernels.batch import PAGE, Heads
 from simdrt.kernels.launch import Launch
+from simdrt.system import cpus
 
 # Small enough that a thread which falls behind can be helped out, and large enough that claiming
 # a chunk costs under 1% of running it.
@@ -40,26 +41,30 @@ def matmul_tile(launch: Launch, format: Format, n_matrices: int) -> MatmulTile:
     if launch.is_matvec:
         return _matvec_tile(launch, format, n_matrices)
     if not launch.is_prompt:
-        return _few_rows_tile(launch.target)
+        return _few_rows_tile(launch.target, format)
     # Expanding gains 5% for q4_0, 35% for q4_k and 60% for q6_k.
     n, t = launch.tuned.tile or _prompt_tile(launch.target, format)
+    if format.name == "q4_0" and _is_plain_on_zen_4(launch.target, format):
+        # Zen 4 splits nibbles in pipes that VNNI leaves idle, and expanded panels overflow its L1.
+        return MatmulTile(n, t, prefetch_bytes=4096)  # gains 6%, and 13% for an expert's few rows
     return MatmulTile(n, t, 0, expands=not _is_in_bytes(format))
 
 
 def _prompt_tile(target: Target, format: Format) -> tuple[int, int]:
     # Many rows reuse each weight, so arithmetic is the limit and the tile fills the registers.
     # A quantised cell has two sums: the block's integers, and the row's floats.
-    if _has_wide_registers(target):
+    if target.has_wide_registers:
         return 2, 6 if format.is_quantized else 8
     # AVX2 keeps only the integer sums in registers: the floats, used once a block, spill cheaply.
     return 1, 4 if format.is_quantized else 6
 
 
-def _few_rows_tile(target: Target) -> MatmulTile:
+def _few_rows_tile(target: Target, format: Format) -> MatmulTile:
     """Both memory and arithmetic count, and so does each row that a tile wastes."""
     # Prefetching gains 15% at 2 to 8 rows. Expanding would cost as much as two rows.
-    n = 2 if _has_wide_registers(target) else 1
-    return MatmulTile(n, 4, prefetch_bytes=4096 // n, short_t=2)
+    n = 2 if target.has_wide_registers else 1
+    ahead = 1024 if _is_plain_on_zen_4(target, format) else 4096 // n  # that gains 3 to 9%
+    return MatmulTile(n, 4, ahead, short_t=2)
 
 
 def _matvec_tile(launch: Launch, format: Format, n_matrices: int) -> MatmulTile:
@@ -67,8 +72,10 @@ def _matvec_tile(launch: Launch, format: Format, n_matrices: int) -> MatmulTile:
     # Four streams run up to 19% faster than two. If they must be unpacked, they crowd the
     # registers, and pay only where they are long.
     is_long = format.n_parts == 1 and launch.weight_bytes > LONG_STREAMS_BYTES
-    n_streams = launch.tuned.streams or (4 if _is_in_bytes(format) or is_long else 2)
-    target = launch.target
+    target, n_streams = launch.target, 4 if _is_in_bytes(format) or is_long else 2
+    if _is_plain_on_zen_4(target, format) and not launch.tuned.streams:
+        return MatmulTile(min(n_matrices, 2), 1, _prefetch_bytes(launch, format, 1))
+    n_streams = launch.tuned.streams or n_streams
     most_panels = target.n_accumulators // 3 if format.is_quantized else target.n_accumulators
     n = min(n_matrices * max(1, n_streams // n_matrices), max(most_panels, n_streams))
     return MatmulTile(n, 1, _prefetch_bytes(launch, format, n_streams))
@@ -77,13 +84,23 @@ def _matvec_tile(launch: Launch, format: Format, n_matrices: int) -> MatmulTile:
 def _prefetch_bytes(launch: Launch, format: Format, n_streams: int) -> int:
     if launch.tuned.prefetch_bytes is not None:
         return launch.tuned.prefetch_bytes
-    if _has_wide_registers(launch.target):
+    if _is_plain_on_zen_4(launch.target, format):
+        return 0
+    if launch.target.has_wide_registers:
         return 4096 // n_streams  # these cores read about 4 KB in one miss's time
     # Prefetching gains 9% on two streams from memory, and loses 7% on weights in the L3 cache.
     # With four streams, the hardware does better on its own.
     if n_streams >= 4 or launch.weight_bytes < L3_CACHE_BYTES:
         return 0
     return max(1024, format.block.dtype.itemsize)  # a block is not read in order
+
+
+def _is_plain_on_zen_4(target: Target, format: Format) -> bool:
+    """There, a prefetch costs a matvec 15 to 30%, and more than two streams 10%.
+
+    A K format's block is not read in order, and gains from both.
+    """
+    return target.has_wide_registers and format.n_parts == 1 and cpus.is_zen()
 
 
 def _is_in_bytes(format: Format) -> bool:
@@ -95,10 +112,6 @@ def rows_per_pass(format: Format, row_bytes: int, t: int) -> int:
     """Input rows that the weights stream by once."""
     room = QUANTISED_INPUT_BYTES if format.is_quantized else FLOAT_INPUT_BYTES
     return max(room // max(row_bytes * t, 1), 1) * t
-
-
-def _has_wide_registers(target: Target) -> bool:
-    return target.n_accumulators >= 24
 
 
 def matmul_chunks(launch: Launch, weight_bytes: int) -> int:
@@ -129,6 +142,11 @@ def attention_tile(launch: Launch, heads: Heads) -> AttentionTile:
     most_vectors = launch.target.n_accumulators // t
     n_keys = _largest_divisor(PAGE // LANES, most_vectors)
     return AttentionTile(t, n_keys, _largest_divisor(heads.head_stride // LANES, most_vectors))
+
+
+def delta_rule_vectors(target: Target, value_dim: int) -> int:
+    """Enough sums to hide an FMA's latency. Each has a correction in a register beside it."""
+    return _largest_divisor(-(-value_dim // LANES), 4 if target.has_wide_registers else 2)
 
 
 def _largest_divisor(number: int, limit: int) -> int:

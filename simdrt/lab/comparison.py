@@ -28,6 +28,7 @@ class Candidate:
             raise SimdrtError("this model's context is too short to time")
         self.prompt = random_tokens(n_tokens, engine.config.vocab_size)
         engine.feed(self._cache, self.prompt)
+        self._cache.snapshot(n_tokens)
         self._logits: np.ndarray = engine.step(self._cache, 0).copy()
         if like and not np.array_equal(self._logits, like._logits, equal_nan=True):
             raise SimdrtError("a choice that should change only speed changed the logits: a bug")
@@ -35,15 +36,14 @@ class Candidate:
     def rate(self, phase: Phase) -> float:
         engine, cache = self.engine, self._cache
         if phase == DECODE:
-            cache.tokens[:] = self.prompt  # its pages stay
+            cache.truncate(len(self.prompt))
             engine.step(cache, 0)  # wakes the team
             start = perf_counter()
             for _ in range(N_DECODED):
                 engine.step(cache, 0)
             return N_DECODED / (perf_counter() - start)
-        cache.tokens.clear()
-        start = perf_counter()
-        engine.feed(cache, self.prompt)
+        fresh, start = engine.new_cache(), perf_counter()
+        engine.feed(fresh, self.prompt)
         return len(self.prompt) / (perf_counter() - start)
 
 

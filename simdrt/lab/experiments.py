@@ -16,7 +16,17 @@ from simdrt.lab.speed.report import Bench
 from simdrt.lab.work import work_for
 from simdrt.loaders.sources import DEFAULT_MODEL
 
-LOADING = "quantize", "pure", "threads", "tokenizer", "context", "no_fuse", "target", "progress"
+LOADING = (
+    "quantize",
+    "pure",
+    "threads",
+    "tokenizer",
+    "context",
+    "lora",
+    "no_fuse",
+    "target",
+    "progress",
+)
 
 
 def _loading(arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -36,6 +46,7 @@ def bench(
     threads: int | None = None,
     tokenizer: PathLike | None = None,
     context: int | None = None,
+    lora: PathLike | None = None,
     no_fuse: str | Iterable[str] | None = None,
     target: str | None = None,
     progress: bool = True,
@@ -59,14 +70,15 @@ def fusion(
     threads: int | None = None,
     tokenizer: PathLike | None = None,
     context: int | None = None,
+    lora: PathLike | None = None,
     no_fuse: str | Iterable[str] | None = None,
     target: str | None = None,
     progress: bool = True,
 ) -> Ladder | Ablation:
     """With no model, takes a fused matvec's gain apart. With one, turns off each of its fusions."""
     if model is None:
-        if pure or no_fuse or tokenizer is not None or context is not None:
-            raise ValueError("pure, tokenizer, context and no_fuse are for a model; name one")
+        if pure or no_fuse or any(each is not None for each in (tokenizer, context, lora)):
+            raise ValueError("pure, tokenizer, context, lora and no_fuse are for a model; name one")
         return run_ladder(rows, cols, quantize, threads, target, progress)
     if rows is not None or cols is not None:
         raise ValueError("rows and cols are for the kernel experiment, which takes no model")
@@ -84,6 +96,7 @@ def profile(
     threads: int | None = None,
     tokenizer: PathLike | None = None,
     context: int | None = None,
+    lora: PathLike | None = None,
     no_fuse: str | Iterable[str] | None = None,
     target: str | None = None,
     progress: bool = True,
@@ -105,6 +118,7 @@ def perplexity(
     threads: int | None = None,
     tokenizer: PathLike | None = None,
     context: int | None = None,
+    lora: PathLike | None = None,
     no_fuse: str | Iterable[str] | None = None,
     target: str | None = None,
     progress: bool = True,

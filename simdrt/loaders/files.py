@@ -97,9 +97,9 @@ def stored_tensor(
 ) -> Tensor:
     """A row-major tensor of floats, or of GGML's blocks."""
     if format in ELEMENTS:
-        dtype, row_shape = ELEMENTS[format].dtype, shape[1:]
+        dtype, row_shape = ELEMENTS[format].dtype, shape[1:][-1:]
     else:
-        dtype, row_shape = np.dtype(np.uint8), (FORMATS[format].row_bytes(shape[1]),)
+        dtype, row_shape = np.dtype(np.uint8), (FORMATS[format].row_bytes(shape[-1]),)
     width = math.prod(row_shape)
 
     def read(start: int, stop: int) -> np.ndarray:

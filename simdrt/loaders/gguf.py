@@ -6,61 +6,38 @@ from typing import Any
 
 import numpy as np
 
+from simdrt import families
 from simdrt.errors import SimdrtError
-from simdrt.loaders import families
-from simdrt.loaders.families import FAMILIES
-from simdrt.loaders.gguf_file import GgufFile
-from simdrt.loaders.settings import positive, require, typed
-from simdrt.transformer.config import Config
-from simdrt.transformer.tensors import Checkpoint
-
-# Config's fields, by their keys after the architecture's name.
-KEYS = {
-    "dim": "embedding_length",
-    "hidden_dim": "feed_forward_length",
-    "n_layers": "block_count",
-    "n_heads": "attention.head_count",
-    "n_kv_heads": "attention.head_count_kv",
-    "head_dim": "attention.key_length",
-    "vocab_size": "vocab_size",
-    "context_length": "context_length",
-    "norm_epsilon": "attention.layer_norm_rms_epsilon",
-    "rope_theta": "rope.freq_base",
-    "sliding_window": "attention.sliding_window",
-}
-REQUIRED_SETTINGS = {
-    "expert_count": 0,
-    "attention.causal": True,
-    "attention.max_alibi_bias": 0,
-    "attention.clamp_kqv": 0,
-    "attention.sliding_window_pattern": None,
-    "rope.scaling.attn_factor": 1,
-}
-ROPE_DIVISORS = "rope_freqs.weight"
+from simdrt.families.blocks.family import Tracer
+from simdrt.families.blocks.rope import DIVISORS
+from simdrt.loaders.gguf_file import Entry, GgufFile
+from simdrt.loaders.stored import StoredTensors
+from simdrt.settings import count, typed
+from simdrt.transformer.config import LIMITS
+from simdrt.transformer.graph import Checkpoint
 
 
-def open_checkpoint(file: GgufFile) -> Checkpoint:
-    architecture = typed(file.settings, "general.architecture", str)
-    known = [name for name, family in FAMILIES.items() if family.architecture == name]
-    if architecture not in known:
+def open_checkpoint(file: GgufFile, trace: Tracer) -> Checkpoint:
+    architecture = typed(file.settings, "general.architecture", str, "")
+    family, entries = families.find("architecture", architecture), dict(file.entries)
+    if "token_embd.weight" not in entries:
         raise SimdrtError(
-            f"the architecture {architecture!r} is not supported; simdrt runs {', '.join(known)}"
+            "it has no token_embd.weight: it may be a vocabulary, or an adapter for --lora"
         )
-    if "token_embd.weight" not in file.entries:
-        raise SimdrtError("it has no token_embd.weight: it may be a vocabulary or an adapter")
-    settings = _under(file.settings, architecture)
-    config = _config(settings, math.prod(file.entries["token_embd.weight"].shape[:1]))
-    tensors = families.gather(
-        config,
-        FAMILIES[architecture],
-        families.GGUF,
-        file.entries.keys() - {ROPE_DIVISORS},
-        lambda name, shape: file.entries[name].tensor(shape),
-    )
-    return Checkpoint(config, tensors, _rope_divisors(file, settings, config), architecture)
+    settings = under(file.settings, architecture)
+    settings["vocab_size"] = math.prod(entries["token_embd.weight"].shape[:1])
+    for name in DIVISORS:
+        settings.pop(name, None)
+        if entry := entries.pop(f"{name}.weight", None):
+            settings[name] = _divisors(entry)
+    _drop_prediction_layers(settings, entries)
+    tensors = StoredTensors(entries)
+    checkpoint = trace(family, settings, tensors)
+    tensors.refuse_leftovers(family.unused)
+    return checkpoint
 
 
-def _under(settings: Mapping[str, Any], group: str) -> dict[str, Any]:
+def under(settings: Mapping[str, Any], group: str) -> dict[str, Any]:
     return {
         key[len(group) + 1 :]: value
         for key, value in settings.items()
@@ -68,29 +45,23 @@ def _under(settings: Mapping[str, Any], group: str) -> dict[str, Any]:
     }
 
 
-def _config(settings: dict[str, Any], n_embedding_rows: int) -> Config:
-    dim, n_heads = positive(settings, KEYS["dim"]), positive(settings, KEYS["n_heads"])
-    defaults = {"n_kv_heads": n_heads, "head_dim": dim // n_heads, "rope_theta": 10000}
-    settings = settings | {KEYS["vocab_size"]: n_embedding_rows}
-    fields = [field for field in KEYS if field != "sliding_window" or settings.get(KEYS[field])]
-    config = Config(
-        **{field: positive(settings, KEYS[field], defaults.get(field)) for field in fields}
-    )
-    whole_heads = dict.fromkeys(["rope.dimension_count", "attention.value_length"], config.head_dim)
-    require(settings, REQUIRED_SETTINGS | whole_heads)
-    return config
-
-
-def _rope_divisors(file: GgufFile, settings: dict[str, Any], config: Config) -> np.ndarray | float:
-    kind, divisors = typed(settings, "rope.scaling.type", str, "linear"), 1.0
-    if kind not in ("none", "linear"):
-        raise SimdrtError(f"RoPE scaling of type {kind!r} is not supported")
-    for key in "rope.scale_linear", "rope.scaling.factor":
-        if kind == "linear" and settings.get(key):
-            divisors = positive(settings, key)
-    if ROPE_DIVISORS not in file.entries:
-        return divisors
-    each = file.entries[ROPE_DIVISORS].tensor((config.head_dim // 2,)).as_float32()
+def _divisors(entry: Entry) -> np.ndarray:
+    each = entry.tensor((max(1, math.prod(entry.shape)),)).as_float32()
     if not (np.isfinite(each) & (each > 0)).all():
-        raise SimdrtError(f"{ROPE_DIVISORS} is not all positive numbers")
-    return each.astype(float) * divisors
+        raise SimdrtError(f"{entry.name} is not all positive numbers")
+    return each.astype(float)
+
+
+def _drop_prediction_layers(settings: dict[str, Any], entries: dict[str, Entry]) -> None:
+    """Some files end with layers that predict further tokens, for another kind of speculation."""
+    n_stored = count(settings, "block_count", LIMITS["n_layers"])
+    if n_extra := count(settings, "nextn_predict_layers", n_stored - 1, 0):
+        settings |= {
+            k: v[:-n_extra]
+            for k, v in settings.items()
+            if type(v) is list and len(v) == n_stored and "rope." not in k
+        }
+        settings |= {"block_count": n_stored - n_extra, "nextn_predict_layers": 0}
+        extra = tuple(f"blk.{layer}." for layer in range(n_stored - n_extra, n_stored))
+        for name in [name for name in entries if name.startswith(extra)]:
+            del entries[name]

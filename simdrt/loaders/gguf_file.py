@@ -16,7 +16,7 @@ from simdrt.errors import SimdrtError
 from simdrt.formats import FORMATS
 from simdrt.formats.format import round_up
 from simdrt.loaders.files import reading, stored_tensor
-from simdrt.loaders.settings import positive
+from simdrt.settings import positive
 from simdrt.transformer.tensors import Tensor
 
 MAGIC = b"GGUF"

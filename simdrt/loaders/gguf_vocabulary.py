@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from simdrt.errors import SimdrtError
 from simdrt.loaders.gguf_file import GgufFile
-from simdrt.loaders.settings import typed
+from simdrt.settings import typed
 from simdrt.tokenizer.base import Tokenizer
 from simdrt.tokenizer.scored import ListedTokenizer, ScoredTokenizer
 from simdrt.tokenizer.vocabulary import (

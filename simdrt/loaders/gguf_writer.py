@@ -1,18 +1,19 @@
 """Writes a model as standard GGUF, a tensor at a time."""
 
+import itertools
+import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import gguf
 import numpy as np
 
-from simdrt.errors import SimdrtError
+from simdrt.formats import FORMATS
 from simdrt.formats.format import Format
-from simdrt.loaders import families
-from simdrt.loaders.gguf import KEYS, ROPE_DIVISORS
 from simdrt.loaders.gguf_vocabulary import add_vocabulary
 from simdrt.tokenizer.vocabulary import Vocabulary
-from simdrt.transformer.tensors import Checkpoint, Tensor
+from simdrt.transformer.graph import Checkpoint
 from simdrt.transformer.weight_loading import checked_vector
 
 FILE_TYPES = {"f32": 0, "f16": 1, "q4_0": 2, "q8_0": 7, "q4_k": 14, "bf16": 32}
@@ -23,59 +24,56 @@ def write_gguf(
     checkpoint: Checkpoint,
     vocabulary: Vocabulary,
     formats: Mapping[str, Format],
-    encode: Callable[[str, Tensor], np.ndarray],
+    encode: Callable[[str], np.ndarray],
     name: str,
     main_format: str,
 ) -> None:
-    """`encode(name, tensor)` gives a matrix's rows as bytes, in the format listed for it."""
-    family, tensors = families.FAMILIES[checkpoint.family], checkpoint.tensors
-    if not family.gguf_has_pairs_adjacent:
-        tensors = families.reorder_rotated(tensors, (checkpoint.config.head_dim // 2, 2))
-    writer = gguf.GGUFWriter(path, family.architecture)
+    """`encode(name)` gives one of the checkpoint's matrices as rows of bytes, in its format."""
+    writer, weights = gguf.GGUFWriter(path, checkpoint.architecture), checkpoint.weights
     writer.add_name(name)
     writer.add_file_type(FILE_TYPES[main_format])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    extra_vectors = _add_shape(writer, checkpoint)
+    arrays = _add_settings(writer, checkpoint.settings)
     add_vocabulary(writer, vocabulary, checkpoint.config.vocab_size)
 
-    for ours, tensor in tensors.items():
-        theirs = families.stored_name(ours, families.GGUF)
-        if format := formats.get(ours):
-            n_bytes = tensor.shape[0] * format.row_bytes(tensor.shape[1])
-            kind = gguf.GGMLQuantizationType(format.ggml_type)
-            writer.add_tensor_info(theirs, tensor.shape, np.dtype(np.float32), n_bytes, kind)
-        else:
-            writer.add_tensor_info(theirs, tensor.shape, np.dtype(np.float32), 4 * tensor.shape[0])
-    for theirs, values in extra_vectors.items():
+    parts = defaultdict[str, list[str]](list)  # the pass may have cut a stored tensor up
+    for ours, weight in weights.items():
+        parts[weight.stored_name].append(ours)
+
+    def data_of(names: list[str]) -> np.ndarray:
+        stored = weights[names[0]].stored
+        if names[0] not in formats:
+            return checked_vector(stored)
+        out = np.zeros((stored.n_rows, formats[names[0]].row_bytes(stored.shape[-1])), np.uint8)
+        for ours in names:
+            out[slice(None) if weights[ours].rows is None else weights[ours].rows] = encode(ours)
+        return out
+
+    for theirs, (ours, *_) in parts.items():
+        shape, format = weights[ours].stored.shape, formats.get(ours, FORMATS["f32"])
+        n_bytes = math.prod(shape[:-1]) * format.row_bytes(shape[-1])
+        kind = gguf.GGMLQuantizationType(format.ggml_type)
+        writer.add_tensor_info(theirs, shape, np.dtype(np.float32), n_bytes, kind)
+    for theirs, values in arrays.items():
         writer.add_tensor_info(theirs, values.shape, values.dtype, values.nbytes)
     try:
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
-        for ours, tensor in tensors.items():
-            writer.write_tensor_data(
-                encode(ours, tensor) if ours in formats else checked_vector(tensor)
-            )
-        for values in extra_vectors.values():
-            writer.write_tensor_data(values)
+        for data in itertools.chain(map(data_of, parts.values()), arrays.values()):
+            writer.write_tensor_data(data)
     finally:
         writer.close()
 
 
-def _add_shape(writer: gguf.GGUFWriter, checkpoint: Checkpoint) -> dict[str, np.ndarray]:
-    """Returns any settings that are stored as tensors."""
-    config, divisors = checkpoint.config, checkpoint.rope_divisors
-    for field, key in KEYS.items():
-        if (value := getattr(config, field)) is not None:
-            is_float = field in ("norm_epsilon", "rope_theta")
-            (writer.add_float32 if is_float else writer.add_uint32)(f"{writer.arch}.{key}", value)
-    writer.add_value_length(config.head_dim)
-    writer.add_rope_dimension_count(config.head_dim)
-    if isinstance(divisors, np.ndarray):
-        if writer.arch != "llama":
-            raise SimdrtError(f"GGUF has no place for this RoPE scaling in a {writer.arch} model")
-        return {ROPE_DIVISORS: divisors.astype(np.float32)}
-    if divisors != 1:
-        writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)
-        writer.add_rope_scaling_factor(divisors)
-    return {}
+def _add_settings(writer: gguf.GGUFWriter, settings: Mapping[str, object]) -> dict[str, np.ndarray]:
+    """Returns those that are stored as tensors."""
+    arrays = {}
+    for key, value in settings.items():
+        if isinstance(value, np.ndarray):
+            arrays[f"{key}.weight"] = value.astype(np.float32)
+        elif type(value) is int and 0 <= value < 2**32:
+            writer.add_uint32(f"{writer.arch}.{key}", value)
+        elif value != [] and value != "":
+            writer.add_key_value(f"{writer.arch}.{key}", value, gguf.GGUFValueType.get_type(value))
+    return arrays

@@ -1,72 +1,118 @@
 """A model as `transformers` saves it: `config.json` and safetensors."""
 
-import math
-from dataclasses import replace
+import re
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from simdrt import families
 from simdrt.errors import SimdrtError
-from simdrt.loaders import families, safetensors
-from simdrt.loaders.families import FAMILIES, Family
+from simdrt.families.blocks.family import Family, Tracer
+from simdrt.families.blocks.translation import usual_settings
+from simdrt.loaders import safetensors
 from simdrt.loaders.files import blaming, read_json_object
-from simdrt.loaders.settings import positive, require, typed
-from simdrt.transformer.config import Config
-from simdrt.transformer.tensors import Checkpoint, Tensor, plain_frequencies
+from simdrt.loaders.stored import ExpectedTensors, StoredTensors
+from simdrt.loaders.translated import Translated, text_model
+from simdrt.settings import Settings, require, typed
+from simdrt.transformer.graph import Checkpoint
+from simdrt.transformer.tensors import Tensor
 
 WEIGHTS, SHARD_INDEX = "model.safetensors", "model.safetensors.index.json"
 
-REQUIRED_SETTINGS = {
-    "hidden_act": "silu",
-    "quantization_config": None,
-    "rope_interleaved": False,
-    "partial_rotary_factor": 1,
-}
-BIASES = {"attention_bias": ("q", "k", "v", "output"), "mlp_bias": ("gate", "up", "down")}
+# A config.json carries many notes on training and tools. These are the names that settings have
+# which change the logits, so one that the family has not read is refused.
+CONSEQUENTIAL = re.compile(
+    "alibi|bidirectional|clamp|clip_qkv|expert|moe|multiplier|per_layer|qk_.*norm|quantization_"
+    "|rope|rotary|^scale_|_scale$|_scaling$|sink|softcap"
+)
+HARMLESS = (  # notes on training and on other towers, and what converted models carry along
+    "loss|init|grad|^lora|^mm_|vision|image|audio"
+    "|^rotary_emb_base$|^rope_type$|^use_(m|scaled_)rope$|^ffn_dim_multiplier$|^num_experts_per_tok$"
+)
+REQUIRED = {"is_causal": True, "quantization_config": None}
 
 
-def open_checkpoint(folder: Path, files: list[Path]) -> Checkpoint:
-    settings, checkpoint = read_config(folder)
-    entries: dict[str, safetensors.Entry] = {}
+class Description(NamedTuple):
+    """What config.json says."""
+
+    family: Family
+    settings: dict[str, Any]  # by GGUF's keys
+    switched: dict[str, bool]  # tensors that there must be, or must not
+    is_tied: bool | None
+
+    def checkpoint(self, stored: StoredTensors, trace: Tracer = Family.trace) -> Checkpoint:
+        family, settings, switched = self.family, self.settings, dict(self.switched)
+        tensors = Translated(stored, family, settings, switched)
+        if self.is_tied is False:
+            switched["output.weight"] = True
+        elif self.is_tied and tensors.has("output.weight"):
+            # Some tied models store a copy. As in `transformers`, one that differs is used.
+            shape = settings["vocab_size"], settings["embedding_length"]
+            both = (tensors.get(f"{name}.weight", shape) for name in ("output", "token_embd"))
+            switched["output.weight"] = not _look_alike(*both)
+        checkpoint = trace(family, settings, Translated(stored, family, settings, switched))
+        stored.refuse_leftovers(family.unused)
+        return checkpoint
+
+
+def open_checkpoint(folder: Path, files: list[Path], trace: Tracer) -> Checkpoint:
+    description, entries = read_config(folder), dict[str, safetensors.Entry]()
     for path in files:
         entries |= safetensors.read_entries(path)
-    stored = [
-        n for n in entries if n.startswith(("model.", "lm_head.")) and not n.endswith(".inv_freq")
-    ]
     with blaming(folder):
-        is_tied = typed(settings, "tie_word_embeddings", bool)
-        required = [
-            f"{role}.bias" for key in BIASES if typed(settings, key, bool) for role in BIASES[key]
-        ]
-        tensors = families.gather(
-            checkpoint.config,
-            FAMILIES[checkpoint.family],
-            families.HUGGING_FACE,
-            stored,
-            lambda name, shape: entries[name].tensor(shape),
-            required + ["classifier"] * (is_tied is False),
-        )
-    # Some tied models store a copy. As in `transformers`, one that differs is used.
-    if (
-        is_tied
-        and "classifier" in tensors
-        and _look_alike(tensors["classifier"], tensors["embedding"])
-    ):
-        del tensors["classifier"]
-    return replace(checkpoint, tensors=tensors)
+        return description.checkpoint(StoredTensors(*text_model(entries)), trace)
 
 
-def read_config(folder: Path) -> tuple[dict[str, Any], Checkpoint]:
-    """The settings, and the checkpoint that they describe, with no tensors yet."""
+def check_config(folder: Path, trace: Tracer) -> None:
+    """Refuses all that can be known to be wrong without the weights."""
+    description = read_config(folder)
+    with blaming(folder / "config.json"):
+        description.checkpoint(ExpectedTensors(), trace)
+
+
+def read_config(folder: Path) -> Description:
     path = folder / "config.json"
     if not path.exists():
-        raise SimdrtError(
-            f"{folder} has no config.json; name a model's folder, or a checkpoint file"
+        is_adapter = (folder / "adapter_config.json").exists()
+        advice = (
+            "it is an adapter, which goes after --lora"
+            if is_adapter
+            else "name a model's folder, or a checkpoint file"
         )
-    settings = read_json_object(path)
+        raise SimdrtError(f"{folder} has no config.json; {advice}")
+    given = read_json_object(path)
     with blaming(path):
-        return settings, _describe(settings)
+        return describe(given)
+
+
+def describe(given: Mapping[str, Any]) -> Description:
+    inner = given.get("text_config")
+    if isinstance(inner, dict) and inner.keys() & {"hidden_size", "model_type"}:  # beside a tower
+        require(given, REQUIRED)
+        tie = {"tie_word_embeddings": given.get("tie_word_embeddings")}
+        given = {"model_type": given.get("model_type")} | inner | _without_nulls(tie)
+    family = families.find("model_type", typed(given, "model_type", str, "llama"))
+    stated = {k: value for k, value in given.items() if value is not None or k in family.nullable}
+    renamed = {usual: stated.pop(own) for usual, own in family.aliases.items() if own in stated}
+    given = {**family.defaults, **stated, **renamed}
+    config = Settings({key: _whole(value) for key, value in given.items()})
+    require(config, REQUIRED)
+    key, *spellings = family.activation
+    if config.get(key, spellings[0]) not in spellings:
+        require(config, {key: spellings[0]})
+    settings = _without_nulls(usual_settings(config) | family.settings(config))
+    switched = {
+        name: is_on
+        for key, names in family.switches.items()
+        if (is_on := typed(config, key, bool)) is not None
+        for name in names
+    }
+    config.refuse_unread(CONSEQUENTIAL, f"{HARMLESS}|{family.unused}")
+    if architecture := settings.pop("architecture", None):
+        family = families.find("architecture", architecture)
+    return Description(family, settings, switched, typed(config, "tie_word_embeddings", bool))
 
 
 def _look_alike(a: Tensor, b: Tensor) -> bool:
@@ -88,72 +134,22 @@ def _is_plain_file_name(name: object) -> bool:
     return isinstance(name, str) and name.isprintable() and Path(name).name == name
 
 
-def _without_nulls(settings: dict[str, Any]) -> dict[str, Any]:
+def _whole(value: Any) -> Any:
+    """Some tools write every number as a float."""
+    return int(value) if type(value) is float and value.is_integer() else value
+
+
+def _without_nulls(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if value is not None}
-
-
-def _describe(settings: dict[str, Any]) -> Checkpoint:
-    name = typed(settings, "model_type", str, "llama")
-    if name not in FAMILIES:
-        raise SimdrtError(
-            f"model_type {name!r} is not supported; simdrt runs {', '.join(FAMILIES)}"
-        )
-    family = FAMILIES[name]
-    window = _window(settings, family)
-    rope = typed(settings, "rope_scaling", dict) or typed(settings, "rope_parameters", dict, {})
-    settings = _without_nulls(settings) | _without_nulls(rope)
-    require(settings, REQUIRED_SETTINGS)
-    dim, n_heads = positive(settings, "hidden_size"), positive(settings, "num_attention_heads")
-    config = Config(
-        dim=dim,
-        hidden_dim=positive(settings, "intermediate_size"),
-        n_layers=positive(settings, "num_hidden_layers"),
-        n_heads=n_heads,
-        n_kv_heads=positive(settings, "num_key_value_heads", n_heads),
-        head_dim=positive(settings, "head_dim", family.default_head_dim or dim // n_heads),
-        vocab_size=positive(settings, "vocab_size"),
-        context_length=positive(settings, "max_position_embeddings", 2048),
-        norm_epsilon=float(positive(settings, "rms_norm_eps", 1e-6)),
-        rope_theta=float(positive(settings, "rope_theta", 10000)),
-        sliding_window=window,
-    )
-    return Checkpoint(config, {}, _rope_divisors(rope, config), name)
-
-
-def _window(settings: dict[str, Any], family: Family) -> int | None:
-    kinds = {str(kind) for kind in typed(settings, "layer_types", list, [])}
-    if kinds - {"sliding_attention" if family.default_window else "full_attention"}:
-        raise SimdrtError(f"layer_types of {' and '.join(sorted(kinds))} are not supported")
-    if family.default_window is None:  # Qwen lists a window, but only uses it if told to
-        require(_without_nulls(settings), {"use_sliding_window": False})
-        return None
-    if settings.get("sliding_window", family.default_window) is None:
-        return None
-    return int(positive(settings, "sliding_window", family.default_window))
-
-
-def _rope_divisors(rope: dict[str, Any], config: Config) -> np.ndarray | float:
-    kind = rope.get("rope_type", rope.get("type", "default"))
-    if kind == "default":
-        return 1.0
-    if kind == "linear":
-        return float(positive(rope, "factor"))
-    if kind != "llama3":
-        raise SimdrtError(f"RoPE scaling of type {kind!r} is not supported")
-    # Frequencies that turn fewer than `low` times in the original context slow down by the whole
-    # factor, those that turn more than `high` times not at all, and the rest in between.
-    low, high = positive(rope, "low_freq_factor"), positive(rope, "high_freq_factor")
-    turns = (
-        positive(rope, "original_max_position_embeddings") * plain_frequencies(config) / math.tau
-    )
-    return 1 / np.interp(turns, [low, high], [1 / positive(rope, "factor"), 1])
 
 
 def end_ids(folder: Path) -> frozenset[int]:
     """The tokens that end a text, which either of two files may list."""
     ids = []
     for name in "config.json", "generation_config.json":
-        listed = read_json_object(folder / name, optional=True).get("eos_token_id")
+        settings = read_json_object(folder / name, optional=True)
+        inner = settings.get("text_config")
+        listed = ((inner if isinstance(inner, dict) else {}) | settings).get("eos_token_id")
         ids += listed if isinstance(listed, list) else [] if listed is None else [listed]
         if not all(type(token) is int for token in ids):
             raise SimdrtError(f"{folder / name}: eos_token_id is {listed!r}, not token ids")

@@ -3,33 +3,45 @@
 import math
 import struct
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from simdrt.errors import SimdrtError
+from simdrt.families.blocks.family import Tracer
+from simdrt.families.llama import LLAMA
 from simdrt.loaders.files import not_a, read_array, read_start, stored_tensor
+from simdrt.loaders.stored import StoredTensors
 from simdrt.tokenizer.scored import ScoredTokenizer
 from simdrt.tokenizer.vocabulary import SENTENCEPIECE, SPACE_MARK, Kind, Vocabulary
 from simdrt.transformer.config import Config
-from simdrt.transformer.tensors import Checkpoint, Tensor, layer_shapes
+from simdrt.transformer.graph import Checkpoint
+from simdrt.transformer.tensors import Shape, Tensor
 
 MAGIC = b"24ka"
 FIELDS = struct.Struct("<7i")
 VERSIONED_HEADER = struct.Struct("<4si28s?i215x")  # magic, version, fields, tied, group size
 
-LEGACY_ORDER = (
-    "embedding attention_norm q k v output ffn_norm gate down up final_norm unused classifier"
-)
-VERSIONED_ORDER = (
-    "attention_norm ffn_norm final_norm embedding q k v output gate down up classifier"
-)
+MATRICES = "attn_q attn_k attn_v attn_output", "ffn_gate ffn_down ffn_up"
+LEGACY_ORDER = "token_embd attn_norm {} ffn_norm {} output_norm unused output".format(*MATRICES)
+VERSIONED_ORDER = "attn_norm ffn_norm output_norm token_embd {} {} output".format(*MATRICES)
 
 TOKEN_HEADER = struct.Struct("<fI")  # score, length
 BOS, EOS, FIRST_BYTE, FIRST_PIECE = 1, 2, 3, 259
 MAX_TOKENIZER_BYTES = 64 * 2**20  # Llama 2's has 0.4 MB
 
 
-def open_checkpoint(path: Path) -> Checkpoint:
+class Entry(NamedTuple):
+    """The header decides every shape, so there is none to check."""
+
+    name: str
+    stored: Tensor
+
+    def tensor(self, shape: Shape) -> Tensor:
+        return self.stored
+
+
+def open_checkpoint(path: Path, trace: Tracer) -> Checkpoint:
     header = read_start(path, VERSIONED_HEADER.size)
     is_legacy, group_size = not header.startswith(MAGIC), 0
     offset = FIELDS.size if is_legacy else VERSIONED_HEADER.size
@@ -80,8 +92,21 @@ def open_checkpoint(path: Path) -> Checkpoint:
         raise SimdrtError(
             f"{path} is {problem}: its header calls for {offset:,} bytes, and it has {actual:,}"
         )
-    tensors.pop("unused", None)
-    return Checkpoint(config, tensors)
+    entries = {f"{name}.weight": Entry(name, tensor) for name, tensor in tensors.items()}
+    return trace(LLAMA, _settings(config), StoredTensors(entries))
+
+
+def _settings(config: Config) -> dict[str, float]:
+    return {
+        "vocab_size": config.vocab_size,
+        "context_length": config.context_length,
+        "block_count": config.n_layers,
+        "embedding_length": config.dim,
+        "feed_forward_length": config.hidden_dim,
+        "attention.head_count": config.n_heads,
+        "attention.head_count_kv": config.n_kv_heads,
+        "attention.layer_norm_rms_epsilon": config.norm_epsilon,
+    }
 
 
 def _config(
@@ -110,18 +135,24 @@ def _config(
 
 def _stored_shapes(config: Config, order: str, is_tied: bool) -> list[tuple[str, tuple[int, ...]]]:
     """Every tensor in file order: one kind for all the layers, then the next kind."""
-    per_layer = layer_shapes(config)
+    dim, hidden_dim, kv_dim = config.dim, config.hidden_dim, config.n_kv_heads * config.head_dim
+    per_layer = {
+        **dict.fromkeys(["attn_norm", "ffn_norm"], (dim,)),
+        **dict.fromkeys(["attn_q", "attn_output"], (dim, dim)),
+        **dict.fromkeys(["attn_k", "attn_v"], (kv_dim, dim)),
+        **dict.fromkeys(["ffn_gate", "ffn_up"], (hidden_dim, dim)),
+        "ffn_down": (dim, hidden_dim),
+    }
     once = {
-        "embedding": (config.vocab_size, config.dim),
-        "final_norm": (config.dim,),
+        **dict.fromkeys(["token_embd", "output"], (config.vocab_size, dim)),
+        "output_norm": (dim,),
         "unused": (config.context_length * config.head_dim,),  # old RoPE tables
-        "classifier": (config.vocab_size, config.dim),
     }
     shapes: list[tuple[str, tuple[int, ...]]] = []
     for kind in order.split():
         if kind in per_layer:
-            shapes += [(f"{layer}.{kind}", per_layer[kind]) for layer in range(config.n_layers)]
-        elif kind != "classifier" or not is_tied:
+            shapes += [(f"blk.{layer}.{kind}", per_layer[kind]) for layer in range(config.n_layers)]
+        elif kind != "output" or not is_tied:
             shapes.append((kind, once[kind]))
     return shapes
 

@@ -31,6 +31,13 @@ class Entry:
     data_start: int
     description: Any
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        match self.description:
+            case {"shape": list(stored)} if all(type(size) is int for size in stored):
+                return tuple(stored)
+        return ()
+
     def tensor(self, shape: tuple[int, ...]) -> Tensor:
         match self.description:
             case {

@@ -4,16 +4,17 @@ import functools
 import logging
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from simdrt.errors import SimdrtError
+from simdrt.families.blocks.family import Family, Tracer
 from simdrt.loaders import gguf, gguf_file, gguf_vocabulary, hugging_face, llama2c, safetensors
 from simdrt.loaders.files import blaming, reading
-from simdrt.loaders.names import locate, spelled
+from simdrt.loaders.names import locate, locate_adapter, spelled
 from simdrt.loaders.tokenizer_files import fits, gguf_tokenizer, is_gguf, open_tokenizer, search
 from simdrt.tokenizer.base import Tokenizer
-from simdrt.transformer.tensors import Checkpoint
+from simdrt.transformer.graph import Checkpoint
 
 logger = logging.getLogger(__name__)
 
@@ -29,34 +30,54 @@ class Source:
     own_tokenizer: Callable[[], Tokenizer] | None = None
     end_ids: frozenset[int] = frozenset()  # besides the tokenizer's
     chat_template: str | None = None  # for a tokenizer that has none
+    adapter_files: tuple[Path, ...] = ()
 
 
-def open_model(name: str | os.PathLike[str], progress: bool) -> Source:
+def open_model(
+    name: str | os.PathLike[str], progress: bool, lora: str | os.PathLike[str] | None = None
+) -> Source:
     """Reads headers only. A file is recognised by its content, not its name."""
-    with reading(spelled("model", name)):
-        path = locate(name, progress, check=hugging_face.read_config)
+    spelled("model", name)
+    if lora is None:
+        return _open(name, progress, Family.trace)
+    from simdrt.loaders.adapters import open_adapter
+
+    with reading(spelled("lora", lora)):
+        adapter = open_adapter(locate_adapter(lora, progress))
+    return replace(_open(name, progress, adapter.trace), adapter_files=tuple(adapter.files))
+
+
+def _open(name: str | os.PathLike[str], progress: bool, trace: Tracer) -> Source:
+    with reading(os.fspath(name)):
+        path = locate(name, progress, check=lambda folder: hugging_face.check_config(folder, trace))
         if path.is_dir() or safetensors.is_safetensors(path):
-            return _hugging_face_source(path)
+            return _hugging_face_source(path, trace)
         if is_gguf(path):
-            return _gguf_source(path)
-        return Source(path, "llama2.c", llama2c.open_checkpoint(path), [path])
+            return _gguf_source(path, trace)
+        return Source(path, "llama2.c", llama2c.open_checkpoint(path, trace), [path])
 
 
-def _hugging_face_source(path: Path) -> Source:
+def _hugging_face_source(path: Path, trace: Tracer) -> Source:
     """A folder, or a safetensors file in one: a shard stands for them all."""
     folder = path if path.is_dir() else path.parent
     files = hugging_face.weight_files(folder)
     files = files if path == folder or path in files else [path]
-    checkpoint, end_ids = hugging_face.open_checkpoint(folder, files), hugging_face.end_ids(folder)
+    checkpoint, end_ids = (
+        hugging_face.open_checkpoint(folder, files, trace),
+        hugging_face.end_ids(folder),
+    )
     return Source(
         path, "Hugging Face", checkpoint, files, lambda: open_tokenizer(folder, False), end_ids
     )
 
 
-def _gguf_source(path: Path) -> Source:
+def _gguf_source(path: Path, trace: Tracer) -> Source:
     with blaming(path):
         file = gguf_file.read_gguf(path)
-        checkpoint, vocabulary = gguf.open_checkpoint(file), gguf_vocabulary.read_vocabulary(file)
+        checkpoint, vocabulary = (
+            gguf.open_checkpoint(file, trace),
+            gguf_vocabulary.read_vocabulary(file),
+        )
     files, end_ids = (
         [*{entry.path for entry in file.entries.values()}],
         frozenset(vocabulary.end_ids),

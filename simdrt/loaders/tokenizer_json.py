@@ -6,7 +6,7 @@ from typing import Any
 import tokenizers
 
 from simdrt.loaders.files import blaming, not_a, read_json_object
-from simdrt.loaders.settings import typed
+from simdrt.settings import typed
 from simdrt.tokenizer.hugging_face import HuggingFaceTokenizer
 
 

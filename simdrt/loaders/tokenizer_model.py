@@ -8,8 +8,8 @@ from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
 
 from simdrt.errors import SimdrtError
 from simdrt.loaders.files import blaming, not_a, read_json_object, read_start
-from simdrt.loaders.settings import require, typed
 from simdrt.loaders.tokenizer_json import chat_template, content_of, unembedded
+from simdrt.settings import require, typed
 from simdrt.tokenizer.sentencepiece import SentencePieceTokenizer
 from simdrt.tokenizer.vocabulary import SENTENCEPIECE, Kind, Vocabulary
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import os
 import platform
 import sys
@@ -20,6 +21,11 @@ def cpu_name() -> str:
             if line.startswith("model name"):
                 return f"{line.partition(':')[2].strip()} ({llvm.get_host_cpu_name()})"
     return f"{platform.processor() or platform.machine()} ({llvm.get_host_cpu_name()})"
+
+
+@functools.cache
+def is_zen() -> bool:
+    return bool(llvm.get_host_cpu_name().startswith("znver"))
 
 
 CPU_DEVICES = Path("/sys/devices")

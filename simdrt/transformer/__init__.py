@@ -1,1 +1,1 @@
-"""The Llama architecture, as a plan of kernels. Nothing here knows a file type."""
+"""A forward pass as a graph, its fusions, and the engine that runs it. It knows no family."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from simdrt.errors import SimdrtError
-from simdrt.kernels.attention_page import MAX_HEAD_DIM
+from simdrt.kernels.batch import MAX_HEAD_DIM
 
 # Far above any real model, and low enough that a damaged header cannot ask for endless work.
 LIMITS = {
@@ -20,6 +20,8 @@ LIMITS = {
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
+    """Where layers differ, each has one of these. A model's is its first attention layer's."""
+
     dim: int
     hidden_dim: int
     n_layers: int

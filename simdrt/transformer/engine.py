@@ -9,30 +9,39 @@ import numpy as np
 from simdrt.codegen.structs import F16, F32
 from simdrt.codegen.targets import Target
 from simdrt.formats.format import Format
-from simdrt.formats.matrix import Matrix
-from simdrt.kernels.batch import PAGE, Heads
 from simdrt.kernels.launch import FEW_ROWS, MAX_ROWS, Launch, Tuning, max_rows_for
 from simdrt.runtime import linker
 from simdrt.runtime.kernel import Kernel
-from simdrt.runtime.plan import Plan, Step, kernels_of
+from simdrt.runtime.plan import Plan, kernels_of
 from simdrt.runtime.team import TEAM_KERNEL, Team
-from simdrt.transformer.config import Config
-from simdrt.transformer.forward import State, forward
+from simdrt.transformer.frame import Buffers, Frame
 from simdrt.transformer.fusion import fuse
-from simdrt.transformer.kv_cache import KVCache, PagePool
-from simdrt.transformer.operations import Operation, Project
-from simdrt.transformer.tensors import Checkpoint
-from simdrt.transformer.weights import Weights
+from simdrt.transformer.graph import Checkpoint
+from simdrt.transformer.kv_cache import KVCache
+from simdrt.transformer.lowering import lower
+from simdrt.transformer.operations import Project
+from simdrt.transformer.state import Layout
+from simdrt.transformer.weights import Weights, packed_bytes
 
 # Native code never sees Ctrl-C, and a large model takes seconds over MAX_ROWS rows.
 PROMPT_STEPS_PER_CALL = 4
 
 
-def heads_of(config: Config, formats: Iterable[Format]) -> Heads:
+def layout_of(checkpoint: Checkpoint, formats: dict[str, Format]) -> Layout:
     """A float16 cache moves logits by about 0.02: nothing beside quantisation, but not exact."""
-    element = F16 if any(format.is_quantized for format in formats) else F32
-    shape = config.n_heads, config.n_kv_heads, config.head_dim
-    return Heads(*shape, element, config.context_length, config.sliding_window)
+    element = F16 if any(format.is_quantized for format in formats.values()) else F32
+    values = (value for operation in checkpoint.operations for value in operation.writes)
+    return Layout(values, element, checkpoint.config.context_length)
+
+
+def bytes_per_token(checkpoint: Checkpoint, formats: dict[str, Format]) -> int:
+    """Of the matrices that one row is multiplied by: not a table, nor an unchosen expert."""
+    sizes, n_bytes = packed_bytes(checkpoint.weights, formats), 0
+    for operation in checkpoint.operations:
+        for matrix, _, value, _ in operation.outputs if isinstance(operation, Project) else ():
+            chosen, of = (value.choices.width, value.choices.n_experts) if value.choices else (1, 1)
+            n_bytes += sizes[matrix] * chosen // of
+    return n_bytes
 
 
 class Feed(NamedTuple):
@@ -41,6 +50,7 @@ class Feed(NamedTuple):
     cache: KVCache
     tokens: Sequence[int]
     n_wanted: int  # the last of them, whose logits are asked for
+    n_drafted: int = 0  # the last of them, which may have to be taken back
 
 
 class Engine:
@@ -65,9 +75,10 @@ class Engine:
         """`other_kernels` are the caller's, which a first run then compiles along with these."""
         self._gives_way = gives_way
         self.config, self.target, self.no_fuse = checkpoint.config, target, no_fuse
-        self.weights = Weights(checkpoint, formats)
-        self.heads = heads_of(self.config, formats.values())
-        self.pool = PagePool(self.heads, self.config.n_layers, checkpoint.rope_frequencies())
+        self._unfused, self._formats = checkpoint.operations, formats
+        self.weights = Weights(checkpoint.weights, formats)
+        self.layout = layout_of(checkpoint, formats)
+        self.bytes_per_token = bytes_per_token(checkpoint, formats)
         self._make_plans(tuning, [*self.weights.kernels(), TEAM_KERNEL, *other_kernels], progress)
         self.weights.fill(target, tuning.prefill_threads, progress)
 
@@ -81,12 +92,14 @@ class Engine:
 
     def _make_plans(self, tuning: Tuning, other_kernels: list[Kernel], progress: bool) -> None:
         self.tuning, target = tuning, self.target
-        self._token_state, self._state = State(self.config, 1), State(self.config, MAX_ROWS)
-        self._token_logits = self._token_state.logits.array[0, : self.config.vocab_size]
-        self._logits = list(self._state.logits.array[:, : self.config.vocab_size])
+        vocab_size = self.config.vocab_size
+        self._one, self._many = Buffers(1, vocab_size), Buffers(MAX_ROWS, vocab_size)
+        self._token_logits = self._one.logits.array[0, :vocab_size]
+        self._logits = list(self._many.logits.array[:, :vocab_size])
+        for_one, for_many = fuse(self._unfused, self._formats, self.no_fuse)
         steps = {
-            max_rows: [step for _, steps in self._operations(max_rows) for step in steps]
-            for max_rows in (1, FEW_ROWS, MAX_ROWS)
+            max_rows: [step for _, steps in lower(fused, self._frame(max_rows)) for step in steps]
+            for max_rows, fused in {1: for_one, FEW_ROWS: for_many, MAX_ROWS: for_many}.items()
         }
         kernels = [kernel for each in steps.values() for kernel in kernels_of(each)]
         linker.load_kernels(kernels + other_kernels, target, progress=progress)
@@ -96,30 +109,30 @@ class Engine:
         if tuning.prefill_threads != tuning.decode_threads:
             self._rows_team = Team(tuning.prefill_threads, target, gives_way=self._gives_way)
 
-    def _operations(self, max_rows: int) -> list[tuple[Operation, list[Step]]]:
+    def _frame(self, max_rows: int) -> Frame:
         tuning, is_token = self.tuning, max_rows == 1
         n_threads = tuning.decode_threads if is_token else tuning.prefill_threads
-        launch = Launch(self.target, n_threads, max_rows, self.weights.n_bytes, tuning)
-        unfused = forward(self.weights, self.heads, self._token_state if is_token else self._state)
-        return [(each, each.steps(launch)) for each in fuse(unfused, launch, self.no_fuse)]
+        launch = Launch(self.target, n_threads, max_rows, self.bytes_per_token, tuning)
+        return Frame(launch, self.weights, self.layout, self._one if is_token else self._many)
 
     @property
     def kernels(self) -> list[Kernel]:
         steps = [step for plan in self.plans.values() for step in plan.steps]
         return list(dict.fromkeys(kernels_of(steps)))
 
+    def n_operations(self, no_fuse: Collection[str]) -> int:
+        """For one row, if those fusions were off."""
+        return len(fuse(self._unfused, self._formats, no_fuse)[0])
+
     def plan_for(self, n_rows: int) -> Plan:
         return self.plans[max_rows_for(n_rows)]
 
     def new_cache(self) -> KVCache:
-        return KVCache(self.pool)
+        return KVCache(self.layout)
 
     def step(self, cache: KVCache, token: int) -> np.ndarray:
         """Appends a token. Its logits are valid until the next call."""
-        position = len(cache.tokens)
-        if position % PAGE == 0:
-            cache.reserve(position + 1)
-        self._token_state.rows[0] = token, position, cache.table_address
+        self._one.rows[0] = cache.row(token)
         self.team.run(self.plans[1])
         cache.tokens.append(token)
         return self._token_logits
@@ -149,32 +162,35 @@ class Engine:
 
     def feed_for_inputs(
         self, cache: KVCache, tokens: Sequence[int]
-    ) -> Iterator[tuple[Matrix, np.ndarray]]:
-        """Appends tokens, and gives each matrix with the rows that it is about to multiply."""
-        operations = self._operations(MAX_ROWS)
+    ) -> Iterator[tuple[str, np.ndarray]]:
+        """Appends tokens, and gives each matrix's name with the rows that it is about to multiply.
+
+        An expert's down matrix is left out: each of a stack sees other columns.
+        """
+        frame, stages = self._frame(MAX_ROWS), []
+        for operation, steps in lower(self._unfused, frame):
+            seen = {}
+            if isinstance(operation, Project) and not operation.x.choices:
+                seen[operation.outputs[0].matrix] = frame[operation.x]
+            stages.append((seen, Plan(steps, self.target)))
         for batch in _batches(tokens):
             self._stage([Feed(cache, batch, n_wanted=len(batch))])
-            for operation, steps in operations:
-                if isinstance(operation, Project):
-                    assert not operation.norm, "a fused norm leaves no rows to see"
-                    inputs = operation.x.array[: len(batch)]
-                    yield from ((product.matrix, inputs) for product in operation.products)
-                self._rows_team.run(Plan(steps, self.target))
+            for seen, plan in stages:
+                yield from ((name, x.array[: len(batch)]) for name, x in seen.items())
+                self._rows_team.run(plan)
             cache.tokens += batch
 
     def _stage(self, feeds: Sequence[Feed]) -> int:
-        """Lists the rows, the wanted ones last. Any order will do: each carries its position."""
+        """Lists the rows, the wanted ones last. Each sequence's must stay in their order."""
         unwanted, wanted = [], []
-        for cache, tokens, n_wanted in feeds:
-            start = len(cache.tokens)
-            cache.reserve(start + len(tokens))
-            rows = [(token, at, cache.table_address) for at, token in enumerate(tokens, start)]
+        for cache, tokens, n_wanted, n_drafted in feeds:
+            rows = cache.rows(tokens, n_drafted)
             unwanted += rows[: len(rows) - n_wanted]
             wanted += rows[len(rows) - n_wanted :]
-        state, n_rows = self._state, len(unwanted) + len(wanted)
-        state.rows[:n_rows] = unwanted + wanted
-        state.every_row.stop = state.wanted_rows.stop = n_rows
-        state.wanted_rows.start = len(unwanted)
+        buffers, n_rows = self._many, len(unwanted) + len(wanted)
+        buffers.rows[:n_rows] = unwanted + wanted
+        buffers.every_row.stop = buffers.wanted_rows.stop = n_rows
+        buffers.wanted_rows.start = len(unwanted)
         return n_rows
 
 

@@ -1,93 +1,138 @@
 """Fusion, as rewrites of the forward pass. Each can be turned off, and none changes a bit.
 
-A rule looks at two neighbouring operations, and returns one that does the work of both or None.
+They match on data flow: who writes a value, and who reads it. A value disappears only when every
+reader has absorbed it. So a family gets them without asking, and its unfused pass is their test.
 """
 
-from collections.abc import Callable, Collection, Iterable
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
+from typing import Any
 
+from simdrt.formats.format import Format
 from simdrt.kernels.epilogues import Epilogue
-from simdrt.kernels.launch import Launch
-from simdrt.transformer.operations import Attend, Combine, Normalize, Operation, Project, Rope
-
-Rule = Callable[[Operation, Operation], Operation | None]
+from simdrt.transformer.operations import Attend, Combine, Normalize, Operation, Project, Store
+from simdrt.transformer.values import Value
 
 
-def share_input(names: Collection[str], first: Operation, second: Operation) -> Operation | None:
+class Flow:
+    """A pass's operations, by their places in it. A rewrite moves one's work into another."""
+
+    def __init__(self, operations: Iterable[Operation], formats: Mapping[str, Format]) -> None:
+        self.at: dict[int, Any] = {}
+        self.writer, self.readers = dict[Value, int](), defaultdict[Value, set[int]](set)
+        self.formats = formats
+        for place, operation in enumerate(operations):
+            self.put(place, operation)
+
+    def put(self, place: int, operation: Operation) -> None:
+        self.at[place] = operation
+        self.writer.update(dict.fromkeys(operation.writes, place))
+        for value in operation.reads:
+            self.readers[value].add(place)
+
+    def remove(self, place: int) -> None:
+        for value in self.at.pop(place).reads:
+            self.readers[value].discard(place)
+
+    def all(self, kind: type) -> list[tuple[int, Any]]:
+        return [(place, each) for place, each in self.at.items() if isinstance(each, kind)]
+
+
+def purpose_of(projection: Project, flow: Flow) -> str:
+    """By what reads its result: attention, a gate with its input on both sides, or another."""
+    for reader in map(flow.at.get, flow.readers[projection.writes[0]]):
+        if isinstance(reader, Store | Attend):
+            return "qkv"
+        if isinstance(reader, Combine) and reader.epilogue in (Epilogue.SWIGLU, Epilogue.GEGLU):
+            sources = [flow.at[flow.writer[value]] for value in reader.reads]
+            if all(isinstance(each, Project) and each.x is projection.x for each in sources):
+                return "gate_up"
+    return "other"
+
+
+def share_input(guests: str, hosts: Collection[str], flow: Flow) -> None:
     """Matrices with one input become one step, which prepares that input once."""
-    if not (isinstance(first, Project) and isinstance(second, Project)):
-        return None
-    if first.x is not second.x or not all(name in names for name in first.names + second.names):
-        return None
-    return replace(
-        first, names=first.names + second.names, products=first.products + second.products
-    )
+    firsts: dict[object, int] = {}
+    for place, projection in flow.all(Project):
+        purpose, key = purpose_of(projection, flow), (projection.x, projection.writes[0].choices)
+        if purpose == guests and key in firsts:
+            host = flow.at[firsts[key]]
+            flow.remove(place)
+            flow.put(firsts[key], host._replace(outputs=host.outputs + projection.outputs))
+        elif purpose in hosts:
+            firsts.setdefault(key, place)
 
 
-def absorb_epilogue(epilogue: Epilogue, first: Operation, second: Operation) -> Operation | None:
-    """A matrix's sums meet the old values as they leave the tile, and need no buffer or step."""
-    if not (isinstance(first, Project) and isinstance(second, Combine)):
-        return None
-    *others, last = first.products
-    if second.epilogue is not epilogue or second.new is not last.out:
-        return None
-    if any(other.matrix.format is not last.matrix.format for other in others):
-        return None  # the gate would be in another task's chunks, and might not be ready
-    products = (*others, replace(last, out=second.out, epilogue=epilogue))
-    return replace(first, names=(*first.names, epilogue.name.lower()), products=products)
+def absorb_epilogue(epilogues: Collection[Epilogue], flow: Flow) -> None:
+    """A matrix's sums are combined as they leave the tile, and need no buffer or step."""
+    for place, combine in flow.all(Combine):
+        host = flow.writer[combine.new]
+        if combine.epilogue in epilogues and _can_absorb(host, place, flow):
+            outputs = [
+                each._replace(then=combine) if each.value is combine.new else each
+                for each in flow.at[host].outputs
+            ]
+            flow.remove(place)
+            flow.put(host, flow.at[host]._replace(outputs=tuple(outputs)))
 
 
-def absorb_rope(first: Operation, second: Operation) -> Operation | None:
+def _can_absorb(host: int, place: int, flow: Flow) -> bool:
+    projection, (_, new, _, other, _) = flow.at[host], flow.at[place]
+    if not isinstance(projection, Project) or flow.readers[new] != {place}:
+        return False
+    if all(each.value is not new for each in projection.outputs):  # it has an epilogue already
+        return False
+    if other is None or flow.writer[other] < host:
+        return True
+    # Within a step, a gate is ready only if its panels are paired with these, in one task.
+    formats = {flow.formats[each.matrix] for each in projection.outputs}
+    return projection.writes == (other, new) and len(formats) == 1
+
+
+def absorb_norm(flow: Flow) -> None:
+    """A norm becomes part of preparing the input, if it is read only as projections' input."""
+    for place, normalize in flow.all(Normalize):
+        readers = {reader: flow.at[reader] for reader in flow.readers[normalize.out]}
+        if all(
+            isinstance(r, Project) and normalize.out not in r.reads[1:] for r in readers.values()
+        ):
+            flow.remove(place)
+            for reader, projection in readers.items():
+                flow.put(reader, projection._replace(x=normalize.x, norm=normalize.norm))
+
+
+def absorb_rope(flow: Flow) -> None:
     """The thread that reads a KV head's last page stores the new key and value there first."""
-    if isinstance(first, Rope) and isinstance(second, Attend):
-        return replace(second, with_rope=True)
-    return None
+    for place, store in flow.all(Store):
+        reader = min(flow.readers[store.cached])
+        flow.remove(place)
+        flow.put(reader, flow.at[reader]._replace(store=store))
 
 
-def absorb_norms(operations: list[Operation]) -> list[Operation]:
-    """A norm becomes part of preparing the input, in every projection that reads its result."""
-    fused: list[Operation] = []
-    latest = None
-    for operation in operations:
-        if isinstance(operation, Normalize):
-            latest = operation
-        elif latest and isinstance(operation, Project) and operation.x is latest.out:
-            fused.append(replace(operation, x=latest.x, norm=latest.norm))
-        else:
-            fused.append(operation)
-    return fused
-
-
-def merge_neighbours(rule: Rule, operations: list[Operation]) -> list[Operation]:
-    fused = operations[:1]
-    for operation in operations[1:]:
-        if both := rule(fused[-1], operation):
-            fused[-1] = both
-        else:
-            fused.append(operation)
-    return fused
-
-
-FUSIONS: dict[str, Callable[[list[Operation]], list[Operation]]] = {
-    "qkv": partial(merge_neighbours, partial(share_input, ("q", "k", "v"))),
-    "gate_up": partial(merge_neighbours, partial(share_input, ("gate", "up"))),
-    "swiglu": partial(merge_neighbours, partial(absorb_epilogue, Epilogue.SWIGLU)),
-    "residual": partial(merge_neighbours, partial(absorb_epilogue, Epilogue.RESIDUAL)),
-    "norm": absorb_norms,
-    "rope": partial(merge_neighbours, absorb_rope),
+FUSIONS: dict[str, Callable[[Flow], None]] = {
+    "qkv": partial(share_input, "qkv", ["qkv"]),
+    "gate_up": partial(share_input, "gate_up", ["gate_up"]),
+    "shared_input": partial(share_input, "other", ["qkv", "other"]),
+    "swiglu": partial(absorb_epilogue, {Epilogue.SWIGLU}),
+    "residual": partial(absorb_epilogue, {Epilogue.RESIDUAL}),
+    "epilogue": partial(absorb_epilogue, {*Epilogue} - {Epilogue.SWIGLU, Epilogue.RESIDUAL}),
+    "norm": absorb_norm,
+    "rope": absorb_rope,
 }
 
 
 def fuse(
-    operations: Iterable[Operation], launch: Launch, turned_off: Collection[str]
-) -> list[Operation]:
-    fused = list(operations)
+    operations: Iterable[Operation], formats: Mapping[str, Format], turned_off: Collection[str]
+) -> tuple[list[Operation], list[Operation]]:
+    """The pass for one row, and for many. Those read each other's keys, so RoPE stays apart."""
+    flow = Flow(operations, formats)
     for name, rewrite in FUSIONS.items():
-        # With many rows, each attends to the keys of those before it: RoPE must be a step earlier.
-        if name not in turned_off and (launch.is_matvec or name != "rope"):
-            fused = rewrite(fused)
-    return fused
+        if name == "rope":
+            for_many_rows = list(flow.at.values())
+        if name not in turned_off:
+            rewrite(flow)
+    return list(flow.at.values()), for_many_rows
 
 
 def fusion_names(names: str | Iterable[str] | None) -> frozenset[str]:

@@ -1,27 +1,14 @@
-"""The KV cache: pages of 64 positions, allocated as a sequence reaches them.
+"""One sequence: its tokens, and all that the layers remember of them."""
 
-Sequences share a page by holding the same object. Its memory is free again when the last of them
-lets go, so Python does the counting.
-"""
-
-import weakref
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-
-import numpy as np
+from collections import deque
+from collections.abc import Sequence
 
 from simdrt.codegen.structs import address_of
-from simdrt.kernels.batch import PAGE, Heads, Page, pages_for
-from simdrt.kernels.rope import rotation_table
-from simdrt.system.memory import allocate, require_memory
+from simdrt.kernels.batch import PAGE, Page
+from simdrt.system.memory import allocate
+from simdrt.transformer.state import N_SNAPSHOTS, CachePage, Layout, Memory, Pages, States
 
-# Pages are cut from blocks that are large enough for the processor's huge pages, which make
-# decoding after 4096 positions 9% faster.
-BLOCK_BYTES = 16 * 2**20
-
-# Fresh memory must be cleared, which a small model would notice. So this many blocks are kept even
-# when they are empty.
-N_LASTING_BLOCKS = 2
+RowFields = tuple[int, int, int, int, int]  # as `Row` has them
 
 
 def shared_length(a: Sequence[int], b: Sequence[int]) -> int:
@@ -30,96 +17,93 @@ def shared_length(a: Sequence[int], b: Sequence[int]) -> int:
     return next((index for index, (x, y) in pairs if x != y), min(len(a), len(b)))
 
 
-@dataclass(frozen=True, eq=False)
-class CachePage:
-    memory: np.ndarray
-    block: "_Block"  # which lives for as long as any of its pages
-
-
-class _Block:
-    def __init__(self, n_pages: int, page_bytes: int) -> None:
-        self._memory = allocate(n_pages * page_bytes, huge_pages=True).reshape(n_pages, -1)
-        self._holders: list[Callable[[], CachePage | None]] = [lambda: None] * n_pages
-
-    def take(self) -> CachePage | None:
-        for slot, holder in enumerate(self._holders):
-            if not holder():
-                page = CachePage(self._memory[slot], self)
-                self._holders[slot] = weakref.ref(page)
-                return page
-        return None
-
-
-class PagePool:
-    """The pages and the RoPE table of one model."""
-
-    def __init__(self, heads: Heads, n_layers: int, rope_frequencies: np.ndarray) -> None:
-        self.heads, self.page_bytes = heads, heads.page_bytes(n_layers)
-        self._blocks: list[weakref.ref[_Block]] = []
-        self._lasting: list[_Block] = []
-        self._frequencies = rope_frequencies
-        self._rotations: dict[int, np.ndarray] = {}
-
-    def take(self, index: int) -> CachePage:
-        """Memory for a sequence's page number `index`. What it holds at first is never used."""
-        for reference in self._blocks:  # the oldest first, so that the newer ones may empty
-            if (block := reference()) and (page := block.take()):
-                return page
-        n_pages = min(max(1, BLOCK_BYTES // self.page_bytes), self.heads.max_pages)
-        if index > 0:
-            purpose = f"the KV cache past position {index * PAGE:,}"
-            require_memory(n_pages * self.page_bytes, purpose, "use a shorter text")
-        block = _Block(n_pages, self.page_bytes)
-        self._blocks = [*(each for each in self._blocks if each()), weakref.ref(block)]
-        if len(self._lasting) < N_LASTING_BLOCKS:
-            self._lasting.append(block)
-        return self.take(index)
-
-    def rotations(self, index: int) -> np.ndarray:
-        if index not in self._rotations:
-            stride = self.heads.head_stride
-            self._rotations[index] = rotation_table(self._frequencies, index, stride)
-        return self._rotations[index]
-
-
 class KVCache:
-    """One sequence: its tokens, and the pages that hold their keys and values."""
+    """Going back may take it further than was asked, to a snapshot or to the start. The tokens
+    between are then read again, with the same bits, and leave a snapshot where one was missed."""
 
-    def __init__(self, pool: PagePool) -> None:
+    def __init__(self, layout: Layout) -> None:
         self.tokens: list[int] = []
-        self.pages: list[CachePage] = []
-        self._pool = pool
-        self._table = allocate(pool.heads.max_pages * Page.dtype.itemsize).view(Page.dtype)
-        self.table_address = address_of(self._table)
+        self.snapshots = deque[int](maxlen=N_SNAPSHOTS)
+        n_bytes = len(layout.kinds) * layout.max_pages * Page.dtype.itemsize
+        tables = allocate(n_bytes).view(Page.dtype).reshape(len(layout.kinds), -1)
+        self._tables_address = address_of(tables)
+        self._states = States(layout.state_pool, layout.first_state) if layout.state_bytes else None
+        self._memories: list[Memory] = list(map(Pages, layout.kinds, tables))
+        self._memories += filter(None, [self._states])
 
-    def reserve(self, n_positions: int) -> None:
-        while len(self.pages) * PAGE < n_positions:
-            self._append(self._pool.take(len(self.pages)))
+    @property
+    def pages(self) -> list[CachePage]:
+        return [page for memory in self._memories for page in memory.pages()]
 
-    def start_like(self, other: "KVCache", n_positions: int) -> None:
-        """Takes another's first positions: whole pages are shared, and the rest is copied.
+    def snapshot(self, position: int) -> None:
+        """Asks to be able to go back here, once it has come so far. The oldest request lapses."""
+        if position in self.snapshots:
+            self.snapshots.remove(position)
+        if position > 0 and (position >= len(self.tokens) or self.resumable(position) == position):
+            self.snapshots.append(position)
 
-        From then on, neither may be cut short to the middle of a shared page.
-        """
-        self.truncate(0)
-        for page in other.pages[: n_positions // PAGE]:
-            self._append(page)
-        self.tokens += other.tokens[: len(self.pages) * PAGE]
-        if n_positions % PAGE:
-            self.reserve(n_positions)
-            self.pages[-1].memory[:] = other.pages[n_positions // PAGE].memory
-            self.tokens += other.tokens[len(self.tokens) : n_positions]
+    def n_bytes_short(self, n_tokens: int, n_drafted: int = 0) -> int:
+        coming = self._coming(n_tokens, n_drafted)
+        return sum(memory.n_bytes_short(*coming) for memory in self._memories)
+
+    def reserve(self, n_tokens: int, n_drafted: int = 0) -> None:
+        """For so many more, of which the last `n_drafted` must be cheap to take back."""
+        for memory in self._memories:
+            memory.reserve(*self._coming(n_tokens, n_drafted))
+
+    def rows(self, tokens: Sequence[int], n_drafted: int = 0) -> list[RowFields]:
+        """For a pass that appends these. After one that does not end, it must be truncated."""
+        self.reserve(len(tokens), n_drafted)
+        (positions, kept), states = self._coming(len(tokens), n_drafted), self._states
+        return [
+            (token, at, self._tables_address, *(states.advance(at, kept) if states else (0, 0)))
+            for at, token in zip(positions, tokens, strict=True)
+        ]
+
+    def row(self, token: int) -> RowFields:
+        """As `rows`, and quickly where there is nothing to reserve."""
+        position = len(self.tokens)
+        if position % PAGE == 0 or self._states:
+            return self.rows([token])[0]
+        return token, position, self._tables_address, 0, 0
+
+    def resumable(self, n_positions: int) -> int:
+        """The most of its first positions, up to so many, from which it could go on."""
+        for position in sorted({n_positions, *self.snapshots}, reverse=True):
+            if position <= n_positions and all(m.can_resume(position) for m in self._memories):
+                return position
+        return 0
+
+    def truncate(self, n_positions: int) -> None:
+        """Keeps so many positions at most."""
+        n_kept = self.resumable(min(n_positions, len(self.tokens)))
+        del self.tokens[n_kept:]
+        for memory in self._memories:
+            memory.rewind(n_kept)
+        self.snapshots = deque([at for at in self.snapshots if at <= n_kept], N_SNAPSHOTS)
+        if n_kept < n_positions or n_positions in self.snapshots:
+            self.snapshot(n_positions)
 
     def keep_start_of(self, tokens: list[int]) -> list[int]:
-        """Keeps what it shares with `tokens`, and returns the rest: always at least the last."""
+        """Keeps what it can of `tokens`, and returns the rest: always at least the last."""
         self.truncate(shared_length(self.tokens, tokens[:-1]))
         return tokens[len(self.tokens) :]
 
-    def truncate(self, n_positions: int) -> None:
-        del self.tokens[n_positions:]
-        del self.pages[pages_for(n_positions) :]
+    def fork(self, other: "KVCache", n_positions: int) -> None:
+        """Becomes what `other` would be if it were truncated. If that fails, it is empty."""
+        self.truncate(0)
+        n_kept = other.resumable(n_positions)
+        try:
+            for ours, theirs in zip(self._memories, other._memories, strict=True):
+                ours.fork(theirs, n_kept)
+        except BaseException:
+            self.truncate(0)
+            raise
+        self.tokens += other.tokens[:n_kept]
+        if n_kept < n_positions or n_positions in other.snapshots:
+            self.snapshot(n_positions)
 
-    def _append(self, page: CachePage) -> None:
-        index = len(self.pages)
-        self._table[index] = address_of(page.memory), address_of(self._pool.rotations(index))
-        self.pages.append(page)
+    def _coming(self, n_tokens: int, n_drafted: int) -> tuple[range, set[int]]:
+        """The next positions, and those that it must then be able to go back to."""
+        stop = len(self.tokens) + n_tokens
+        return range(len(self.tokens), stop), {*self.snapshots, *range(stop - n_drafted, stop)}

@@ -1,97 +1,208 @@
-"""What a forward pass is written in. Each operation knows the steps that carry it out."""
+"""What a forward pass is made of.
 
-from dataclasses import dataclass
-from typing import Protocol
+An operation declares the values that it reads and writes, and names the weights that it uses.
+Given a `Frame`, which has memory for them, it gives its steps. Fusion looks inside the first five
+kinds. Anything else is a `Call`.
+"""
 
-import numpy as np
+from collections.abc import Callable
+from typing import NamedTuple
 
-from simdrt.formats.matrix import Matrix
 from simdrt.kernels.attention import attention_task
-from simdrt.kernels.batch import Heads
-from simdrt.kernels.buffers import Activations, Span
-from simdrt.kernels.embed import embed_task
-from simdrt.kernels.epilogues import Epilogue, combine_task
-from simdrt.kernels.launch import Launch
-from simdrt.kernels.prepare import Norm, norm_task
+from simdrt.kernels.epilogues import Epilogue, Sink, combine_task
+from simdrt.kernels.experts import expert_steps
+from simdrt.kernels.prepare import norm_task
 from simdrt.kernels.projection import Product, projection_steps
 from simdrt.kernels.rope import HeadArgs, rope_task
-from simdrt.runtime.plan import Step
+from simdrt.runtime.plan import Step, Task
+from simdrt.transformer.frame import Frame
+from simdrt.transformer.values import Cached, Value
+from simdrt.transformer.weights import NormNames
+
+Values = tuple[Value, ...]
 
 
-class Operation(Protocol):
-    def steps(self, launch: Launch) -> list[Step]: ...
+class Normalize(NamedTuple):
+    x: Value
+    norm: NormNames
+    out: Value
+    name: str = "norm"
+
+    @property
+    def reads(self) -> Values:
+        return (self.x,)
+
+    @property
+    def writes(self) -> Values:
+        return (self.out,)
+
+    def steps(self, frame: Frame) -> list[Step]:
+        norm = frame.weights.norm(self.norm)
+        task = norm_task(frame.launch, frame[self.x], norm, frame[self.out], frame.span)
+        return [Step(self.name, [task])]
 
 
-@dataclass(frozen=True)
-class Embed:
-    span: Span
-    table: Matrix
-    rows: np.ndarray
-    out: Activations
+class Combine(NamedTuple):
+    """out = epilogue(other, new)"""
 
-    def steps(self, launch: Launch) -> list[Step]:
-        return [Step("embed", [embed_task(launch, self.table, self.rows, self.out, self.span)])]
-
-
-@dataclass(frozen=True)
-class Normalize:
-    span: Span
-    x: Activations
-    norm: Norm
-    out: Activations
-
-    def steps(self, launch: Launch) -> list[Step]:
-        return [Step("norm", [norm_task(launch, self.x, self.norm, self.out, self.span)])]
-
-
-@dataclass(frozen=True)
-class Project:
-    """Multiplies x, normalised first if there is a norm, by each of the products' matrices."""
-
-    span: Span
-    x: Activations
-    names: tuple[str, ...]
-    products: tuple[Product, ...]
-    norm: Norm | None = None
-
-    def steps(self, launch: Launch) -> list[Step]:
-        name = " + ".join(("norm", *self.names) if self.norm else self.names)
-        return projection_steps(launch, name, self.x, self.norm, self.products, self.span)
-
-
-@dataclass(frozen=True)
-class Combine:
-    """out = epilogue(out, new)"""
-
-    span: Span
     epilogue: Epilogue
-    new: Activations
-    out: Activations
+    new: Value
+    out: Value
+    other: Value | None = None
+    constant: float | str = 1.0  # or the name of a weight that holds it
 
-    def steps(self, launch: Launch) -> list[Step]:
-        task = combine_task(launch, self.epilogue, self.new, self.out, self.span)
-        return [Step(self.epilogue.name.lower(), [task])]
+    @property
+    def name(self) -> str:
+        return self.epilogue.name.lower()
+
+    @property
+    def reads(self) -> Values:
+        return (self.other, self.new) if self.other else (self.new,)
+
+    @property
+    def writes(self) -> Values:
+        return (self.out,)
+
+    def operands(self, frame: Frame) -> tuple[Epilogue, object, float]:
+        return self.epilogue, frame[self.other or self.out], frame.weights.number(self.constant)
+
+    def steps(self, frame: Frame) -> list[Step]:
+        epilogue, other, constant = self.operands(frame)
+        sink = Sink(out=frame[self.out], other=other, epilogue=epilogue, constant=constant)
+        task = combine_task(frame.launch, frame[self.new], sink, frame.span_of(self.new))
+        return [Step(self.name, [task])]
 
 
-@dataclass(frozen=True)
-class Rope:
-    """Rotates the keys, and stores them and the values in the cache."""
+class Output(NamedTuple):
+    """One matrix's part in a projection."""
 
-    heads: Heads
-    args: HeadArgs
+    matrix: str
+    bias: str | None
+    value: Value
+    then: Combine | None = None  # which takes the sums as they leave the tile
 
-    def steps(self, launch: Launch) -> list[Step]:
-        return [Step("rope", [rope_task(launch, self.heads, self.args)])]
+    @property
+    def result(self) -> Value:
+        return self.then.out if self.then else self.value
+
+    def product(self, frame: Frame) -> Product:
+        matrix, bias = frame.weights.matrices[self.matrix], frame.weights.vector(self.bias)
+        if choices := self.value.choices:
+            matrix = matrix.first_of(choices.n_experts)
+        return Product(
+            matrix, frame[self.result], bias, *self.then.operands(frame) if self.then else ()
+        )
 
 
-@dataclass(frozen=True)
-class Attend:
-    span: Span
-    heads: Heads
-    args: HeadArgs
-    out: Activations
-    with_rope: bool = False
+class Project(NamedTuple):
+    """Multiplies x, normalised first if there is a norm, by each of the outputs' matrices."""
 
-    def steps(self, launch: Launch) -> list[Step]:
-        task = attention_task(launch, self.heads, self.args, self.out, self.span, self.with_rope)
-        return [Step("rope + attention" if self.with_rope else "attention", [task])]
+    x: Value
+    outputs: tuple[Output, ...]
+    norm: NormNames | None = None
+
+    @property
+    def name(self) -> str:
+        epilogues = dict.fromkeys(each.then.name for each in self.outputs if each.then)
+        matrices = dict.fromkeys(each.value.name for each in self.outputs)
+        return " + ".join([*["norm"] * bool(self.norm), *matrices, *epilogues])
+
+    @property
+    def reads(self) -> Values:
+        others = [each.then.other for each in self.outputs if each.then]
+        return self.x, *filter(None, [self.outputs[0].value.choices, *others])
+
+    @property
+    def writes(self) -> Values:
+        return tuple(each.result for each in self.outputs)
+
+    def steps(self, frame: Frame) -> list[Step]:
+        products = [each.product(frame) for each in self.outputs]
+        norm = frame.weights.norm(self.norm) if self.norm else None
+        common = frame.launch, self.name, frame[self.x], norm, products, frame.span_of(self.x)
+        if choices := self.outputs[0].value.choices:
+            return expert_steps(*common, frame[choices])
+        return projection_steps(*common)
+
+
+class Store(NamedTuple):
+    """Rotates the keys, and puts them and the values in the cache. A gain is a norm's, by head."""
+
+    k: Value
+    v: Value
+    cached: Cached
+    k_gain: str | None = None
+    v_gain: str | None = None
+    name: str = "rope"
+
+    @property
+    def reads(self) -> Values:
+        return self.k, self.v
+
+    @property
+    def writes(self) -> Values:
+        return (self.cached,)
+
+    def add_to(self, args: HeadArgs, frame: Frame) -> HeadArgs:
+        args.k, args.k_gain = frame[self.k], frame.weights.vector(self.k_gain)
+        args.v, args.v_gain = frame[self.v], frame.weights.vector(self.v_gain)
+        return args
+
+    def steps(self, frame: Frame) -> list[Step]:
+        heads, args = frame.heads(self.cached)
+        return [Step(self.name, [rope_task(frame.launch, heads, self.add_to(args, frame))])]
+
+
+class Attend(NamedTuple):
+    q: Value
+    cached: Cached
+    out: Value
+    scale: float
+    q_gain: str | None = None
+    store: Store | None = None  # which it does first
+
+    @property
+    def name(self) -> str:
+        return "rope + attention" if self.store else "attention"
+
+    @property
+    def reads(self) -> Values:
+        return self.q, *(self.store.reads if self.store else [self.cached])
+
+    @property
+    def writes(self) -> Values:
+        return (self.out, self.cached) if self.store else (self.out,)
+
+    def steps(self, frame: Frame) -> list[Step]:
+        heads, args = frame.heads(self.cached)
+        args.q, args.q_gain = frame[self.q], frame.weights.vector(self.q_gain)
+        args.q_scale = self.scale
+        if self.store:
+            self.store.add_to(args, frame)
+        out, with_rope = frame[self.out], bool(self.store)
+        task = attention_task(frame.launch, heads, args, out, frame.span, with_rope)
+        return [Step(self.name, [task])]
+
+
+class Call(NamedTuple):
+    """One kernel, in a step of its own."""
+
+    name: str
+    reads: Values
+    writes: Values
+    task: Callable[[Frame], Task]
+
+    def steps(self, frame: Frame) -> list[Step]:
+        return [Step(self.name, [self.task(frame)])]
+
+
+Operation = Normalize | Combine | Project | Store | Attend | Call
+
+
+def updates(operation: Operation) -> dict[Value, Value]:
+    """What it writes element by element from one of its inputs, and so could write in its place."""
+    if isinstance(operation, Project):
+        combines = [each.then for each in operation.outputs if each.then]
+    else:
+        combines = [operation] if isinstance(operation, Combine) else []
+    return {each.out: each.other for each in combines if each.other}

@@ -1,23 +1,33 @@
 """What a loader hands over: named tensors that are read a few rows at a time."""
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from simdrt.codegen.structs import BF16
-from simdrt.transformer.config import Config
 
-HEAD_NORMS = "q_norm", "k_norm"
+Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class Tensor:
+    """A matrix is (outputs, inputs). A stack of them is read as one, and a vector's row is one
+    number."""
+
     name: str  # as the user's file calls it, for messages
-    shape: tuple[int, ...]
+    shape: Shape
     format: str  # what it is stored as
     dtype: np.dtype  # of `read`: float32, float16, bfloat16's bits, or GGML's blocks as bytes
     read: Callable[[int, int], np.ndarray]  # the rows from start to stop
+    is_read_whole: bool = False  # for any rows, so they are best asked for at once
+
+    @property
+    def n_rows(self) -> int:
+        return math.prod(self.shape[:-1] or self.shape)
 
     @property
     def is_in_blocks(self) -> bool:
@@ -32,46 +42,76 @@ class Tensor:
         with np.errstate(all="ignore"):  # a damaged scale is reported when the rows are packed
             return gguf.dequantize(rows, gguf.GGMLQuantizationType[self.format.upper()])
 
-    def as_float32(self, n_rows: int | None = None) -> np.ndarray:
-        values = self.read_floats(0, n_rows or self.shape[0])
+    def as_float32(self, start: int = 0, stop: int | None = None) -> np.ndarray:
+        values = self.read_floats(start, stop or self.n_rows)
         if values.dtype == BF16.dtype:
             return (values.astype(np.uint32) << 16).view(np.float32)
         return values.astype(np.float32)
 
+    def take(self, rows: np.ndarray) -> "Tensor":
+        """Those rows, in that order."""
 
-def layer_shapes(config: Config) -> dict[str, tuple[int, ...]]:
-    """A layer's tensors, in the order of use. A matrix is (outputs, inputs)."""
-    q_dim, kv_dim = config.n_heads * config.head_dim, config.n_kv_heads * config.head_dim
-    return {
-        "attention_norm": (config.dim,),
-        "q": (q_dim, config.dim),
-        "k": (kv_dim, config.dim),
-        "v": (kv_dim, config.dim),
-        "output": (config.dim, q_dim),
-        "ffn_norm": (config.dim,),
-        "gate": (config.hidden_dim, config.dim),
-        "up": (config.hidden_dim, config.dim),
-        "down": (config.dim, config.hidden_dim),
-    }
+        def read(start: int, stop: int) -> np.ndarray:
+            first, last = int(rows[start:stop].min()), int(rows[start:stop].max())
+            return self.read(first, last + 1)[rows[start:stop] - first]
+
+        return replace(self, shape=(len(rows), *self.shape[1:][-1:]), read=read)
+
+    def transposed(self) -> "Tensor":
+        def read(start: int, stop: int) -> np.ndarray:
+            return self.read(0, self.n_rows)[:, start:stop].T
+
+        return replace(self, shape=self.shape[::-1], read=read, is_read_whole=True)
+
+    def mapped(self, function: Callable[[np.ndarray], np.ndarray]) -> "Tensor":
+        """With a function applied to its rows, as float32."""
+
+        def read(start: int, stop: int) -> np.ndarray:
+            with np.errstate(all="ignore"):  # what is not finite is reported as it is loaded
+                return function(self.as_float32(start, stop))
+
+        return replace(self, dtype=np.dtype(np.float32), read=read)
 
 
-@dataclass(frozen=True)
-class Checkpoint:
-    """A model that has been opened and checked, but not yet read.
+class Role(Enum):
+    """How a weight is kept."""
 
-    The tensors are "embedding", "final_norm", "classifier" unless it is tied to the embedding,
-    and "0.q" and so on for `layer_shapes`; a matrix may have a bias, such as "0.q.bias", and a
-    layer may have HEAD_NORMS. RoPE rotates adjacent rows of Q and K as pairs.
+    MATRIX = auto()
+    VOCABULARY = auto()  # an embedding or a classifier: no other matrix loses as much in four bits
+    EXACT = auto()  # a small matrix that is never quantised, such as a router
+    VECTOR = auto()  # float32, not packed
+
+
+class Weight(NamedTuple):
+    """What an operation uses: all of a stored tensor, or some of its rows."""
+
+    tensor: Tensor
+    role: Role
+    stored_name: str  # in GGUF
+    stored: Tensor
+    rows: np.ndarray | None = None
+
+    def take(self, rows: np.ndarray) -> "Weight":
+        rows = rows if self.rows is None else self.rows[rows]
+        return self._replace(tensor=self.stored.take(rows), rows=rows)
+
+
+class Tensors(Protocol):
+    """A model's tensors, by name. It notes which were asked for."""
+
+    def has(self, name: str) -> bool: ...
+
+    def get(self, name: str, shape: Shape) -> Tensor:
+        """One that is missing, or has another shape, is an error."""
+
+    def skip(self, stem: str) -> None:
+        """Whatever is named `stem.*` is known, and not needed."""
+
+
+def side_by_side(n_rows: int, head_dim: int, n_turned: int) -> np.ndarray:
+    """The order of a Q's or a K's rows that makes neighbours of the pairs that RoPE turns.
+
+    Most models pair a head's row i with its row i + n_turned / 2.
     """
-
-    config: Config
-    tensors: dict[str, Tensor]
-    rope_divisors: np.ndarray | float = 1.0  # what a long-context model divides each frequency by
-    family: str = "llama"
-
-    def rope_frequencies(self) -> np.ndarray:
-        return plain_frequencies(self.config) / self.rope_divisors
-
-
-def plain_frequencies(config: Config) -> np.ndarray:
-    return config.rope_theta ** -(np.arange(0, config.head_dim, 2) / config.head_dim)
+    head = np.concatenate([np.arange(n_turned).reshape(2, -1).T.ravel(), np.r_[n_turned:head_dim]])
+    return np.add.outer(np.arange(0, n_rows, head_dim), head).ravel()

@@ -1,7 +1,7 @@
 """From a checkpoint's tensors to packed matrices: choosing formats, and filling on every thread."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ from simdrt.formats.ggml import fill_from_ggml
 from simdrt.formats.matrix import Matrix
 from simdrt.kernels.packing import pack_kernel, pack_rows
 from simdrt.runtime.kernel import Kernel
-from simdrt.transformer.tensors import Checkpoint, Tensor
+from simdrt.transformer.tensors import Role, Tensor, Weight
 
 logger = logging.getLogger(__name__)
 
@@ -26,15 +26,19 @@ FOUR_BIT_FORMATS = "q4_0", "q4_k"
 FALLBACKS = {"q4_k": "q4_0", "q4_0": "f16", "q8_0": "f16"}  # for rows that do not fit the block
 
 
-def choose_formats(checkpoint: Checkpoint, quantize: str | None, pure: bool) -> dict[str, Format]:
+def choose_formats(
+    weights: Mapping[str, Weight], quantize: str | None, pure: bool
+) -> dict[str, Format]:
     """The format of every matrix."""
     formats, notices = {}, set()
-    for name, tensor in checkpoint.tensors.items():
-        if len(tensor.shape) != 2:
+    for name, (tensor, role, *_) in weights.items():
+        if role is Role.VECTOR:
             continue
         wanted, width = FORMATS[quantize or tensor.format], tensor.shape[1]
-        if quantize in FOUR_BIT_FORMATS and not pure and name in ("embedding", "classifier"):
-            # No other matrix loses as much in four bits, but rounding again would gain nothing.
+        if quantize and role is Role.EXACT:
+            wanted = FORMATS["f32"]
+        elif quantize in FOUR_BIT_FORMATS and not pure and role is Role.VOCABULARY:
+            # Rounding again would gain nothing.
             wanted = FORMATS[tensor.format if tensor.is_in_blocks else "q8_0"]
         format = wanted
         while not format.fits(width):
@@ -47,12 +51,13 @@ def choose_formats(checkpoint: Checkpoint, quantize: str | None, pure: bool) -> 
     return formats
 
 
-def guess_importance(tensor: Tensor, format: Format) -> np.ndarray | None:
+def guess_importance(weight: Weight, format: Format) -> np.ndarray | None:
     """With no text to measure inputs on: training leaves small weights where inputs are large."""
-    if format.name not in FOUR_BIT_FORMATS or tensor.format == format.name:
+    tensor, is_a_stack = weight.tensor, len(weight.stored.shape) > 2  # whose experts all differ
+    if format.name not in FOUR_BIT_FORMATS or tensor.format == format.name or is_a_stack:
         return None
     with np.errstate(all="ignore"):  # a damaged weight is reported when its rows are packed
-        rows = tensor.as_float32(min(tensor.shape[0], SAMPLED_ROWS))
+        rows = tensor.as_float32(0, min(tensor.shape[0], SAMPLED_ROWS))
         sizes = np.sqrt(np.square(rows).mean(0))
         return np.nan_to_num(sizes.mean() / sizes, nan=1).clip(1 / 8, 8)
 
@@ -95,7 +100,9 @@ def fill(
             job.matrix.n_rows,
             FORMATS[job.tensor.format].row_bytes(job.matrix.n_columns),
         )
-        height = round_up(SLAB_BYTES // row_bytes + 1, LANES)
+        height = round_up(
+            n_rows if job.tensor.is_read_whole else SLAB_BYTES // row_bytes + 1, LANES
+        )
         slabs += [(job, start, min(start + height, n_rows)) for start in range(0, n_rows, height)]
     pool = ThreadPoolExecutor(n_threads)
     try:

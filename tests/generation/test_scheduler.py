@@ -116,7 +116,7 @@ def test_sequences_join_leave_share_and_wait_with_no_change(max_pages, model, st
     ]
     scheduler, arrivals, cancelled, ended = model._loaded.scheduler(), generations[::-1], set(), []
     prefix_cache = scheduler._prefix_cache
-    prefix_cache.max_pages = max_pages
+    prefix_cache.max_bytes = max_pages * model._engine.layout.shared_bytes(64)
     while arrivals or len(scheduler):
         for _ in range(min(len(arrivals), rng.choice([0, 0, 1, 5]))):
             scheduler.add(arrivals.pop())
@@ -146,7 +146,8 @@ def test_a_real_model_copies_a_text_by_drafting_alone_and_in_a_batch(smollm2_fol
 
 
 def test_work_waits_when_the_machine_has_less_memory_than_the_budget(stories, monkeypatch):
-    pool, alive, take = stories._engine.pool, weakref.WeakSet(), stories._engine.pool.take
+    pool = stories._engine.layout.kinds[0].pool
+    alive, take = weakref.WeakSet(), pool.take
 
     def take_one_of_four(index):
         if len(alive) == 4:

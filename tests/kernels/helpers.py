@@ -13,6 +13,10 @@ from simdrt.kernels.packing import pack_rows
 from simdrt.runtime.plan import Plan, Step
 from simdrt.runtime.team import Team
 from simdrt.system.memory import allocate
+from simdrt.transformer.config import Config
+from simdrt.transformer.kv_cache import KVCache
+from simdrt.transformer.state import Layout
+from simdrt.transformer.values import Cached
 
 RAGGED = [1, 15, 16, 17, 31, 33, 64, 172, 1376]
 SCALE_PLACES = dict.fromkeys(["q4_1", "q5_1", "q4_k", "q5_k"], slice(2))
@@ -31,6 +35,16 @@ def activations(values):
     out = Activations(*values.shape)
     out.array[:] = values
     return out
+
+
+def one_cache(heads, rope, n_layers):
+    """A cache for so many like layers, and its layout."""
+    shape = {"n_heads": heads.n_heads, "n_kv_heads": heads.n_kv_heads, "head_dim": heads.head_dim}
+    rest = dict.fromkeys(["dim", "hidden_dim", "n_layers", "vocab_size", "context_length"], 1)
+    config = Config(**shape, **rest, sliding_window=heads.window)
+    layers = [Cached(config, rope) for _ in range(n_layers)]
+    layout = Layout(layers, heads.element, heads.context_length)
+    return KVCache(layout), layout
 
 
 def all_rows(launch):

@@ -6,10 +6,9 @@ from simdrt.kernels.attention import attention_task
 from simdrt.kernels.batch import Heads, Row
 from simdrt.kernels.buffers import Activations
 from simdrt.kernels.launch import Launch
-from simdrt.kernels.rope import head_args, rope_task
-from simdrt.transformer.kv_cache import KVCache, PagePool
+from simdrt.kernels.rope import Rope, head_args, rope_task
 from tests import reference
-from tests.kernels.helpers import activations, all_rows, run
+from tests.kernels.helpers import activations, all_rows, one_cache, run
 
 LENGTH = 150  # two whole pages and part of a third
 
@@ -22,8 +21,8 @@ class Sequence:
             rng.standard_normal((LENGTH, n, heads.head_dim), np.float32) * 2 for n in counts
         ]
         self.frequencies = reference.rope_frequencies(heads.head_dim, 10000.0)
-        self.cache = KVCache(PagePool(heads, 2, self.frequencies))
-        self.cache.reserve(LENGTH)
+        self.cache = one_cache(heads, Rope(tuple(self.frequencies)), n_layers=2)[0]
+        self.rows = self.cache.rows([0] * LENGTH)
         for page in self.cache.pages:
             page.memory[:] = 0xFF  # NaNs
 
@@ -38,13 +37,23 @@ class Sequence:
 def attend(heads, target, places, with_rope=False):
     """One pass over rows given as (sequence, position)."""
     launch = Launch(target, 3, len(places))
-    rows = np.array([(0, position, s.cache.table_address) for s, position in places], Row.dtype)
+    rows = np.array([s.rows[position] for s, position in places], Row.dtype)
     qkv = [
         activations(np.array([s.qkv[i][position].ravel() for s, position in places]))
         for i in range(3)
     ]
     args, out = (
-        head_args(heads, 1, qkv, rows, all_rows(launch)),
+        head_args(
+            heads,
+            0,
+            heads.layer_elements,
+            rows=rows,
+            span=all_rows(launch),
+            q=qkv[0],
+            k=qkv[1],
+            v=qkv[2],
+            q_scale=heads.head_dim**-0.5,
+        ),
         Activations(len(places), qkv[0].array.shape[1]),
     )
     attention = attention_task(launch, heads, args, out, all_rows(launch), with_rope)

@@ -1,11 +1,9 @@
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
 from simdrt.formats import FORMATS
 from simdrt.kernels.buffers import Activations, Span, padded_vector
-from simdrt.kernels.epilogues import Epilogue, combine_task
+from simdrt.kernels.epilogues import Epilogue, Sink, combine_task
 from simdrt.kernels.launch import FEW_ROWS, Launch
 from simdrt.kernels.prepare import Norm, norm_task
 from simdrt.kernels.projection import Product, projection_steps
@@ -28,7 +26,13 @@ ROUNDING = 2.0**-24
 def assert_product(actual, x, weights, format, slack=0):
     """Within the worst case of a float32 sum: one rounding for each term."""
     x, sizes = rounded_inputs(x, format).astype(float), np.abs(weights)
-    if format in ("q4_1", "q5_1", "q4_k", "q5_k"):  # a level and its minimum are summed apart
+    if format in (
+        "q4_1",
+        "q5_1",
+        "q2_k",
+        "q4_k",
+        "q5_k",
+    ):  # a level and its minimum are summed apart
         sizes = sizes + 2 * sizes.max()
     bound = (x.shape[1] + 4) * ROUNDING * (np.abs(x) @ sizes.T + slack)
     assert np.all(np.abs(actual - x @ weights.T) <= bound)
@@ -112,12 +116,46 @@ def test_swiglu_as_an_epilogue_and_as_a_step(n_inputs, n_rows, target):
     gate, up = (Product(packed(w, "f32", target), Activations(n_inputs, n_rows)) for w in weights)
     project(launch, x, [gate, up])
     expected = reference.silu(gate.out.array.astype(float)) * up.out.array
-    run(launch, combine_task(launch, Epilogue.SWIGLU, up.out, gate.out, all_rows(launch)))
+    sink = Sink(out=gate.out, other=gate.out, epilogue=Epilogue.SWIGLU)
+    run(launch, combine_task(launch, up.out, sink, all_rows(launch)))
     separate = gate.out.array.copy()
     np.testing.assert_allclose(separate, expected, rtol=1e-6, atol=1e-12)
 
-    project(launch, x, [gate, replace(up, out=gate.out, epilogue=Epilogue.SWIGLU)])
+    project(launch, x, [gate, up._replace(out=gate.out, other=gate.out, epilogue=Epilogue.SWIGLU)])
     assert np.array_equal(gate.out.array, separate)
+
+
+def test_each_epilogue_matches_numpy(target):
+    rng, launch = np.random.default_rng(5), Launch(target, 2, 3)
+    other, new = (rng.standard_normal((2, 3, 50)) * [[0.1], [3], [40]]).astype(np.float32)
+    a, b = other.astype(float), new.astype(float)
+    for epilogue, expected in {
+        Epilogue.RESIDUAL: a + b * 7,
+        Epilogue.GEGLU: reference.gelu(a) * b,
+        Epilogue.GLU: reference.silu(a) / a * b,
+        Epilogue.MULTIPLY: a * b,
+        Epilogue.SCALE: b * 7,
+        Epilogue.SILU: reference.silu(b),
+        Epilogue.GELU: reference.gelu(b),
+        Epilogue.SOFTCAP: np.tanh(b / 7) * 7,
+    }.items():
+        out = Activations(3, 50)
+        sink = Sink(out=out, other=activations(other), epilogue=epilogue, constant=7)
+        run(launch, combine_task(launch, activations(new), sink, all_rows(launch)))
+        np.testing.assert_allclose(out.array, expected, rtol=1e-5, atol=2e-6, err_msg=epilogue.name)
+
+
+def test_layer_norm_matches_numpy(target):
+    rng, launch = np.random.default_rng(6), Launch(target, 2, 3)
+    for width in RAGGED[1:]:
+        x = (rng.standard_normal((3, width)) + np.array([[0], [5], [-50]])).astype(np.float32)
+        (gain, bias), out = rng.standard_normal((2, width), np.float32), Activations(3, width)
+        norm = Norm(padded_vector(gain), 1e-5, padded_vector(bias))
+        run(launch, norm_task(launch, activations(x), norm, out, all_rows(launch)))
+        centred = x - x.mean(-1, keepdims=True, dtype=float)
+        np.testing.assert_allclose(
+            out.array, reference.rms_norm(centred, gain, 1e-5) + bias, atol=1e-4
+        )
 
 
 def test_rms_norm_matches_numpy(target):

@@ -3,8 +3,7 @@ import pytest
 
 from simdrt import SimdrtError
 from simdrt.generation.options import Options
-from simdrt.generation.sampler import RNG as Coins
-from simdrt.generation.sampler import Sampler
+from simdrt.generation.sampler import RNG, Sampler
 from tests import reference
 
 
@@ -32,7 +31,7 @@ def test_draws_match_numpy(top_p, top_k, min_p, target):
         }
         # Equal weights can sum to exactly p, where float32 and float64 may part: step aside.
         options["top_p"] += 1e-5 * (top_p < 1)
-        coin = Coins(seed * 7919).toss() / 2**24
+        coin = RNG(seed * 7919).next_bits() / 2**24
         assert choose(logits, target, seed=seed * 7919, **options) == reference.sample(
             logits, coin, **options
         )
@@ -80,5 +79,5 @@ def test_the_repeat_penalty_lowers_recent_tokens_of_either_sign(target):
 
 
 def test_seed_zero_is_not_stuck():
-    coins = Coins(0)
-    assert len({coins.toss() for _ in range(10)}) == 10
+    rng = RNG(0)
+    assert len({rng.next_bits() for _ in range(10)}) == 10

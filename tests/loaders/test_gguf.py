@@ -24,6 +24,7 @@ MIXED = {
     "ffn_up": "q5_1",
     "ffn_down": "q8_0",
 }
+LOW_BITS = {"token_embd": "q3_k", "attn_q": "q2_k", "attn_k": "iq4_xs", "ffn_down": "mxfp4"}
 
 
 def load(path, **options):
@@ -74,9 +75,10 @@ def test_version_2_and_any_part_of_a_split_file(tmp_path):
         load(parts[0])
 
 
-def test_mixed_types_run_as_one_step_with_the_same_bits_everywhere(tmp_path, target):
+@pytest.mark.parametrize("formats", [MIXED, LOW_BITS], ids=["4 to 8 bits", "2 to 4 bits"])
+def test_mixed_types_run_as_one_step_with_the_same_bits_everywhere(formats, tmp_path, target):
     tiny = TinyLlama(hidden_size=256, intermediate_size=96)
-    path, tokens = tiny.save_gguf(tmp_path / "m.gguf", MIXED), tiny.tokens(70)
+    path, tokens = tiny.save_gguf(tmp_path / "m.gguf", formats), tiny.tokens(70)
     assert_loads_as(tiny, path, quantize="f32")
     model = load(path, threads=3, target=target.name)
     assert "norm + q + k + v" in [step.name for step in model._engine.plans[1].steps]
@@ -91,8 +93,13 @@ def test_mixed_types_run_as_one_step_with_the_same_bits_everywhere(tmp_path, tar
     [
         ({"general.architecture": "gemma"}, "architecture 'gemma' is not supported"),
         ({"llama.expert_count": 8}, "expert_count 8"),
-        ({"llama.rope.dimension_count": 4}, "rope.dimension_count 4"),
-        ({"llama.rope.scaling.type": "yarn"}, "'yarn'"),
+        ({"llama.rope.dimension_count": 5}, "RoPE turns pairs"),
+        ({"llama.rope.scaling.type": "novel"}, "'novel'"),
+        ({"llama.rope.scaling.novel": 2.0}, "rope.scaling.novel 2.0"),
+        ({"llama.attention.causal": False}, "attention.causal False"),
+        ({"llama.attention.max_alibi_bias": 8.0}, "max_alibi_bias 8.0"),
+        ({"llama.attn_logit_softcapping": 50.0}, "attn_logit_softcapping 50.0"),
+        ({"llama.attention.head_count_kv": [2]}, "head_count_kv lists 1 layers, not 2"),
         ({"llama.block_count": 1}, r"blk\.1.* no place"),
         ({"llama.feed_forward_length": 32}, r"has shape \(96, 64\)"),
         ({"tokenizer.ggml.model": "bert"}, "tokenizer model 'bert'"),
@@ -121,7 +128,7 @@ def header(*parts):
         (lambda data: data[:500], "truncated"),
         (lambda data: b"GGUF\1" + data[5:], "version 1"),
         (lambda data: b"GGUF\0\0\0\3" + data[8:], "big-endian"),
-        (lambda data: with_embedding_type(data, 10), "type Q2_K"),
+        (lambda data: with_embedding_type(data, 16), "type IQ2_XXS"),
         (lambda data: with_embedding_type(data, 999), "type 999"),
         (lambda data: with_embedding_type(data, 12), "cannot be in Q4_K"),
         (header(struct.pack("<IQ", 8, 2**62)), "runs past the end"),

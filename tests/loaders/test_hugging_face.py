@@ -64,6 +64,13 @@ def test_rope_parameters_as_newer_transformers_writes_them(tmp_path):
     assert_loads_as(tiny, tiny.save_hugging_face(tmp_path, settings=settings))
 
 
+def test_notes_on_training_and_tools_are_not_refused(tmp_path):
+    notes = {"unsloth_fixed": True, "attention_dropout": 0.1, "router_aux_loss_coef": 0.01}
+    notes |= {"sliding_window": 5, "_attn_implementation": "sdpa", "rope_interleaved": False}
+    tiny = TinyLlama(**notes)
+    assert_loads_as(tiny, tiny.save_hugging_face(tmp_path))
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_config_as_windows_saves_it(encoding, tmp_path):
     tiny = TinyLlama()
@@ -75,13 +82,17 @@ def test_a_config_as_windows_saves_it(encoding, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "gpt2"}, "model_type 'gpt2' is not supported"),
+        ({"model_type": "mamba"}, "model_type 'mamba' is not supported"),
         ({"model_type": "qwen2"}, "no tensor model.layers.0.self_attn.q_proj.bias"),
-        ({"model_type": "qwen2", "use_sliding_window": True}, "use_sliding_window True"),
+        ({"is_causal": False}, "is_causal False"),
+        ({"attn_logit_softcapping": 50.0}, "attn_logit_softcapping 50.0"),
+        ({"residual_multiplier": 0.2}, "residual_multiplier 0.2"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor 0.5"),
+        ({"rope_scaling": {"type": "yarn", "factor": 2, "novel": 1}}, "novel 1"),
         ({"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
         ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
-        ({"rope_scaling": {"type": "yarn", "factor": 2}}, "'yarn' is not supported"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "'dynamic' is not supported"),
         ({"rope_scaling": {"rope_type": "llama3"}}, "low_freq_factor is missing"),
         ({"hidden_size": None}, "hidden_size is missing"),
         ({"hidden_size": "64"}, "hidden_size is '64'"),

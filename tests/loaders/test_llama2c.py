@@ -89,7 +89,7 @@ def test_a_mutated_header_loads_or_is_refused(version, tmp_path):
 
 @pytest.mark.parametrize("format", ["f32", "q4_0"])
 @pytest.mark.parametrize(
-    ("name", "shown"), [("model.layers.1.mlp.up_proj", "1.up"), ("model.norm", "final_norm")]
+    ("name", "shown"), [("model.layers.1.mlp.up_proj", "1.up"), ("model.norm", "output_norm")]
 )
 def test_a_nan_weight_is_named(format, name, shown, tmp_path):
     tiny = TinyLlama()
@@ -134,7 +134,9 @@ def test_offsets_pass_32_bits(tmp_path):
     with path.open("r+b") as file:
         file.seek(-4 * (4096 * 128 + 1), 2)
         file.write(struct.pack("<f", 2.5))
-    assert open_model(path, progress=False).checkpoint.tensors["final_norm"].as_float32()[-1] == 2.5
+    assert (
+        open_model(path, progress=False).checkpoint.tensors["output_norm"].as_float32()[-1] == 2.5
+    )
 
 
 def test_a_model_too_large_for_memory_is_refused_before_it_is_read(tmp_path):

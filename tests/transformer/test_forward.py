@@ -100,8 +100,9 @@ def test_the_same_bits_for_any_split(same_bits):
 
 
 def test_the_same_bits_for_every_choice_of_fusions(same_bits):
-    for choice in range(2 ** len(FUSIONS)):
-        same_bits(no_fuse=[name for bit, name in enumerate(FUSIONS) if choice >> bit & 1])
+    names = [name for name in FUSIONS if name not in ("shared_input", "epilogue")]  # Llama has none
+    for choice in range(2 ** len(names)):
+        same_bits(no_fuse=[name for bit, name in enumerate(names) if choice >> bit & 1])
 
 
 def test_the_same_bits_on_every_target(same_bits, target):

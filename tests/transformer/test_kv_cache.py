@@ -1,13 +1,13 @@
-import numpy as np
-
 from simdrt.codegen.structs import F16, address_of
 from simdrt.kernels.batch import Heads
-from simdrt.transformer import kv_cache
-from simdrt.transformer.kv_cache import KVCache, PagePool
+from simdrt.kernels.rope import Rope
+from simdrt.transformer import state
+from simdrt.transformer.kv_cache import KVCache
+from tests.kernels.helpers import one_cache
 
 
-def new_pool():
-    return PagePool(Heads(8, 8, 128, F16, 4096), 16, np.ones(64))  # four pages a block
+def new_layout():
+    return one_cache(Heads(8, 8, 128, F16, 4096), Rope(), n_layers=16)[1]  # four pages a block
 
 
 def addresses(*caches):
@@ -15,8 +15,8 @@ def addresses(*caches):
 
 
 def test_pages_are_distinct_reused_and_keep_few_blocks():
-    pool = new_pool()
-    caches = [KVCache(pool) for _ in range(3)]
+    layout = new_layout()
+    pool, caches = layout.kinds[0].pool, [KVCache(layout) for _ in range(3)]
     for n_pages in range(1, 9):
         for cache in caches:
             cache.reserve(64 * n_pages)
@@ -24,16 +24,16 @@ def test_pages_are_distinct_reused_and_keep_few_blocks():
     assert len(used) == 24
     for cache in caches:
         cache.truncate(0)
-    assert sum(block() is not None for block in pool._blocks) == kv_cache.N_LASTING_BLOCKS
+    assert sum(block() is not None for block in pool._blocks) == state.N_LASTING_BLOCKS
     assert address_of(pool.take(0).memory) in used
 
 
 def test_a_shared_page_is_free_only_when_its_last_holder_lets_go():
-    first, second, third = map(KVCache, [new_pool()] * 3)
+    first, second, third = map(KVCache, [new_layout()] * 3)
     first.reserve(100)
     first.tokens += range(100)
     first.pages[1].memory[:] = 7
-    second.start_like(first, 70)
+    second.fork(first, 70)
     assert second.tokens == list(range(70)) and (second.pages[1].memory == 7).all()
     (shared,) = addresses(first) & addresses(second)
     del first

@@ -20,7 +20,7 @@ from simdrt.codegen.operations.atomics import (
     pause,
 )
 from simdrt.codegen.operations.byte_dot import dot_add, dot_begin, dot_end, look_up_bytes
-from simdrt.codegen.operations.elementary import absolute, exp, round, round_to_int
+from simdrt.codegen.operations.elementary import absolute, exp, round, round_to_int, softplus
 from simdrt.codegen.operations.lanes import (
     broadcast,
     first_lane,
@@ -74,6 +74,7 @@ __all__ = [
     "round",
     "round_to_int",
     "select",
+    "softplus",
     "sqrt",
     "stack",
     "store",

@@ -5,6 +5,7 @@ from llvmlite.ir import IRBuilder, Value
 
 from simdrt.codegen.operations.portable import PortableDot, by_register, constant, repeated, signed
 from simdrt.codegen.operations.tiles import INT8, INT32, INTS, intrinsic
+from simdrt.codegen.targets import Target
 
 REGISTER_BITS = 128
 REGISTER_BYTES, REGISTER_INTS = ir.VectorType(INT8, 16), ir.VectorType(INT32, 4)
@@ -40,7 +41,5 @@ class SignedNeonDot(NeonDot):
         return super().add(builder, total, signed(builder, weights), inputs)
 
 
-def byte_dot_for(features: frozenset[str], bits: int) -> PortableDot | None:
-    if "dotprod" not in features:
-        return None
+def byte_dot_for(target: Target, bits: int) -> PortableDot:
     return SignedNeonDot(bits) if bits == 8 else NeonDot(bits)

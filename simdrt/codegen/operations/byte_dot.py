@@ -30,8 +30,9 @@ from simdrt.codegen.operations.tiles import (
 
 
 def _for_target(bits: int) -> PortableDot:
-    features = compile_target().features
-    return x86.byte_dot_for(features, bits) or arm.byte_dot_for(features, bits) or PortableDot(bits)
+    if not (target := compile_target()).byte_dot:
+        return PortableDot(bits)
+    return (arm if target.byte_dot == "sdot" else x86).byte_dot_for(target, bits)
 
 
 def _stage(name: str) -> Any:

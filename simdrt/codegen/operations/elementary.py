@@ -1,7 +1,7 @@
 """Functions built from the basic operations, so that no maths library decides their bits."""
 
 from simdrt.codegen.jit import inline
-from simdrt.codegen.operations.arithmetic import as_float, as_int, fma, minimum, select
+from simdrt.codegen.operations.arithmetic import as_float, as_int, fma, maximum, minimum, select
 from simdrt.codegen.structs import Tile
 
 # A float32 this large has no bits left for a fraction, so adding it rounds to an integer.
@@ -43,3 +43,15 @@ def exp(x: Tile) -> Tile:
     series = fma(fma(fma(fma(series, r, 1 / 6), r, 1 / 2), r, 1.0), r, 1.0)
     two_to_the_k = as_float((as_int(shifted) + 127) << 23)
     return select(x < EXP_MIN, 0.0, series * two_to_the_k)
+
+
+@inline
+def softplus(x: Tile) -> Tile:
+    """out[i] = log(1 + e**x[i])"""
+    # It is max(x, 0) + log(1 + y), with y = e**-|x|; and that logarithm is 2 atanh(y / (2 + y)).
+    y = exp(0.0 - absolute(x))
+    s = y / (2.0 + y)  # at most 1/3, so atanh's series is soon done
+    square = s * s
+    series = fma(fma(fma(square, 1 / 15, 1 / 13), square, 1 / 11), square, 1 / 9)
+    series = fma(fma(fma(fma(series, square, 1 / 7), square, 1 / 5), square, 1 / 3), square, 1.0)
+    return fma(s + s, series, maximum(0.0, x))

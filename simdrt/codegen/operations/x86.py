@@ -13,6 +13,7 @@ from simdrt.codegen.operations.portable import (
     signed,
 )
 from simdrt.codegen.operations.tiles import INT8, INT16, INT32, INTS, intrinsic
+from simdrt.codegen.targets import Target
 
 # instruction -> LLVM's names for 256 and 512 bits, the operands' elements, the result's element
 INSTRUCTIONS = {
@@ -123,12 +124,8 @@ class SignedDot(X86Dot):
         return builder.bitcast(builder.select(is_negative, builder.sub(BYTES(None), x), x), INTS)
 
 
-def byte_dot_for(features: frozenset[str], bits: int) -> PortableDot | None:
-    if "avx2" not in features:
-        return None
-    register_bits = 512 if "avx512bw" in features else 256
-    if features & {"avx512vnni", "avxvnni"}:
-        return VnniDot(bits, register_bits)
-    if bits <= 4:
-        return NibbleDot(bits, register_bits)
-    return SignedDot(bits, register_bits) if bits == 8 else X86Dot(bits, register_bits)
+def byte_dot_for(target: Target, bits: int) -> PortableDot:
+    if target.byte_dot == "vpdpbusd":
+        return VnniDot(bits, target.register_bits)
+    kind = NibbleDot if bits <= 4 else SignedDot if bits == 8 else X86Dot
+    return kind(bits, target.register_bits)

@@ -95,7 +95,9 @@ def _verdict(fused: list[float], unfused: list[float]) -> str:
 def ablate(name: str, engine: Engine, progress: bool) -> Ablation:
     choices = {frozenset(engine.no_fuse): ",".join(sorted(engine.no_fuse))}
     for choice in CHOICES:
-        choices.setdefault(fusion_names(choice).union(engine.no_fuse), choice)
+        names = fusion_names(choice).union(engine.no_fuse)
+        if engine.n_operations(names) > engine.n_operations(engine.no_fuse):  # else it has none
+            choices.setdefault(names, choice)
     if len(choices) == 1:
         raise ValueError("every fusion is off already, so there is none to turn off")
     candidates, rates = [Candidate(engine.retuned(engine.tuning))], {}
@@ -115,7 +117,7 @@ def ablate(name: str, engine: Engine, progress: bool) -> Ablation:
             Variant(
                 turned_off=choice,
                 n_steps=len(steps),
-                bytes_moved=sum(bytes_moved(task, engine.heads, n_positions) for task in tasks),
+                bytes_moved=sum(bytes_moved(task, n_positions) for task in tasks),
                 decode_tps=statistics.median(rates[DECODE][index]),
                 prefill_tps=statistics.median(rates[PREFILL][index]),
                 decode_samples=rates[DECODE][index],

@@ -109,14 +109,14 @@ class _Recorder:
 
     def _count(self, phase: Phase, passes: list[_Pass], run: int, is_traced: bool) -> None:
         """The passes are of one plan and one number of rows."""
-        watched, heads = passes[0].watched, self._engine.heads
+        watched = passes[0].watched
         busy, waiting = np.sum([watched.seconds(each.laps) for each in passes], axis=0)
         n_positions = sum(each.n_positions for each in passes) // len(passes)
         for index, task in enumerate(watched.tasks):
             tally = self.tallies[phase, *watched.names[index]]
             tally.seconds[run] += busy[index] + waiting[index]
             tally.waiting += waiting[index]
-            tally.n_bytes += len(passes) * bytes_moved(task, heads, n_positions)
+            tally.n_bytes += len(passes) * bytes_moved(task, n_positions)
         sampling = self.tallies[phase, *SAMPLING]
         sampling.seconds[run] += sum(each.sampling_seconds for each in passes)
         n_sampled = sum(each.sampling_seconds > 0 for each in passes)
@@ -138,6 +138,7 @@ def record(name: str, engine: Engine, work: Work) -> Profile:
     tokens = random_tokens(work.depth + max(work.n_tokens.values()), engine.config.vocab_size)
     if work.depth:
         engine.feed(recorder.cache, tokens[: work.depth])
+        recorder.cache.snapshot(work.depth)
     for phase, count in work.n_tokens.items():
         for run in range(N_RUNS):
             recorder.cache.truncate(work.depth)

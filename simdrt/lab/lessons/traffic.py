@@ -2,9 +2,13 @@
 
 from simdrt.formats.inputs import INPUT_FORMS
 from simdrt.kernels.attention import AttentionArgs
-from simdrt.kernels.batch import Heads
+from simdrt.kernels.batch import CACHE_ELEMENTS
+from simdrt.kernels.buffers import Activations
+from simdrt.kernels.convolution import ConvolutionArgs
+from simdrt.kernels.delta_rule import DeltaRuleArgs
 from simdrt.kernels.embed import EmbedArgs
 from simdrt.kernels.epilogues import CombineArgs, Epilogue
+from simdrt.kernels.experts import DispatchArgs, MixArgs
 from simdrt.kernels.matmul import MatmulArgs
 from simdrt.kernels.prepare import PrepareArgs
 from simdrt.kernels.rope import HeadArgs
@@ -13,36 +17,48 @@ from simdrt.runtime.plan import Task
 FLOAT = 4
 
 
-def bytes_moved(task: Task, heads: Heads, n_positions: int) -> int:
+def bytes_moved(task: Task, n_positions: int) -> int:
     """In the pass that has just run, and left `n_positions` in the cache."""
-    parts = task.args.referents
+    args, parts = task.args, task.args.referents
+    if isinstance(args, MatmulArgs):
+        return _matmul_bytes(args)
     if not (n_rows := int(parts["span"].stop - parts["span"].start)):
         return 0
-    kv_size, cached = 2 * heads.n_kv_heads * heads.head_dim, heads.element.dtype.itemsize
-    new_keys_and_values = n_rows * kv_size * (FLOAT + cached)
-    match task.args:
-        case MatmulArgs():
-            first = parts["products"][0].matrix
-            n_bytes = n_rows * first.format.input.row_bytes(first.n_columns)
-            for product in parts["products"]:
-                n_visits = 1 if product.epilogue is Epilogue.STORE else 2
-                n_bytes += product.matrix.panels.nbytes
-                n_bytes += n_visits * n_rows * product.matrix.n_rows * FLOAT
-            return int(n_bytes)
+    widths = sum(int(part.width) for part in parts.values() if isinstance(part, Activations))
+    n_bytes = n_rows * widths * FLOAT
+    match args:
         case PrepareArgs():
-            width, form = int(parts["x"].width), INPUT_FORMS[str(task.kernel.constants[0])]
-            return n_rows * (width * FLOAT + form.row_bytes(width))
+            return n_bytes + n_rows * INPUT_FORMS[str(task.kernel.constants[0])].row_bytes(widths)
         case CombineArgs():
-            return n_rows * 3 * int(parts["out"].width) * FLOAT
+            return 3 * n_bytes
         case EmbedArgs():
-            return n_rows * (parts["table"][0].nbytes + int(parts["out"].width) * FLOAT)
-        case HeadArgs():
-            return new_keys_and_values
-        case AttentionArgs():
-            n_seen = min(n_positions, n_rows - 1 + (heads.window or n_positions))
-            n_bytes = (
-                n_rows * 2 * heads.n_heads * heads.head_dim * FLOAT + n_seen * kv_size * cached
-            )
-            with_rope = task.kernel.constants[-1] is True
-            return n_bytes + with_rope * new_keys_and_values
-    raise AssertionError(f"no count for {task.kernel}")
+            return n_bytes + n_rows * parts["table"][0].nbytes
+        case DispatchArgs():
+            return n_rows * int(args.n_bytes * (1 + parts["routes"].n_chosen))
+        case MixArgs():
+            return n_bytes // 2 * int(1 + parts["routes"].n_chosen)
+        case ConvolutionArgs():
+            return n_bytes + 3 * parts["taps"].nbytes  # and a state of that size, both ways
+        case DeltaRuleArgs():
+            return n_bytes + int(2 * args.n_value_heads * args.key_dim * args.value_dim * FLOAT)
+        case HeadArgs() | AttentionArgs():
+            heads = parts.get("heads", args)
+            kv_size = int(2 * heads.n_kv_heads * heads.head_dim)
+            cached = kv_size * CACHE_ELEMENTS[str(task.kernel.constants[0])].dtype.itemsize
+            stored = n_rows * (kv_size * FLOAT + cached) if "k" in heads.referents else 0
+            if heads is args:
+                return stored
+            return 2 * n_bytes + min(n_positions, n_rows - 1 + int(heads.window)) * cached + stored
+    return n_bytes
+
+
+def _matmul_bytes(args: MatmulArgs) -> int:
+    products, spans = args.referents["products"], args.referents["spans"]
+    table = getattr(spans, "record", spans)  # one span, or one for each expert
+    heights, first = table["stop"] - table["start"], products[0].matrix
+    n_bytes = heights.sum() * first.format.input.row_bytes(first.n_columns)
+    for product in products:
+        n_visits = 1 if product.epilogue is Epilogue.STORE else 2
+        n_bytes += (heights > 0).sum() * product.matrix.panels.nbytes
+        n_bytes += n_visits * heights.sum() * product.matrix.n_rows * FLOAT
+    return int(n_bytes)

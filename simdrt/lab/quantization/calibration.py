@@ -12,18 +12,14 @@ FLOOR = 1e-3
 
 
 def importances(model: LoadedModel, text: str, progress: bool) -> dict[str, np.ndarray]:
-    """The mean square of the input that each column multiplies, relative to the matrix's mean.
-
-    The model must have no fusions, so that every input is in a buffer.
-    """
+    """The mean square of the input that each column multiplies, relative to the matrix's mean."""
     engine, size = model.engine, min(DEFAULT_WINDOW, model.config.context_length)
-    names = {matrix: name for name, matrix in engine.weights.matrices.items()}
-    squares = {name: np.zeros(matrix.n_columns) for matrix, name in names.items()}
+    squares = {name: np.zeros(m.n_columns) for name, m in engine.weights.matrices.items()}
     windows = windows_of(model, text, size, keep_rest=True)
     with progress_bar("Calibrating", len(windows), shown=progress) as advance, engine.team.lock:
         for ids in windows:
-            for matrix, rows in engine.feed_for_inputs(engine.new_cache(), ids):
-                squares[names[matrix]] += np.square(rows, dtype=float).sum(0)
+            for name, rows in engine.feed_for_inputs(engine.new_cache(), ids):
+                squares[name] += np.square(rows, dtype=float).sum(0)
             advance(1)
     return {
         name: finite(sums) / sums.mean() + FLOOR for name, sums in squares.items() if sums.any()

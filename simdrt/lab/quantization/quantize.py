@@ -22,7 +22,6 @@ from simdrt.system.memory import allocate
 from simdrt.tokenizer.export import vocabulary_of
 from simdrt.tokenizer.vocabulary import Vocabulary
 from simdrt.transformer import weight_loading
-from simdrt.transformer.tensors import Tensor
 
 
 def quantize(
@@ -34,21 +33,25 @@ def quantize(
     calibration_text: str | None = None,
     tokenizer: PathLike | None = None,
     threads: int | None = None,
+    lora: PathLike | None = None,
     progress: bool = True,
 ) -> float:
     """Writes `out` whole or not at all, and returns its matrices' bits a weight."""
-    plan = draw_up(model, quantize=format, pure=pure, threads=threads, progress=progress)
-    if out.exists() and (not out.is_file() or any(map(out.samefile, plan.source.files))):
+    plan = draw_up(model, quantize=format, pure=pure, threads=threads, lora=lora, progress=progress)
+    if out.exists() and (
+        not out.is_file()
+        or any(map(out.samefile, [*plan.source.files, *plan.source.adapter_files]))
+    ):
         raise SimdrtError(f"{out} is one of the model's own files, or not a file at all")
     vocabulary = vocabulary_of(tokenizer_for(plan.source, tokenizer, progress))
     with atomic_output(out) as path:  # first, so that a bad name fails before the long work
         measured = {}
         if calibration_text is not None:
-            unfused = load_model(
-                model, threads=threads, tokenizer=tokenizer, no_fuse="all", progress=progress
+            unquantized = load_model(
+                model, threads=threads, tokenizer=tokenizer, lora=lora, progress=progress
             )
-            measured = importances(unfused, calibration_text, progress)
-            del unfused
+            measured = importances(unquantized, calibration_text, progress)
+            del unquantized
         n_threads = threads or machine_threads().count
         write_model(path, out.stem, plan, vocabulary, measured, n_threads, progress)
     return plan.bits_per_weight
@@ -80,12 +83,12 @@ def _encode(
     n_threads: int,
     advance: Callable[[int], object],
     name: str,
-    tensor: Tensor,
 ) -> np.ndarray:
-    """One matrix as GGML's rows. `tensor` has them in the file's order, which may not be ours."""
-    format, importance = plan.formats[name], measured.get(name)
+    """One matrix as GGML's rows."""
+    weight = plan.checkpoint.weights[name]
+    tensor, format, importance = weight.tensor, plan.formats[name], measured.get(name)
     if importance is None:
-        importance = weight_loading.guess_importance(plan.checkpoint.tensors[name], format)
+        importance = weight_loading.guess_importance(weight, format)
     matrix = Matrix.inside(allocate(format.matrix_bytes(*tensor.shape)), format, *tensor.shape)
     weight_loading.fill(
         [weight_loading.Job(tensor, matrix, importance)], plan.target, n_threads, advance

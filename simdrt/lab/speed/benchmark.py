@@ -9,7 +9,6 @@ from typing import Any
 
 from simdrt.checks import integer
 from simdrt.generation.loading import Blueprint, PathLike, build, draw_up
-from simdrt.kernels.batch import PAGE
 from simdrt.lab.speed.peers import peer_named
 from simdrt.lab.speed.peers.subject import Subject
 from simdrt.lab.speed.race import Entry, Runner, race
@@ -17,6 +16,7 @@ from simdrt.lab.speed.runners import Memory, Simdrt
 from simdrt.lab.work import DECODE, PREFILL, Phase, Work, work_for
 from simdrt.progress import progress_bar
 from simdrt.system import cpus
+from simdrt.transformer.engine import bytes_per_token
 from simdrt.transformer.fusion import fusion_names
 
 DEFAULT_REPEATS, MAX_REPEATS = 5, 1000
@@ -62,6 +62,7 @@ def bench(
     threads: int | None = None,
     tokenizer: PathLike | None = None,
     context: int | None = None,
+    lora: PathLike | None = None,
     no_fuse: str | Iterable[str] | None = None,
     target: str | None = None,
     progress: bool = True,
@@ -75,6 +76,7 @@ def bench(
         pure=pure,
         threads=threads,
         context=context,
+        lora=lora,
         target=target,
         progress=progress,
     )
@@ -116,13 +118,9 @@ def bench(
 
 def _token_bytes(blueprint: Blueprint, work: Work) -> int:
     """What an average decoded token reads: the matrices, and the cache so far."""
-    tensors, config = blueprint.checkpoint.tensors, blueprint.checkpoint.config
-    n_bytes = blueprint.weight_bytes
-    if "classifier" in tensors:  # then only one row of the embedding is read
-        n_bytes -= blueprint.formats["embedding"].matrix_bytes(*tensors["embedding"].shape)
-    n_positions = work.depth + work.n_tokens.get(DECODE, 0) // 2
-    n_positions = min(n_positions, config.sliding_window or n_positions)
-    return n_bytes + n_positions * blueprint.page_bytes // PAGE
+    position = work.depth + work.n_tokens.get(DECODE, 0) // 2
+    matrix_bytes = bytes_per_token(blueprint.checkpoint, blueprint.formats)
+    return matrix_bytes + blueprint.layout.bytes_read(position)
 
 
 def _figures(best: Mapping[Phase, Entry], token_bytes: int) -> dict[str, Any]:

@@ -44,6 +44,7 @@ class Simdrt(Runner):
         if cache.tokens[:depth] != prompt[:depth]:
             cache.truncate(0)
             model.engine.feed(cache, prompt[:depth])
+        cache.snapshot(depth)
         cache.truncate(depth)
         options = Options(max_tokens=n_written, temperature=0, ignore_eos=True, speculate="off")
         pieces = model.pieces(model.generation(prompt, options), cache)

@@ -28,7 +28,9 @@ class Subject:
     @property
     def is_as_stored(self) -> bool:
         tensors = self.blueprint.checkpoint.tensors
-        return all(tensors[name].format == f.name for name, f in self.blueprint.formats.items())
+        return not self.blueprint.source.adapter_files and all(
+            tensors[name].format == f.name for name, f in self.blueprint.formats.items()
+        )
 
     @functools.cached_property
     def gguf(self) -> Path:

@@ -1,0 +1,63 @@
+"""Writes Q4_0 files of random weights in the shapes of models that `peers.py` times."""
+
+import argparse
+import json
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from common import write_tokenizer
+from safetensors.numpy import save_file
+
+from simdrt.lab.quantization.quantize import quantize
+from simdrt.loaders.hugging_face import describe
+from simdrt.loaders.stored import ExpectedTensors
+
+CONFIGS = {
+    "Gemma-3-1B-shape": {
+        "model_type": "gemma3_text",
+        "vocab_size": 262144,
+        "hidden_size": 1152,
+        "intermediate_size": 6912,
+        "num_hidden_layers": 26,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 1,
+        "sliding_window": 512,
+        "max_position_embeddings": 32768,
+    },
+    "Qwen3.5-0.8B-shape": {
+        "model_type": "qwen3_5_text",
+        "vocab_size": 248320,
+        "hidden_size": 1024,
+        "intermediate_size": 3584,
+        "num_hidden_layers": 24,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+        "linear_num_value_heads": 16,
+        "tie_word_embeddings": True,
+        "rope_theta": 1e7,
+    },
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("files", type=Path, metavar="FILES")
+    out, rng = parser.parse_args().files, np.random.default_rng(0)
+    for name, config in CONFIGS.items():
+        describe(config).checkpoint(expected := ExpectedTensors())
+        weights = {
+            f"model.{tensor}": (rng.standard_normal(shape, np.float32) * 0.02).astype(np.float16)
+            for tensor, shape in expected.shapes.items()
+        }
+        with tempfile.TemporaryDirectory() as folder:
+            save_file(weights, Path(folder, "model.safetensors"))
+            Path(folder, "config.json").write_text(json.dumps(config))
+            tokenizer = write_tokenizer(Path(folder), config["vocab_size"])
+            quantize(
+                folder, out / f"{name}-Q4_0.gguf", format="q4_0", pure=True, tokenizer=tokenizer
+            )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,45 @@
+"""Describes the steps of one token, for `info --plan`."""
+
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from simdrt.generation.loading import Blueprint
+from simdrt.transformer.fusion import fuse
+from simdrt.transformer.operations import Attend, Operation, Project
+
+
+def plan_facts(blueprint: Blueprint, no_fuse: Collection[str]) -> list[dict[str, Any]]:
+    for_one_row, _ = fuse(blueprint.checkpoint.operations, blueprint.formats, no_fuse)
+    return [
+        {
+            "step": operation.name,
+            "reads": [value.name for value in operation.reads if value not in operation.writes],
+            "writes": [value.name for value in operation.writes if value not in operation.reads],
+            "details": list(_details(operation, blueprint)),
+        }
+        for operation in for_one_row
+    ]
+
+
+def plan_lines(plan: list[dict[str, Any]]) -> Iterator[str]:
+    flows = [
+        f"{', '.join(step['reads']) or 'token'} -> {', '.join(step['writes'])}" for step in plan
+    ]
+    names, width = [step["step"] for step in plan], max(map(len, flows))
+    for number, (step, flow) in enumerate(zip(plan, flows, strict=True), start=1):
+        name = step["step"].ljust(max(map(len, names)))
+        yield f"{number:>4}  {name}  {flow:<{width}}  {', '.join(step['details'])}".rstrip()
+
+
+def _details(operation: Operation, blueprint: Blueprint) -> Iterator[str]:
+    if isinstance(operation, Project):
+        for matrix, _, value, _ in operation.outputs:
+            chosen = f"{value.choices.width} of " if value.choices else ""
+            shape, format = f"{value.width}x{operation.x.width}", blueprint.formats[matrix].name
+            yield f"{chosen}{matrix} {shape} {format}"
+    elif isinstance(operation, Attend):
+        config, n_turned = operation.cached.config, 2 * len(operation.cached.rope.frequencies)
+        yield f"{config.n_heads} heads of {config.head_dim} on {config.n_kv_heads}"
+        yield f"RoPE on {n_turned}" if n_turned else "no RoPE"
+        if config.sliding_window:
+            yield f"window {config.sliding_window}"

@@ -1,0 +1,1 @@
+"""What families share: the parts of a pass, and the translation of Hugging Face's files."""

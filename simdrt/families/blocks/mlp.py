@@ -1,0 +1,60 @@
+"""The feed-forward half of a layer: one gated MLP, or a mixture of them."""
+
+import numpy as np
+
+from simdrt.kernels.epilogues import Epilogue
+from simdrt.kernels.experts import mix_task, route_task
+from simdrt.runtime.plan import Task
+from simdrt.settings import count, typed
+from simdrt.transformer.config import LIMITS
+from simdrt.transformer.frame import Frame
+from simdrt.transformer.graph import Graph
+from simdrt.transformer.operations import Call
+from simdrt.transformer.tensors import Role
+from simdrt.transformer.values import Choices, Value
+
+MAX_EXPERTS = 1024
+
+
+def hidden_dim(g: Graph, key: str = "feed_forward_length") -> int:
+    return count(g.settings, key, LIMITS["hidden_dim"])
+
+
+def gated_mlp(
+    g: Graph, x: Value, gate: Epilogue = Epilogue.SWIGLU, *, width: int = 0, suffix: str = ""
+) -> Value:
+    width = width or hidden_dim(g)
+    gates, ups = (g.linear(x, f"ffn_{name}{suffix}", width) for name in ("gate", "up"))
+    return g.linear(g.combine(gate, ups, gates), f"ffn_down{suffix}", g.dim)
+
+
+def mixture_of_experts(g: Graph, x: Value, width: int) -> Value:
+    """A router scores the experts, and each row takes a weighted sum of its best few."""
+    n_experts = count(g.settings, "expert_count", MAX_EXPERTS)
+    choices = Choices(count(g.settings, "expert_used_count", n_experts), n_experts)
+    normalizes = typed(g.settings, "expert_weights_norm", bool, True)
+    router = g.matrix("ffn_gate_inp", n_experts, g.dim, role=Role.EXACT)
+    scores, out = g.project(x, router._replace(label="router")), Value("experts", g.dim)
+
+    def route(frame: Frame) -> Task:
+        return route_task(frame[scores], normalizes, frame[choices], frame.span)
+
+    def mix(frame: Frame) -> Task:
+        return mix_task(frame.launch, frame[answers], frame[choices], frame[out], frame.span)
+
+    g.add_operation(Call("route", (scores,), (choices,), route))
+    if g.has("ffn_gate_up_exps"):
+        both = g.matrix("ffn_gate_up_exps", n_experts, 2 * width, g.dim)
+        rows = np.arange(n_experts * 2 * width).reshape(n_experts, 2, width)
+        gate, up = (
+            both.take(rows[:, 0].ravel(), "gate_exps"),
+            both.take(rows[:, 1].ravel(), "up_exps"),
+        )
+    else:
+        gate, up = (
+            g.matrix(f"ffn_{name}_exps", n_experts, width, g.dim) for name in ("gate", "up")
+        )
+    gates, ups = g.project(x, gate, choices), g.project(x, up, choices)
+    down = g.matrix("ffn_down_exps", n_experts, g.dim, width)
+    answers = g.project(g.combine(Epilogue.SWIGLU, ups, gates), down, choices)
+    return g.add_operation(Call("mix", (answers, choices), (out,), mix))

@@ -1,0 +1,58 @@
+"""Layers that carry a state of a fixed size from position to position, in place of a KV cache."""
+
+import numpy as np
+
+from simdrt.codegen.structs import LANES
+from simdrt.formats.format import round_up
+from simdrt.kernels.convolution import convolution_task
+from simdrt.kernels.delta_rule import DeltaHeads, DeltaRuleArgs, delta_rule_task
+from simdrt.runtime.plan import Task
+from simdrt.transformer.frame import Frame
+from simdrt.transformer.graph import Graph
+from simdrt.transformer.operations import Call
+from simdrt.transformer.values import State, Value
+
+MAX_TAPS = 64
+
+
+def convolution(g: Graph, x: Value, stem: str, n_taps: int) -> Value:
+    taps = g.vector(f"{stem}.weight", x.width, n_taps)
+    bias = g.vector(f"{stem}.bias", x.width) if g.has(stem, "bias") else None
+    out = Value("convolved", x.width)
+    state = State("inputs", round_up(x.width, LANES) * max(n_taps - 1, 1))
+
+    def task(frame: Frame) -> Task:
+        vectors, start = frame.weights.vectors, frame.layout.state_starts[state]
+        weights = vectors[taps], vectors[bias] if bias else np.zeros(len(vectors[taps]), np.float32)
+        return convolution_task(
+            frame.launch, frame[x], *weights, frame[out], frame.rows, start, frame.span
+        )
+
+    return g.add_operation(Call("convolution", (x,), (out, state), task))
+
+
+def delta_rule(
+    g: Graph, heads: DeltaHeads, qkv: Value, beta: Value, alpha: Value, rates: str, gain: str
+) -> Value:
+    """`kernels/delta_rule.py` has the formulas. Each head's output is normalised with `gain`."""
+    out, state = (
+        Value("recalled", heads.n_value_heads * heads.value_dim),
+        State("memory", heads.state_size),
+    )
+
+    def task(frame: Frame) -> Task:
+        args = DeltaRuleArgs(
+            qkv=frame[qkv],
+            beta=frame[beta],
+            alpha=frame[alpha],
+            rates=frame.weights.vector(rates),
+            gain=frame.weights.vector(gain),
+            epsilon=g.epsilon,
+            out=frame[out],
+            rows=frame.rows,
+            state_start=frame.layout.state_starts[state],
+            span=frame.span,
+        )
+        return delta_rule_task(frame.launch, heads, args)
+
+    return g.add_operation(Call("delta rule", (qkv, beta, alpha), (out, state), task))

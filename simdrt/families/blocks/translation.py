@@ -1,0 +1,166 @@
+"""From the settings of a `config.json` to GGUF's."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from simdrt.errors import SimdrtError
+from simdrt.families.blocks.rope import plain_frequencies, yarn_magnitude
+from simdrt.settings import EVERYTHING, Settings, count, positive, require, typed
+from simdrt.transformer.config import LIMITS
+
+FULL, SLIDING = "full_attention", "sliding_attention"
+
+# Text has one position where an image has three, so M-RoPE is plain RoPE to it.
+PLAIN_ROPE = "default", "mrope"
+HARMLESS_ROPE = "^mrope_|^finetuned$|max_position_embeddings$|^llama_4_|^attn_factor$"
+
+
+def usual_settings(config: Settings) -> dict[str, Any]:
+    dim = count(config, "hidden_size", LIMITS["dim"])
+    n_heads = count(config, "num_attention_heads", LIMITS["n_heads"])
+    head_dim = count(config, "head_dim", LIMITS["head_dim"], dim // n_heads)
+    hidden_dim = count(config, "intermediate_size", LIMITS["hidden_dim"])
+    return {
+        "vocab_size": count(config, "vocab_size", LIMITS["vocab_size"]),
+        "context_length": count(config, "max_position_embeddings", LIMITS["context_length"], 2048),
+        "block_count": count(config, "num_hidden_layers", LIMITS["n_layers"]),
+        "embedding_length": dim,
+        "feed_forward_length": hidden_dim,
+        "attention.head_count": n_heads,
+        "attention.head_count_kv": count(config, "num_key_value_heads", n_heads, n_heads),
+        "attention.key_length": head_dim,
+        "attention.value_length": head_dim,
+        "attention.layer_norm_rms_epsilon": float(positive(config, "rms_norm_eps", 1e-6)),
+    }
+
+
+def layer_types(
+    config: Settings, supported: Sequence[str], default: Callable[[int], str] | None = None
+) -> list[str]:
+    """Unless they are listed, they are `default(layer)`, or all the first that is supported."""
+    layers = range(config["num_hidden_layers"])
+    kinds = typed(config, "layer_types", list) or [
+        default(i) if default else supported[0] for i in layers
+    ]
+    if unknown := [kind for kind in kinds if kind not in supported]:
+        raise SimdrtError(f"layer_types of {unknown[0]!r:.60} are not supported")
+    if len(kinds) != len(layers):
+        raise SimdrtError(f"layer_types lists {len(kinds)} layers, not {len(layers)}")
+    return kinds
+
+
+def window_settings(config: Settings, kinds: Sequence[str] = (SLIDING,)) -> dict[str, Any]:
+    window = count(config, "sliding_window", LIMITS["context_length"], 0)
+    if not window or SLIDING not in kinds:
+        return {}
+    pattern = {"attention.sliding_window_pattern": [kind == SLIDING for kind in kinds]}
+    return {"attention.sliding_window": window} | (pattern if {*kinds} != {SLIDING} else {})
+
+
+def rope_settings(config: Settings, *, may_be_partial: bool = False) -> dict[str, Any]:
+    """Of a model with one RoPE."""
+    own = typed(config, "rope_scaling", dict) or typed(config, "rope_parameters", dict, {})
+    outer = "rope_theta", "partial_rotary_factor", "original_max_position_embeddings"
+    head_dim = usual_settings(config)["attention.key_length"]
+    given = {key: config.get(key) for key in outer} | {
+        k: v for k, v in own.items() if v is not None
+    }
+    config.get("rope_parameters")
+    return translate_rope(given, config, head_dim, may_be_partial)
+
+
+def two_rope_settings(
+    config: Settings, defaults: Mapping[str, Any], full_head_dim: int | None = None
+) -> dict[str, Any]:
+    """Of a model whose windowed layers have a RoPE of their own. `defaults` has one of each."""
+    given, head_dim = typed(config, "rope_parameters", dict, {}), config["head_dim"]
+    if unknown := given.keys() - defaults.keys():
+        raise SimdrtError(f"rope_parameters has {min(unknown)!r}, which is no kind of layer")
+    full, sliding = (
+        {"rope_theta": defaults[kind]["rope_theta"]} | typed(given, kind, dict, defaults[kind])
+        for kind in (FULL, SLIDING)
+    )
+    full |= typed(config, "rope_scaling", dict, {})
+    windowed = {
+        f"{key}_swa": value for key, value in translate_rope(sliding, config, head_dim).items()
+    }
+    return translate_rope(full, config, full_head_dim or head_dim) | windowed
+
+
+def translate_rope(
+    given: Mapping[str, Any], config: Settings, head_dim: int, may_be_partial: bool = False
+) -> dict[str, Any]:
+    rope = Settings({key: value for key, value in given.items() if value is not None})
+    kind = typed(rope, "rope_type", str, rope.get("type", "default"))
+    kind = "longrope" if "long_factor" in rope else kind
+    share, theta = (
+        positive(rope, "partial_rotary_factor", 1),
+        float(positive(rope, "rope_theta", 10000)),
+    )
+    if share > 1 or (share < 1 and not may_be_partial and kind != "proportional"):
+        require(rope, {"partial_rotary_factor": 1})
+    n_turned = head_dim if kind == "proportional" else int(head_dim * share)
+    context = usual_settings(config)["context_length"]
+    trained = count(rope, "original_max_position_embeddings", LIMITS["context_length"], context)
+    settings: dict[str, Any] = {"rope.freq_base": theta, "rope.dimension_count": n_turned}
+    if kind == "linear":
+        settings |= {
+            "rope.scaling.type": kind,
+            "rope.scaling.factor": float(positive(rope, "factor")),
+        }
+    elif kind == "llama3":
+        settings["rope_freqs"] = _llama3_divisors(
+            rope, trained * plain_frequencies(theta, n_turned)
+        )
+    elif kind == "proportional":  # the slowest pairs stand still
+        is_turned = np.arange(head_dim // 2) < share * head_dim // 2
+        settings["rope_freqs"] = np.where(is_turned, positive(rope, "factor", 1), 1e30)
+    elif kind in ("yarn", "longrope"):
+        factor = float(positive(rope, "factor", context / trained))
+        settings |= _yarn(rope, factor) if kind == "yarn" else _longrope(rope, factor, trained)
+        settings |= {"rope.scaling.type": kind, "rope.scaling.original_context_length": trained}
+        rope.refuse_unread(EVERYTHING, HARMLESS_ROPE)  # these two have many variants
+    elif kind not in PLAIN_ROPE:
+        raise SimdrtError(f"RoPE scaling of type {kind!r} is not supported")
+    if rope.get("llama_4_scaling_beta"):
+        settings["attention.temperature_scale"] = float(positive(rope, "llama_4_scaling_beta"))
+        settings["rope.scaling.original_context_length"] = trained
+    return settings
+
+
+def _llama3_divisors(rope: Settings, trained_angles: np.ndarray) -> np.ndarray:
+    # Frequencies that turn fewer than `low` times in the original context slow down by the whole
+    # factor, those that turn more than `high` times not at all, and the rest in between.
+    low, high = positive(rope, "low_freq_factor"), positive(rope, "high_freq_factor")
+    return 1 / np.interp(trained_angles / math.tau, [low, high], [1 / positive(rope, "factor"), 1])
+
+
+def _yarn(rope: Settings, factor: float) -> dict[str, Any]:
+    usual = magnitude = yarn_magnitude(factor)
+    if all([rope.get("mscale"), rope.get("mscale_all_dim")]):
+        above, below = (
+            yarn_magnitude(factor, positive(rope, k)) for k in ("mscale", "mscale_all_dim")
+        )
+        magnitude = above / below
+    return {
+        "rope.scaling.factor": factor,
+        "rope.scaling.attn_factor": positive(rope, "attention_factor", magnitude) / usual,
+        "rope.scaling.yarn_beta_fast": float(positive(rope, "beta_fast", 32)),
+        "rope.scaling.yarn_beta_slow": float(positive(rope, "beta_slow", 1)),
+        "rope.scaling.yarn_truncate": typed(rope, "truncate", bool, True),
+    }
+
+
+def _longrope(rope: Settings, factor: float, trained: int) -> dict[str, Any]:
+    magnitude = math.sqrt(1 + math.log(max(factor, 1), max(trained, 2)))
+    settings: dict[str, Any] = {
+        "rope.scaling.attn_factor": float(positive(rope, "attention_factor", magnitude))
+    }
+    for length in "short", "long":
+        key = f"{length}_factor"
+        factors = [positive({key: each}, key) for each in typed(rope, key, list, [None])]
+        settings[f"rope_factors_{length}"] = np.array(factors, float)
+    return settings

@@ -1,0 +1,97 @@
+"""Gemma 3: a norm on both sides of each block, GeGLU, and five windowed layers to each full one."""
+
+from typing import Any
+
+from simdrt.families.blocks.attention import attention
+from simdrt.families.blocks.conversion import (
+    USUAL_TENSORS,
+    Source,
+    plus_one,
+)
+from simdrt.families.blocks.family import Family
+from simdrt.families.blocks.mlp import gated_mlp
+from simdrt.families.blocks.translation import (
+    FULL,
+    SLIDING,
+    layer_types,
+    two_rope_settings,
+    window_settings,
+)
+from simdrt.kernels.epilogues import Epilogue
+from simdrt.settings import Settings, positive
+from simdrt.transformer.graph import Graph
+from simdrt.transformer.values import Value
+
+PERIOD = 6  # of the full layers
+N_LAYERS_OF_27B = 62  # which alone scales its scores by dim / n_heads; GGUF does not say so
+
+
+def feed_forward(g: Graph, x: Value) -> Value:
+    delta = gated_mlp(g, g.rms_norm(x, "ffn_norm"), Epilogue.GEGLU)
+    return g.add(x, g.rms_norm(delta, "post_ffw_norm"))
+
+
+def logits(g: Graph, x: Value) -> Value:
+    x = g.classify(g.rms_norm(x, "output_norm"))
+    if not g.settings.get("final_logit_softcapping"):
+        return x
+    return g.combine(Epilogue.SOFTCAP, x, constant=positive(g.settings, "final_logit_softcapping"))
+
+
+def forward(g: Graph) -> Value:
+    x = g.scale(g.embed(), g.dim**0.5)
+    for layer in g.layers():
+        width = g.dim / positive(layer.settings, "attention.head_count")
+        scale = width**-0.5 if g.n_layers == N_LAYERS_OF_27B else None
+        delta = attention(layer, layer.rms_norm(x, "attn_norm"), has_head_norms=True, scale=scale)
+        x = feed_forward(layer, g.add(x, layer.rms_norm(delta, "post_attention_norm")))
+    return logits(g, x)
+
+
+def layer_settings(config: Settings, kinds: list[str]) -> dict[str, Any]:
+    cap = config.get("final_logit_softcapping") and float(
+        positive(config, "final_logit_softcapping")
+    )
+    pattern = {"attention.sliding_window_pattern": [kind == SLIDING for kind in kinds]}
+    return window_settings(config) | pattern | {"final_logit_softcapping": cap}
+
+
+def settings(config: Settings) -> dict[str, Any]:
+    period = positive(config, "sliding_window_pattern", PERIOD)
+    kinds = layer_types(config, [SLIDING, FULL], lambda i: SLIDING if (i + 1) % period else FULL)
+    thetas = {
+        FULL: {"rope_theta": config.get("rope_theta", 1e6)},
+        SLIDING: {"rope_theta": config.get("rope_local_base_freq", 1e4)},
+    }
+    scale = {"attention.scale": positive(config, "query_pre_attn_scalar", 256) ** -0.5}
+    return layer_settings(config, kinds) | two_rope_settings(config, thetas) | scale
+
+
+NORMS = {
+    "attn_norm": "input_layernorm",
+    "attn_q_norm": "self_attn.q_norm",
+    "attn_k_norm": "self_attn.k_norm",
+    "post_attention_norm": "post_attention_layernorm",
+    "ffn_norm": "pre_feedforward_layernorm",
+    "post_ffw_norm": "post_feedforward_layernorm",
+    "output_norm": "norm",
+}
+GEMMA_3 = Family(
+    "gemma3",
+    ("gemma3_text",),
+    forward,
+    gguf_defaults={"attention.sliding_window_pattern": PERIOD, "rope.freq_base_swa": 1e4},
+    settings=settings,
+    defaults={
+        "vocab_size": 262208,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "max_position_embeddings": 131072,
+        "sliding_window": 4096,
+        "tie_word_embeddings": True,
+    },
+    activation=("hidden_activation", "gelu_pytorch_tanh", "gelu_new"),
+    tensors=USUAL_TENSORS | {ours: Source(theirs, plus_one) for ours, theirs in NORMS.items()},
+)
+FAMILIES = (GEMMA_3,)

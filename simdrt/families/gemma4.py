@@ -1,0 +1,150 @@
+"""Gemma 4: Gemma 3 with wider heads in its full layers, an embedding for each layer, and late
+layers that attend to earlier layers' keys and values."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from simdrt.errors import SimdrtError
+from simdrt.families import gemma3
+from simdrt.families.blocks.attention import Attention
+from simdrt.families.blocks.conversion import (
+    USUAL_TENSORS,
+)
+from simdrt.families.blocks.translation import (
+    FULL,
+    SLIDING,
+    layer_types,
+    two_rope_settings,
+)
+from simdrt.kernels.epilogues import Epilogue
+from simdrt.settings import Settings, count, positive, require, typed
+from simdrt.transformer.config import LIMITS
+from simdrt.transformer.graph import Graph
+from simdrt.transformer.values import Cached, Value
+from simdrt.transformer.weights import ONES
+
+PER_LAYER_WIDTH = "embedding_length_per_layer_input"
+ROPES = {
+    FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
+    SLIDING: {"rope_theta": 1e4},
+}
+
+
+def attend(g: Graph, x: Value, caches: dict[int | None, Cached], is_shared: bool) -> Value:
+    """`caches` has the latest layer's for each window."""
+    heads = Attention(g, has_head_norms=True)
+    window, has_own_v = heads.config.sliding_window, g.has("attn_v") or g.has("attn_qkv")
+    if is_shared:
+        if window not in caches or caches[window].config.head_dim != heads.config.head_dim:
+            raise SimdrtError("impossible model shape: a layer shares keys that no layer makes")
+        g.skip("attn_k", "attn_v", "attn_k_norm")
+        q = heads.project(x, g.matrix("attn_q", heads.q_dim, g.dim))
+    elif not window and g.settings.get("attention.k_eq_v", not has_own_v):
+        q = heads.project(x, g.matrix("attn_q", heads.q_dim, g.dim))
+        k = heads.project(x, g.matrix("attn_k", heads.kv_dim, g.dim))
+        caches[window] = heads.store(k, g.gather(k, np.argsort(heads.order(k.width))), ONES)
+    else:
+        *rotated, v = heads.matrices()
+        q, k = (heads.project(x, each) for each in rotated)
+        caches[window] = heads.store(k, g.project(x, v), ONES)
+    return g.linear(heads.attend(q, caches[window], scale=1.0), "attn_output", g.dim)
+
+
+def per_layer_inputs(g: Graph, x: Value, width: int) -> Iterator[Value]:
+    """Each mixes a projection of the token's embedding with an embedding of the layer's own."""
+    table = g.embed("per_layer_token_embd", "per_layer_embedding", g.n_layers * width)
+    matrix = g.matrix("per_layer_model_proj", g.n_layers * width, g.dim)
+    gain = g.vector("per_layer_proj_norm.weight", width)
+    for index, layer in enumerate(g.layers()):
+        part = np.arange(index * width, (index + 1) * width)
+        projected = g.scale(layer.project(x, matrix.take(part, "layer_input")), g.dim**-0.5)
+        both = g.add(g.normalize(projected, gain), g.gather(table, part), width**0.5)
+        yield g.scale(both, 0.5**0.5)
+
+
+def forward(g: Graph) -> Value:
+    n_own = g.n_layers - count(g.settings, "attention.shared_kv_layers", g.n_layers, 0)
+    width = count(g.settings, PER_LAYER_WIDTH, LIMITS["dim"] // g.n_layers, 0)
+    x, caches = g.scale(g.embed(), g.dim**0.5), dict[int | None, Cached]()
+    inputs = per_layer_inputs(g, x, width)
+    for index, layer in enumerate(g.layers()):
+        delta = attend(layer, layer.rms_norm(x, "attn_norm"), caches, is_shared=index >= n_own)
+        x = gemma3.feed_forward(layer, g.add(x, layer.rms_norm(delta, "post_attention_norm")))
+        if width:
+            gated = g.combine(Epilogue.GEGLU, next(inputs), layer.linear(x, "inp_gate", width))
+            x = g.add(x, layer.rms_norm(layer.linear(gated, "proj", g.dim), "post_norm"))
+        x = g.scale(x, layer.vector("layer_output_scale.weight", 1))
+    return gemma3.logits(g, x)
+
+
+def full_layers(config: Settings, kinds: list[str]) -> tuple[int, int]:
+    """Their head_dim and KV heads, which `transformers` has written in two ways."""
+    own = {"head_dim": config.get("global_head_dim", 512)}
+    if n_kv_heads := config.get("num_global_key_value_heads"):
+        own |= {"num_key_value_heads": n_kv_heads} if config.get("attention_k_eq_v") else {}
+    if (listed := typed(config, "per_layer_config", dict)) is not None:
+        own = typed(listed, next(iter(listed), ""), dict, {})
+        expected = {str(i): own for i, kind in enumerate(kinds) if kind == FULL and own}
+        is_uniform = {key.lstrip("0") or "0": each for key, each in listed.items()} == expected
+        if not is_uniform or own.keys() - {"head_dim", "num_key_value_heads"}:
+            raise SimdrtError("per_layer_config is supported only for the full layers' heads")
+    head_dim = count(own, "head_dim", LIMITS["head_dim"], config["head_dim"])
+    return head_dim, positive(own, "num_key_value_heads", config["num_key_value_heads"])
+
+
+def settings(config: Settings) -> dict[str, Any]:
+    if config.get("use_bidirectional_attention") != "vision":  # among an image's own tokens
+        require(config, {"use_bidirectional_attention": False})
+    kinds = layer_types(
+        config, [SLIDING, FULL], lambda i: SLIDING if (i + 1) % gemma3.PERIOD else FULL
+    )
+    kinds = [*kinds[:-1], FULL]
+    head_dim, n_kv_heads = full_layers(config, kinds)
+    n_shared, width = (
+        count(config, "num_kv_shared_layers", len(kinds), 0),
+        config["intermediate_size"],
+    )
+    late_width = width * (2 if typed(config, "use_double_wide_mlp", bool) else 1)
+    return {
+        **gemma3.layer_settings(config, kinds),
+        **two_rope_settings(config, ROPES, head_dim),
+        **{f"attention.{part}_length": head_dim for part in ("key", "value")},
+        **{f"attention.{part}_length_swa": config["head_dim"] for part in ("key", "value")},
+        "attention.head_count_kv": [
+            n_kv_heads if kind == FULL else config["num_key_value_heads"] for kind in kinds
+        ],
+        "attention.k_eq_v": typed(config, "attention_k_eq_v", bool, False),
+        "attention.shared_kv_layers": n_shared,
+        "feed_forward_length": [width] * (len(kinds) - n_shared) + [late_width] * n_shared,
+        PER_LAYER_WIDTH: count(config, "hidden_size_per_layer_input", LIMITS["dim"], 0),
+    }
+
+
+FAMILIES = (
+    gemma3.GEMMA_3._replace(
+        architecture="gemma4",
+        model_types=("gemma4_text",),
+        forward=forward,
+        settings=settings,
+        defaults={
+            **gemma3.GEMMA_3.defaults,
+            "vocab_size": 262144,
+            "sliding_window": 512,
+            "hidden_size_per_layer_input": 256,
+        },
+        tensors={
+            **USUAL_TENSORS,
+            **gemma3.NORMS,
+            "per_layer_token_embd": "embed_tokens_per_layer",
+            "per_layer_model_proj": "per_layer_model_projection",
+            "per_layer_proj_norm": "per_layer_projection_norm",
+            "inp_gate": "per_layer_input_gate",
+            "proj": "per_layer_projection",
+            "post_norm": "post_per_layer_input_norm",
+            "layer_output_scale.weight": "layer_scalar",
+        },
+        unused=r"\.inv_freq$|^vocab_size_per_layer_input$|experts$|_intermediate_size$",
+    ),
+)

@@ -1,0 +1,58 @@
+"""Granite 3, and Granite 4 where all its layers are attention: a Llama with four multipliers."""
+
+from collections.abc import Callable
+from typing import Any
+
+from simdrt.families.blocks.attention import attention
+from simdrt.families.blocks.conversion import (
+    PAIRED_TENSORS,
+    Source,
+    half,
+)
+from simdrt.families.blocks.family import Family
+from simdrt.families.blocks.mlp import gated_mlp
+from simdrt.families.blocks.translation import (
+    FULL,
+    layer_types,
+    rope_settings,
+)
+from simdrt.settings import Settings, positive, typed
+from simdrt.transformer.graph import Graph
+from simdrt.transformer.values import Value
+
+MULTIPLIERS = {
+    "embedding_scale": "embedding_multiplier",
+    "attention.scale": "attention_multiplier",
+    "residual_scale": "residual_multiplier",
+    "logit_scale": "logits_scaling",
+}
+
+
+def forward(g: Graph, mlp: Callable[[Graph, Value], Value] = gated_mlp) -> Value:
+    has_rope = typed(g.settings, "rope.scaling.finetuned", bool, True)  # llama.cpp's switch for it
+    residual = positive(g.settings, "residual_scale", 1)
+    x = g.scale(g.embed(), positive(g.settings, "embedding_scale", 1))
+    for layer in g.layers():
+        normed = layer.rms_norm(x, "attn_norm")
+        x = g.add(x, attention(layer, normed, is_paired=True, has_rope=has_rope), residual)
+        x = g.add(x, mlp(layer, layer.rms_norm(x, "ffn_norm")), residual)
+    logits = g.classify(g.rms_norm(x, "output_norm"))
+    return g.scale(logits, 1 / positive(g.settings, "logit_scale", 1))
+
+
+def settings(config: Settings) -> dict[str, Any]:
+    layer_types(config, [FULL, "attention"])
+    multipliers = {key: float(positive(config, theirs, 1)) for key, theirs in MULTIPLIERS.items()}
+    return rope_settings(config) | multipliers
+
+
+# Granite 4 stores its MLP so, with or without experts beside it.
+SHARED_MLP = {
+    "ffn_gate": Source("shared_mlp.input_linear", half(0)),
+    "ffn_up": Source("shared_mlp.input_linear", half(1)),
+    "ffn_down": Source("shared_mlp.output_linear"),
+}
+MLP = {name: [Source(f"mlp.{name[4:]}_proj"), shared] for name, shared in SHARED_MLP.items()}
+FAMILIES = (
+    Family("granite", ("granite",), forward, settings=settings, tensors={**PAIRED_TENSORS, **MLP}),
+)

@@ -1,0 +1,74 @@
+"""Granite with experts, a shared MLP, or both. Granite 4 is stored so, even with no experts."""
+
+from functools import partial
+from typing import Any
+
+from simdrt.families import granite
+from simdrt.families.blocks.conversion import (
+    PAIRED_TENSORS,
+    Conversion,
+    Source,
+    Sources,
+    as_it_is,
+    half,
+)
+from simdrt.families.blocks.family import Family
+from simdrt.families.blocks.mlp import MAX_EXPERTS, gated_mlp, hidden_dim, mixture_of_experts
+from simdrt.families.blocks.translation import (
+    FULL,
+    layer_types,
+)
+from simdrt.settings import Settings, count
+from simdrt.transformer.config import LIMITS
+from simdrt.transformer.graph import Graph
+from simdrt.transformer.values import Value
+
+SHARED_WIDTH = "expert_shared_feed_forward_length"
+
+
+def mlp(g: Graph, x: Value) -> Value:
+    chosen = mixture_of_experts(g, x, hidden_dim(g))
+    if not g.settings.get(SHARED_WIDTH):
+        return chosen
+    return g.add(chosen, gated_mlp(g, x, width=hidden_dim(g, SHARED_WIDTH), suffix="_shexp"))
+
+
+def settings(config: Settings) -> dict[str, Any]:
+    n_experts = count(config, "num_local_experts", MAX_EXPERTS, 0)
+    shared = count(config, "shared_intermediate_size", LIMITS["hidden_dim"], 0)
+    n_chosen = count(config, "num_experts_per_tok", MAX_EXPERTS, 0)
+    if not n_experts:
+        return granite.settings(config) | {"architecture": "granite", "feed_forward_length": shared}
+    experts = {"expert_count": n_experts, "expert_used_count": n_chosen, SHARED_WIDTH: shared}
+    return granite.settings(config) | experts
+
+
+def granite_4_settings(config: Settings) -> dict[str, Any]:
+    layer_types(config, [FULL, "attention"], default=lambda layer: "mamba")
+    has_rope = config.get("position_embedding_type") == "rope"
+    return settings(config) | {"rope.scaling.finetuned": has_rope}
+
+
+def experts(older: str, newer: str, convert: Conversion = as_it_is) -> Sources:
+    return [Source(f"block_sparse_moe.{name}", convert) for name in (older, newer)]
+
+
+GRANITE_MOE = Family(
+    "granitemoe",
+    ("granitemoe", "granitemoeshared"),
+    partial(granite.forward, mlp=mlp),
+    settings=settings,
+    defaults={"num_local_experts": 8, "num_experts_per_tok": 2},
+    tensors={
+        **PAIRED_TENSORS,
+        **{f"{name}_shexp": source for name, source in granite.SHARED_MLP.items()},
+        "ffn_gate_inp.weight": experts("router.layer.weight", "router.weight"),
+        "ffn_gate_exps.weight": experts("input_linear.weight", "experts.gate_up_proj", half(0)),
+        "ffn_up_exps.weight": experts("input_linear.weight", "experts.gate_up_proj", half(1)),
+        "ffn_down_exps.weight": experts("output_linear.weight", "experts.down_proj"),
+    },
+)
+FAMILIES = (
+    GRANITE_MOE,
+    GRANITE_MOE._replace(model_types=("granitemoehybrid",), settings=granite_4_settings),
+)

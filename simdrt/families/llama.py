@@ -1,0 +1,55 @@
+"""Llama 2 and 3, and those with the same pass: TinyLlama, SmolLM2, Mistral and Ministral."""
+
+from typing import Any
+
+from simdrt.families.blocks.attention import attention
+from simdrt.families.blocks.conversion import (
+    PAIRED_TENSORS,
+)
+from simdrt.families.blocks.family import Family
+from simdrt.families.blocks.mlp import gated_mlp
+from simdrt.families.blocks.translation import (
+    FULL,
+    SLIDING,
+    layer_types,
+    rope_settings,
+    window_settings,
+)
+from simdrt.settings import Settings
+from simdrt.transformer.graph import Graph
+from simdrt.transformer.values import Value
+
+
+def layer(g: Graph, x: Value, has_rope: bool = True) -> Value:
+    x = g.add(x, attention(g, g.rms_norm(x, "attn_norm"), is_paired=True, has_rope=has_rope))
+    return g.add(x, gated_mlp(g, g.rms_norm(x, "ffn_norm")))
+
+
+def forward(g: Graph) -> Value:
+    x = g.embed()
+    for each in g.layers():
+        x = layer(each, x)
+    return g.classify(g.rms_norm(x, "output_norm"))
+
+
+def llama_settings(config: Settings) -> dict[str, Any]:
+    layer_types(config, [FULL])
+    return rope_settings(config)
+
+
+def mistral_settings(config: Settings) -> dict[str, Any]:
+    return rope_settings(config) | window_settings(config, layer_types(config, [SLIDING, FULL]))
+
+
+LLAMA = Family("llama", ("llama",), forward, settings=llama_settings, tensors=PAIRED_TENSORS)
+MISTRAL = LLAMA._replace(
+    model_types=("mistral", "ministral"),
+    settings=mistral_settings,
+    defaults={"sliding_window": 4096},
+)
+MINISTRAL_3 = MISTRAL._replace(
+    architecture="mistral3",
+    model_types=("ministral3",),
+    defaults={"head_dim": 128, "rms_norm_eps": 1e-5},
+)
+FAMILIES = LLAMA, MISTRAL, MINISTRAL_3

@@ -1,0 +1,156 @@
+"""Qwen3.5: three layers of gated DeltaNet to each one of gated attention."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from simdrt.errors import SimdrtError
+from simdrt.families.blocks.attention import Attention
+from simdrt.families.blocks.conversion import (
+    USUAL_TENSORS,
+    Conversion,
+    Fetch,
+    Source,
+    as_it_is,
+    plus_one,
+    squeezed,
+)
+from simdrt.families.blocks.family import Family
+from simdrt.families.blocks.mlp import gated_mlp
+from simdrt.families.blocks.recurrent import MAX_TAPS, convolution, delta_rule
+from simdrt.families.blocks.translation import (
+    FULL,
+    layer_types,
+    rope_settings,
+)
+from simdrt.kernels.delta_rule import DeltaHeads
+from simdrt.kernels.epilogues import Epilogue
+from simdrt.settings import Settings, count, positive, require
+from simdrt.transformer.config import LIMITS
+from simdrt.transformer.graph import Graph, Linear
+from simdrt.transformer.tensors import Shape, Tensor
+from simdrt.transformer.values import Value
+
+SHAPE_KEYS = "ssm.group_count", "ssm.time_step_rank", "ssm.state_size", "ssm.inner_size"
+
+
+def delta_heads(settings: Mapping[str, Any]) -> DeltaHeads:
+    limits = LIMITS["n_heads"], LIMITS["n_heads"], LIMITS["head_dim"], LIMITS["hidden_dim"]
+    n_keys, n_values, key_dim, width = map(partial(count, settings), SHAPE_KEYS, limits)
+    if n_values % n_keys or width % n_values or width // n_values > LIMITS["head_dim"]:
+        raise SimdrtError(
+            f"impossible model shape: {n_values} value heads of {width} for {n_keys} key heads"
+        )
+    return DeltaHeads(n_keys, n_values, key_dim, width // n_values)
+
+
+def matrices(g: Graph, together: str, **apart: tuple[str, int]) -> list[Linear]:
+    """Two that a file may have as one."""
+    if g.has(together):
+        heights = {label: height for label, (_, height) in apart.items()}
+        return g.matrix(together, sum(heights.values()), g.dim).split(**heights)
+    return [g.matrix(*each, g.dim)._replace(label=label) for label, each in apart.items()]
+
+
+def delta_net(g: Graph, x: Value) -> Value:
+    heads = n_keys, n_values, key_dim, value_dim = delta_heads(g.settings)
+    width = n_values * value_dim
+    large = matrices(
+        g, "attn_qkv_gate", qkv=("attn_qkv", 2 * n_keys * key_dim + width), z=("attn_gate", width)
+    )
+    b, a = matrices(g, "ssm_beta_alpha", beta=("ssm_beta", n_values), alpha=("ssm_alpha", n_values))
+    a = a._replace(bias=g.weight("ssm_dt.bias", (n_values,)))
+    qkv, z, beta, alpha = (g.project(x, each) for each in (*large, b, a))
+    qkv = convolution(g, qkv, "ssm_conv1d", count(g.settings, "ssm.conv_kernel", MAX_TAPS))
+    rates, gain = g.vector("ssm_a", n_values), g.vector("ssm_norm.weight", value_dim)
+    recalled = delta_rule(g, heads, g.combine(Epilogue.SILU, qkv), beta, alpha, rates, gain)
+    out = g.matrix("ssm_out", g.dim, width)._replace(label="output")
+    return g.project(g.combine(Epilogue.SWIGLU, recalled, z), out)
+
+
+def gated_attention(g: Graph, x: Value) -> Value:
+    heads = Attention(g, has_head_norms=True)
+    both, k, v = heads.matrices(q_dim=2 * heads.q_dim)  # each head's query, then its gate
+    rows = np.arange(2 * heads.q_dim).reshape(-1, 2, heads.config.head_dim)
+    mixed = heads.heads(x, both.take(rows[:, 0].ravel()), k, v)
+    gates = g.project(x, both.take(rows[:, 1].ravel(), "head_gate"))
+    return g.linear(g.combine(Epilogue.GLU, mixed, gates), "attn_output", g.dim)
+
+
+def forward(g: Graph) -> Value:
+    x, period = g.embed(), positive(g.settings, "full_attention_interval", 4)
+    for index, layer in enumerate(g.layers(), start=1):
+        is_recurrent = layer.settings.get("attention.recurrent_layers", index % period)
+        mixer = delta_net if is_recurrent else gated_attention
+        x = g.add(x, mixer(layer, layer.rms_norm(x, "attn_norm")))
+        x = g.add(x, gated_mlp(layer, layer.rms_norm(x, "post_attention_norm")))
+    return g.classify(g.rms_norm(x, "output_norm"))
+
+
+def settings(config: Settings) -> dict[str, Any]:
+    require(config, {"attn_output_gate": True})
+    period, linear = positive(config, "full_attention_interval", 4), "linear_attention"
+    kinds = layer_types(config, [linear, FULL], lambda i: linear if (i + 1) % period else FULL)
+    n_values = positive(config, "linear_num_value_heads", 32)
+    return rope_settings(config, may_be_partial=True) | {
+        "rope.dimension_sections": [11, 11, 10, 0],  # which llama.cpp wants, and text does not use
+        "full_attention_interval": period,
+        "attention.recurrent_layers": [kind == linear for kind in kinds],
+        "ssm.conv_kernel": positive(config, "linear_conv_kernel_dim", 4),
+        "ssm.group_count": positive(config, "linear_num_key_heads", 16),
+        "ssm.time_step_rank": n_values,
+        "ssm.state_size": positive(config, "linear_key_head_dim", 128),
+        "ssm.inner_size": n_values * positive(config, "linear_value_head_dim", 128),
+    }
+
+
+def dealt(convert: Conversion = as_it_is, *, columns: bool = False) -> Conversion:
+    """Hugging Face has a key head's value heads together, and GGUF deals them out in turn."""
+
+    def reordered(fetch: Fetch, shape: Shape, settings: Mapping[str, Any]) -> Tensor:
+        tensor, size = convert(fetch, shape, settings), shape[columns]
+        n_keys, n_values, _, value_dim = delta_heads(settings)
+        if n_keys == n_values:
+            return tensor
+        order, n_moved = np.arange(size), min(size, n_values * value_dim)  # values come last
+        order[-n_moved:] = (
+            order[-n_moved:].reshape(n_keys, n_values // n_keys, -1).swapaxes(0, 1).ravel()
+        )
+        return tensor.mapped(lambda rows: rows[:, order]) if columns else tensor.take(order)
+
+    return reordered
+
+
+def rates(fetch: Fetch, shape: Shape, settings: object) -> Tensor:
+    return fetch(shape).mapped(
+        lambda logarithms: -np.exp(logarithms.astype(float)).astype(np.float32)
+    )
+
+
+NORMS = "attn_norm", "attn_q_norm", "attn_k_norm", "output_norm"
+FAMILIES = (
+    Family(
+        "qwen35",
+        ("qwen3_5_text",),
+        forward,
+        settings=settings,
+        defaults={"head_dim": 256, "partial_rotary_factor": 0.25, "max_position_embeddings": 32768},
+        tensors={
+            **USUAL_TENSORS,
+            **{name: Source(str(USUAL_TENSORS[name]), plus_one) for name in NORMS},
+            "post_attention_norm": Source("post_attention_layernorm", plus_one),
+            "attn_qkv": Source("linear_attn.in_proj_qkv", dealt()),
+            "attn_gate": Source("linear_attn.in_proj_z", dealt()),
+            "ssm_beta": Source("linear_attn.in_proj_b", dealt()),
+            "ssm_alpha": Source("linear_attn.in_proj_a", dealt()),
+            "ssm_dt.bias": Source("linear_attn.dt_bias", dealt()),
+            "ssm_a": Source("linear_attn.A_log", dealt(rates)),
+            "ssm_conv1d": Source("linear_attn.conv1d", dealt(squeezed)),
+            "ssm_norm": "linear_attn.norm",
+            "ssm_out": Source("linear_attn.out_proj", dealt(columns=True)),
+        },
+        unused=r"\.inv_freq$|(^|\.)mtp[._]",  # that is for predicting further tokens
+    ),
+)

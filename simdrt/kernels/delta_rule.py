@@ -1,0 +1,118 @@
+"""The gated delta rule: linear attention whose memory S, a matrix a head, has a fixed size.
+
+    S = decay * S                            forget a little
+    S = S + key * beta * (value - key @ S)   correct what it recalls for this key
+    out = query @ S
+
+A prompt's rows take the same steps in the same order as decoding's, and so get the same bits.
+A lane is a column of S, so no sum crosses lanes.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from simdrt.codegen import simd
+from simdrt.codegen.jit import inline, native
+from simdrt.codegen.structs import F32, I64, LANES, Float, Pointer, Struct, pointer, scalar
+from simdrt.formats.format import round_up
+from simdrt.kernels import tuning
+from simdrt.kernels.batch import MAX_HEAD_DIM, Row
+from simdrt.kernels.buffers import Activations, Span, row_of
+from simdrt.kernels.epilogues import sigmoid_times
+from simdrt.kernels.launch import Launch
+from simdrt.kernels.prepare import inverse_root_mean
+from simdrt.kernels.rope import normalize_head, squares_of
+from simdrt.runtime.kernel import Kernel
+from simdrt.runtime.plan import Task
+from simdrt.runtime.protocol import share
+
+LENGTH_EPSILON = np.float32(1e-6)  # under the root, as queries and keys get a length of 1
+
+
+class DeltaHeads(NamedTuple):
+    """Value head h uses the query and the key of head h % n_key_heads."""
+
+    n_key_heads: int
+    n_value_heads: int
+    key_dim: int
+    value_dim: int
+
+    @property
+    def state_size(self) -> int:
+        """In floats: [head][vector of columns][key_dim][16]."""
+        return self.n_value_heads * self.key_dim * round_up(self.value_dim, LANES)
+
+
+class DeltaRuleArgs(Struct):
+    qkv = pointer(Activations)  # every query, then every key, then every value
+    beta = pointer(Activations)  # of each head, before its sigmoid
+    alpha = pointer(Activations)  # decay = exp(rate * softplus(alpha))
+    rates = pointer(F32)
+    gain = pointer(F32)  # of the norm on each head's output
+    epsilon = scalar(F32)
+    n_key_heads = scalar(I64)
+    n_value_heads = scalar(I64)
+    key_dim = scalar(I64)
+    value_dim = scalar(I64)
+    query_scale = scalar(F32)
+    out = pointer(Activations)
+    rows = pointer(Row)
+    state_start = scalar(I64)
+    span = pointer(Span)
+
+
+@inline
+def inverse_length(x: Pointer, size: int) -> Float:
+    return inverse_root_mean(squares_of(x, size), 1, LENGTH_EPSILON)
+
+
+def delta_rule(n: int) -> Callable[..., None]:
+    """For n vectors of columns at a time, which the second sweep finds still in the L1 cache."""
+
+    @inline
+    def update(args: DeltaRuleArgs, row: int, head: int) -> None:
+        key_dim, value_dim, entry = args.key_dim, args.value_dim, args.rows + row
+        qkv, n_keys = row_of(args.qkv, row), args.n_key_heads * key_dim
+        query = qkv + head % args.n_key_heads * key_dim
+        key, value = query + n_keys, qkv + (2 * n_keys + head * value_dim)
+        key_scale = inverse_length(key, key_dim)
+        query_scale = inverse_length(query, key_dim) * args.query_scale
+        zero, out = simd.zeros(1, 1), simd.stack(F32, MAX_HEAD_DIM)
+        beta = sigmoid_times(1.0, zero + row_of(args.beta, row)[head])
+        decay = simd.exp(simd.softplus(zero + row_of(args.alpha, row)[head]) * args.rates[head])
+
+        head_start = args.state_start + head * key_dim * (-(-value_dim // LANES) * LANES)
+        for column in range(0, value_dim, n * LANES):
+            at = head_start + column * key_dim
+            old = simd.along_n(entry.state + at, n, key_dim * LANES)
+            new = simd.along_n(entry.next_state + at, n, key_dim * LANES)
+            recalled, answer = simd.zeros(n, 1), simd.zeros(n, 1)
+            for i in range(key_dim):
+                recalled = simd.fma(simd.load(old + i * LANES), key[i], recalled)
+            wanted = simd.load(simd.along_n(value + column, n, LANES))
+            correction = (wanted - recalled * (decay * key_scale)) * (beta * key_scale)
+            for i in range(key_dim):
+                memory = simd.fma(correction, key[i], simd.load(old + i * LANES) * decay)
+                simd.store(new + i * LANES, memory)
+                answer = simd.fma(memory, query[i], answer)
+            simd.store(simd.along_n(out + column, n, LANES), answer * query_scale)
+        place = row_of(args.out, row) + head * value_dim
+        normalize_head(out, value_dim, args.gain, args.epsilon, place)
+
+    @native
+    def kernel(args: DeltaRuleArgs, chunk: int, n_chunks: int, thread: int) -> None:
+        """A job takes one head through all the rows, in order."""
+        for head in range(*share(args.n_value_heads, chunk, n_chunks)):
+            for row in range(args.span.start, args.span.stop):
+                update(args, row, head)
+
+    return kernel
+
+
+def delta_rule_task(launch: Launch, heads: DeltaHeads, args: DeltaRuleArgs) -> Task:
+    args.n_key_heads, args.n_value_heads, args.key_dim, args.value_dim = heads
+    args.query_scale = heads.key_dim**-0.5
+    n = tuning.delta_rule_vectors(launch.target, heads.value_dim)
+    return Task(Kernel(delta_rule, (n,)), args, heads.n_value_heads)

@@ -1,0 +1,205 @@
+"""A mixture of experts, around the ordinary matmul.
+
+Each of a row's choices gets a *slot*, and slots are sorted by expert. An expert's slots are then
+a span of rows like any other, and one step multiplies every span by its own expert's matrices.
+
+    row 0 chooses 5 and 2        slot     0   1   2   3
+    row 1 chooses 2 and 7        row      0   1   0   1
+                                 expert  |  2   | 5 | 7 |
+"""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from simdrt.codegen import simd
+from simdrt.codegen.jit import inline, native
+from simdrt.codegen.structs import F32, I32, I64, LANES, Pointer, Struct, pointer, scalar
+from simdrt.kernels.buffers import Activations, Span, row_of, rows_of_chunk
+from simdrt.kernels.launch import Launch
+from simdrt.kernels.prepare import Norm, Prepared, prepared_buffer, prepared_row
+from simdrt.kernels.projection import Product, matmul_tasks, prepared_inputs, steps_of
+from simdrt.runtime.kernel import Kernel
+from simdrt.runtime.plan import Step, Task
+
+TAKEN = -1.0  # in place of a chosen expert's weight, which is never negative
+
+
+class Routes(Struct):
+    """The choices of a pass's rows. Row r's are at r * n_chosen, best first."""
+
+    n_experts = scalar(I64)
+    n_chosen = scalar(I64)
+    experts = pointer(I64)
+    weights = pointer(F32)
+    slots = pointer(I64)
+    used = pointer(Span)  # the slots
+    spans = pointer(Span)  # one for each expert that was chosen, then empty ones
+    n_spans = scalar(I64)
+    next_slots = pointer(I64)  # of each expert, while sorting
+
+    def __init__(self, max_rows: int, n_experts: int, n_chosen: int) -> None:
+        n_slots = max_rows * n_chosen
+        super().__init__(
+            n_experts=n_experts,
+            n_chosen=n_chosen,
+            experts=np.zeros(n_slots, np.int64),
+            weights=np.zeros(n_slots, np.float32),
+            slots=np.zeros(n_slots, np.int64),
+            used=Span(),
+            spans=np.zeros(n_experts, Span.dtype),
+            n_spans=min(n_experts, n_slots),
+            next_slots=np.zeros(n_experts, np.int64),
+        )
+
+
+class RouteArgs(Struct):
+    scores = pointer(Activations)
+    odds = pointer(F32)  # room for one row's
+    normalizes = scalar(I64)  # whether the chosen weights add up to 1, or all the experts' do
+    routes = pointer(Routes)
+    span = pointer(Span)
+
+
+@inline
+def largest(values: Pointer, count: int) -> int:
+    """The index of the first largest. It is a valid one even among NaNs."""
+    best, peak = 0, values[0]
+    for i in range(1, count):
+        if values[i] > peak:
+            best, peak = i, values[i]
+    return best
+
+
+@inline
+def choose(args: RouteArgs, row: int) -> None:
+    """The top of a softmax."""
+    routes, scores, odds = args.routes, row_of(args.scores, row), args.odds
+    peak, of_all, of_chosen = (
+        scores[largest(scores, routes.n_experts)],
+        np.float32(0),
+        np.float32(0),
+    )
+    for i in range(0, routes.n_experts, LANES):
+        simd.store(odds + i, simd.exp(simd.load(scores + i) - peak))
+    for i in range(routes.n_experts):
+        of_all += odds[i]
+    choices = range(row * routes.n_chosen, (row + 1) * routes.n_chosen)
+    for i in choices:
+        expert = largest(odds, routes.n_experts)
+        routes.experts[i], routes.weights[i], odds[expert] = expert, odds[expert], TAKEN
+        of_chosen += routes.weights[i]
+    for i in choices:
+        routes.weights[i] /= of_chosen if args.normalizes else of_all
+
+
+@inline
+def sort_by_expert(routes: Routes, first: int, last: int) -> None:
+    """A counting sort of the choices from `first` to `last`."""
+    counts, n_spans, n_slots = routes.next_slots, 0, 0
+    for expert in range(routes.n_experts):
+        counts[expert] = 0
+        (routes.spans + expert).start = (routes.spans + expert).stop = 0
+    for i in range(first, last):
+        counts[routes.experts[i]] += 1
+    for expert in range(routes.n_experts):
+        if counts[expert]:
+            span, n_spans = routes.spans + n_spans, n_spans + 1
+            span.start, span.stop, span.expert = n_slots, n_slots + counts[expert], expert
+            counts[expert], n_slots = span.start, span.stop
+    for i in range(first, last):
+        routes.slots[i] = counts[routes.experts[i]]
+        counts[routes.experts[i]] += 1
+    routes.used.stop = n_slots
+
+
+def route() -> Callable[..., None]:
+    @native
+    def kernel(args: RouteArgs, chunk: int, n_chunks: int, thread: int) -> None:
+        span, n_chosen = args.span, args.routes.n_chosen
+        for row in range(span.start, span.stop):
+            choose(args, row)
+        sort_by_expert(args.routes, span.start * n_chosen, span.stop * n_chosen)
+
+    return kernel
+
+
+def route_task(scores: Activations, normalizes: bool, routes: Routes, span: Span) -> Task:
+    odds = np.zeros(int(scores.stride), np.float32)
+    args = RouteArgs(scores=scores, odds=odds, normalizes=normalizes, routes=routes, span=span)
+    return Task(Kernel(route), args)
+
+
+class DispatchArgs(Struct):
+    rows = pointer(Prepared)
+    slots = pointer(Prepared)
+    n_bytes = scalar(I64)  # in a row
+    routes = pointer(Routes)
+    span = pointer(Span)
+
+
+def dispatch() -> Callable[..., None]:
+    @native
+    def kernel(args: DispatchArgs, chunk: int, n_chunks: int, thread: int) -> None:
+        """Copies each prepared row to its slots, since a tile takes neighbouring rows."""
+        n_chosen, slots = args.routes.n_chosen, args.routes.slots
+        for row in range(*rows_of_chunk(args.span, chunk, n_chunks)):
+            source = simd.cast(prepared_row(args.rows, row, thread), I32)
+            for choice in range(row * n_chosen, (row + 1) * n_chosen):
+                out = simd.cast(prepared_row(args.slots, slots[choice], thread), I32)
+                for i in range(0, args.n_bytes // 4, LANES):
+                    simd.store(out + i, simd.load(source + i))
+
+    return kernel
+
+
+def expert_steps(
+    launch: Launch,
+    name: str,
+    x: Activations,
+    norm: Norm | None,
+    products: Sequence[Product],
+    span: Span,
+    routes: Routes,
+) -> list[Step]:
+    """As `projection_steps`, into slots. Each matrix is the first of its stack of experts.
+
+    x has a row for each slot if `span` is the routes' own, and else one for each input row.
+    """
+    n_slots, is_by_slot = launch.max_rows * int(routes.n_chosen), span is routes.referents["used"]
+    n_rows = n_slots if is_by_slot else launch.max_rows
+    (inputs, preparation), copying = prepared_inputs(launch, x, norm, products, span, n_rows), []
+    for form, rows in () if is_by_slot else inputs.items():
+        inputs[form] = slots = prepared_buffer(launch, form, int(x.width), n_slots, "slots")
+        n_bytes = min(rows.row_stride, slots.row_stride)
+        args = DispatchArgs(rows=rows, slots=slots, n_bytes=n_bytes, routes=routes, span=span)
+        copying.append(Task(Kernel(dispatch), args, launch.row_chunks))
+    tasks = matmul_tasks(launch, inputs, products, routes.referents["spans"][: routes.n_spans])
+    return steps_of(launch, name, {"prepare": preparation, "dispatch": copying}, tasks)
+
+
+class MixArgs(Struct):
+    x = pointer(Activations)  # by slot
+    routes = pointer(Routes)
+    out = pointer(Activations)
+    span = pointer(Span)
+
+
+def mix() -> Callable[..., None]:
+    @native
+    def kernel(args: MixArgs, chunk: int, n_chunks: int, thread: int) -> None:
+        """Adds a row's experts in its own order of choice, which no other row can change."""
+        routes, width = args.routes, args.out.width
+        for row in range(*rows_of_chunk(args.span, chunk, n_chunks)):
+            for i in range(0, width, LANES):
+                total = simd.zeros(1, 1)
+                for choice in range(row * routes.n_chosen, (row + 1) * routes.n_chosen):
+                    values = simd.load(row_of(args.x, routes.slots[choice]) + i)
+                    total = simd.fma(values, routes.weights[choice], total)
+                simd.store_some(row_of(args.out, row) + i, total, width - i)
+
+    return kernel
+
+
+def mix_task(launch: Launch, x: Activations, routes: Routes, out: Activations, span: Span) -> Task:
+    return Task(Kernel(mix), MixArgs(x=x, routes=routes, out=out, span=span), launch.row_chunks)

@@ -1,0 +1,64 @@
+"""The memory behind a plan's values."""
+
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from simdrt.formats.format import round_up
+from simdrt.kernels import sampling
+from simdrt.kernels.batch import Heads, Row
+from simdrt.kernels.buffers import Activations, Span
+from simdrt.kernels.experts import Routes
+from simdrt.kernels.launch import Launch
+from simdrt.kernels.rope import HeadArgs, head_args
+from simdrt.transformer.state import Layout
+from simdrt.transformer.values import Cached, Choices, State, Value
+from simdrt.transformer.weights import Weights
+
+
+class Buffers:
+    """A pass's inputs and results, and the buffers between. Plans that take turns share them."""
+
+    def __init__(self, max_rows: int, vocab_size: int) -> None:
+        self.max_rows, self.rows = max_rows, np.zeros(max_rows, Row.dtype)
+        self.every_row = Span(start=0, stop=1)
+        self.wanted_rows = Span(start=0, stop=1)  # those whose logits are asked for
+        self.logits = Activations(max_rows, round_up(vocab_size, sampling.STRIDE))
+        self._made: dict[object, list[Activations]] = defaultdict(list)
+
+    def besides(self, taken: set[Any], value: Value) -> Activations:
+        """A buffer for the value. One with padding is not shared: a NaN could outlast it there."""
+        n_rows = self.max_rows * (value.choices.width if value.choices else 1)
+        made = self._made[value if value.is_padded else (n_rows, value.width)]
+        if taken.issuperset(made):
+            made.append(Activations(n_rows, value.width))
+        return next(buffer for buffer in made if buffer not in taken)
+
+
+class Frame:
+    """What an operation needs to make its steps. `frame[value]` is a live value's buffer."""
+
+    def __init__(self, launch: Launch, weights: Weights, layout: Layout, buffers: Buffers) -> None:
+        self.launch, self.weights, self.layout, self.buffers = launch, weights, layout, buffers
+        self.rows, self.span = buffers.rows, buffers.every_row
+        self.live: dict[Value, Any] = {}
+
+    def __getitem__(self, value: Value) -> Any:
+        return self.live[value]
+
+    def place(self, value: Value) -> None:
+        if isinstance(value, Choices):
+            self.live[value] = Routes(self.launch.max_rows, value.n_experts, value.width)
+        elif not isinstance(value, Cached | State):  # those are a sequence's, and not a pass's
+            self.live[value] = self.buffers.besides({*self.live.values()}, value)
+
+    def span_of(self, value: Value) -> Span:
+        return self[value.choices].referents["used"] if value.choices else self.span
+
+    def heads(self, cached: Cached) -> tuple[Heads, HeadArgs]:
+        heads, table, start = self.layout.places[cached]
+        epsilon = cached.config.norm_epsilon
+        return heads, head_args(
+            heads, table, start, rows=self.rows, span=self.span, epsilon=epsilon
+        )

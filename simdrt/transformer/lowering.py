@@ -1,0 +1,34 @@
+"""From operations to steps: gives each value a buffer for as long as it lives."""
+
+from collections.abc import Iterator, Sequence
+
+from simdrt.runtime.plan import Step
+from simdrt.transformer.frame import Frame
+from simdrt.transformer.operations import Operation, updates
+from simdrt.transformer.values import Cached, State, Value
+
+
+def lower(operations: Sequence[Operation], frame: Frame) -> Iterator[tuple[Operation, list[Step]]]:
+    """The last operation's value is the logits. `frame` has each one's buffers as it is given."""
+    flows = [(operation.reads, operation.writes) for operation in operations]
+    last_use: dict[Value, int] = {}
+    for index, (reads, writes) in enumerate(flows):
+        last_use |= dict.fromkeys([*reads, *filter(None, (v.choices for v in reads))], index)
+        if any(isinstance(value, Cached | State) for value in writes):
+            last_to_remember = index
+    logits = operations[-1].writes[0]
+
+    for index, (operation, (reads, writes)) in enumerate(zip(operations, flows, strict=True)):
+        in_place = updates(operation)
+        for value in writes:
+            old = in_place.get(value)
+            if value is logits:
+                frame.live[value] = frame.buffers.logits
+            elif old and not old.is_padded and last_use[old] == index and reads.count(old) == 1:
+                frame.live[value] = frame[old]
+            else:
+                frame.place(value)
+        yield operation, operation.steps(frame)
+        frame.live = {v: held for v, held in frame.live.items() if last_use.get(v, 0) > index}
+        if index == last_to_remember:
+            frame.span = frame.buffers.wanted_rows  # the other rows have no more to give

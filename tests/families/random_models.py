@@ -1,0 +1,40 @@
+"""Folders of random weights, with whichever tensors a family's own pass asks for.
+
+They show that simdrt agrees with itself. `tests/slow` has `transformers` build the same configs.
+"""
+
+import json
+
+import numpy as np
+from safetensors.numpy import save_file
+
+from simdrt.loaders.hugging_face import describe
+from simdrt.loaders.stored import ExpectedTensors
+from tests.builders import write_tokenizer_json
+
+
+def random_values(name, shape, rng):
+    if len(shape) > 1:
+        return rng.standard_normal(shape, np.float32) / np.float32(shape[-1] ** 0.5)
+    return rng.uniform(*(-0.5, 0.5) if "bias" in name else (0.5, 1.5), shape).astype(np.float32)
+
+
+def random_weights(config, seed=0):
+    rng, expected = np.random.default_rng(seed), ExpectedTensors()
+    describe(config).checkpoint(expected)
+    return {
+        name if name.startswith("lm_head") else f"model.{name}": random_values(name, shape, rng)
+        for name, shape in expected.shapes.items()
+    }
+
+
+def save_model(folder, config, weights=None):
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file(random_weights(config) if weights is None else weights, folder / "model.safetensors")
+    write_tokenizer_json(folder / "tokenizer.json", config.get("text_config", config)["vocab_size"])
+    return folder
+
+
+def random_tokens(count, seed=0):
+    return np.random.default_rng(seed).integers(3, 300, size=count).tolist()

@@ -1,0 +1,93 @@
+"""What fusion makes of each kind of layer, and the commands that look inside a pass."""
+
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import simdrt
+from simdrt import families, lab
+from simdrt.cli.main import main
+from simdrt.lab.quantization.quantize import quantize
+from simdrt.lab.speed.peers.numpy_model import NumpyModel
+from simdrt.loaders.sources import open_model
+from tests.families.configs import CONFIGS, in_whole_blocks
+from tests.families.random_models import random_tokens, save_model
+
+LAYERS = {
+    "granite moe": "output + residual | norm + router | route "
+    "| norm + gate_exps + up_exps + swiglu | down_exps | mix | residual",
+    "gemma 3": "rope + attention | output | norm | residual | norm + gate + up + geglu | down "
+    "| norm | residual",
+    "gpt2": "norm + q + k + v | rope + attention | output + residual | norm + up + gelu",
+    "qwen3.5": "norm + qkv + z + beta + alpha | convolution | silu | delta rule | swiglu",
+    "lfm3": "norm + q + k + v + head_gate | rope + attention | gather | glu",
+    "gemma 4": "norm + q | attention | output",
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_info_prints_the_steps_that_run(name, tmp_path, capsys):
+    folder = str(save_model(tmp_path, CONFIGS[name]))
+    assert main(["info", folder, "--plan", "--json"]) == 0
+    printed = [step["step"] for step in json.loads(capsys.readouterr().out)["plan"]]
+    assert printed == [step.name for step in simdrt.load(folder)._engine.plans[1].steps]
+    assert LAYERS[name] in " | ".join(printed)
+    assert main(["info", folder, "--plan", "--no-fuse", "all"]) == 0
+    unfused = re.findall(r"^ +\d+  ", capsys.readouterr().out, re.MULTILINE)
+    assert len(unfused) > len(printed)
+
+
+def test_layers_that_only_read_keys_skip_a_prompts_other_rows(tmp_path):
+    engine = simdrt.load(save_model(tmp_path, CONFIGS["gemma 4"]))._engine
+    steps = [step for step in engine.plans[264].steps if step.name == "down"]
+    is_short = [s.tasks[0].args.referents["spans"] is engine._many.wanted_rows for s in steps]
+    assert is_short == [False] * 3 + [True] * 3
+
+
+@pytest.mark.parametrize("name", ["granite moe", "gemma 4", "qwen3.5"])
+def test_profiling_and_calibrating(name, tmp_path):
+    folder = save_model(tmp_path, in_whole_blocks(CONFIGS[name]))
+    profile = lab.profile(folder, prompt_tokens=20, max_tokens=2, progress=False)
+    assert all(row.gbps > 0 for row in profile.rows)
+    plain, calibrated = tmp_path / "plain.gguf", tmp_path / "calibrated.gguf"
+    quantize(folder, plain, format="q4_0", progress=False)
+    quantize(folder, calibrated, format="q4_0", calibration_text="a text " * 9, progress=False)
+    errors = [
+        np.abs(simdrt.load(path).logits("a text " * 9) - simdrt.load(folder).logits("a text " * 9))
+        for path in (calibrated, plain)
+    ]
+    assert errors[0].mean() < errors[1].mean()
+
+
+@pytest.mark.parametrize("name", ["gpt2", "gemma 3 with yarn", "ministral 3", "phi 4 mini"])
+def test_the_numpy_baseline_runs_the_same_pass(name, tmp_path):
+    folder, tokens = save_model(tmp_path, CONFIGS[name]), random_tokens(150)
+    baseline = NumpyModel(open_model(folder, False).checkpoint, 150)
+    baseline.forward(tokens[:100], 0)
+    expected = simdrt.load(folder).logits(tokens)[-1]
+    np.testing.assert_allclose(baseline.forward(tokens[100:], 100), expected, atol=1e-3)
+
+
+def test_the_numpy_baseline_refuses_what_it_lacks(tmp_path):
+    with pytest.raises(simdrt.SimdrtError, match="no route step"):
+        NumpyModel(open_model(save_model(tmp_path, CONFIGS["granite moe"]), False).checkpoint, 9)
+
+
+def test_every_family_has_a_config_here():
+    tested = {config["model_type"] for config in CONFIGS.values()} | {"llama", "qwen3"}
+    assert all(tested & {*family.model_types} for family in families.every_family())
+
+
+def test_only_its_own_file_names_a_family():
+    package = Path(simdrt.__file__).parent
+    names = re.compile(r"gemma|granite|qwen|mistral|ministral|lfm|\bphi|smollm3|gpt-?2", re.I)
+    allowed = re.compile(r"families/\w+\.py|tokenizer|vocabulary")
+    files = [path.relative_to(package).as_posix() for path in package.rglob("*.py")]
+    assert not [
+        file
+        for file in files
+        if not allowed.search(file) and names.search((package / file).read_text("utf-8"))
+    ]

@@ -1,0 +1,110 @@
+"""However a family runs, it gives the bits of one thread, all fused, on the best target."""
+
+import random
+
+import numpy as np
+import pytest
+
+import simdrt
+from simdrt.generation import speculation
+from simdrt.generation.options import Options
+from simdrt.lab.quantization.quantize import quantize
+from simdrt.transformer.fusion import FUSIONS
+from tests.families.configs import CONFIGS, in_whole_blocks
+from tests.families.random_models import random_tokens, save_model
+
+TOKENS = random_tokens(340)
+CUTS = 1, 2, 61, 63, 64, 65, 70, 340
+QUANTIZED = "granite moe", "gpt2", "gemma 4", "qwen3.5", "lfm3"  # between them, every kernel
+CASES = [(name, "f32") for name in CONFIGS] + [(name, "q4_0") for name in QUANTIZED]
+
+
+class Case:
+    def __init__(self, name, format, folder):
+        config = CONFIGS[name] if format == "f32" else in_whole_blocks(CONFIGS[name])
+        self.folder, self.format = save_model(folder, config), format
+        self.model = self.load(threads=1)
+        self.expected = self.model.logits(TOKENS)
+        assert self.expected.std() > 0.1
+
+    def load(self, **options):
+        return simdrt.load(self.folder, quantize=self.format, progress=False, **options)
+
+    def check(self, model, cuts=CUTS):
+        session = model.session()
+        ends = [session.feed(piece) for piece in np.split(TOKENS, cuts[:-1])]
+        assert np.array_equal(ends, self.expected[np.array(cuts) - 1])
+
+
+@pytest.fixture(scope="module", params=CASES, ids=", ".join)
+def case(request, tmp_path_factory):
+    return Case(*request.param, tmp_path_factory.mktemp("family"))
+
+
+def test_any_threads(case):
+    for threads in 2, 5:
+        case.check(model := case.load(threads=threads))
+        assert np.array_equal(model.logits(TOKENS), case.expected)
+
+
+def test_any_split(case):
+    rng = np.random.default_rng(0)
+    for n_cuts in 0, 3, 40, 339:
+        case.check(case.model, [*sorted(rng.choice(np.arange(1, 340), n_cuts, replace=False)), 340])
+
+
+def test_any_fusions(case):
+    rng = random.Random(0)
+    for names in "all", *FUSIONS, *(rng.sample(list(FUSIONS), 4) for _ in range(3)):
+        case.check(case.load(threads=2, no_fuse=names))
+
+
+def test_any_target(case, target):
+    case.check(case.load(threads=2, target=target.name))
+
+
+def test_after_going_back_to_any_position(case):
+    session, rng = case.model.session(), random.Random(0)
+    session.feed(TOKENS)
+    for n_kept in 339, 338, 200, 128, 127, 64, 5, 0, *rng.choices(range(340), k=25):
+        session.truncate(min(n_kept, len(session.token_ids)))
+        start = len(session.token_ids)
+        session.feed([7] * rng.choice([1, 3]))  # a wrong turn, which must leave no trace
+        session.truncate(start)
+        stop = min(start + rng.choice([1, 1, 9, 90, 300]), 340)
+        if stop > start:
+            assert np.array_equal(session.feed(TOKENS[start:stop]), case.expected[stop - 1])
+            assert session.token_ids == TOKENS[:stop]
+
+
+def test_scores_go_back_to_the_prefix(case):
+    endings = [TOKENS[150:300], TOKENS[150:153], TOKENS[150:300]]
+    long, short, again = case.model.score(TOKENS[:150], endings)
+    assert long == again and long.token_logprobs[:3] == short.token_logprobs
+
+
+def test_batches_drafts_and_shared_prefixes(case, monkeypatch):
+    """Each is seen to happen, and changes no token and no log-probability."""
+    monkeypatch.setattr(speculation, "MIN_PASS_SECONDS", 0)
+    monkeypatch.setattr(speculation, "MIN_GAIN", 0)
+    loaded, options = case.load(threads=2)._loaded, {"max_tokens": 40, "logprobs": 1, "seed": 1}
+    options |= {"logit_bias": {5: 12.0, 6: 11.5}, "ignore_eos": True}  # so a draft is often right
+    prompts = [TOKENS[:150] + random_tokens(n, seed=n) for n in (1, 30, 100, 7)] + [TOKENS[9:20]]
+    drafts = [None, case.model._loaded] * 2 + [None]
+    generations = [
+        loaded.generation(prompt, Options(draft=draft, **options))
+        for prompt, draft in zip(prompts, drafts, strict=True)
+    ]
+    results = loaded.complete(generations, n_kept=8)
+    for prompt, done in zip(prompts, results, strict=True):
+        assert done.logprobs == case.model.generate(prompt, speculate="off", **options).logprobs
+    assert 0 < sum(done.n_accepted for done in results) < sum(done.n_drafted for done in results)
+    assert min(generation.n_reused for generation in generations[1:4]) == 150
+
+
+def test_from_the_gguf_that_quantize_writes(case, tmp_path):
+    quantize(case.folder, tmp_path / "m.gguf", format=case.format, progress=False)
+    logits = simdrt.load(tmp_path / "m.gguf", progress=False).logits(TOKENS)
+    # A file rounds its settings to float32, and in four bits any change grows.
+    tolerance = 1e-4 if case.format == "f32" else 0.05 * case.expected.std()
+    assert np.sqrt(np.mean((logits - case.expected) ** 2)) < tolerance

@@ -1,0 +1,49 @@
+"""GGUF files from llama.cpp's own converter. SIMDRT_LLAMA_CPP is a folder with its source."""
+
+import json
+import os
+
+import pytest
+
+import simdrt
+from tests.families.configs import CONFIGS
+from tests.families.random_models import random_tokens
+from tests.slow.references import largest_error, random_model, save
+
+LLAMA_CPP = os.environ.get("SIMDRT_LLAMA_CPP", "")
+pytestmark = pytest.mark.skipif(not LLAMA_CPP, reason="needs SIMDRT_LLAMA_CPP")
+
+# The converter knows only published tokenizers, so it is told to write none.
+CONVERT = """
+import runpy, sys
+sys.path[:0] = sys.argv[1], sys.argv[1] + "/gguf-py"
+import conversion.base
+made = conversion.base.ModelBase.__init__
+def without_vocabulary(self, *args, **options):
+    made(self, *args, **options)
+    self.set_vocab = lambda: None
+conversion.base.ModelBase.__init__ = without_vocabulary
+sys.argv = sys.argv[1] + "/convert_hf_to_gguf.py", *sys.argv[2:]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+# Left out are the configs with a setting that the converter drops, or a family that it lacks.
+NAMES = [
+    *("granite", "granite 4", "granite moe", "smollm3", "gpt2", "gemma 3", "gemma 4"),
+    *("gemma 4 with keys as values", "phi 3", "phi 4 mini", "qwen3 moe", "qwen3.5"),
+    *("lfm2", "lfm3", "ministral 3"),
+]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_its_files_give_the_same_logits(name, tmp_path, python):
+    theirs, path = random_model(CONFIGS[name]), tmp_path / "m.gguf"
+    folder = save(theirs, tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    if "granite" in name:  # as the published files spell it
+        (folder / "config.json").write_text(json.dumps(config | CONFIGS[name]))
+    flags = "--outtype", "f32", "--outfile", path, *["--no-mtp"] * (name == "qwen3.5")
+    done = python("-c", CONVERT, LLAMA_CPP, folder, *flags)
+    assert done.returncode == 0, done.stderr[-1000:]
+    error = largest_error(simdrt.load(path, tokenizer=folder), theirs, random_tokens(330))
+    print(f"{name}: {error:.1e}")
+    assert error < 2e-3

@@ -1,0 +1,114 @@
+"""Each family against Hugging Face's own implementation, on random weights."""
+
+import json
+
+import pytest
+
+import simdrt
+from simdrt.lab.quantization.quantize import quantize
+from tests.families.configs import CONFIGS
+from tests.families.random_models import random_tokens
+from tests.slow.references import largest_error, random_model, save, scramble, transformers
+from tests.test_docs import add_the_example_family
+
+TOKENS = random_tokens(330)  # past every window, and into a second pass
+TOLERANCE = 2e-3
+
+
+def load(path, **options):
+    return simdrt.load(path, progress=False, **options)
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_logits_from_a_folder_and_from_our_gguf(name, tmp_path):
+    theirs = random_model(CONFIGS[name])
+    quantize(save(theirs, tmp_path), tmp_path / "m.gguf", format="f32", progress=False)
+    errors = [largest_error(load(path), theirs, TOKENS) for path in (tmp_path, tmp_path / "m.gguf")]
+    (tmp_path / "config.json").write_text(json.dumps(CONFIGS[name]))  # with defaults left out
+    errors.append(largest_error(load(tmp_path), theirs, TOKENS))
+    print(f"{name}: {max(errors):.1e}")
+    assert max(errors) < TOLERANCE
+
+
+@pytest.mark.parametrize("name", ["granite moe", "qwen3 moe"])
+def test_experts_in_the_layout_that_transformers_uses_inside(name, tmp_path):
+    theirs = random_model(CONFIGS[name])
+    folder = save(theirs, tmp_path, save_original_format=False)
+    assert b"experts.gate_up_proj" in (folder / "model.safetensors").read_bytes()
+    assert largest_error(load(folder), theirs, TOKENS) < TOLERANCE
+
+
+def test_a_longer_context_takes_longropes_long_factors(tmp_path):
+    theirs, tokens = random_model(CONFIGS["phi 4 mini"]), random_tokens(450)
+    assert load(save(theirs, tmp_path)).config.context_length == 400
+    assert largest_error(load(tmp_path, context=401 + 49), theirs, tokens) < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"scale_attn_by_inverse_layer_idx": True, "n_inner": 33},
+        {"scale_attn_weights": False, "tie_word_embeddings": False},
+    ],
+)
+def test_gpt2s_rarer_settings(changes, tmp_path):
+    theirs = random_model(CONFIGS["gpt2"] | changes)
+    assert largest_error(load(save(theirs, tmp_path)), theirs, TOKENS) < TOLERANCE
+
+
+TOWER = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "name", "tower"),
+    [
+        ("gemma3", "gemma 3", TOWER),
+        ("gemma4", "gemma 4", TOWER | {"num_key_value_heads": 1}),
+        ("mistral3", "ministral 3", TOWER | {"model_type": "pixtral"}),
+        ("lfm2_vl", "lfm2", TOWER),
+        (
+            "qwen3_5",
+            "qwen3.5",
+            {"depth": 1, "hidden_size": 16, "num_heads": 1, "out_hidden_size": 40},
+        ),
+    ],
+)
+def test_a_model_with_a_vision_tower_loads_as_its_text_model(model_type, name, tower, tmp_path):
+    config = transformers.AutoConfig.for_model(
+        model_type, text_config=json.loads(json.dumps(CONFIGS[name])), vision_config=tower
+    )
+    theirs = scramble(transformers.AutoModelForImageTextToText.from_config(config))
+    assert largest_error(load(save(theirs, tmp_path)), theirs, TOKENS) < TOLERANCE
+
+
+def test_the_example_family_of_the_docs(tmp_path, monkeypatch):
+    theirs = random_model(add_the_example_family(tmp_path, monkeypatch))
+    assert largest_error(load(save(theirs, tmp_path / "model")), theirs, TOKENS) < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("name", "vocabulary"),
+    [
+        *((name, "gemma-4") for name in ("gemma 3", "gemma 4")),
+        *((name, "qwen35") for name in ("qwen3 moe", "qwen3.5")),
+        *((name, "llama-bpe") for name in ("lfm2", "lfm3", "phi 4 mini")),
+        ("phi 3", "phi-3"),
+        ("ministral", "llama-spm"),
+    ],
+)
+def test_text_through_a_real_vocabulary(name, vocabulary, gguf_vocabularies, tmp_path):
+    path, out = gguf_vocabularies / f"ggml-vocab-{vocabulary}.gguf", tmp_path / "m.gguf"
+    tokenizer, text = simdrt.load_tokenizer(path), "Hello, wörld! 12345 \N{LLAMA}\n\n  done " * 12
+    sizes = dict.fromkeys(
+        [key for key in CONFIGS[name] if "vocab_size" in key], tokenizer.vocab_size
+    )
+    (theirs := random_model(CONFIGS[name] | sizes)).save_pretrained(tmp_path)
+    quantize(tmp_path, out, format="f32", tokenizer=path, progress=False)
+    ours = load(out)
+    assert (tokens := ours.tokenizer.encode(text)) == tokenizer.encode(text)
+    assert largest_error(ours, theirs, tokens) < TOLERANCE

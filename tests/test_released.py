@@ -1,0 +1,66 @@
+"""Commit edf2eea made every file in `released/`. They must open, and give its bits, for good."""
+
+import hashlib
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import simdrt
+from simdrt.cli.main import main
+from tests.builders import TinyLlama
+
+RELEASED = Path(__file__).with_name("released")
+
+# The cases
+
+JOBS = {"folder": ["model"], "folder-q4_0": ["model", "-q", "q4_0"], "gguf": ["model.gguf"]}
+FAMILIES = {
+    "llama": {"attention_bias": True, "mlp_bias": True, "hidden_size": 72, "head_dim": 8},
+    "mistral": {"model_type": "mistral", "sliding_window": 70},
+    "qwen2": {"model_type": "qwen2", "rope_scaling": {"rope_type": "linear", "factor": 4.0}},
+    "qwen3": {"model_type": "qwen3", "head_dim": 32, "tie_word_embeddings": False},
+}
+BLOCKS = "q4_1", "q5_0", "q5_1", "q5_k", "q6_k", "iq4_nl"
+MODELS = [
+    "model.gguf",
+    *(f"{family} {format}" for family in FAMILIES for format in ("f32", "q4_0")),
+    *(f"wide {format}" for format in ("f16", "bf16", "q8_0", "q4_k", *BLOCKS)),
+]
+
+
+def digest(name, folder, released):
+    """Of the logits of a prompt, of a few rows and of one."""
+    family, _, format = name.partition(" ")
+    tiny = TinyLlama(**FAMILIES.get(family, {"hidden_size": 256, "intermediate_size": 256}))
+    if format in BLOCKS:
+        stems = "token_embd", "attn_q", "attn_v", "ffn_gate", "ffn_up", "ffn_down"
+        path, format = tiny.save_gguf(folder / "m.gguf", dict.fromkeys(stems, format)), ""
+    else:
+        path = tiny.save_hugging_face(folder) if format else released / name
+    model, tokens = simdrt.load(path, quantize=format or None, progress=False), [*range(150)]
+    session = model.session()
+    logits = [model.logits(tokens), *map(session.feed, np.split(tokens, [140, 149]))]
+    return hashlib.sha256(np.vstack(logits).tobytes()).hexdigest()[:16]
+
+
+# The tests
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_logits_have_the_same_bits(name, tmp_path):
+    assert (
+        digest(name, tmp_path, RELEASED) == json.loads((RELEASED / "logits.json").read_text())[name]
+    )
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_a_half_done_batch_job_resumes(name, tmp_path):
+    (model, *flags), whole = JOBS[name], (RELEASED / f"{name}.jsonl").read_bytes()
+    (output := tmp_path / "out.jsonl").write_bytes(whole[: len(whole) // 2])
+    assert (
+        main(["batch", str(RELEASED / model), str(RELEASED / "prompts.jsonl"), str(output), *flags])
+        == 0
+    )
+    assert output.read_bytes() == whole and whole.count(b'"token_ids"') == 3
