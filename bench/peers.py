@@ -27,6 +27,13 @@ ROWS = {
     "SmolLM2-1.7B, Q8_0": ("SmolLM2-1.7B-Q8_0.gguf", {"repeats": 3}),
     "SmolLM2-360M, Q4_0, after 4096": ("SmolLM2-360M-Q4_0.gguf", {"depth": 4096, "repeats": 3}),
 }
+SHORT = {"max_tokens": 32, "prompt_tokens": 256, "repeats": 3}
+FAMILY_ROWS = {  # shapes.py makes the last two models
+    "Granite 4.0 350M": ("granite-4.0-350m-Q4_0.gguf", SHORT),
+    "Granite 3.1 1B MoE": ("granite-3.1-1b-a400m-instruct-Q4_0.gguf", SHORT),
+    "Gemma 3 1B shape": ("Gemma-3-1B-shape-Q4_0.gguf", SHORT),
+    "Qwen3.5-0.8B shape": ("Qwen3.5-0.8B-shape-Q4_0.gguf", SHORT),
+}
 LLAMA_CPPS = "llama.cpp", "ik_llama.cpp"
 
 
@@ -36,11 +43,13 @@ def main() -> None:
     parser.add_argument("results", type=Path)
     parser.add_argument("--vs", nargs="+", required=True, metavar="PEER=PATH")
     parser.add_argument("--plot", type=Path)
+    parser.add_argument("--families", action="store_true", help="the table of other families")
     args = parser.parse_args()
+    table = FAMILY_ROWS if args.families else ROWS
 
     args.results.touch()
     results = dict(map(json.loads, args.results.read_text().splitlines()))
-    for index, (title, (name, options)) in enumerate(ROWS.items()):
+    for index, (title, (name, options)) in enumerate(table.items()):
         if title not in results:
             peers = [p for p in args.vs if index == 0 or p.partition("=")[0] in LLAMA_CPPS]
             model = args.files / name if name else stories_shape()
@@ -49,10 +58,10 @@ def main() -> None:
             with args.results.open("a") as file:
                 print(json.dumps([title, results[title]]), file=file)
 
-    groups = [[Speed(**row) for row in results[title]] for title in ROWS]
+    groups = [[Speed(**row) for row in results[title]] for title in table]
     columns = [*LLAMA_CPPS, "Ratio"]
     print_header("Work", "Decode", *columns, "Of a plain read", "Prefill", *columns)
-    for title, (ours, *peers) in zip(ROWS, groups, strict=True):
+    for title, (ours, *peers) in zip(table, groups, strict=True):
         cells = []
         for phase in PHASES:
             rates = [

@@ -16,7 +16,10 @@ import simdrt
 from simdrt.codegen.targets import host_targets
 from simdrt.formats import FORMATS
 from simdrt.formats.inputs import INPUT_FORMS
+from simdrt.generation import speculation
+from simdrt.generation.drafting import DraftModel
 from simdrt.generation.sampler import SAMPLE_KERNEL
+from simdrt.generation.speculation import Speculator
 from simdrt.kernels.batch import CACHE_ELEMENTS
 from simdrt.kernels.embed import embed
 from simdrt.kernels.epilogues import combine
@@ -82,6 +85,21 @@ def restore_logging():
     yield
     logging.getLogger("simdrt").handlers = []
     logging.getLogger("simdrt").setLevel(logging.NOTSET)
+
+
+@pytest.fixture
+def eager(monkeypatch):
+    """Speculation as on a large model, where further rows are cheap, whatever the clock says."""
+    monkeypatch.setattr(speculation, "MIN_PASS_SECONDS", 0)
+    monkeypatch.setattr(speculation, "PRIOR_ROW_COST", 0.01)
+    monkeypatch.setattr(Speculator, "learn", lambda *_: None)
+    monkeypatch.setattr(DraftModel, "cost", lambda *_: 0.001)
+
+    def prepare(model):
+        monkeypatch.setattr(model._loaded, "speculator", Speculator())
+        return model
+
+    return prepare
 
 
 @pytest.fixture(scope="session", params=host_targets(), ids=lambda target: target.name)

@@ -3,17 +3,13 @@
 from typing import Any
 
 from simdrt.families.blocks.attention import Attention
-from simdrt.families.blocks.conversion import (
-    Fetch,
-    Source,
-)
+from simdrt.families.blocks.conversion import Source, transposed
 from simdrt.families.blocks.family import Family
 from simdrt.families.blocks.mlp import hidden_dim
 from simdrt.kernels.epilogues import Epilogue
 from simdrt.settings import Settings, count, positive, require, typed
 from simdrt.transformer.config import LIMITS
 from simdrt.transformer.graph import Graph
-from simdrt.transformer.tensors import Shape, Tensor
 from simdrt.transformer.values import Value
 
 
@@ -45,11 +41,6 @@ def settings(config: Settings) -> dict[str, Any]:
         "attention.layer_norm_epsilon": float(positive(config, "layer_norm_epsilon", 1e-5)),
         "attention.scale": [scale / n for n in layers] if shrinks else scale,
     }
-
-
-def transposed(fetch: Fetch, shape: Shape, settings: object) -> Tensor:
-    """Its matrices are stored as (inputs, outputs)."""
-    return fetch(shape[::-1]).transposed() if len(shape) == 2 else fetch(shape)
 
 
 FAMILIES = (

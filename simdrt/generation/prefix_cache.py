@@ -51,7 +51,7 @@ class PrefixCache:
             generation.n_reused = len(cache.tokens)
 
     def grow(self, cache: KVCache, n_tokens: int, n_drafted: int = 0) -> bool:
-        """Reserves pages, dropping kept caches as it must. False if running ones hold the rest."""
+        """Reserves pages, dropping kept caches but not for drafts. False if there is no room."""
         while True:
             others = [each for each in self._caches() if each is not cache]
             n_new = cache.n_bytes_short(n_tokens, n_drafted)
@@ -61,9 +61,9 @@ class PrefixCache:
                         cache.reserve(n_tokens, n_drafted)
                     return True
                 except NotEnoughMemory:  # another program has taken what the budget counted on
-                    if not others:
+                    if not others and not n_drafted:
                         raise
-            if not self._kept:
+            if n_drafted or not self._kept:
                 return False
             self._kept.popleft()
 

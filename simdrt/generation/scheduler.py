@@ -189,8 +189,11 @@ class Scheduler:
                 self._updated.append(generation)
                 del feeds[generation]
                 return
-            if feed.n_drafted:
-                feeds[generation] = Feed(feed.cache, feed.tokens[:1], n_wanted=1)
+            if drafting := [each for each in feeds if feeds[each].n_drafted]:
+                loser = generation if feed.n_drafted else drafting[-1]
+                cache, tokens, *_ = feeds[loser]
+                cache.truncate(len(cache.tokens))  # frees the states that it reserved for them
+                feeds[loser] = Feed(cache, tokens[:1], n_wanted=1)
             else:
                 self._waiting.appendleft(newest := self._prefix_cache.evict_newest())
                 feeds.pop(newest, None)

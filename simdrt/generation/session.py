@@ -17,6 +17,7 @@ class Session:
     def __init__(self, engine: Engine) -> None:
         self._engine, self._cache = engine, engine.new_cache()
         self._tokens: list[int] = []  # the cache may have gone back further, to catch up later
+        self._last_cut = 0
 
     @property
     def token_ids(self) -> list[int]:
@@ -28,7 +29,10 @@ class Session:
         with self._engine.team.lock:
             cache, n_before = self._cache, len(self._tokens)
             ids = fitting_ids(token_ids, self._engine.config, n_before)
-            if len(ids) > 1:  # callers often come back to where a piece began
+            if (
+                len(ids) > 1
+            ):  # callers often come back to where a piece began, or where they last did
+                cache.snapshot(min(self._last_cut, n_before))
                 cache.snapshot(n_before)
             try:
                 logits = self._engine.feed(cache, self._tokens[len(cache.tokens) :] + ids)
@@ -44,8 +48,9 @@ class Session:
         """Keeps the first `n_tokens` positions only."""
         with self._engine.team.lock:
             n_tokens = integer("n_tokens", n_tokens, 0, len(self._tokens))
+            self._cache.truncate(n_tokens)  # first: it may lag behind the tokens, but never lead
             del self._tokens[n_tokens:]
-            self._cache.truncate(n_tokens)
+            self._last_cut = n_tokens
 
 
 def fitting_ids(token_ids: Iterable[int], config: Config, n_before: int = 0) -> list[int]:

@@ -75,11 +75,8 @@ def largest(values: Pointer, count: int) -> int:
 def choose(args: RouteArgs, row: int) -> None:
     """The top of a softmax."""
     routes, scores, odds = args.routes, row_of(args.scores, row), args.odds
-    peak, of_all, of_chosen = (
-        scores[largest(scores, routes.n_experts)],
-        np.float32(0),
-        np.float32(0),
-    )
+    peak = scores[largest(scores, routes.n_experts)]
+    of_all = of_chosen = np.float32(0)
     for i in range(0, routes.n_experts, LANES):
         simd.store(odds + i, simd.exp(simd.load(scores + i) - peak))
     for i in range(routes.n_experts):
@@ -166,14 +163,17 @@ def expert_steps(
 
     x has a row for each slot if `span` is the routes' own, and else one for each input row.
     """
-    n_slots, is_by_slot = launch.max_rows * int(routes.n_chosen), span is routes.referents["used"]
-    n_rows = n_slots if is_by_slot else launch.max_rows
-    (inputs, preparation), copying = prepared_inputs(launch, x, norm, products, span, n_rows), []
-    for form, rows in () if is_by_slot else inputs.items():
-        inputs[form] = slots = prepared_buffer(launch, form, int(x.width), n_slots, "slots")
-        n_bytes = min(rows.row_stride, slots.row_stride)
-        args = DispatchArgs(rows=rows, slots=slots, n_bytes=n_bytes, routes=routes, span=span)
-        copying.append(Task(Kernel(dispatch), args, launch.row_chunks))
+    n_slots, copying = launch.max_rows * int(routes.n_chosen), []
+    if span is routes.referents["used"]:
+        inputs, preparation = prepared_inputs(launch, x, norm, products, span, n_slots)
+    else:
+        by_row, preparation = prepared_inputs(launch, x, norm, products, span, launch.max_rows)
+        inputs = {}
+        for form, rows in by_row.items():
+            inputs[form] = slots = prepared_buffer(launch, form, int(x.width), n_slots, "slots")
+            n_bytes = min(rows.row_stride, slots.row_stride)
+            args = DispatchArgs(rows=rows, slots=slots, n_bytes=n_bytes, routes=routes, span=span)
+            copying.append(Task(Kernel(dispatch), args, launch.row_chunks))
     tasks = matmul_tasks(launch, inputs, products, routes.referents["spans"][: routes.n_spans])
     return steps_of(launch, name, {"prepare": preparation, "dispatch": copying}, tasks)
 

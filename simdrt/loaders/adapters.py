@@ -11,6 +11,7 @@ import numpy as np
 
 from simdrt import ops
 from simdrt.errors import SimdrtError
+from simdrt.families.blocks.conversion import Source, transposed
 from simdrt.families.blocks.family import Family
 from simdrt.loaders import safetensors
 from simdrt.loaders.files import blaming, read_json_object
@@ -27,7 +28,8 @@ CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 VARIANTS = re.compile(
     "^use_|^alora|^arrow|^lora_bias|replication|target_parameters|trainable_token"
 )
-REWRITES_THE_BASE = "pissa", "olora", "loftq", "corda"  # ways to start an adapter
+# The other ways to start an adapter change the base too, which its files do not show.
+PLAIN_STARTS = None, True, False, "gaussian", "eva", "orthogonal", "mica", "nora"
 OTHER_TOWERS = r"vision|visual|audio|projector"
 PEFT_PART = re.compile(r"(.*)\.lora_(embedding_A|A\.weight)")
 EMBEDDING, CLASSIFIER = "token_embd.weight", "output.weight"
@@ -41,16 +43,16 @@ class LowRank:
     b: Any  # (outputs, rank)
     alpha: float  # 0 for a scale of 1
     rank_power: float = 1.0
-    is_transposed: bool = False  # the model stores the matrix as (inputs, outputs)
+    is_transposed: bool = False  # an embedding's, whose rows are its inputs
 
     @property
     def name(self) -> str:
         return str(self.a.name)
 
     def tensor(self, shape: Shape) -> Tensor:
-        n_outputs, n_inputs = (
-            shape[-2:][:: -1 if self.is_transposed else 1] if len(shape) > 1 else (0, 0)
-        )
+        n_outputs, n_inputs = shape[-2:] if len(shape) > 1 else (0, 0)
+        if self.is_transposed:
+            n_outputs, n_inputs = n_inputs, n_outputs
         rank = self.a.shape[0] if self.a.shape else 0
         if len(shape) != 2 or (self.a.shape, self.b.shape) != ((rank, n_inputs), (n_outputs, rank)):
             raise SimdrtError(
@@ -120,12 +122,27 @@ class Adapter:
             raise SimdrtError(
                 f"the adapter is for another model: {self.architecture}, not {family.architecture}"
             )
-        own = StoredTensors(self.changes), StoredTensors(self.replacements)
-        seen = own if self.architecture else [Translated(each, family, settings) for each in own]
+        own = changes, whole = StoredTensors(self.changes), StoredTensors(self.replacements)
+        seen: tuple[Tensors, Tensors] = own
+        if not self.architecture:
+            seen = (
+                Translated(changes, _linear(family), settings),
+                Translated(whole, family, settings),
+            )
         checkpoint = family.trace(settings, Adapted(base, *seen))
         for each in own:
-            each.refuse_leftovers(OTHER_TOWERS, "the adapter is for another model: it has")
+            each.refuse_leftovers(family.unused, "the adapter is for another model: it has")
         return checkpoint
+
+
+def _linear(family: Family) -> Family:
+    """PEFT's B @ A is (outputs, inputs), whichever way round the base stores the matrix."""
+    upright = {
+        name: source.name
+        for name, source in family.tensors.items()
+        if isinstance(source, Source) and source.convert is transposed
+    }
+    return family._replace(tensors={**family.tensors, **upright})
 
 
 def open_adapter(path: Path) -> Adapter:
@@ -148,10 +165,8 @@ def _gguf_adapter(path: Path) -> Adapter:
     if settings.get("general.type") != "adapter":
         raise SimdrtError("it is a model, not a LoRA adapter")
     require(settings, {"adapter.type": "lora", "adapter.alora.invocation_tokens": None})
-    alpha, changes = (
-        settings.get("adapter.lora.alpha") and positive(settings, "adapter.lora.alpha"),
-        {},
-    )
+    alpha = settings.get("adapter.lora.alpha") and positive(settings, "adapter.lora.alpha")
+    changes = {}
     for name in [n.removesuffix(".lora_a") for n in entries if n.endswith(".lora_a")]:
         a, b = entries.pop(f"{name}.lora_a"), _partner(entries, f"{name}.lora_b")
         if name == EMBEDDING:
@@ -164,16 +179,15 @@ def _peft_entries(
     config: Settings, stored: Mapping[str, Entry]
 ) -> tuple[dict[str, Entry], dict[str, Entry]]:
     require(config, {"peft_type": "LORA"})
-    if str(config.get("init_lora_weights")).startswith(REWRITES_THE_BASE):
+    if config.get("init_lora_weights") not in PLAIN_STARTS:
         require(config, {"init_lora_weights": True})
     power = 0.5 if typed(config, "use_rslora", bool) else 1.0
-    alphas, is_transposed = (
-        typed(config, "alpha_pattern", dict, {}),
-        typed(config, "fan_in_fan_out", bool),
-    )
+    alphas = typed(config, "alpha_pattern", dict, {})
     config.refuse_unread(VARIANTS, "^$")
     entries = {
-        re.sub(r"^base_model\.model\.|\.base_layer", "", n): each for n, each in stored.items()
+        re.sub(r"^base_model\.model\.|\.base_layer", "", n): each
+        for n, each in stored.items()
+        if not re.search(OTHER_TOWERS, n)
     }
     changes: dict[str, Entry] = {}
     for found in filter(None, map(PEFT_PART.fullmatch, list(entries))):
@@ -181,12 +195,17 @@ def _peft_entries(
         a, b = entries.pop(found[0]), _partner(entries, f"{module}.lora_{part.replace('A', 'B')}")
         key = next((key for key in alphas if _matches(key, module)), None)
         alpha = positive(alphas, key) if key else positive(config, "lora_alpha", 8)
-        changes[f"{module}.weight"] = LowRank(
-            a, b, alpha, power, is_transposed or "embedding" in part
-        )
+        changes[f"{module}.weight"] = LowRank(a, b, alpha, power, "embedding" in part)
     if not changes:
-        raise SimdrtError("its weights hold no LoRA matrices")
-    return text_model(changes)[0], text_model(entries)[0]
+        raise SimdrtError("its weights hold no LoRA matrices for a text model")
+    return _without_prefix(changes), _without_prefix(entries)
+
+
+def _without_prefix(entries: dict[str, Entry]) -> dict[str, Entry]:
+    """An entry outside the text model keeps its name, and is refused as a leftover."""
+    inside = text_model(entries)[0]
+    taken = set(map(id, inside.values()))
+    return inside | {name: each for name, each in entries.items() if id(each) not in taken}
 
 
 def _matches(pattern: str, module: str) -> bool:

@@ -78,7 +78,7 @@ def absorb_epilogue(epilogues: Collection[Epilogue], flow: Flow) -> None:
 
 
 def _can_absorb(host: int, place: int, flow: Flow) -> bool:
-    projection, (_, new, _, other, _) = flow.at[host], flow.at[place]
+    projection, new, other = flow.at[host], flow.at[place].new, flow.at[place].other
     if not isinstance(projection, Project) or flow.readers[new] != {place}:
         return False
     if all(each.value is not new for each in projection.outputs):  # it has an epilogue already
@@ -118,7 +118,7 @@ FUSIONS: dict[str, Callable[[Flow], None]] = {
     "residual": partial(absorb_epilogue, {Epilogue.RESIDUAL}),
     "epilogue": partial(absorb_epilogue, {*Epilogue} - {Epilogue.SWIGLU, Epilogue.RESIDUAL}),
     "norm": absorb_norm,
-    "rope": absorb_rope,
+    "rope": absorb_rope,  # last, since passes of many rows go without it
 }
 
 

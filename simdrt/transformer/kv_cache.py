@@ -52,13 +52,14 @@ class KVCache:
             memory.reserve(*self._coming(n_tokens, n_drafted))
 
     def rows(self, tokens: Sequence[int], n_drafted: int = 0) -> list[RowFields]:
-        """For a pass that appends these. After one that does not end, it must be truncated."""
+        """Moves the states on, for a pass that appends these. If that fails, truncate."""
         self.reserve(len(tokens), n_drafted)
         (positions, kept), states = self._coming(len(tokens), n_drafted), self._states
-        return [
-            (token, at, self._tables_address, *(states.advance(at, kept) if states else (0, 0)))
-            for at, token in zip(positions, tokens, strict=True)
-        ]
+        rows = []
+        for position, token in zip(positions, tokens, strict=True):
+            old_state, new_state = states.advance(position, kept) if states else (0, 0)
+            rows.append((token, position, self._tables_address, old_state, new_state))
+        return rows
 
     def row(self, token: int) -> RowFields:
         """As `rows`, and quickly where there is nothing to reserve."""
@@ -81,8 +82,9 @@ class KVCache:
         for memory in self._memories:
             memory.rewind(n_kept)
         self.snapshots = deque([at for at in self.snapshots if at <= n_kept], N_SNAPSHOTS)
-        if n_kept < n_positions or n_positions in self.snapshots:
+        if n_kept < n_positions or n_positions in self.snapshots:  # it was missed, or of use
             self.snapshot(n_positions)
+        self.reserve(0)  # lets go of the states that drafts left behind
 
     def keep_start_of(self, tokens: list[int]) -> list[int]:
         """Keeps what it can of `tokens`, and returns the rest: always at least the last."""

@@ -12,8 +12,12 @@ def lower(operations: Sequence[Operation], frame: Frame) -> Iterator[tuple[Opera
     """The last operation's value is the logits. `frame` has each one's buffers as it is given."""
     flows = [(operation.reads, operation.writes) for operation in operations]
     last_use: dict[Value, int] = {}
+    last_to_remember = 0
     for index, (reads, writes) in enumerate(flows):
-        last_use |= dict.fromkeys([*reads, *filter(None, (v.choices for v in reads))], index)
+        for value in reads:
+            last_use[value] = index
+            if value.choices:  # they say which slot is which row's
+                last_use[value.choices] = index
         if any(isinstance(value, Cached | State) for value in writes):
             last_to_remember = index
     logits = operations[-1].writes[0]
@@ -22,6 +26,7 @@ def lower(operations: Sequence[Operation], frame: Frame) -> Iterator[tuple[Opera
         in_place = updates(operation)
         for value in writes:
             old = in_place.get(value)
+            # In place only if nothing later needs the old value, and no other thread reads it now.
             if value is logits:
                 frame.live[value] = frame.buffers.logits
             elif old and not old.is_padded and last_use[old] == index and reads.count(old) == 1:

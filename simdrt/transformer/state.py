@@ -37,6 +37,7 @@ class CachePage:
     def __init__(self, memory: np.ndarray, block: "_Block") -> None:
         self.memory, self.address = memory, address_of(memory)
         self.block = block  # which lives for as long as any of its pages
+        self.rotations: np.ndarray | None = None  # the RoPE table of its positions
 
 
 class _Block:
@@ -63,11 +64,11 @@ class Pool:
         self._lasting: list[_Block] = []
 
     def take(self, position: int) -> CachePage:
-        """What it holds at first is never used. A model has room for position 0 once it loads."""
+        """What it holds at first is never used. A model has room for one page once it loads."""
         for reference in self._blocks:  # the oldest first, so that the newer ones may empty
             if (block := reference()) and (page := block.take()):
                 return page
-        if position > 0:
+        if self._blocks:
             purpose = f"the KV cache past position {position:,}"
             require_memory(self._block_pages * self.page_bytes, purpose, "use a shorter text")
         block = _Block(self._block_pages, self.page_bytes)
@@ -106,16 +107,18 @@ class PageKind:
     """The attention layers with one window and one RoPE. A page holds 64 positions of them all."""
 
     def __init__(self, heads: Heads, rope: Rope, n_layers: int) -> None:
-        self.heads, self._rope, self._rotations = heads, rope, dict[int, np.ndarray]()
+        self.heads, self._rope = heads, rope
         self.window = heads.window or heads.context_length
         self.slides = self.window < heads.context_length
+        # Behind a window, a table goes when its pages do.
+        self._rotations = weakref.WeakValueDictionary[int, np.ndarray]() if self.slides else {}
         page_bytes = n_layers * heads.layer_elements * heads.element.dtype.itemsize
         self.pool = Pool(page_bytes, heads.max_pages)
 
     def rotations(self, index: int) -> np.ndarray:
-        if index not in self._rotations:
-            self._rotations[index] = self._rope.table(index, self.heads)
-        return self._rotations[index]
+        if (table := self._rotations.get(index)) is None:
+            table = self._rotations[index] = self._rope.table(index, self.heads)
+        return table
 
     def seen_from(self, position: int) -> range:
         """The pages that hold what a row at this position attends to, but for itself."""
@@ -124,7 +127,8 @@ class PageKind:
 
 class Pages:
     def __init__(self, kind: PageKind, table: np.ndarray) -> None:
-        self._kind, self._table, self._held = kind, table, dict[int, CachePage]()
+        self._kind, self._table = kind, table
+        self._held: dict[int, CachePage] = {}  # in ascending order
 
     def pages(self) -> Iterable[CachePage]:
         return self._held.values()
@@ -134,14 +138,9 @@ class Pages:
 
     def reserve(self, positions: range, kept: Collection[int]) -> None:
         if self._kind.slides:
-            first, seen = (
-                self._kind.seen_from(positions.start).start,
-                [*map(self._kind.seen_from, kept)],
-            )
-            for index in [
-                i for i in self._held if i < first and not any(i in each for each in seen)
-            ]:
-                del self._held[index]
+            first = self._kind.seen_from(positions.start).start
+            needed = {index for position in kept for index in self._kind.seen_from(position)}
+            self._held = {i: page for i, page in self._held.items() if i >= first or i in needed}
         for index in self._missing(positions):
             self._hold(index, self._kind.pool.take(index * PAGE))
 
@@ -159,13 +158,14 @@ class Pages:
             self._hold(index, page if is_whole else self._kind.pool.copy_of(page, index * PAGE))
 
     def _missing(self, positions: range) -> list[int]:
-        stop = (
-            positions[:MAX_ROWS].stop if self._kind.slides else positions.stop
-        )  # a pass at a time
+        if self._kind.slides:  # a pass at a time, so that a long prompt needs no more
+            positions = positions[:MAX_ROWS]
+        stop = positions.stop
         return [i for i in range(positions.start // PAGE, pages_for(stop)) if i not in self._held]
 
     def _hold(self, index: int, page: CachePage) -> None:
-        self._table[index] = page.address, address_of(self._kind.rotations(index))
+        page.rotations = self._kind.rotations(index)
+        self._table[index] = page.address, address_of(page.rotations)
         self._held[index] = page
 
 
@@ -228,16 +228,14 @@ class Layout:
                 heads = Heads(*shape, element, context_length, layer.sliding_window)
                 kinds.setdefault((heads, value.rope), []).append(value)
             elif isinstance(value, State):
-                self.state_starts[value], n_floats = (
-                    n_floats,
-                    n_floats + round_up(value.width, LANES),
-                )
+                self.state_starts[value] = n_floats
+                n_floats += round_up(value.width, LANES)
         for table, ((heads, _), layers) in enumerate(kinds.items()):
             for index, cached in enumerate(layers):
                 self.places[cached] = Place(heads, table, index * heads.layer_elements)
         self.kinds = [PageKind(heads, rope, len(layers)) for (heads, rope), layers in kinds.items()]
         self.max_pages, self.state_bytes = pages_for(context_length), 4 * n_floats
-        if n_floats:  # a pass keeps a state for each drafted row
+        if n_floats:  # a pass needs a state for each drafted row, so that many stay once used
             self.state_pool = Pool(self.state_bytes, FEW_ROWS, n_lasting=FEW_ROWS)
             self.first_state = allocate(self.state_bytes)
 

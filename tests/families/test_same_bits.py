@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import simdrt
-from simdrt.generation import speculation
+from simdrt.generation.drafting import Drafter
 from simdrt.generation.options import Options
 from simdrt.lab.quantization.quantize import quantize
 from simdrt.transformer.fusion import FUSIONS
@@ -83,11 +83,16 @@ def test_scores_go_back_to_the_prefix(case):
     assert long == again and long.token_logprobs[:3] == short.token_logprobs
 
 
-def test_batches_drafts_and_shared_prefixes(case, monkeypatch):
+def test_batches_drafts_and_shared_prefixes(case, eager, monkeypatch):
     """Each is seen to happen, and changes no token and no log-probability."""
-    monkeypatch.setattr(speculation, "MIN_PASS_SECONDS", 0)
-    monkeypatch.setattr(speculation, "MIN_GAIN", 0)
-    loaded, options = case.load(threads=2)._loaded, {"max_tokens": 40, "logprobs": 1, "seed": 1}
+    draft, rng = Drafter.draft, random.Random(0)
+
+    def spoiled(*args):
+        return [7 if rng.random() < 0.1 else token for token in draft(*args)]
+
+    monkeypatch.setattr(Drafter, "draft", spoiled)
+    loaded = eager(case.load(threads=2))._loaded
+    options = {"max_tokens": 40, "logprobs": 1, "seed": 1}
     options |= {"logit_bias": {5: 12.0, 6: 11.5}, "ignore_eos": True}  # so a draft is often right
     prompts = [TOKENS[:150] + random_tokens(n, seed=n) for n in (1, 30, 100, 7)] + [TOKENS[9:20]]
     drafts = [None, case.model._loaded] * 2 + [None]

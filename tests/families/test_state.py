@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 
 import simdrt
+from simdrt.errors import NotEnoughMemory
 from simdrt.generation.conversation import Conversation
 from simdrt.generation.options import Options
 from simdrt.transformer.engine import Feed
+from simdrt.transformer.kv_cache import KVCache
 from tests.families.configs import CONFIGS
 from tests.families.random_models import random_tokens, random_weights, save_model
 
@@ -40,6 +42,7 @@ def test_a_windowed_layers_memory_stops_growing(tmp_path):
     for _ in model._loaded.pieces(model._loaded.generation(prompt, Options(max_tokens=500)), cache):
         assert sum(page.memory.nbytes for page in cache.pages) <= layout.most_bytes(8000)
     assert layout.most_bytes(8000) == layout.most_bytes(1000) and len(cache.pages) <= 6
+    assert len(layout.kinds[0]._rotations) <= 9  # with the session's 3
 
 
 def test_full_layers_beside_them_keep_every_page(tmp_path):
@@ -58,8 +61,36 @@ def test_a_draft_is_taken_back_with_no_replay(name, tmp_path):
         draft = tokens[125 : 126 + n_right] + [1] * (7 - n_right)
         engine.run_pass([Feed(cache, draft, n_wanted=8, n_drafted=7)])
         cache.truncate(126 + n_right)
-        assert len(cache.tokens) == 126 + n_right
+        assert len(cache.tokens) == 126 + n_right and len(cache._states.pages()) == 1
         assert np.array_equal(engine.step(cache, tokens[126 + n_right]), expected[126 + n_right])
+
+
+def test_drafts_that_find_no_memory_are_dropped(tmp_path, eager, monkeypatch):
+    model, reserve, refused = eager(load("qwen3.5", tmp_path)), KVCache.reserve, []
+    options = {"max_tokens": 30, "seed": 1, "logit_bias": {5: 30.0}, "ignore_eos": True}
+    expected = model.generate([5] * 9, speculate="off", **options).token_ids
+
+    def reserve_no_drafts(cache, n_tokens, n_drafted=0):
+        if n_drafted:
+            refused.append(n_drafted)
+            raise NotEnoughMemory("no room")
+        reserve(cache, n_tokens)
+
+    monkeypatch.setattr(KVCache, "reserve", reserve_no_drafts)
+    assert model.generate([5] * 9, **options).token_ids == expected and refused
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "phi 3"])
+def test_a_session_that_keeps_going_back_to_one_place(name, tmp_path, monkeypatch):
+    model, tokens = load(name, tmp_path), random_tokens(480)
+    session, counts = model.session(), count_rows(model, monkeypatch)
+    session.feed(tokens[:300])
+    for _ in range(3):
+        counts.clear()
+        for start in 300, 360, 420:
+            session.feed(tokens[start : start + 60])
+        session.truncate(300)
+    assert counts == [60, 60, 60]
 
 
 @pytest.mark.parametrize("name", ["qwen3.5", "gemma 3"])

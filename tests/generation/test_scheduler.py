@@ -9,8 +9,7 @@ import pytest
 
 import simdrt
 from simdrt.errors import NotEnoughMemory
-from simdrt.generation import speculation
-from simdrt.generation.drafting import DraftModel, PromptLookup
+from simdrt.generation.drafting import PromptLookup
 from simdrt.generation.options import Options
 from simdrt.generation.sampler import Sampler
 from simdrt.generation.scheduler import MAX_MIXED_ROWS, MAX_RUNNING
@@ -29,21 +28,6 @@ STORY = (
 @pytest.fixture(scope="module", params=["f32", "q4_0"])
 def model(request, llama2c_data):
     return simdrt.load(llama2c_data / "stories260K.bin", quantize=request.param, progress=False)
-
-
-@pytest.fixture
-def eager(monkeypatch):
-    """Speculation as on a large model, where further rows are cheap, whatever the clock says."""
-    monkeypatch.setattr(speculation, "MIN_PASS_SECONDS", 0)
-    monkeypatch.setattr(speculation, "PRIOR_ROW_COST", 0.01)
-    monkeypatch.setattr(Speculator, "learn", lambda *_: None)
-    monkeypatch.setattr(DraftModel, "cost", lambda *_: 0.001)
-
-    def prepare(model):
-        monkeypatch.setattr(model._loaded, "speculator", Speculator())
-        return model
-
-    return prepare
 
 
 def some_options(rng):
@@ -232,7 +216,7 @@ def test_a_token_that_overflows_harms_no_other_row(tmp_path, eager, monkeypatch)
     options = {"max_tokens": 10, "seed": 1, "ignore_eos": True}
     expected = model.generate([5, 6, 7], speculate="off", **options).token_ids
     poison = next(token for token in range(16, 99) if token not in expected)
-    embedding = model._engine.weights.embedding
+    embedding = next(iter(model._engine.weights.matrices.values()))  # the first to be used
     embedding.panels[poison // 16].view(np.float32)[poison % 16 :: 16] = np.nan
     monkeypatch.setattr(PromptLookup, "chances", lambda self, most: iter([0.9] * min(most, 2)))
     monkeypatch.setattr(PromptLookup, "follow", lambda self, tokens: 0.9)

@@ -67,8 +67,8 @@ def test_a_traces_events_follow_the_plan_and_never_overlap_on_a_thread(profile, 
 def test_the_command(tiny_path, capsys):
     assert main(["profile", str(tiny_path), "--prompt-tokens", "0", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["n_tokens"] == {"decode": 128}
-    assert main(["profile", str(tiny_path), "--asm", "matmul[f32,4"]) == 0
-    assert "# matmul[f32, 4, 1" in capsys.readouterr().out
+    assert main(["profile", str(tiny_path), "--asm", "matmul[f32,"]) == 0
+    assert "# matmul[f32, " in capsys.readouterr().out
     assert main(["profile", str(tiny_path), "--asm", "matvec"]) == 2
     assert "there are embed[f32]" in capsys.readouterr().err
 

@@ -135,6 +135,7 @@ def test_an_adapter_for_another_model_is_refused(changes, message, tmp_path):
         {"alora_invocation_tokens": [1]},
         {"layer_replication": [[0, 1]]},
         {"init_lora_weights": "pissa"},
+        {"init_lora_weights": "lora_ga"},
         {"lora_alpha": "8"},
     ],
     ids=str,

@@ -71,6 +71,16 @@ def test_notes_on_training_and_tools_are_not_refused(tmp_path):
     assert_loads_as(tiny, tiny.save_hugging_face(tmp_path))
 
 
+@pytest.mark.parametrize(
+    "changes",
+    [{"num_hidden_layers": 2.0}, {"rotary_pct": 1.0}, {"num_experts": 1}, {"text_config": {}}],
+    ids=str,
+)
+def test_a_setting_that_changes_nothing(changes, tmp_path):
+    tiny = TinyLlama()
+    assert_loads_as(tiny, tiny.save_hugging_face(tmp_path, settings=tiny.settings | changes))
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_config_as_windows_saves_it(encoding, tmp_path):
     tiny = TinyLlama()
@@ -85,10 +95,10 @@ def test_a_config_as_windows_saves_it(encoding, tmp_path):
         ({"model_type": "mamba"}, "model_type 'mamba' is not supported"),
         ({"model_type": "qwen2"}, "no tensor model.layers.0.self_attn.q_proj.bias"),
         ({"is_causal": False}, "is_causal False"),
-        ({"attn_logit_softcapping": 50.0}, "attn_logit_softcapping 50.0"),
+        ({"attn_logit_softcapping": 50.0}, "attn_logit_softcapping 50"),
         ({"residual_multiplier": 0.2}, "residual_multiplier 0.2"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor 0.5"),
-        ({"rope_scaling": {"type": "yarn", "factor": 2, "novel": 1}}, "novel 1"),
+        ({"rope_scaling": {"type": "yarn", "factor": 2, "novel": 2}}, "novel 2"),
         ({"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
         ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),

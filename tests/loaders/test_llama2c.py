@@ -89,7 +89,8 @@ def test_a_mutated_header_loads_or_is_refused(version, tmp_path):
 
 @pytest.mark.parametrize("format", ["f32", "q4_0"])
 @pytest.mark.parametrize(
-    ("name", "shown"), [("model.layers.1.mlp.up_proj", "1.up"), ("model.norm", "output_norm")]
+    ("name", "shown"),
+    [("model.layers.1.mlp.up_proj", "blk.1.ffn_up"), ("model.norm", "output_norm")],
 )
 def test_a_nan_weight_is_named(format, name, shown, tmp_path):
     tiny = TinyLlama()

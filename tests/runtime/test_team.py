@@ -14,7 +14,7 @@ import pytest
 
 import simdrt
 from simdrt.codegen.targets import choose_target
-from simdrt.kernels.epilogues import Epilogue, combine_task
+from simdrt.kernels.epilogues import Epilogue, Sink, combine_task
 from simdrt.kernels.launch import Launch
 from simdrt.runtime.plan import Plan, Step
 from simdrt.runtime.team import Team
@@ -45,16 +45,8 @@ def fibonacci(n_threads, n_steps):
     for index in range(n_steps):
         launch = Launch(target, n_threads=rng.choice([1, 2, 3, 7, 40]), max_rows=n_rows)
         new, out = index % 2, 1 - index % 2
-        steps.append(
-            Step(
-                "add",
-                [
-                    combine_task(
-                        launch, Epilogue.RESIDUAL, buffers[new], buffers[out], all_rows(launch)
-                    )
-                ],
-            )
-        )
+        sink = Sink(out=buffers[out], other=buffers[out], epilogue=Epilogue.RESIDUAL, constant=1)
+        steps.append(Step("add", [combine_task(launch, buffers[new], sink, all_rows(launch))]))
         values[out] = values[out] + values[new]
     return Plan(steps, target), buffers, values
 

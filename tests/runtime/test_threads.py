@@ -10,6 +10,7 @@ from simdrt.generation.loading import draw_up
 from simdrt.kernels.launch import MAX_ROWS
 from simdrt.runtime import linker
 from simdrt.runtime.threads import choose_threads
+from simdrt.system import cpus as system_cpus
 from simdrt.system import linux
 from simdrt.system.memory import require_memory
 
@@ -49,7 +50,7 @@ def machine(tmp_path, monkeypatch):
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(f"{text}\n")
         monkeypatch.setattr(linux, "CGROUP_ROOT", tmp_path)
-        monkeypatch.setattr(cpus, "CPU_DEVICES", tmp_path)
+        monkeypatch.setattr(system_cpus, "CPU_DEVICES", tmp_path)
         monkeypatch.setattr(linux, "OWN_CGROUPS", tmp_path / "groups")
         monkeypatch.setattr(
             os, "sched_getaffinity", lambda _: allowed or range(len(cpus[SIBLINGS]))

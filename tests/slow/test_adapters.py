@@ -24,6 +24,7 @@ EVERY = {"target_modules": "all-linear"}
             | {"use_rslora": True, "rank_pattern": {"v_proj": 2}, "alpha_pattern": {"up_proj": 1}},
         ),
         ("smollm3", {"target_modules": ["embed_tokens", "q_proj"]}),
+        ("gpt2", {"target_modules": ["c_attn", "attn.c_proj", "lm_head"]}),
         ("ministral", {"target_modules": ["embed_tokens", "lm_head"]}),
         ("gemma 3", {"target_modules": ["v_proj"], "modules_to_save": ["lm_head", "norm"]}),
     ],

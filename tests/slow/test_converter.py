@@ -23,7 +23,7 @@ def without_vocabulary(self, *args, **options):
     made(self, *args, **options)
     self.set_vocab = lambda: None
 conversion.base.ModelBase.__init__ = without_vocabulary
-sys.argv = sys.argv[1] + "/convert_hf_to_gguf.py", *sys.argv[2:]
+sys.argv[:2] = [sys.argv[1] + "/convert_hf_to_gguf.py"]
 runpy.run_path(sys.argv[0], run_name="__main__")
 """
 # Left out are the configs with a setting that the converter drops, or a family that it lacks.

@@ -3,9 +3,9 @@ import json
 import pytest
 from sentencepiece import SentencePieceProcessor
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
-from simdrt.lab.quantize import quantize
 
 import simdrt
+from simdrt.lab.quantization.quantize import quantize
 from simdrt.loaders.gguf_file import read_gguf
 from tests.builders import TinyLlama
 from tests.tokenizer.test_hugging_face import SPACE, TEXTS

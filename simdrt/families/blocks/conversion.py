@@ -69,6 +69,11 @@ def squeezed(fetch: Fetch, shape: Shape, settings: object) -> Tensor:
     return fetch(shape) if len(shape) == 1 else replace(fetch((shape[0], 1, shape[1])), shape=shape)
 
 
+def transposed(fetch: Fetch, shape: Shape, settings: object) -> Tensor:
+    """A matrix that is stored as (inputs, outputs)."""
+    return fetch(shape[::-1]).transposed() if len(shape) == 2 else fetch(shape)
+
+
 def half(index: int) -> Conversion:
     """Of a gate and an up matrix that are stored as one, for each expert if there are several."""
 

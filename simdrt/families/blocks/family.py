@@ -43,10 +43,10 @@ class Family(NamedTuple):
         require(settings, {"attention.causal": True})
         g = Graph(settings, tensors)
         self.forward(g)
-        settings.refuse_unread(CONSEQUENTIAL, HARMLESS)
         layers = [v for each in g.operations for v in each.writes if isinstance(v, Cached)]
         if not layers:
             raise SimdrtError("impossible model shape: it has no attention layer")
+        settings.refuse_unread(CONSEQUENTIAL, HARMLESS)
         config, longest = layers[0].config, rope.longest_context(settings)
         checkpoint = Checkpoint(
             self.architecture, {**values}, config, longest, g.operations, g.weights
