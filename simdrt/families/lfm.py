@@ -80,10 +80,8 @@ def lfm2_settings(config: Settings) -> dict[str, Any]:
     kinds = layer_types(
         config, [FULL, "conv"], lambda i: FULL if full is None or i in full else "conv"
     )
-    multiplier, step = (
-        positive(config, "block_ffn_dim_multiplier", 1),
-        positive(config, "block_multiple_of", 256),
-    )
+    multiplier = positive(config, "block_ffn_dim_multiplier", 1)
+    step = positive(config, "block_multiple_of", 256)
     if typed(config, "block_auto_adjust_ff_dim", bool, True):
         width = 2 * width // 3
         if config.get("block_ffn_dim_multiplier"):

@@ -150,7 +150,9 @@ def end_ids(folder: Path) -> frozenset[int]:
         settings = read_json_object(folder / name, optional=True)
         inner = settings.get("text_config")
         listed = ((inner if isinstance(inner, dict) else {}) | settings).get("eos_token_id")
-        ids += listed if isinstance(listed, list) else [] if listed is None else [listed]
+        ids += map(
+            _whole, listed if isinstance(listed, list) else [] if listed is None else [listed]
+        )
         if not all(type(token) is int for token in ids):
             raise SimdrtError(f"{folder / name}: eos_token_id is {listed!r}, not token ids")
     return frozenset(ids)

@@ -73,7 +73,12 @@ def test_notes_on_training_and_tools_are_not_refused(tmp_path):
 
 @pytest.mark.parametrize(
     "changes",
-    [{"num_hidden_layers": 2.0}, {"rotary_pct": 1.0}, {"num_experts": 1}, {"text_config": {}}],
+    [
+        {"num_hidden_layers": 2.0, "eos_token_id": 2.0},
+        {"rotary_pct": 1.0},
+        {"num_experts": 1},
+        {"text_config": {}},
+    ],
     ids=str,
 )
 def test_a_setting_that_changes_nothing(changes, tmp_path):
