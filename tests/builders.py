@@ -199,10 +199,8 @@ def write_tokenizer_json(path, vocab_size):
         for token in range(len(pieces), vocab_size)
     ]
     tokenizer = Tokenizer(models.BPE({piece: token for token, piece in enumerate(pieces)}, []))
-    tokenizer.pre_tokenizer, tokenizer.decoder = (
-        pre_tokenizers.ByteLevel(False),
-        decoders.ByteLevel(),
-    )
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(False)
+    tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(pieces[:3])
     tokenizer.save(str(path))
     path.with_name("tokenizer_config.json").write_text(json.dumps({"bos_token": "<bos>"}))

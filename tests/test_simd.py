@@ -35,11 +35,9 @@ def test_lane_formulas_and_tails(size):
 
 
 def test_bytes_widen_and_narrow():
-    x, y, out = (
-        np.arange(230, 250, dtype=np.uint8),
-        np.arange(20, dtype=np.int32),
-        np.zeros(20, np.uint8),
-    )
+    x = np.arange(230, 250, dtype=np.uint8)
+    y = np.arange(20, dtype=np.int32)
+    out = np.zeros(20, np.uint8)
     apply(njit(lambda x, y: (x >> 4) * 30 + (x & 15) - y), x, y, out)
     assert np.array_equal(out, ((np.int32(x) >> 4) * 30 + (x & 15) - y).astype(np.uint8))
 

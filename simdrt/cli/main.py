@@ -1,5 +1,8 @@
 """The entry point: runs a command, and turns each ending into a message and an exit code."""
 
+import functools
+import gc
+import importlib
 import io
 import logging
 import os
@@ -32,8 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(argv: Sequence[str] | None) -> int:
-    # simdrt calls no BLAS, whose threads would spin beside ours for a while after NumPy's import.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    _import_commands()
     from simdrt.cli.parser import build_parser
 
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -45,6 +47,18 @@ def _run(argv: Sequence[str] | None) -> int:
     args.run(args)
     sys.stdout.flush()
     return 0
+
+
+@functools.cache
+def _import_commands() -> None:
+    # simdrt calls no BLAS, whose threads would spin beside ours for a while after NumPy's import.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    gc.disable()  # imports make many objects and no garbage, so looking for it only slows a start
+    try:
+        importlib.import_module("simdrt.cli.parser")
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _report(problem: object, exit_code: int) -> int:

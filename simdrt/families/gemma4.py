@@ -102,10 +102,8 @@ def settings(config: Settings) -> dict[str, Any]:
     )
     kinds = [*kinds[:-1], FULL]
     head_dim, n_kv_heads = full_layers(config, kinds)
-    n_shared, width = (
-        count(config, "num_kv_shared_layers", len(kinds), 0),
-        config["intermediate_size"],
-    )
+    n_shared = count(config, "num_kv_shared_layers", len(kinds), 0)
+    width = config["intermediate_size"]
     late_width = width * (2 if typed(config, "use_double_wide_mlp", bool) else 1)
     return {
         **gemma3.layer_settings(config, kinds),

@@ -107,11 +107,9 @@ def pack(block: Block, columns: Pointer, importance: Pointer) -> None:
     for index in range(3 + 32):  # the numbers and the words, which are filled a few bits at a time
         simd.store(block.numbers + index * LANES, simd.to_int(simd.zeros(1, 1)))
     for part in range(N_PARTS):
-        at, scale, depth = (
-            part * GROUP_FLOATS,
-            simd.load(scales + part * LANES),
-            simd.load(depths + part * LANES),
-        )
+        at = part * GROUP_FLOATS
+        scale = simd.load(scales + part * LANES)
+        depth = simd.load(depths + part * LANES)
         n_scale, n_depth = best_numbers(block, columns + at, weights + at, scale, depth)
         add_number(block, part, SCALE, n_scale)
         add_number(block, part, DEPTH, n_depth)

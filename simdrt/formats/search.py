@@ -92,12 +92,10 @@ def best_scale_and_minimum(
     columns: Pointer, weights: Pointer, high: int, stretches: tuple[float, ...]
 ) -> tuple[Tile, Tile]:
     """For levels from 0 to `high`, and a minimum of at most 0. The range spans each stretch."""
-    lowest, highest, w, wx = (
-        simd.zeros(1, 1),
-        simd.load(columns),
-        simd.zeros(1, 1),
-        simd.zeros(1, 1),
-    )
+    lowest = simd.zeros(1, 1)
+    highest = simd.load(columns)
+    w = simd.zeros(1, 1)
+    wx = simd.zeros(1, 1)
     for column in range(GROUP):
         x, weight = simd.load(columns + column * LANES), simd.load(weights + column * LANES)
         lowest, highest = simd.minimum(x, lowest), simd.maximum(x, highest)

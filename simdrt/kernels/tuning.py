@@ -74,7 +74,11 @@ def _matvec_tile(launch: Launch, format: Format, n_matrices: int) -> MatmulTile:
     is_long = format.n_parts == 1 and launch.weight_bytes > LONG_STREAMS_BYTES
     target, n_streams = launch.target, 4 if _is_in_bytes(format) or is_long else 2
     if _is_plain_on_zen_4(target, format) and not launch.tuned.streams:
-        return MatmulTile(min(n_matrices, 2), 1, _prefetch_bytes(launch, format, 1))
+        # From the cache, one stream of floats would only wait for its own additions.
+        is_waiting = not format.is_quantized and launch.weight_bytes < L3_CACHE_BYTES
+        return MatmulTile(
+            2 if is_waiting else min(n_matrices, 2), 1, _prefetch_bytes(launch, format, 1)
+        )
     n_streams = launch.tuned.streams or n_streams
     most_panels = target.n_accumulators // 3 if format.is_quantized else target.n_accumulators
     n = min(n_matrices * max(1, n_streams // n_matrices), max(most_panels, n_streams))

@@ -52,10 +52,8 @@ def open_tokenizer(vocabulary: Vocabulary, path: Path) -> Tokenizer:
 
 def read_vocabulary(file: GgufFile) -> Vocabulary:
     settings = {k.removeprefix(PREFIX): v for k, v in file.settings.items() if k.startswith(PREFIX)}
-    model, architecture = (
-        typed(settings, "model", str),
-        typed(file.settings, "general.architecture", str),
-    )
+    model = typed(settings, "model", str)
+    architecture = typed(file.settings, "general.architecture", str)
 
     def array(key: str, *kinds: type, filler: object = None) -> list[Any]:
         """With a `filler`, it has a value for each token."""

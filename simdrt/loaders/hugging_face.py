@@ -145,7 +145,7 @@ def _without_nulls(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def end_ids(folder: Path) -> frozenset[int]:
     """The tokens that end a text, which either of two files may list."""
-    ids = []
+    ids: list[int] = []
     for name in "config.json", "generation_config.json":
         settings = read_json_object(folder / name, optional=True)
         inner = settings.get("text_config")

@@ -62,10 +62,8 @@ def _hugging_face_source(path: Path, trace: Tracer) -> Source:
     folder = path if path.is_dir() else path.parent
     files = hugging_face.weight_files(folder)
     files = files if path == folder or path in files else [path]
-    checkpoint, end_ids = (
-        hugging_face.open_checkpoint(folder, files, trace),
-        hugging_face.end_ids(folder),
-    )
+    checkpoint = hugging_face.open_checkpoint(folder, files, trace)
+    end_ids = hugging_face.end_ids(folder)
     return Source(
         path, "Hugging Face", checkpoint, files, lambda: open_tokenizer(folder, False), end_ids
     )
@@ -74,14 +72,10 @@ def _hugging_face_source(path: Path, trace: Tracer) -> Source:
 def _gguf_source(path: Path, trace: Tracer) -> Source:
     with blaming(path):
         file = gguf_file.read_gguf(path)
-        checkpoint, vocabulary = (
-            gguf.open_checkpoint(file, trace),
-            gguf_vocabulary.read_vocabulary(file),
-        )
-    files, end_ids = (
-        [*{entry.path for entry in file.entries.values()}],
-        frozenset(vocabulary.end_ids),
-    )
+        checkpoint = gguf.open_checkpoint(file, trace)
+        vocabulary = gguf_vocabulary.read_vocabulary(file)
+    files = [*{entry.path for entry in file.entries.values()}]
+    end_ids = frozenset(vocabulary.end_ids)
     own_tokenizer = functools.partial(gguf_tokenizer, path, vocabulary)
     return Source(path, "GGUF", checkpoint, files, own_tokenizer, end_ids, vocabulary.chat_template)
 

@@ -19,10 +19,8 @@ def vocabulary_of(tokenizer: Tokenizer) -> Vocabulary:
         return tokenizer._vocabulary
     assert isinstance(tokenizer, HuggingFaceTokenizer)
     inner, is_byte_level = tokenizer._inner, tokenizer._is_byte_level
-    model, rule = (
-        json.loads(inner.to_str())["model"],
-        split_rule_of(inner) if is_byte_level else None,
-    )
+    model = json.loads(inner.to_str())["model"]
+    rule = split_rule_of(inner) if is_byte_level else None
     if model["type"] != "BPE" or (is_byte_level and rule is None):
         raise SimdrtError(
             f"{tokenizer._path} splits text in a way that simdrt cannot write to GGUF"

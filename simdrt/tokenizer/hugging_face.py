@@ -31,11 +31,9 @@ class HuggingFaceTokenizer(Tokenizer):
     ) -> None:
         inner.encode_special_tokens = True  # which means: as plain text
         self._path, self._inner, self._chat_template = path, inner, chat_template
-        self.bos_id, self._end_ids, self._adds_bos = (
-            bos_id,
-            end_ids,
-            adds_bos and bos_id is not None,
-        )
+        self.bos_id = bos_id
+        self._end_ids = end_ids
+        self._adds_bos = adds_bos and bos_id is not None
 
         added = {
             t: entry for t, entry in inner.get_added_tokens_decoder().items() if t not in unused

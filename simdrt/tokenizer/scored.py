@@ -14,11 +14,9 @@ from simdrt.tokenizer.vocabulary import SPACE_MARK, Kind, Vocabulary
 class ScoredTokenizer(Tokenizer):
     def __init__(self, path: Path, vocabulary: Vocabulary) -> None:
         self._path, self._vocabulary, self._scores = path, vocabulary, vocabulary.scores
-        self.vocab_size, self.bos_id, self._end_ids = (
-            len(vocabulary.pieces),
-            vocabulary.bos_id,
-            vocabulary.end_ids,
-        )
+        self.vocab_size = len(vocabulary.pieces)
+        self.bos_id = vocabulary.bos_id
+        self._end_ids = vocabulary.end_ids
         self._adds_bos = vocabulary.adds_bos and self.bos_id is not None
         self._adds_space, self._chat_template = vocabulary.adds_space, vocabulary.chat_template
         self._strips_after = vocabulary.strips_after

@@ -27,10 +27,10 @@ class Buffers:
         self.logits = Activations(max_rows, round_up(vocab_size, sampling.STRIDE))
         self._made: dict[object, list[Activations]] = defaultdict(list)
 
-    def besides(self, taken: set[Any], value: Value) -> Activations:
-        """A buffer for the value. One with padding is not shared: a NaN could outlast it there."""
+    def besides(self, taken: set[Any], value: Value, is_shared: bool) -> Activations:
+        """A buffer for the value: one of those of its shape, or else its own."""
         n_rows = self.max_rows * (value.choices.width if value.choices else 1)
-        made = self._made[value if value.is_padded else (n_rows, value.width)]
+        made = self._made[(n_rows, value.width) if is_shared else value]
         if taken.issuperset(made):
             made.append(Activations(n_rows, value.width))
         return next(buffer for buffer in made if buffer not in taken)
@@ -47,11 +47,11 @@ class Frame:
     def __getitem__(self, value: Value) -> Any:
         return self.live[value]
 
-    def place(self, value: Value) -> None:
+    def place(self, value: Value, is_shared: bool) -> None:
         if isinstance(value, Choices):
             self.live[value] = Routes(self.launch.max_rows, value.n_experts, value.width)
         elif not isinstance(value, Cached | State):  # those are a sequence's, and not a pass's
-            self.live[value] = self.buffers.besides({*self.live.values()}, value)
+            self.live[value] = self.buffers.besides({*self.live.values()}, value, is_shared)
 
     def span_of(self, value: Value) -> Span:
         return self[value.choices].referents["used"] if value.choices else self.span

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from simdrt.runtime.plan import Step
 from simdrt.transformer.frame import Frame
-from simdrt.transformer.operations import Operation, updates
+from simdrt.transformer.operations import Combine, Operation, Project, updates
 from simdrt.transformer.values import Cached, State, Value
 
 
@@ -21,6 +21,13 @@ def lower(operations: Sequence[Operation], frame: Frame) -> Iterator[tuple[Opera
         if any(isinstance(value, Cached | State) for value in writes):
             last_to_remember = index
     logits = operations[-1].writes[0]
+    # A NaN would outlast its pass in padding that the next user of the buffer does not write.
+    unshared = {
+        value
+        for operation, (_, writes) in zip(operations, flows, strict=True)
+        for value in writes
+        if value.is_padded and not isinstance(operation, Project | Combine)
+    }
 
     for index, (operation, (reads, writes)) in enumerate(zip(operations, flows, strict=True)):
         in_place = updates(operation)
@@ -29,10 +36,10 @@ def lower(operations: Sequence[Operation], frame: Frame) -> Iterator[tuple[Opera
             # In place only if nothing later needs the old value, and no other thread reads it now.
             if value is logits:
                 frame.live[value] = frame.buffers.logits
-            elif old and not old.is_padded and last_use[old] == index and reads.count(old) == 1:
+            elif old and old not in unshared and last_use[old] == index and reads.count(old) == 1:
                 frame.live[value] = frame[old]
             else:
-                frame.place(value)
+                frame.place(value, is_shared=value not in unshared)
         yield operation, operation.steps(frame)
         frame.live = {v: held for v, held in frame.live.items() if last_use.get(v, 0) > index}
         if index == last_to_remember:

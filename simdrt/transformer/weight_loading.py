@@ -96,10 +96,8 @@ def fill(
 
     slabs = []
     for job in jobs:
-        n_rows, row_bytes = (
-            job.matrix.n_rows,
-            FORMATS[job.tensor.format].row_bytes(job.matrix.n_columns),
-        )
+        n_rows = job.matrix.n_rows
+        row_bytes = FORMATS[job.tensor.format].row_bytes(job.matrix.n_columns)
         height = round_up(
             n_rows if job.tensor.is_read_whole else SLAB_BYTES // row_bytes + 1, LANES
         )

@@ -75,10 +75,8 @@ def byte_dot(bits, emulated_target):
     @native
     def kernel(args: Arrays):
         for block in range(args.size // LANES):
-            weights, inputs = (
-                simd.cast(args.x, I32) + block * 8 * LANES,
-                simd.cast(args.y, I32) + block * 9,
-            )
+            weights = simd.cast(args.x, I32) + block * 8 * LANES
+            inputs = simd.cast(args.y, I32) + block * 9
             total = simd.dot_begin(bits, inputs[8])
             for k in range(8):
                 total = simd.dot_add(bits, total, simd.load(weights + k * LANES), inputs[k])

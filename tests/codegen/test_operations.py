@@ -70,10 +70,8 @@ def test_every_half_float_converts_as_in_numpy(name, dtype, target):
 
 def check_byte_dot(bits, target, emulated_target=""):
     rng, top = np.random.default_rng(bits), 2**bits - 1
-    weights, inputs = (
-        rng.integers(top + 1, size=(400, 8, 16, 4)),
-        rng.integers(-127, 128, (400, 8, 4)),
-    )
+    weights = rng.integers(top + 1, size=(400, 8, 16, 4))
+    inputs = rng.integers(-127, 128, (400, 8, 4))
     weights[:200], inputs[:200] = (
         rng.choice([0, top], (200, 1, 16, 4)),
         rng.choice([-127, 127], (200, 1, 4)),

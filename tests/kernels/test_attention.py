@@ -42,20 +42,18 @@ def attend(heads, target, places, with_rope=False):
         activations(np.array([s.qkv[i][position].ravel() for s, position in places]))
         for i in range(3)
     ]
-    args, out = (
-        head_args(
-            heads,
-            0,
-            heads.layer_elements,
-            rows=rows,
-            span=all_rows(launch),
-            q=qkv[0],
-            k=qkv[1],
-            v=qkv[2],
-            q_scale=heads.head_dim**-0.5,
-        ),
-        Activations(len(places), qkv[0].array.shape[1]),
+    args = head_args(
+        heads,
+        0,
+        heads.layer_elements,
+        rows=rows,
+        span=all_rows(launch),
+        q=qkv[0],
+        k=qkv[1],
+        v=qkv[2],
+        q_scale=heads.head_dim**-0.5,
     )
+    out = Activations(len(places), qkv[0].array.shape[1])
     attention = attention_task(launch, heads, args, out, all_rows(launch), with_rope)
     run(launch, *([] if with_rope else [rope_task(launch, heads, args)]), attention)
     return out.array

@@ -88,10 +88,8 @@ def test_extreme_blocks_do_not_saturate(format, n_inputs, target):
 @pytest.mark.parametrize("n_inputs", [1, 7, 17])
 def test_mixed_formats_are_one_step_with_one_preparation_a_form(n_inputs, target):
     rng, formats = np.random.default_rng(2), ["q4_0", "f16", "q8_0"]
-    x, weights = (
-        rng.standard_normal((n_inputs, 96), np.float32),
-        rng.standard_normal((3, 50, 96), np.float32),
-    )
+    x = rng.standard_normal((n_inputs, 96), np.float32)
+    weights = rng.standard_normal((3, 50, 96), np.float32)
     products = [
         Product(packed(w, f, target), Activations(n_inputs, 50))
         for w, f in zip(weights, formats, strict=True)
@@ -108,10 +106,8 @@ def test_mixed_formats_are_one_step_with_one_preparation_a_form(n_inputs, target
 @pytest.mark.parametrize("n_rows", [1, 33, 172])
 def test_swiglu_as_an_epilogue_and_as_a_step(n_inputs, n_rows, target):
     rng, launch = np.random.default_rng(3), Launch(target, 3, n_inputs)
-    x, weights = (
-        rng.standard_normal((n_inputs, 40), np.float32),
-        rng.standard_normal((2, n_rows, 40), np.float32),
-    )
+    x = rng.standard_normal((n_inputs, 40), np.float32)
+    weights = rng.standard_normal((2, n_rows, 40), np.float32)
     weights[0] *= 10  # gates far into both of exp's tails
     gate, up = (Product(packed(w, "f32", target), Activations(n_inputs, n_rows)) for w in weights)
     project(launch, x, [gate, up])

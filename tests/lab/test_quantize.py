@@ -80,10 +80,8 @@ def test_a_sentencepiece_tokenizer_json_survives_the_file(llama2_style, tmp_path
 
 
 def test_smollm2_keeps_its_tokenizer_and_template(smollm2_folder, tmp_path):
-    model, original = (
-        load(written(smollm2_folder, tmp_path / "m.gguf", "q8_0")),
-        simdrt.load_tokenizer(smollm2_folder),
-    )
+    model = load(written(smollm2_folder, tmp_path / "m.gguf", "q8_0"))
+    original = simdrt.load_tokenizer(smollm2_folder)
     assert all(model.tokenizer.encode(text) == original.encode(text) for text in TEXTS)
     chat = [{"role": "user", "content": "What is the capital of France?"}]
     prompt = model.tokenizer.apply_chat_template(chat)

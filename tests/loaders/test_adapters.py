@@ -22,11 +22,9 @@ def load(path, **options):
 
 class Lora:
     def __init__(self, **changes):
-        self.base, self.merged, rng = (
-            TinyLlama(**changes),
-            TinyLlama(**changes),
-            np.random.default_rng(1),
-        )
+        self.base = TinyLlama(**changes)
+        self.merged = TinyLlama(**changes)
+        rng = np.random.default_rng(1)
         self.factors = {
             name.removesuffix(".weight"): [
                 rng.standard_normal(shape, np.float32) / 8

@@ -162,10 +162,8 @@ def test_a_mutated_file_opens_or_is_refused_in_bounded_memory(vocabulary, tmp_pa
     else:
         tiny.save_gguf(path)
     intact, n_refused = path.read_bytes(), 0
-    vocabulary_start, tensors_start = (
-        intact.index(b"tokenizer.ggml.tokens"),
-        intact.index(b"token_embd"),
-    )
+    vocabulary_start = intact.index(b"tokenizer.ggml.tokens")
+    tensors_start = intact.index(b"token_embd")
     tracemalloc.start()
     for trial in range(500):
         data = bytearray(intact[: rng.randrange(len(intact))] if trial % 10 == 0 else intact)

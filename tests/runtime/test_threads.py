@@ -134,10 +134,8 @@ def test_one_rows_attention_is_shared_by_page(tiny_path):
     cache, (task,) = engine.new_cache(), engine.plans[1].steps[2].tasks
     engine.feed(cache, [5] * 390)
     engine.step(cache, 5)
-    kernel, partials = (
-        linker.entry_point(task.kernel, engine.target, 3),
-        task.args.referents["partials"],
-    )
+    kernel = linker.entry_point(task.kernel, engine.target, 3)
+    partials = task.args.referents["partials"]
     for chunk in range(14):
         partials[:] = 0
         kernel(address_of(task.args), chunk, task.n_chunks, 0)

@@ -97,10 +97,8 @@ def serving(model, **settings):
     watched.scheduler = lambda: Valve(loaded.scheduler())
     with listen("127.0.0.1", 0) as listener, Worker(watched) as worker:
         server = Server(build_app(loaded, worker, model_id="owner/tiny", **settings), listener)
-        served, thread = (
-            Served(worker, listener),
-            threading.Thread(target=server.run, args=[[listener]]),
-        )
+        served = Served(worker, listener)
+        thread = threading.Thread(target=server.run, args=[[listener]])
         thread.start()
         try:
             with served.client:

@@ -33,10 +33,8 @@ EVERY = {"target_modules": "all-linear"}
 def test_on_a_folder_and_on_a_gguf_file(name, options, tmp_path):
     folder, adapter = save(base := random_model(CONFIGS[name]), tmp_path / "m"), tmp_path / "a"
     quantize(folder, tmp_path / "m.gguf", format="f32", progress=False)
-    theirs, tokens = (
-        peft.get_peft_model(base, peft.LoraConfig(r=4, lora_alpha=6, **options)),
-        random_tokens(80),
-    )
+    theirs = peft.get_peft_model(base, peft.LoraConfig(r=4, lora_alpha=6, **options))
+    tokens = random_tokens(80)
     torch.manual_seed(0)
     for weight in theirs.parameters():
         if weight.requires_grad:

@@ -58,10 +58,8 @@ def test_it_loads_our_gguf_files(name, tmp_path):
 
 @pytest.mark.parametrize("add_generation_prompt", [True, False])
 def test_chat_prompts(add_generation_prompt, smollm2_folder):
-    theirs, ours = (
-        transformers.AutoTokenizer.from_pretrained(smollm2_folder),
-        simdrt.load_tokenizer(smollm2_folder),
-    )
+    theirs = transformers.AutoTokenizer.from_pretrained(smollm2_folder)
+    ours = simdrt.load_tokenizer(smollm2_folder)
     roles = "system", "user", "assistant", "user"
     texts = "Be brief.", "  What's 12 + 3?\r\n", "15 \N{LLAMA}", "{{ braces }}\n\n"
     messages = [{"role": role, "content": text} for role, text in zip(roles, texts, strict=True)]

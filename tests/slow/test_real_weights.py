@@ -53,8 +53,6 @@ def test_four_bits_make_sense(folder):
         prompt, answer = "Monday, Tuesday, Wednesday,", " Thursday"
     else:
         plainly = {"enable_thinking": False}
-        prompt, answer = (
-            model.tokenizer.apply_chat_template(QUESTION, template_vars=plainly),
-            "Paris",
-        )
+        prompt = model.tokenizer.apply_chat_template(QUESTION, template_vars=plainly)
+        answer = "Paris"
     assert answer in model.generate(prompt, temperature=0, max_tokens=16).text

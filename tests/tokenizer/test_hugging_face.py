@@ -19,10 +19,8 @@ SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 
 
 def test_ids_and_text_are_the_librarys(smollm2_folder):
-    ours, theirs = (
-        simdrt.load_tokenizer(smollm2_folder),
-        Tokenizer.from_file(str(smollm2_folder / "tokenizer.json")),
-    )
+    ours = simdrt.load_tokenizer(smollm2_folder)
+    theirs = Tokenizer.from_file(str(smollm2_folder / "tokenizer.json"))
     for text in TEXTS:
         assert ours.encode(text) == theirs.encode(text).ids
     rng = random.Random(0)

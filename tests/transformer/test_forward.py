@@ -60,10 +60,8 @@ def test_logits_match_the_reference(changes, tmp_path):
 @pytest.mark.parametrize("format", PACKABLE)
 def test_each_format_matches_float32_on_its_own_weights(format, tmp_path):
     tiny = TinyLlama(hidden_size=256, intermediate_size=256)
-    model, tokens = (
-        load(tiny.save_hugging_face(tmp_path), quantize=format, pure=True),
-        tiny.tokens(100),
-    )
+    model = load(tiny.save_hugging_face(tmp_path), quantize=format, pure=True)
+    tokens = tiny.tokens(100)
     quantize(tmp_path, tmp_path / "m.gguf", format=format, pure=True, progress=False)
     expected = load(tmp_path / "m.gguf", quantize="f32").logits(tokens)  # by `gguf.dequantize`
     error = np.sqrt(np.mean((model.logits(tokens) - expected) ** 2))

@@ -38,16 +38,12 @@ class Attention:
         has_head_norms: bool = False,
         has_rope: bool = True,
     ) -> None:
-        self._g, self._has_head_norms, settings, window = (
-            g,
-            has_head_norms,
-            g.settings,
-            window_of(g),
-        )
-        own, n_heads = (
-            own_settings(settings, bool(window)),
-            positive(settings, "attention.head_count"),
-        )
+        self._g = g
+        self._has_head_norms = has_head_norms
+        settings = g.settings
+        window = window_of(g)
+        own = own_settings(settings, bool(window))
+        n_heads = positive(settings, "attention.head_count")
         sizes = own if "attention.key_length" in own else settings
         self.config = config = Config(
             dim=g.dim,

@@ -46,10 +46,8 @@ def mixture_of_experts(g: Graph, x: Value, width: int) -> Value:
     if g.has("ffn_gate_up_exps"):
         both = g.matrix("ffn_gate_up_exps", n_experts, 2 * width, g.dim)
         rows = np.arange(n_experts * 2 * width).reshape(n_experts, 2, width)
-        gate, up = (
-            both.take(rows[:, 0].ravel(), "gate_exps"),
-            both.take(rows[:, 1].ravel(), "up_exps"),
-        )
+        gate = both.take(rows[:, 0].ravel(), "gate_exps")
+        up = both.take(rows[:, 1].ravel(), "up_exps")
     else:
         gate, up = (
             g.matrix(f"ffn_{name}_exps", n_experts, width, g.dim) for name in ("gate", "up")

@@ -35,10 +35,8 @@ def delta_rule(
     g: Graph, heads: DeltaHeads, qkv: Value, beta: Value, alpha: Value, rates: str, gain: str
 ) -> Value:
     """`kernels/delta_rule.py` has the formulas. Each head's output is normalised with `gain`."""
-    out, state = (
-        Value("recalled", heads.n_value_heads * heads.value_dim),
-        State("memory", heads.state_size),
-    )
+    out = Value("recalled", heads.n_value_heads * heads.value_dim)
+    state = State("memory", heads.state_size)
 
     def task(frame: Frame) -> Task:
         args = DeltaRuleArgs(

@@ -96,10 +96,8 @@ def translate_rope(
     rope = Settings({key: value for key, value in given.items() if value is not None})
     kind = typed(rope, "rope_type", str, rope.get("type", "default"))
     kind = "longrope" if "long_factor" in rope else kind
-    share, theta = (
-        positive(rope, "partial_rotary_factor", 1),
-        float(positive(rope, "rope_theta", 10000)),
-    )
+    share = positive(rope, "partial_rotary_factor", 1)
+    theta = float(positive(rope, "rope_theta", 10000))
     if share > 1 or (share < 1 and not may_be_partial and kind != "proportional"):
         require(rope, {"partial_rotary_factor": 1})
     n_turned = head_dim if kind == "proportional" else int(head_dim * share)
