@@ -64,7 +64,8 @@ def test_a_page_as_a_script(page, printed, llama2c_data, python, tmp_path):
 
 def test_links_lead_somewhere():
     for page in [*DOCS.glob("*.md"), DOCS.with_name("README.md")]:
-        for link in re.findall(r"\]\((?!http|0\))([^)#]+)", page.read_text("utf-8")):
+        prose = re.sub(r"(`+).*?\1", "", page.read_text("utf-8"), flags=re.DOTALL)
+        for link in re.findall(r"\]\((?!http)([^)#]+)", prose):
             assert (page.parent / link).exists(), f"{page.name}: {link}"
 
 

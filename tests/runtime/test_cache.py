@@ -34,15 +34,12 @@ def test_a_first_run_says_that_it_compiles_and_builds_only_its_own_formats(first
     assert cold.stdout == f"{tiny.generate('a', seed=1, max_tokens=9).token_ids} False\n"
     assert "Compiling kernels" in cold.stderr and "100%" in cold.stderr
     kinds = sorted(entry.name.rpartition("_")[0] for entry in (folder / "kernels").iterdir())
-    assert kinds == [
+    assert kinds.count("matmul") in (3, 4)  # by the tiles that this processor takes
+    assert [kind for kind in kinds if kind != "matmul"] == [
         "attention_by_pages",
         "attention_by_rows",
         "attention_by_rows",
         "embed",
-        "matmul",
-        "matmul",
-        "matmul",
-        "matmul",
         "pack",
         "prepare",
         "rope",
