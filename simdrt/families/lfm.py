@@ -25,6 +25,7 @@ from simdrt.families.blocks.translation import (
     two_rope_settings,
     window_settings,
 )
+from simdrt.formats.format import round_up
 from simdrt.kernels.epilogues import Epilogue
 from simdrt.settings import Settings, count, positive, typed
 from simdrt.transformer.graph import Graph
@@ -85,7 +86,7 @@ def lfm2_settings(config: Settings) -> dict[str, Any]:
     if typed(config, "block_auto_adjust_ff_dim", bool, True):
         width = 2 * width // 3
         if config.get("block_ffn_dim_multiplier"):
-            width = -(-int(multiplier * width) // step) * step
+            width = round_up(int(multiplier * width), step)
     return rope_settings(config) | mixers(config, kinds) | {"feed_forward_length": width}
 
 

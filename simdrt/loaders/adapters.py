@@ -16,6 +16,7 @@ from simdrt.families.blocks.family import Family
 from simdrt.loaders import safetensors
 from simdrt.loaders.files import blaming, read_json_object
 from simdrt.loaders.gguf_file import read_gguf
+from simdrt.loaders.hugging_face import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from simdrt.loaders.stored import Entry, StoredTensors
 from simdrt.loaders.tokenizer_files import is_gguf
 from simdrt.loaders.translated import Translated, text_model
@@ -24,7 +25,6 @@ from simdrt.transformer.graph import Checkpoint
 from simdrt.transformer.tensors import Shape, Tensor, Tensors
 from simdrt.transformer.weight_loading import checked_vector
 
-CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 VARIANTS = re.compile(
     "^use_|^alora|^arrow|^lora_bias|replication|target_parameters|trainable_token"
 )
@@ -151,12 +151,17 @@ def open_adapter(path: Path) -> Adapter:
         with blaming(path):
             return _gguf_adapter(path)
     folder = path if path.is_dir() else path.parent
-    if not (folder / CONFIG).exists():
-        raise SimdrtError(f"{path} is not a LoRA adapter: a GGUF file, or a folder with {CONFIG}")
-    weights = folder / WEIGHTS if path in (folder, folder / CONFIG) else path
-    config, entries = Settings(read_json_object(folder / CONFIG)), safetensors.read_entries(weights)
-    with blaming(folder / CONFIG):
-        return Adapter([folder / CONFIG, weights], *_peft_entries(config, entries))
+    if not (folder / ADAPTER_CONFIG).exists():
+        raise SimdrtError(
+            f"{path} is not a LoRA adapter: a GGUF file, or a folder with {ADAPTER_CONFIG}"
+        )
+    weights = folder / ADAPTER_WEIGHTS if path in (folder, folder / ADAPTER_CONFIG) else path
+    config, entries = (
+        Settings(read_json_object(folder / ADAPTER_CONFIG)),
+        safetensors.read_entries(weights),
+    )
+    with blaming(folder / ADAPTER_CONFIG):
+        return Adapter([folder / ADAPTER_CONFIG, weights], *_peft_entries(config, entries))
 
 
 def _gguf_adapter(path: Path) -> Adapter:

@@ -7,13 +7,12 @@ from pathlib import Path
 from simdrt.errors import SimdrtError
 from simdrt.loaders.gguf_file import part_names
 from simdrt.loaders.gguf_tags import files_by_tag, with_tag
-from simdrt.loaders.hugging_face import SHARD_INDEX, weight_files
+from simdrt.loaders.hugging_face import ADAPTER_CONFIG, ADAPTER_WEIGHTS, SHARD_INDEX, weight_files
 from simdrt.progress import progress_bar
 
 TOKENIZER_FILES = "tokenizer_config.json", "tokenizer.json"
 # For a repository with no tokenizer.json.
 SENTENCEPIECE_FILES = "added_tokens.json", "special_tokens_map.json", "tokenizer.model"
-ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 TIMEOUT_SECONDS = 30
 READ_BYTES = 2**16
 NOT_FOUND, REFUSED = 404, (401, 403)

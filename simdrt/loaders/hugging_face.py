@@ -19,6 +19,7 @@ from simdrt.settings import Settings, require, typed
 from simdrt.transformer.graph import Checkpoint
 from simdrt.transformer.tensors import Tensor
 
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 WEIGHTS, SHARD_INDEX = "model.safetensors", "model.safetensors.index.json"
 
 # A config.json carries many notes on training and tools. These are the names that settings have
@@ -75,7 +76,7 @@ def check_config(folder: Path, trace: Tracer) -> None:
 def read_config(folder: Path) -> Description:
     path = folder / "config.json"
     if not path.exists():
-        is_adapter = (folder / "adapter_config.json").exists()
+        is_adapter = (folder / ADAPTER_CONFIG).exists()
         advice = (
             "it is an adapter, which goes after --lora"
             if is_adapter

@@ -48,8 +48,9 @@ class KVCache:
 
     def reserve(self, n_tokens: int, n_drafted: int = 0) -> None:
         """For so many more, of which the last `n_drafted` must be cheap to take back."""
+        coming = self._coming(n_tokens, n_drafted)
         for memory in self._memories:
-            memory.reserve(*self._coming(n_tokens, n_drafted))
+            memory.reserve(*coming)
 
     def rows(self, tokens: Sequence[int], n_drafted: int = 0) -> list[RowFields]:
         """Moves the states on, for a pass that appends these. If that fails, truncate."""

@@ -160,8 +160,8 @@ class Pages:
     def _missing(self, positions: range) -> list[int]:
         if self._kind.slides:  # a pass at a time, so that a long prompt needs no more
             positions = positions[:MAX_ROWS]
-        stop = positions.stop
-        return [i for i in range(positions.start // PAGE, pages_for(stop)) if i not in self._held]
+        pages = range(positions.start // PAGE, pages_for(positions.stop))
+        return [index for index in pages if index not in self._held]
 
     def _hold(self, index: int, page: CachePage) -> None:
         page.rotations = self._kind.rotations(index)

@@ -38,8 +38,7 @@ def rope_of(settings: Mapping[str, Any], config: Config) -> Rope:
     n_turned = count(settings, "rope.dimension_count", config.head_dim, config.head_dim)
     if n_turned % 2:
         raise SimdrtError(f"impossible model shape: RoPE turns pairs, not {n_turned} numbers")
-    key = "rope.scaling.original_context_length"
-    trained = count(settings, key, LIMITS["context_length"], 0) or config.context_length
+    trained = _trained_context(settings, config.context_length)
     kind = typed(settings, "rope.scaling.type", str, "linear")
     if kind not in ("none", "linear", "yarn", "longrope"):
         raise SimdrtError(f"RoPE scaling of type {kind!r} is not supported")
@@ -73,10 +72,13 @@ def longest_context(settings: Settings) -> int:
     context = count(settings, "context_length", LIMITS["context_length"])
     if settings.get("rope.scaling.type") != "yarn":
         return context
-    key = "rope.scaling.original_context_length"
-    trained = count(settings, key, LIMITS["context_length"], 0) or context
-    stretched = int(trained * positive(settings, "rope.scaling.factor"))
+    stretched = int(_trained_context(settings, context) * positive(settings, "rope.scaling.factor"))
     return min(max(context, stretched), LIMITS["context_length"])
+
+
+def _trained_context(settings: Mapping[str, Any], context: int) -> int:
+    key = "rope.scaling.original_context_length"
+    return count(settings, key, LIMITS["context_length"], 0) or context
 
 
 def _yarn_frequencies(

@@ -68,7 +68,7 @@ def rope_settings(config: Settings, *, may_be_partial: bool = False) -> dict[str
     given = {key: config.get(key) for key in outer} | {
         k: v for k, v in own.items() if v is not None
     }
-    config.get("rope_parameters")
+    config.get("rope_parameters")  # counts as read, even where rope_scaling overrides it
     return translate_rope(given, config, head_dim, may_be_partial)
 
 
