@@ -3,8 +3,8 @@
 A matrix is packed in panels of 16 rows, so that a vector lane is an output row: sums need no
 horizontal step, scales load as a vector, and a panel is one sequential stream of blocks.
 
-A block is 16 of GGML's blocks, interleaved: it has GGML's fields in GGML's order, and each number
-or 4-byte word of a field has become a vector of that word from the 16 rows.
+A block is 16 of GGML's blocks, interleaved: it has GGML's fields, and each number or 4-byte word
+of a field has become a vector of that word from the 16 rows. The fields lie in the order of use.
 """
 
 from collections.abc import Callable
@@ -41,6 +41,7 @@ class Format:
     name: str
     ggml_type: int
     block: type[Struct]
+    file_order: tuple[str, ...] = ()  # of the block's fields, where GGML's is another
     n_parts: int = 1
     input: InputForm
     # accumulate(sums, n x 1 blocks, part, 1 x t input blocks) -> the n x t tile of new sums

@@ -3,9 +3,8 @@
     weight = scale * (level - offset) + minimum
 
 A format gives `word(block, part, k)`: the unsigned levels of columns 4k to 4k + 3 of a part, a
-byte each. It has either an offset of half its range, or a minimum, never both. One with no
-minimum for the whole part may have a *late scale*, for the last 16 columns of a part, and with it
-a minimum for each 16: `half_minimum(block, part, half)`.
+byte each. It has either an offset of half its range, or a minimum, never both. One that is
+`in_halves` has a scale for each 16 columns, `scale(block, sixteen)`, and its minimum likewise.
 """
 
 from collections.abc import Callable
@@ -42,16 +41,14 @@ class Expanded(Struct):
     """A part with its bits taken apart, as a prompt's many rows would each have to."""
 
     words = array(I32, 8 * LANES)
-    scales = array(F32, LANES)
-    extras = array(F32, LANES)  # the minimums, or the late scales
+    scales = array(F32, 2 * LANES)  # one or two, and then any minimum
 
 
 class ExpandedHalves(Struct):
-    """The same, for a format with a minimum for each half."""
+    """The same, with room for two of each."""
 
     words = array(I32, 8 * LANES)
-    scales = array(F32, LANES)
-    extras = array(F32, 3 * LANES)  # the late scales, then each half's minimums
+    scales = array(F32, 4 * LANES)
 
 
 @inline
@@ -60,17 +57,12 @@ def expanded_word(block: Expanded, part: int, k: int) -> Tile:
 
 
 @inline
-def expanded_extra(block: Expanded, part: int) -> Tile:
-    return simd.load(block.extras)
+def expanded_scale(block: Expanded, index: int) -> Tile:
+    return simd.load(block.scales + index * LANES)
 
 
 @inline
-def expanded_half_minimum(block: ExpandedHalves, part: int, half: int) -> Tile:
-    return simd.load(block.extras + (1 + half) * LANES)
-
-
-@inline
-def no_minimum(block: Pointer, part: int, half: int) -> Tile:
+def no_minimum(block: Pointer, part: int) -> Tile:
     return simd.zeros(1, 1)
 
 
@@ -79,16 +71,13 @@ def arithmetic(
     word: Reader,
     scale: Reader = own_scale,
     minimum: Reader | None = None,
-    late_scale: Reader | None = None,
-    half_minimum: Reader = no_minimum,
+    in_halves: bool = False,
 ) -> dict[str, Any]:
     """A format's `input`, `accumulate`, `unpack` and `expansion`."""
-    has_minimum, has_late_scale = minimum is not None, late_scale is not None
-    has_half_minimum = half_minimum is not no_minimum
-    offset = 0 if has_minimum or has_half_minimum else 2 ** (bits - 1)
-    extra = minimum or late_scale or scale  # with neither, it is compiled but never run
+    has_minimum, n_scales = minimum is not None, 2 if in_halves else 1
+    offset, minimum = (0, minimum) if minimum else (2 ** (bits - 1), no_minimum)
 
-    def accumulator(word: Reader, scale: Reader, extra: Reader, half_minimum: Reader) -> Reader:
+    def accumulator(word: Reader, scale: Reader, minimum: Reader) -> Reader:
         @inline
         def whole(sums: Tile, block: Pointer, part: int, x: ByteInput) -> Tile:
             total = simd.dot_begin(bits, simd.broadcast(x.sums & (0 if has_minimum else -1), sums))
@@ -97,53 +86,52 @@ def arithmetic(
                 total = simd.dot_add(bits, total, word(block, part, k + 4), x.quads[k + 4])
             products = simd.to_float(simd.dot_end(bits, total))
             sums = simd.fma(products, scale(block, part) * x.scale, sums)
-            return simd.fma(extra(block, part), x.total, sums) if has_minimum else sums
+            return simd.fma(minimum(block, part), x.total, sums) if has_minimum else sums
 
         @inline
         def by_halves(sums: Tile, block: Pointer, part: int, x: ByteInput) -> Tile:
             for half in range(2):
-                mask = 0 if has_half_minimum else 0xFFFF << 16 * half
+                sixteen = 2 * part + half
+                mask = 0 if has_minimum else 0xFFFF << 16 * half
                 total = simd.dot_begin(bits, simd.broadcast(x.sums & mask, sums))
                 for k in range(4 * half, 4 * half + 4):
                     total = simd.dot_add(bits, total, word(block, part, k), x.quads[k])
-                factor = extra(block, part) if half else scale(block, part)
+                factor = scale(block, sixteen)
                 sums = simd.fma(simd.to_float(simd.dot_end(bits, total)), factor * x.scale, sums)
-                if has_half_minimum:
+                if has_minimum:
                     at_the_top = simd.broadcast(x.sums, sums) << (16 - 16 * half)
                     half_total = simd.to_float(at_the_top >> 16) * x.scale
-                    sums = simd.fma(half_minimum(block, part, half), half_total, sums)
+                    sums = simd.fma(minimum(block, sixteen), half_total, sums)
             return sums
 
-        return by_halves if has_late_scale else whole
+        return by_halves if in_halves else whole
 
     @inline
-    def expand(block: Pointer, part: int, out: Expanded) -> None:
+    def expand(block: Pointer, part: int, out: Pointer) -> None:
         for k in range(8):
             simd.store(out.words + k * LANES, word(block, part, k))
-        simd.store(out.scales, scale(block, part))
-        if has_minimum or has_late_scale:
-            simd.store(out.extras, extra(block, part))
-        if has_half_minimum:
-            for half in range(2):
-                simd.store(out.extras + (1 + half) * LANES, half_minimum(block, part, half))
+        for i in range(n_scales):
+            simd.store(out.scales + i * LANES, scale(block, part * n_scales + i))
+            if has_minimum:
+                simd.store(out.scales + (n_scales + i) * LANES, minimum(block, part * n_scales + i))
+
+    @inline
+    def expanded_minimum(block: Pointer, index: int) -> Tile:
+        return expanded_scale(block, n_scales + index)
 
     @inline
     def unpack(block: Pointer, part: int, columns: Pointer) -> None:
-        floor = extra(block, part) if has_minimum else simd.zeros(1, 1)
         for column in range(32):
-            if has_half_minimum:
-                floor = half_minimum(block, part, column // 16)
+            index = (32 * part + column) * n_scales // 32
             level = (word(block, part, column // 4) >> (column % 4 * 8) & 0xFF) - offset
-            factor = extra(block, part) if has_late_scale and column >= 16 else scale(block, part)
+            factor, floor = scale(block, index), minimum(block, index)
             simd.store(columns + column * LANES, simd.to_float(level) * factor + floor)
 
     return {
         "input": BYTES,
-        "accumulate": accumulator(word, scale, extra, half_minimum),
+        "accumulate": accumulator(word, scale, minimum),
         "unpack": unpack,
         "expansion": Expansion(
-            ExpandedHalves if has_half_minimum else Expanded,
-            expand,
-            accumulator(expanded_word, own_scale, expanded_extra, expanded_half_minimum),
+            ExpandedHalves if in_halves and has_minimum else Expanded, expand, accumulator(expanded_word, expanded_scale, expanded_minimum)
         ),
     }

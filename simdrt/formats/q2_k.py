@@ -1,6 +1,6 @@
 """GGML's Q2_K: 256 weights of two bits, with a 4-bit scale and depth below zero for each 16.
 
-    | 4 words of numbers | 16 words of levels | 16 scale units | 16 depth units |
+    | 16 scale units | 16 depth units | 4 words of numbers | 16 words of levels |
 
     weight = scale unit * scale * level - depth unit * depth
 
@@ -18,10 +18,10 @@ SCALE, DEPTH = 0, 1
 
 
 class Block(Struct):
-    numbers = array(I32, 4 * LANES)
-    words = array(I32, 16 * LANES)
     scale_units = array(F16, LANES)
     depth_units = array(F16, LANES)
+    numbers = array(I32, 4 * LANES)
+    words = array(I32, 16 * LANES)
 
 
 @inline
@@ -36,24 +36,20 @@ def number(block: Block, sixteen: int, kind: int) -> Tile:
 
 
 @inline
-def early_scale(block: Block, part: int) -> Tile:
-    return simd.load(block.scale_units) * number(block, 2 * part, SCALE)
+def scale_of(block: Block, sixteen: int) -> Tile:
+    return simd.load(block.scale_units) * number(block, sixteen, SCALE)
 
 
 @inline
-def late_scale(block: Block, part: int) -> Tile:
-    return simd.load(block.scale_units) * number(block, 2 * part + 1, SCALE)
-
-
-@inline
-def half_minimum(block: Block, part: int, half: int) -> Tile:
-    return 0.0 - simd.load(block.depth_units) * number(block, 2 * part + half, DEPTH)
+def minimum_of(block: Block, sixteen: int) -> Tile:
+    return 0.0 - simd.load(block.depth_units) * number(block, sixteen, DEPTH)
 
 
 Q2_K = Format(
     name="q2_k",
     ggml_type=10,
     block=Block,
+    file_order=("numbers", "words", "scale_units", "depth_units"),
     n_parts=8,
-    **arithmetic(2, word, early_scale, late_scale=late_scale, half_minimum=half_minimum),
+    **arithmetic(2, word, scale_of, minimum_of, in_halves=True),
 )

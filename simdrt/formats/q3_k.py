@@ -1,6 +1,6 @@
 """GGML's Q3_K: 256 weights, with levels from -4 to 3 and a scale from -32 to 31 for each 16.
 
-    | 8 words of third bits | 16 words of low two bits | 3 words of scales | 16 scale units |
+    | 16 scale units | 3 words of scales | 8 words of third bits | 16 words of low two bits |
 
 The low bits lie as in Q2_K, and the third bits as Q5_K's fifth. The scales' first eight bytes hold
 the low four bits of scales 0 to 7 in their low halves, and of 8 to 15 in the high. Byte j of the
@@ -16,10 +16,10 @@ from simdrt.formats.levels import arithmetic
 
 
 class Block(Struct):
+    scale_units = array(F16, LANES)
+    scales = array(I32, 3 * LANES)
     third_bits = array(I32, 8 * LANES)
     words = array(I32, 16 * LANES)
-    scales = array(I32, 3 * LANES)
-    scale_units = array(F16, LANES)
 
 
 @inline
@@ -36,20 +36,11 @@ def scale_of(block: Block, sixteen: int) -> Tile:
     return simd.load(block.scale_units) * simd.to_float((low | (top << 4)) - 32)
 
 
-@inline
-def early_scale(block: Block, part: int) -> Tile:
-    return scale_of(block, 2 * part)
-
-
-@inline
-def late_scale(block: Block, part: int) -> Tile:
-    return scale_of(block, 2 * part + 1)
-
-
 Q3_K = Format(
     name="q3_k",
     ggml_type=11,
     block=Block,
+    file_order=("third_bits", "words", "scales", "scale_units"),
     n_parts=8,
-    **arithmetic(3, word, early_scale, late_scale=late_scale),
+    **arithmetic(3, word, scale_of, in_halves=True),
 )

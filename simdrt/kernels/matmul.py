@@ -46,6 +46,7 @@ class MatmulArgs(Struct):
     x = pointer(Prepared)
     spans = pointer(Span)  # of input rows: one, or one for each expert
     n_spans = scalar(I64)
+    n_slices = scalar(I64)  # of each span, where there are too few bundles to share out
     expert_bytes = scalar(I64)  # from one matrix of a stack to the next
     rows_per_pass = scalar(I64)  # input rows that stay in cache while the weights stream by
     scratch = pointer(BYTE)  # for each thread, n expanded panels
@@ -63,14 +64,16 @@ def multiplier(format: Format, n: int, t: int, prefetch_bytes: int) -> Callable[
     """multiply(n panels, t input rows, blocks in a panel) -> the n x t tile of sums"""
     accumulate, n_parts = format.accumulate, format.n_parts
     part_bytes = format.block.dtype.itemsize // n_parts
-    prefetched = part_bytes if prefetch_bytes else 0
+    # The hardware prefetches only what is read in order, and LLVM shuffles a long block's loads.
+    fetch = simd.prefetch if prefetch_bytes else simd.touch
+    fetched = part_bytes if prefetch_bytes or n_parts > 1 else 0
 
     @inline
     def add_part(sums: Tile, part: int, blocks: tuple[Pointer, Pointer]) -> Tile:
         weights, inputs = blocks
         ahead = simd.cast(weights, BYTE) + (part * part_bytes + prefetch_bytes)
-        for line in range(0, prefetched, CACHE_LINE):
-            simd.prefetch(ahead + line)
+        for line in range(0, fetched, CACHE_LINE):
+            fetch(ahead + line)
         return accumulate(sums, weights, part, inputs + part)
 
     @inline
@@ -152,9 +155,13 @@ def matmul(
     run_short_tile = tile_runner(format, n, short_t, prefetch_bytes) if short_t else run_tile
 
     @inline
-    def run_bundles(args: MatmulArgs, span: Span, start: int, stop: int, thread: int) -> None:
-        for first_row in range(span.start, span.stop, args.rows_per_pass):
-            last_row = min(first_row + args.rows_per_pass, span.stop)
+    def run_bundles(args: MatmulArgs, piece: int, start: int, stop: int, thread: int) -> None:
+        n_slices = args.n_slices if t > 1 else 1
+        span = args.spans + piece // n_slices
+        first, last = share((span.stop - span.start + t - 1) // t, piece % n_slices, n_slices)
+        end = min(span.start + last * t, span.stop)
+        for first_row in range(span.start + first * t, end, args.rows_per_pass):
+            last_row = min(first_row + args.rows_per_pass, end)
             for index in range(start * args.bundle_size, stop * args.bundle_size, n):
                 panels = args.panels + index
                 weights = source(args, panels, span.expert * args.expert_bytes, thread)
@@ -166,11 +173,12 @@ def matmul(
 
     @native
     def kernel(args: MatmulArgs, chunk: int, n_chunks: int, thread: int) -> None:
-        """A job is one bundle for one span."""
-        span, (start, stop) = args.spans, share(args.n_spans * args.n_bundles, chunk, n_chunks)
+        """A job is one bundle for one piece: a slice of a span."""
+        n_bundles, piece = args.n_bundles, 0
+        start, stop = share(args.n_spans * args.n_slices * n_bundles, chunk, n_chunks)
         while stop > 0:
-            if start < args.n_bundles:
-                run_bundles(args, span, max(start, 0), min(stop, args.n_bundles), thread)
-            span, start, stop = span + 1, start - args.n_bundles, stop - args.n_bundles
+            if start < n_bundles:
+                run_bundles(args, piece, max(start, 0), min(stop, n_bundles), thread)
+            piece, start, stop = piece + 1, start - n_bundles, stop - n_bundles
 
     return kernel

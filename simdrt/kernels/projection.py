@@ -97,8 +97,13 @@ def _matmul_task(
 ) -> Task:
     first, n_spans = products[0].matrix, 1 if isinstance(spans, Span) else len(spans)
     assert first.format.n_parts == 1 or first.format.fits(first.n_columns), "inputs are too short"
+    weight_bytes = n_spans * sum(product.matrix.panels.nbytes for product in products)
+    n_chunks = tuning.matmul_chunks(launch, weight_bytes)
     tile = tuning.matmul_tile(launch, first.format, len(products))
+    n_panels = n_spans * sum(len(product.matrix.panels) for product in products)
+    tile = tuning.shared_evenly(tile, n_panels, min(launch.n_threads, n_chunks))
     bundles = _bundles(products, tile.n)
+    n_slices = tuning.row_slices(launch, tile, n_spans * len(bundles))
     args = MatmulArgs(
         panels=bundles,
         n_bundles=len(bundles),
@@ -108,6 +113,7 @@ def _matmul_task(
         x=x,
         spans=spans,
         n_spans=n_spans,
+        n_slices=n_slices,
         expert_bytes=first.panels.nbytes,
         rows_per_pass=tuning.rows_per_pass(first.format, int(x.row_stride), tile.t),
     )
@@ -115,8 +121,7 @@ def _matmul_task(
         args.thread_stride = n_bytes = tile.n * first.format.expanded().panel_bytes(first.n_columns)
         args.scratch = launch.scratch("expanded", launch.n_threads * n_bytes)
     args.referents["products"] = products  # the tables hold only their addresses
-    weight_bytes = n_spans * sum(product.matrix.panels.nbytes for product in products)
-    n_chunks = min(tuning.matmul_chunks(launch, weight_bytes), n_spans * len(bundles))
+    n_chunks = min(n_chunks, n_spans * n_slices * len(bundles))
     return Task(Kernel(matmul, (first.format.name, *tile)), args, n_chunks)
 
 

@@ -18,7 +18,8 @@ from simdrt.system import cpus
 CHUNK_BYTES = 64 * 1024
 MAX_CHUNKS_PER_THREAD = 32
 MIN_CHUNK_BYTES = 8 * 1024  # less is read sooner than another core can be told of it
-
+MAX_IMBALANCE = 1.1  # fewer streams would lose about as much
+JOBS_PER_THREAD = 8  # threads wait half a job for the last one: 6% of the step at most
 
 FLOAT_INPUT_BYTES = 256 * 1024  # half of a small L2 cache, which the weights pass through too
 QUANTISED_INPUT_BYTES = 3 * 2**20  # bytes are used slowly enough to come from the L3 cache
@@ -44,7 +45,7 @@ def matmul_tile(launch: Launch, format: Format, n_matrices: int) -> MatmulTile:
         return _few_rows_tile(launch.target, format)
     # Expanding gains 5% for q4_0, 35% for q4_k and 60% for q6_k.
     n, t = launch.tuned.tile or _prompt_tile(launch.target, format)
-    if format.name == "q4_0" and _is_plain_on_zen_4(launch.target, format):
+    if format.name == "q4_0" and _is_zen_4(launch.target):
         # Zen 4 splits nibbles in pipes that VNNI leaves idle, and expanded panels overflow its L1.
         return MatmulTile(n, t, prefetch_bytes=4096)  # gains 6%, and 13% for an expert's few rows
     return MatmulTile(n, t, 0, expands=not _is_in_bytes(format))
@@ -63,7 +64,7 @@ def _few_rows_tile(target: Target, format: Format) -> MatmulTile:
     """Both memory and arithmetic count, and so does each row that a tile wastes."""
     # Prefetching gains 15% at 2 to 8 rows. Expanding would cost as much as two rows.
     n = 2 if target.has_wide_registers else 1
-    ahead = 1024 if _is_plain_on_zen_4(target, format) else 4096 // n  # that gains 3 to 9%
+    ahead = 1024 if _is_zen_4(target) and format.n_parts == 1 else 4096 // n  # that gains 3 to 9%
     return MatmulTile(n, 4, ahead, short_t=2)
 
 
@@ -73,12 +74,11 @@ def _matvec_tile(launch: Launch, format: Format, n_matrices: int) -> MatmulTile:
     # registers, and pay only where they are long.
     is_long = format.n_parts == 1 and launch.weight_bytes > LONG_STREAMS_BYTES
     target, n_streams = launch.target, 4 if _is_in_bytes(format) or is_long else 2
-    if _is_plain_on_zen_4(target, format) and not launch.tuned.streams:
+    if _is_zen_4(target) and not launch.tuned.streams:
         # From the cache, one stream of floats would only wait for its own additions.
         is_waiting = not format.is_quantized and launch.weight_bytes < L3_CACHE_BYTES
-        return MatmulTile(
-            2 if is_waiting else min(n_matrices, 2), 1, _prefetch_bytes(launch, format, 1)
-        )
+        n = 2 if is_waiting else min(n_matrices, 2 if format.n_parts == 1 else 1)
+        return MatmulTile(n, 1, _prefetch_bytes(launch, format, 1))
     n_streams = launch.tuned.streams or n_streams
     most_panels = target.n_accumulators // 3 if format.is_quantized else target.n_accumulators
     n = min(n_matrices * max(1, n_streams // n_matrices), max(most_panels, n_streams))
@@ -88,7 +88,7 @@ def _matvec_tile(launch: Launch, format: Format, n_matrices: int) -> MatmulTile:
 def _prefetch_bytes(launch: Launch, format: Format, n_streams: int) -> int:
     if launch.tuned.prefetch_bytes is not None:
         return launch.tuned.prefetch_bytes
-    if _is_plain_on_zen_4(launch.target, format):
+    if _is_zen_4(launch.target):
         return 0
     if launch.target.has_wide_registers:
         return 4096 // n_streams  # these cores read about 4 KB in one miss's time
@@ -99,17 +99,31 @@ def _prefetch_bytes(launch: Launch, format: Format, n_streams: int) -> int:
     return max(1024, format.block.dtype.itemsize)  # a block is not read in order
 
 
-def _is_plain_on_zen_4(target: Target, format: Format) -> bool:
-    """There, a prefetch costs a matvec 15 to 30%, and more than two streams 10%.
-
-    A K format's block is not read in order, and gains from both.
-    """
-    return target.has_wide_registers and format.n_parts == 1 and cpus.is_zen()
+def _is_zen_4(target: Target) -> bool:
+    """There, a prefetch costs a matvec 15 to 30%, and more than two streams 10%."""
+    return target.has_wide_registers and cpus.is_zen()
 
 
 def _is_in_bytes(format: Format) -> bool:
     """Whether there are no bits to take apart."""
     return format.row_bytes(format.columns) >= format.columns
+
+
+def shared_evenly(tile: MatmulTile, n_panels: int, n_threads: int) -> MatmulTile:
+    """A matvec reads fewer panels at once where that spares its busiest thread enough."""
+
+    def busiest(n: int) -> int:
+        return math.ceil(n_panels / n / n_threads) * n
+
+    while tile.t == 1 and n_threads > 2 and busiest(tile.n) > MAX_IMBALANCE * busiest(1):
+        tile = tile._replace(n=tile.n // 2)
+    return tile
+
+
+def row_slices(launch: Launch, tile: MatmulTile, n_bundles: int) -> int:
+    """Each slice reads the weights again, so rows are cut up only for want of bundles."""
+    wanted = JOBS_PER_THREAD * launch.n_threads if launch.is_prompt else launch.n_threads
+    return min(math.ceil(wanted / n_bundles), max(1, launch.max_rows // tile.t))
 
 
 def rows_per_pass(format: Format, row_bytes: int, t: int) -> int:
@@ -125,6 +139,11 @@ def matmul_chunks(launch: Launch, weight_bytes: int) -> int:
     if n_threads <= 1:
         return 1
     return n_threads * min(max(1, round(work / CHUNK_BYTES) // n_threads), MAX_CHUNKS_PER_THREAD)
+
+
+def outnumbers_heads(launch: Launch, heads: Heads) -> bool:
+    """Whether threads would stand idle if each took a KV head."""
+    return launch.n_threads >= 2 * heads.n_kv_heads
 
 
 def attention_chunks(launch: Launch) -> int:

@@ -163,6 +163,17 @@ def prefetch(p: Pointers) -> Lowering:
 
 
 @operation
+def touch(p: Pointers) -> Lowering:
+    """Reads a byte at each pointer, and the compiler moves no later load before that."""
+
+    def emit(builder: IRBuilder, pointers: Value) -> None:
+        for at in p.positions():
+            builder.load_atomic(p.cell(builder, pointers, *at), "acquire", 1, typ=INT8)
+
+    return types.void, emit
+
+
+@operation
 def stack(element: ElementName, count: types.Type) -> Lowering:
     """Room for `count` elements, valid until the calling function returns."""
     out = Pointers(element.element)
