@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from simdrt.codegen.jit import inline
 from simdrt.codegen.structs import LANES, Struct, Tile
 from simdrt.formats.inputs import InputForm
 
@@ -89,3 +90,6 @@ class Format:
 
 def round_up(count: int, multiple: int) -> int:
     return -(-count // multiple) * multiple
+
+
+padded = inline(round_up)  # for kernels

@@ -12,7 +12,9 @@ from simdrt.formats.matrix import Matrix
 @functools.cache
 def _row_block(format: Format) -> np.dtype:
     """GGML's block: one row's share of each field."""
-    fields = [(name, format.block.fields[name]) for name in format.file_order or format.block.fields]
+    fields = [
+        (name, format.block.fields[name]) for name in format.file_order or format.block.fields
+    ]
     return np.dtype([(name, f.element.dtype, ((f.count or 0) // LANES,)) for name, f in fields])
 
 

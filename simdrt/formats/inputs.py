@@ -7,7 +7,7 @@ import numpy as np
 
 from simdrt.codegen import simd
 from simdrt.codegen.jit import inline
-from simdrt.codegen.structs import BYTE, F32, I32, LANES, Struct, Tile, array, scalar
+from simdrt.codegen.structs import BYTE, F32, I32, LANES, Float, Struct, Tile, array, scalar
 
 FLOAT_COLUMNS = 4  # a few cache lines of weights, so that prefetches are spread evenly
 TINY = np.float32(1e-30)  # keeps an all-zero block from dividing by zero
@@ -44,14 +44,20 @@ def write_floats(out: FloatInput, x: Tile) -> None:
 
 
 @inline
+def peak_of(x: Tile) -> Float:
+    """Compared as integers, a NaN is the largest magnitude, so it reaches the scale."""
+    return simd.first_lane(simd.as_float(simd.reduce_max(simd.as_int(simd.absolute(x)))))
+
+
+@inline
 def write_bytes(out: ByteInput, x: Tile) -> None:
-    # Compared as integers, a NaN is the largest magnitude: it reaches the scale, and is not lost.
-    peak = simd.first_lane(simd.as_float(simd.reduce_max(simd.as_int(simd.absolute(x)))))
+    peak = peak_of(x)
     values = simd.round_to_int(x * (np.float32(127) / max(peak, TINY)))
     simd.store(simd.along_n(simd.cast(out.quads, BYTE), 2, LANES), values)
     out.scale = peak / np.float32(127)
-    first = simd.first_lane(simd.reduce_add(simd.part(values, 0)))
-    last = simd.first_lane(simd.reduce_add(simd.part(values, 1)))
+    both = simd.first_lane(simd.reduce_add(simd.part(values, 0) + (simd.part(values, 1) << 16)))
+    first = np.int16(both)
+    last = (both - first) >> 16
     out.sums = (last << 16) | (first & 0xFFFF)
     out.total = out.scale * np.float32(first + last)
 

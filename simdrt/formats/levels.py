@@ -132,6 +132,8 @@ def arithmetic(
         "accumulate": accumulator(word, scale, minimum),
         "unpack": unpack,
         "expansion": Expansion(
-            ExpandedHalves if in_halves and has_minimum else Expanded, expand, accumulator(expanded_word, expanded_scale, expanded_minimum)
+            ExpandedHalves if in_halves and has_minimum else Expanded,
+            expand,
+            accumulator(expanded_word, expanded_scale, expanded_minimum),
         ),
     }

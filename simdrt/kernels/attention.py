@@ -1,7 +1,8 @@
 """Grouped-query attention over the paged cache: two ways to share its work among threads.
 
 Many rows have queries enough for every thread. One row has only a few KV heads, so its work is
-cut up by page as well. `attention_page` is the arithmetic of both.
+cut up by page as well, and so is that of a few rows on a large team. `attention_page` is the
+arithmetic of both.
 """
 
 from collections.abc import Callable
@@ -14,19 +15,20 @@ from simdrt.kernels import tuning
 from simdrt.kernels.attention_page import (
     Partial,
     Query,
-    begin,
     clear,
     end,
     merge,
     nth,
     page_reducer,
     partial_bytes,
+    query_maker,
 )
-from simdrt.kernels.batch import CACHE_ELEMENTS, PAGE, Heads, Row
+from simdrt.kernels.batch import PAGE, Heads, Row
 from simdrt.kernels.buffers import Activations, Span, row_of
+from simdrt.kernels.cache_formats import CACHE_FORMATS
 from simdrt.kernels.launch import Launch
 from simdrt.kernels.prepare import THREAD_GAP
-from simdrt.kernels.rope import HeadArgs, pages_of, store_key_and_value
+from simdrt.kernels.rope import HeadArgs, pages_of, storer
 from simdrt.runtime.kernel import Kernel
 from simdrt.runtime.plan import Task, tallies
 from simdrt.runtime.protocol import share
@@ -41,8 +43,8 @@ class AttentionArgs(Struct):
     thread_stride = scalar(I64)
     n_places = scalar(I64)
     rows_per_job = scalar(I64)
-    partials = pointer(BYTE)  # for one row: [KV head][page][place]
-    n_reduced = pointer(I64)  # for one row: each KV head's finished pages, a cache line apart
+    partials = pointer(BYTE)  # by page: [row][KV head][page][place]
+    n_reduced = pointer(I64)  # each KV head's finished pages; null where a later step merges them
 
 
 @inline
@@ -52,9 +54,9 @@ def scratch_of(args: AttentionArgs, thread: int) -> tuple[Query, Partial]:
 
 
 @inline
-def deliver(args: AttentionArgs, query: Query, whole: Partial) -> None:
+def deliver(args: AttentionArgs, row: int, head: int, whole: Partial) -> None:
     head_dim = args.heads.head_dim
-    end(whole, row_of(args.out, query.row) + query.head * head_dim, head_dim)
+    end(whole, row_of(args.out, row) + head * head_dim, head_dim)
 
 
 @inline
@@ -62,8 +64,9 @@ def same_sequence(a: Row, b: Row) -> bool:
     return simd.address(a.pages) == simd.address(b.pages)
 
 
-def attention_by_rows(element_name: str, t: int, n_keys: int, n_values: int) -> Callable[..., None]:
-    reduce_page = page_reducer(element_name, t, n_keys, n_values)
+def attention_by_rows(cache_name: str, t: int, n_keys: int, n_values: int) -> Callable[..., None]:
+    cache = CACHE_FORMATS[cache_name]
+    begin, reduce_page = query_maker(cache), page_reducer(cache, t, n_keys, n_values)
 
     @inline
     def attend(args: AttentionArgs, kv_head: int, n_queries: int, thread: int) -> None:
@@ -80,7 +83,7 @@ def attention_by_rows(element_name: str, t: int, n_keys: int, n_values: int) -> 
                 if (queries + j).start // PAGE <= page <= ((queries + j).stop - 1) // PAGE:
                     merge(nth(so_far, j, heads), nth(latest, j, heads), heads.head_dim)
         for j in range(n_queries):
-            deliver(args, queries + j, nth(so_far, j, heads))
+            deliver(args, (queries + j).row, (queries + j).head, nth(so_far, j, heads))
 
     @inline
     def attend_rows(args: AttentionArgs, kv_head: int, start: int, stop: int, thread: int) -> None:
@@ -121,59 +124,100 @@ def completes(n_reduced: int, n_pages: int, args: AttentionArgs, kv_head: int) -
     return True
 
 
+@inline
+def n_pages_seen(heads: HeadArgs, row: int) -> int:
+    position = (heads.rows + row).position
+    return position // PAGE + 1 - max(0, position + 1 - heads.window) // PAGE
+
+
+@inline
+def jobs_before(args: AttentionArgs, row: int) -> int:
+    """A job is one page of one KV head of one row."""
+    n_pages = 0
+    for earlier in range(args.span.start, row):
+        n_pages += n_pages_seen(args.heads, earlier)
+    return n_pages * args.heads.n_kv_heads
+
+
+@inline
+def partials_of(args: AttentionArgs, job: int) -> Partial:
+    return nth(simd.cast(args.partials, Partial), job * args.n_places, args.heads)
+
+
+@inline
+def merge_pages(args: AttentionArgs, row: int, head: int, thread: int) -> None:
+    heads, so_far = args.heads, scratch_of(args, thread)[1]
+    n_pages = n_pages_seen(heads, row)
+    first_job = jobs_before(args, row) + head // heads.group * n_pages
+    clear(so_far, heads.head_dim)
+    for job in range(first_job, first_job + n_pages):
+        merge(so_far, nth(partials_of(args, job), head % heads.group, heads), heads.head_dim)
+    deliver(args, row, head, so_far)
+
+
 def attention_by_pages(
-    element_name: str, t: int, n_keys: int, n_values: int, with_rope: bool
+    cache_name: str, t: int, n_keys: int, n_values: int, with_rope: bool
 ) -> Callable[..., None]:
-    reduce_page = page_reducer(element_name, t, n_keys, n_values)
-    element = CACHE_ELEMENTS[element_name]
+    cache = CACHE_FORMATS[cache_name]
+    begin, reduce_page = query_maker(cache), page_reducer(cache, t, n_keys, n_values)
+    store_key_and_value = storer(cache)
 
     @inline
     def attend(
-        args: AttentionArgs, kv_head: int, first: int, last: int, n_pages: int, thread: int
+        args: AttentionArgs, row: int, kv_head: int, job: int, first: int, last: int, thread: int
     ) -> None:
-        """Reduces some of a KV head's pages. Whoever finishes the last of them merges them all."""
-        heads, (queries, so_far) = args.heads, scratch_of(args, thread)
-        partials = nth(simd.cast(args.partials, Partial), kv_head * n_pages * args.n_places, heads)
+        """Reduces some of a KV head's pages. Whoever finishes the last of them may merge them."""
+        heads, queries = args.heads, scratch_of(args, thread)[0]
+        pages, n_pages = pages_of(heads, row), n_pages_seen(heads, row)
         if with_rope and last == n_pages:
-            store_key_and_value(heads, element, 0, kv_head)
+            store_key_and_value(heads, row, kv_head)
         for j in range(heads.group):
-            begin(queries + j, heads, 0, kv_head * heads.group + j)
-        pages = pages_of(heads, 0)
+            begin(queries + j, heads, row, kv_head * heads.group + j)
         for index in range(first, last):
             page, stop = queries.start // PAGE + index, queries.stop
             for j in range(0, heads.group, t):
-                count = min(t, heads.group - j)
-                out = nth(partials, index * args.n_places + j, heads)
+                count, out = min(t, heads.group - j), nth(partials_of(args, job + index), j, heads)
                 reduce_page(heads, kv_head, pages, page, stop, queries + j, count, out)
-        if completes(last - first, n_pages, args, kv_head):
+        if simd.address(args.n_reduced) != 0 and completes(last - first, n_pages, args, kv_head):
             for j in range(heads.group):
-                clear(so_far, heads.head_dim)
-                for index in range(n_pages):
-                    merge(so_far, nth(partials, index * args.n_places + j, heads), heads.head_dim)
-                deliver(args, queries + j, so_far)
+                merge_pages(args, row, kv_head * heads.group + j, thread)
 
     @native
     def kernel(args: AttentionArgs, chunk: int, n_chunks: int, thread: int) -> None:
-        """A job is one page of one KV head."""
-        position = args.heads.rows.position
-        n_pages = position // PAGE + 1 - max(0, position + 1 - args.heads.window) // PAGE
-        job, stop = share(args.heads.n_kv_heads * n_pages, chunk, n_chunks)
-        while job < stop:
-            first = job % n_pages
-            last = min(n_pages, first + stop - job)
-            attend(args, job // n_pages, first, last, n_pages, thread)
-            job += last - first
+        job, (start, stop) = 0, share(jobs_before(args, args.span.stop), chunk, n_chunks)
+        for row in range(args.span.start, args.span.stop):
+            n_pages = n_pages_seen(args.heads, row)
+            for kv_head in range(args.heads.n_kv_heads):
+                first, last = max(start - job, 0), min(stop - job, n_pages)
+                if first < last:
+                    attend(args, row, kv_head, job, first, last, thread)
+                job += n_pages
 
     return kernel
 
 
-def attention_task(
+def merge_by_heads() -> Callable[..., None]:
+    @native
+    def kernel(args: AttentionArgs, chunk: int, n_chunks: int, thread: int) -> None:
+        span, n_heads = args.span, args.heads.n_kv_heads * args.heads.group
+        for job in range(*share((span.stop - span.start) * n_heads, chunk, n_chunks)):
+            merge_pages(args, span.start + job // n_heads, job % n_heads, thread)
+
+    return kernel
+
+
+def attention_tasks(
     launch: Launch, heads: Heads, args: HeadArgs, out: Activations, span: Span, with_rope: bool
-) -> Task:
-    """`with_rope` is for one row only: later rows need the keys of earlier ones to be stored."""
+) -> list[Task]:
+    """One task, or on a large team a second for the next step, which merges the pages.
+
+    `with_rope` is for one row only: later rows need the keys of earlier ones to be stored.
+    """
     assert launch.is_matvec or not with_rope
+    merges_later = not launch.is_prompt and tuning.outnumbers_heads(launch, heads)
+    is_by_pages = launch.is_matvec or merges_later
     tile = tuning.attention_tile(launch, heads)
-    n_places = round_up(heads.group, tile.t) if launch.is_matvec else tile.t
+    n_places = round_up(heads.group, tile.t) if is_by_pages else tile.t
     partials_bytes = n_places * partial_bytes(heads.head_stride)
     thread_stride = round_up(n_places * Query.dtype.itemsize + 2 * partials_bytes, THREAD_GAP)
     task_args = AttentionArgs(
@@ -184,14 +228,19 @@ def attention_task(
         thread_stride=thread_stride,
         n_places=n_places,
     )
-    if launch.is_matvec:
-        n_jobs = heads.n_kv_heads * heads.max_pages
+    if is_by_pages:
+        n_jobs = launch.max_rows * heads.n_kv_heads * heads.max_pages
         task_args.partials = launch.scratch("partials", n_jobs * partials_bytes)
-        task_args.n_reduced = tallies(heads.n_kv_heads * WORDS_PER_LINE)
-        kernel = Kernel(attention_by_pages, (heads.element.name, *tile, with_rope))
+        if not merges_later:
+            task_args.n_reduced = tallies(heads.n_kv_heads * WORDS_PER_LINE)
+        kernel = Kernel(attention_by_pages, (heads.cache.name, *tile, with_rope))
     else:
         # A draft token shares no tile: if its values are infinite, even a weight of 0 spreads them.
         task_args.rows_per_job = rows_per_job = tile.t if launch.is_prompt else 1
         n_jobs = heads.n_kv_heads * -(-launch.max_rows // rows_per_job)
-        kernel = Kernel(attention_by_rows, (heads.element.name, *tile))
-    return Task(kernel, task_args, min(n_jobs, tuning.attention_chunks(launch)))
+        kernel = Kernel(attention_by_rows, (heads.cache.name, *tile))
+    tasks = [Task(kernel, task_args, min(n_jobs, tuning.attention_chunks(launch)))]
+    if merges_later:
+        n_chunks = min(launch.max_rows * heads.n_heads, launch.n_threads)
+        tasks.append(Task(Kernel(merge_by_heads), task_args, n_chunks))
+    return tasks

@@ -5,8 +5,6 @@ result has the same bits whichever queries share its tile, whichever thread read
 however the prompt was cut up.
 """
 
-from collections.abc import Callable
-
 import numpy as np
 
 from simdrt.codegen import simd
@@ -17,14 +15,11 @@ from simdrt.codegen.structs import (
     I64,
     LANES,
     Pointer,
-    Scalar,
     Struct,
-    Tile,
     array,
     scalar,
 )
-from simdrt.kernels.batch import CACHE_ELEMENTS, MAX_HEAD_DIM, PAGE, Page
-from simdrt.kernels.prepare import CACHE_LINE
+from simdrt.kernels.batch import MAX_HEAD_DIM, PAGE, CacheFormat, Code, Page
 from simdrt.kernels.rope import HeadArgs, cached_head, rotate_query
 
 PAGE_VECTORS = PAGE // LANES
@@ -63,48 +58,42 @@ def nth(partials: Partial, index: int, heads: HeadArgs) -> Partial:
     return simd.cast(moved, Partial)
 
 
-@inline
-def begin(query: Query, heads: HeadArgs, row: int, head: int) -> None:
-    rotate_query(heads, row, head, query.q)
-    query.row, query.head, query.stop = row, head, (heads.rows + row).position + 1
-    query.start = max(0, query.stop - heads.window)
-
-
-def weighted_sum(element: Scalar, n: int, t: int) -> Callable[..., Tile]:
-    """Both of attention's products, for n vectors and t queries."""
-    line = CACHE_LINE // element.dtype.itemsize
+def query_maker(cache: CacheFormat) -> Code:
+    encode = cache.encode_query
 
     @inline
-    def product(first: Pointer, stride: int, weights: Pointer, count: int, soon: Pointer) -> Tile:
-        """The sum over i of vectors[i * stride] * weights[i]. It prefetches as much from `soon`."""
-        sums, vectors = simd.zeros(n, t), simd.along_n(first, n, LANES)
-        for i in range(count):
-            for j in range(0, n * LANES, line):
-                simd.prefetch(soon + (i * n * LANES + j))
-            sums = simd.fma(simd.load(vectors + i * stride), weights[i], sums)
-        return sums
+    def begin(query: Query, heads: HeadArgs, row: int, head: int) -> None:
+        rotate_query(heads, row, head, query.q)
+        encode(query.q, heads.head_stride)
+        query.row, query.head, query.stop = row, head, (heads.rows + row).position + 1
+        query.start = max(0, query.stop - heads.window)
 
-    return product
+    return begin
 
 
 @inline
-def softmax(query: Query, page_start: int, out: Partial) -> None:
-    """Turns a page's scores into weights, which are 0 at positions that the query cannot see."""
-    weights = simd.along_n(query.weights, PAGE_VECTORS, LANES)
-    scores = simd.load(weights)
+def find_peak(query: Query, page_start: int, out: Partial) -> None:
+    """Of the scores at positions that the query can see. The others become -inf."""
+    place = simd.along_n(query.weights, PAGE_VECTORS, LANES)
+    scores = simd.load(place)
     if query.start > page_start or query.stop < page_start + PAGE:
         positions = simd.lane_ids(PAGE_VECTORS) + page_start
         scores = simd.select(positions < query.stop, scores, -np.inf)
         scores = simd.select(positions >= query.start, scores, -np.inf)
-    peak = simd.reduce_max(scores)
-    exponentials = simd.exp(scores - peak)
-    simd.store(weights, exponentials)
-    out.peak, out.total = simd.first_lane(peak), simd.first_lane(simd.reduce_add(exponentials))
+        simd.store(place, scores)
+    out.peak = simd.first_lane(simd.reduce_max(scores))
 
 
-def page_reducer(element_name: str, t: int, n_keys: int, n_values: int) -> Callable[..., None]:
-    element = CACHE_ELEMENTS[element_name]
-    score, mix = weighted_sum(element, n_keys, t), weighted_sum(element, n_values, t)
+@inline
+def exponentiate(query: Query, out: Partial) -> None:
+    place = simd.along_n(query.weights, PAGE_VECTORS, LANES)
+    weights = simd.exp(simd.load(place) - out.peak)
+    simd.store(place, weights)
+    out.total = simd.first_lane(simd.reduce_add(weights))
+
+
+def page_reducer(cache: CacheFormat, t: int, n_keys: int, n_values: int) -> Code:
+    score, mix, encode = cache.scorer(n_keys, t), cache.mixer(n_values, t), cache.encode_weights
 
     @inline
     def reduce_page(
@@ -121,21 +110,20 @@ def page_reducer(element_name: str, t: int, n_keys: int, n_values: int) -> Calla
 
         The tile's places past `n_queries` compute on leftovers, which nobody reads.
         """
-        tile, head_dim, stride = simd.along_t(queries, t, 1), heads.head_dim, heads.head_stride
-        n_used, following = min(stop - page * PAGE, PAGE), min(page + 1, (stop - 1) // PAGE)
-        keys, values = cached_head(heads, simd.cast((pages + page).cache, element), kv_head)
-        # Pages lie anywhere in memory, so the hardware cannot guess the next one.
-        next_keys = cached_head(heads, simd.cast((pages + following).cache, element), kv_head)[0]
-
-        for i in range(0, n_used, n_keys * LANES):
-            scores = score(keys + i, PAGE, tile.q, head_dim, values + i * stride)
-            simd.store(simd.along_n(tile.weights + i, n_keys, LANES), scores)
+        tile, stride = simd.along_t(queries, t, 1), heads.head_stride
+        head, n_used = cached_head(heads, pages + page, kv_head), min(stop - page * PAGE, PAGE)
+        score(head, heads.head_dim, n_used, tile.q, tile.weights)
+        # A loop for each stage lets the processor overlap the queries' long chains.
         for j in range(n_queries):
-            softmax(queries + j, page * PAGE, nth(out, j, heads))
+            find_peak(queries + j, page * PAGE, nth(out, j, heads))
+        for j in range(n_queries):
+            exponentiate(queries + j, nth(out, j, heads))
+        for j in range(n_queries):
+            encode((queries + j).weights, head, stride)
+        # Pages lie anywhere in memory, so the hardware cannot guess the next one.
+        soon = cached_head(heads, pages + min(page + 1, (stop - 1) // PAGE), kv_head)
         mixed = simd.along_t(out.mixed, t, _partial_bytes(stride) // 4)
-        for i in range(0, head_dim, n_values * LANES):
-            sums = mix(values + i, stride, tile.weights, n_used, next_keys + i * PAGE)
-            simd.store(simd.along_n(mixed + i, n_values, LANES), sums)
+        mix(head, stride, n_used, tile.weights, mixed, soon)
 
     return reduce_page
 

@@ -4,14 +4,16 @@ Each row carries its own position and page table, so a prompt, a single token an
 several sequences are all the same call.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from simdrt.codegen.structs import BYTE, F16, F32, I64, LANES, Scalar, Struct, pointer, scalar
+from simdrt.codegen.structs import BYTE, F32, I64, Struct, pointer, scalar
 from simdrt.formats.format import round_up
 
 PAGE = 64  # positions
 MAX_HEAD_DIM = 512
-CACHE_ELEMENTS = {element.name: element for element in (F32, F16)}
+
+Code = Callable[..., None]
 
 
 def pages_for(n_positions: int) -> int:
@@ -33,18 +35,34 @@ class Row(Struct):
     next_state = pointer(F32)  # after it: the same memory, unless the old state is to be kept
 
 
+@dataclass(frozen=True, eq=False)
+class CacheFormat:
+    """How a page holds a KV head, and attention's two products on that.
+
+    A lane of the keys is a position, so scores need no horizontal sum. A lane of the values is an
+    element of the output. `head` points at the bytes of both, and `soon` at those to be read next.
+    """
+
+    name: str
+    columns: int  # a head is padded with zeros to a multiple of this: its `stride`
+    head_bytes: Callable[[int], int]  # of a stride
+    store: Code  # store(head, slot, key, value, stride), which may spoil the two
+    # These two turn floats, in place, into what the products take.
+    encode_query: Code  # encode_query(query, stride)
+    encode_weights: Code  # encode_weights(weights, head, stride)
+    # These two work on n vectors at a time, and on tiles of t pointers.
+    scorer: Callable[[int, int], Code]  # scorer(n, t)(head, head_dim, n_used, queries, out)
+    mixer: Callable[[int, int], Code]  # mixer(n, t)(head, stride, n_used, weights, out, soon)
+
+
 @dataclass(frozen=True)
 class Heads:
-    """Attention's shape. For each of its layers and then each KV head, a page holds
-
-    keys[head_stride][64], so that a lane is a position and scores need no horizontal sum;
-    values[64][head_stride], so that a lane is an element of the output.
-    """
+    """Attention's shape. A page holds each of its layers in turn, and in them each KV head."""
 
     n_heads: int
     n_kv_heads: int
     head_dim: int
-    element: Scalar
+    cache: CacheFormat
     context_length: int
     window: int | None = None  # the last positions that a query sees, its own included
 
@@ -59,8 +77,12 @@ class Heads:
 
     @property
     def head_stride(self) -> int:
-        return round_up(self.head_dim, LANES)
+        return round_up(self.head_dim, self.cache.columns)
 
     @property
-    def layer_elements(self) -> int:
-        return self.n_kv_heads * 2 * PAGE * self.head_stride
+    def head_bytes(self) -> int:
+        return self.cache.head_bytes(self.head_stride)
+
+    @property
+    def layer_bytes(self) -> int:
+        return self.n_kv_heads * self.head_bytes

@@ -13,16 +13,16 @@ from simdrt.codegen.structs import (
     LANES,
     Float,
     Pointer,
-    Scalar,
     Struct,
     Tile,
     pointer,
     scalar,
 )
-from simdrt.kernels.batch import CACHE_ELEMENTS, MAX_HEAD_DIM, PAGE, Heads, Page, Row
+from simdrt.kernels.batch import MAX_HEAD_DIM, PAGE, CacheFormat, Code, Heads, Page, Row
 from simdrt.kernels.buffers import Activations, Span, row_of
+from simdrt.kernels.cache_formats import CACHE_FORMATS
 from simdrt.kernels.launch import Launch
-from simdrt.kernels.prepare import inverse_root_mean
+from simdrt.kernels.prepare import CACHE_LINE, inverse_root_mean
 from simdrt.runtime.kernel import Kernel
 from simdrt.runtime.plan import Task
 from simdrt.runtime.protocol import share
@@ -42,8 +42,9 @@ class HeadArgs(Struct):
     group = scalar(I64)
     head_dim = scalar(I64)
     head_stride = scalar(I64)
+    head_bytes = scalar(I64)
     table_start = scalar(I64)  # of this kind of layer's, among a row's page tables
-    layer_start = scalar(I64)  # in a page, in elements
+    layer_start = scalar(I64)  # in a page, in bytes
     window = scalar(I64)
     q_gain = pointer(F32)  # of a norm over each head, or null
     k_gain = pointer(F32)
@@ -59,6 +60,7 @@ def head_args(heads: Heads, table: int, layer_start: int, **fields: object) -> H
         group=heads.group,
         head_dim=heads.head_dim,
         head_stride=heads.head_stride,
+        head_bytes=heads.head_bytes,
         table_start=table * heads.max_pages,
         layer_start=layer_start,
         window=heads.window or NO_WINDOW,
@@ -102,7 +104,7 @@ class Rope(NamedTuple):
 def squares_of(x: Pointer, head_dim: int) -> Tile:
     squares = simd.zeros(1, 1)
     for i in range(0, head_dim, LANES):
-        values = simd.select(simd.lane_ids(1) < head_dim - i, simd.load(x + i), 0.0)
+        values = inside(simd.load(x + i), head_dim - i)
         squares = simd.fma(values, values, squares)
     return squares
 
@@ -133,59 +135,78 @@ def rotation_of(args: HeadArgs, row: int) -> Pointer:
 
 
 @inline
-def rotated(head: Pointer, cosines: Pointer, sines: Pointer) -> Tile:
-    """One vector, each pair (a, b) turned to (a cos - b sin, b cos + a sin)."""
-    values = simd.load(head)
-    return simd.fma(simd.swap_pairs(values), simd.load(sines), values * simd.load(cosines))
+def inside(values: Tile, n_left: int) -> Tile:
+    """Lanes past a head's end hold the next one, and its padding must be zeros."""
+    return values if n_left >= LANES else simd.select(simd.lane_ids(1) < n_left, values, 0.0)
+
+
+@inline
+def rotate(args: HeadArgs, row: int, head: Pointer, scale: Float, out: Pointer) -> None:
+    """Each pair (a, b) turns to (a cos - b sin, b cos + a sin)."""
+    head_dim, stride, cosines = args.head_dim, args.head_stride, rotation_of(args, row)
+    for i in range(0, stride, LANES):
+        x, sines = simd.load(head + i), simd.load(cosines + (stride + i))
+        turned = simd.fma(simd.swap_pairs(x), sines, x * simd.load(cosines + i))
+        simd.store(out + i, inside(turned * scale, head_dim - i))
 
 
 @inline
 def rotate_query(args: HeadArgs, row: int, head: int, out: Pointer) -> None:
     """Into a copy, since several threads may need the same query."""
-    head_dim, stride, rotation = args.head_dim, args.head_stride, rotation_of(args, row)
-    q, scale = row_of(args.q, row) + head * head_dim, args.q_scale * rotation[2 * stride]
-    q = normalize_head(q, head_dim, args.q_gain, args.epsilon, out)
-    for i in range(0, head_dim, LANES):
-        simd.store(out + i, rotated(q + i, rotation + i, rotation + (stride + i)) * scale)
+    q = row_of(args.q, row) + head * args.head_dim
+    q = normalize_head(q, args.head_dim, args.q_gain, args.epsilon, out)
+    rotate(args, row, q, args.q_scale * rotation_of(args, row)[2 * args.head_stride], out)
 
 
 @inline
-def cached_head(args: HeadArgs, cache: Pointer, kv_head: int) -> tuple[Pointer, Pointer]:
-    """A KV head's keys and values in one page."""
-    keys = cache + (args.layer_start + kv_head * 2 * PAGE * args.head_stride)
-    return keys, keys + PAGE * args.head_stride
+def cached_head(args: HeadArgs, page: Page, kv_head: int) -> Pointer:
+    return page.cache + (args.layer_start + kv_head * args.head_bytes)
+
+
+def storer(cache: CacheFormat) -> Code:
+    store = cache.store
+
+    @inline
+    def store_key_and_value(args: HeadArgs, row: int, kv_head: int) -> None:
+        head_dim, stride, position = args.head_dim, args.head_stride, (args.rows + row).position
+        key, value = simd.stack(F32, MAX_HEAD_DIM), simd.stack(F32, MAX_HEAD_DIM)
+        k, v = row_of(args.k, row) + kv_head * head_dim, row_of(args.v, row) + kv_head * head_dim
+        k = normalize_head(k, head_dim, args.k_gain, args.epsilon, key)
+        v = normalize_head(v, head_dim, args.v_gain, args.epsilon, value)
+        rotate(args, row, k, np.float32(1), key)
+        for i in range(0, stride, LANES):
+            simd.store(value + i, inside(simd.load(v + i), head_dim - i))
+        head = cached_head(args, pages_of(args, row) + position // PAGE, kv_head)
+        store(head, position % PAGE, key, value, stride)
+
+    return store_key_and_value
 
 
 @inline
-def store_key_and_value(args: HeadArgs, element: Scalar, row: int, kv_head: int) -> None:
-    head_dim, stride, position = args.head_dim, args.head_stride, (args.rows + row).position
-    page, slot = pages_of(args, row) + position // PAGE, position % PAGE
-    keys, values = cached_head(args, simd.cast(page.cache, element), kv_head)
-    k, v = row_of(args.k, row) + kv_head * head_dim, row_of(args.v, row) + kv_head * head_dim
-    k = normalize_head(k, head_dim, args.k_gain, args.epsilon, simd.stack(F32, MAX_HEAD_DIM))
-    v = normalize_head(v, head_dim, args.v_gain, args.epsilon, simd.stack(F32, MAX_HEAD_DIM))
-    key, rotation = simd.stack(element, LANES), rotation_of(args, row)
-    for i in range(0, head_dim, LANES):
-        # Lanes past the head's end hold anything. They land in padding, and are never used.
-        simd.store(key, rotated(k + i, rotation + i, rotation + (stride + i)))
-        for lane in range(LANES):
-            keys[(i + lane) * PAGE + slot] = key[lane]
-        simd.store(values + (slot * stride + i), simd.load(v + i))
+def prefetch_share(args: HeadArgs, row: int, kv_head: int) -> None:
+    """A row's 64th of its page. The first key to be stored there needs every line."""
+    position, n_bytes = (args.rows + row).position, args.head_bytes // PAGE
+    head = cached_head(args, pages_of(args, row) + position // PAGE, kv_head)
+    for line in range(0, n_bytes, CACHE_LINE):
+        simd.prefetch(head + (position % PAGE * n_bytes + line))
 
 
-def rope(element_name: str) -> Callable[..., None]:
-    element = CACHE_ELEMENTS[element_name]
+def rope(cache_name: str) -> Callable[..., None]:
+    store_key_and_value = storer(CACHE_FORMATS[cache_name])
 
     @native
     def kernel(args: HeadArgs, chunk: int, n_chunks: int, thread: int) -> None:
         # Jobs go head by head: neighbouring rows write to the same cache lines of keys.
-        n_rows = args.span.stop - args.span.start
-        for job in range(*share(args.n_kv_heads * n_rows, chunk, n_chunks)):
-            store_key_and_value(args, element, args.span.start + job % n_rows, job // n_rows)
+        first_row, n_rows = args.span.start, args.span.stop - args.span.start
+        start, stop = share(args.n_kv_heads * n_rows, chunk, n_chunks)
+        for job in range(start, stop):
+            if job + PAGE < stop:
+                prefetch_share(args, first_row + (job + PAGE) % n_rows, (job + PAGE) // n_rows)
+            store_key_and_value(args, first_row + job % n_rows, job // n_rows)
 
     return kernel
 
 
 def rope_task(launch: Launch, heads: Heads, args: HeadArgs) -> Task:
     n_chunks = min(heads.n_kv_heads * launch.max_rows, launch.n_threads)
-    return Task(Kernel(rope, (heads.element.name,)), args, n_chunks)
+    return Task(Kernel(rope, (heads.cache.name,)), args, n_chunks)

@@ -162,7 +162,8 @@ def attention_tile(launch: Launch, heads: Heads) -> AttentionTile:
     # Decoding offers only the query heads that share a KV head; a prompt offers many rows.
     n_tiles = math.ceil(heads.group / MAX_QUERIES)
     t = MAX_QUERIES if launch.is_prompt else math.ceil(heads.group / n_tiles)
-    most_vectors = launch.target.n_accumulators // t
+    n_sums = 2 if heads.cache.name == "q8_0" else 1  # in each cell, as in a quantised matmul
+    most_vectors = max(1, launch.target.n_accumulators // (t * n_sums))
     n_keys = _largest_divisor(PAGE // LANES, most_vectors)
     return AttentionTile(t, n_keys, _largest_divisor(heads.head_stride // LANES, most_vectors))
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from simdrt.codegen.structs import F16, F32
 from simdrt.codegen.targets import Target
 from simdrt.formats.format import Format
+from simdrt.kernels.cache_formats import CACHE_FORMATS
 from simdrt.kernels.launch import FEW_ROWS, MAX_ROWS, Launch, Tuning, max_rows_for
 from simdrt.runtime import linker
 from simdrt.runtime.kernel import Kernel
@@ -29,9 +29,9 @@ PROMPT_STEPS_PER_CALL = 4
 
 def layout_of(checkpoint: Checkpoint, formats: dict[str, Format]) -> Layout:
     """A float16 cache moves logits by about 0.02: nothing beside quantisation, but not exact."""
-    element = F16 if any(format.is_quantized for format in formats.values()) else F32
+    cache = CACHE_FORMATS["f16" if any(f.is_quantized for f in formats.values()) else "f32"]
     values = (value for operation in checkpoint.operations for value in operation.writes)
-    return Layout(values, element, checkpoint.config.context_length)
+    return Layout(values, cache, checkpoint.config.context_length)
 
 
 def bytes_per_token(checkpoint: Checkpoint, formats: dict[str, Format]) -> int:

@@ -8,7 +8,7 @@ kinds. Anything else is a `Call`.
 from collections.abc import Callable
 from typing import NamedTuple
 
-from simdrt.kernels.attention import attention_task
+from simdrt.kernels.attention import attention_tasks
 from simdrt.kernels.epilogues import Epilogue, Sink, combine_task
 from simdrt.kernels.experts import expert_steps
 from simdrt.kernels.prepare import norm_task
@@ -180,8 +180,8 @@ class Attend(NamedTuple):
         if self.store:
             self.store.add_to(args, frame)
         out, with_rope = frame[self.out], bool(self.store)
-        task = attention_task(frame.launch, heads, args, out, frame.span, with_rope)
-        return [Step(self.name, [task])]
+        task, *merging = attention_tasks(frame.launch, heads, args, out, frame.span, with_rope)
+        return [Step(self.name, [task]), *(Step("merge pages", [each]) for each in merging)]
 
 
 class Call(NamedTuple):

@@ -14,9 +14,9 @@ from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 
-from simdrt.codegen.structs import LANES, Scalar, address_of
+from simdrt.codegen.structs import LANES, address_of
 from simdrt.formats.format import round_up
-from simdrt.kernels.batch import PAGE, Heads, pages_for
+from simdrt.kernels.batch import PAGE, CacheFormat, Heads, pages_for
 from simdrt.kernels.launch import FEW_ROWS, MAX_ROWS
 from simdrt.kernels.rope import Rope
 from simdrt.system.memory import allocate, require_memory
@@ -112,7 +112,7 @@ class PageKind:
         self.slides = self.window < heads.context_length
         # Behind a window, a table goes when its pages do.
         self._rotations = weakref.WeakValueDictionary[int, np.ndarray]() if self.slides else {}
-        page_bytes = n_layers * heads.layer_elements * heads.element.dtype.itemsize
+        page_bytes = n_layers * heads.layer_bytes
         self.pool = Pool(page_bytes, heads.max_pages)
 
     def rotations(self, index: int) -> np.ndarray:
@@ -212,27 +212,27 @@ class Place(NamedTuple):
 
     heads: Heads
     table: int  # its kind's number
-    start: int  # in a page, in elements
+    start: int  # in a page, in bytes
 
 
 class Layout:
     """Where each layer of a model keeps what it remembers, and the pools that this comes from."""
 
-    def __init__(self, values: Iterable[Value], element: Scalar, context_length: int) -> None:
+    def __init__(self, values: Iterable[Value], cache: CacheFormat, context_length: int) -> None:
         kinds, n_floats = dict[tuple[Heads, Rope], list[Cached]](), 0
         self.places, self.state_starts = dict[Cached, Place](), dict[State, int]()
         for value in values:
             if isinstance(value, Cached):
                 layer = value.config
                 shape = layer.n_heads, layer.n_kv_heads, layer.head_dim
-                heads = Heads(*shape, element, context_length, layer.sliding_window)
+                heads = Heads(*shape, cache, context_length, layer.sliding_window)
                 kinds.setdefault((heads, value.rope), []).append(value)
             elif isinstance(value, State):
                 self.state_starts[value] = n_floats
                 n_floats += round_up(value.width, LANES)
         for table, ((heads, _), layers) in enumerate(kinds.items()):
             for index, cached in enumerate(layers):
-                self.places[cached] = Place(heads, table, index * heads.layer_elements)
+                self.places[cached] = Place(heads, table, index * heads.layer_bytes)
         self.kinds = [PageKind(heads, rope, len(layers)) for (heads, rope), layers in kinds.items()]
         self.max_pages, self.state_bytes = pages_for(context_length), 4 * n_floats
         if n_floats:  # a pass needs a state for each drafted row, so that many stay once used

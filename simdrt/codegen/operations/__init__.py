@@ -34,7 +34,15 @@ from simdrt.codegen.operations.lanes import (
     transpose,
     zeros,
 )
-from simdrt.codegen.operations.memory import touch, load, load_some, prefetch, stack, store, store_some
+from simdrt.codegen.operations.memory import (
+    load,
+    load_some,
+    prefetch,
+    stack,
+    store,
+    store_some,
+    touch,
+)
 from simdrt.codegen.operations.pointers import address, along_n, along_t, at, cast
 
 __all__ = [

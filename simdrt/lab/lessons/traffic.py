@@ -1,8 +1,8 @@
 """The bytes that a task reads and writes, each counted once, whether or not a cache has them."""
 
 from simdrt.formats.inputs import INPUT_FORMS
-from simdrt.kernels.attention import AttentionArgs
-from simdrt.kernels.batch import CACHE_ELEMENTS
+from simdrt.kernels.attention import AttentionArgs, merge_by_heads
+from simdrt.kernels.batch import PAGE, pages_for
 from simdrt.kernels.buffers import Activations
 from simdrt.kernels.convolution import ConvolutionArgs
 from simdrt.kernels.delta_rule import DeltaRuleArgs
@@ -41,10 +41,12 @@ def bytes_moved(task: Task, n_positions: int) -> int:
             return n_bytes + 3 * parts["taps"].nbytes  # and a state of that size, both ways
         case DeltaRuleArgs():
             return n_bytes + int(2 * args.n_value_heads * args.key_dim * args.value_dim * FLOAT)
+        case AttentionArgs() if task.kernel.factory is merge_by_heads:
+            return n_bytes * (1 + pages_for(min(n_positions, int(parts["heads"].window))))
         case HeadArgs() | AttentionArgs():
             heads = parts.get("heads", args)
             kv_size = int(2 * heads.n_kv_heads * heads.head_dim)
-            cached = kv_size * CACHE_ELEMENTS[str(task.kernel.constants[0])].dtype.itemsize
+            cached = int(heads.n_kv_heads * heads.head_bytes) // PAGE
             stored = n_rows * (kv_size * FLOAT + cached) if "k" in heads.referents else 0
             if heads is args:
                 return stored

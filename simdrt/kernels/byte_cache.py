@@ -1,0 +1,144 @@
+"""The `q8_0` cache, where attention's two products are matmuls on bytes.
+
+    | keys: a Q8_0 matrix of 64 rows | 64 value scales | values: a matrix of 64 columns |
+
+A position's value has one scale, which moves onto its attention weight. Queries and weights are
+rounded to bytes, as any quantised matrix's inputs are.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from simdrt.codegen import simd
+from simdrt.codegen.jit import inline
+from simdrt.codegen.structs import BYTE, F16, F32, I32, LANES, Pointer, Struct, Tile, array
+from simdrt.formats import q8_0
+from simdrt.formats.format import GROUP, padded
+from simdrt.formats.inputs import TINY, ByteInput, peak_of, write_bytes
+from simdrt.formats.levels import arithmetic
+from simdrt.kernels.batch import PAGE, CacheFormat, Code
+from simdrt.kernels.matmul import multiplier
+from simdrt.kernels.prepare import CACHE_LINE
+
+PAGE_PANELS, PAGE_BLOCKS = PAGE // LANES, PAGE // GROUP
+UNSIGNED = np.uint32(0x80808080).view(np.int32)  # adds 128 to each of a word's bytes
+
+
+class ValueBlock(Struct):
+    """16 elements of 32 positions."""
+
+    words = array(I32, 8 * LANES)
+
+
+@inline
+def no_scale(block: ValueBlock, part: int) -> Tile:
+    return simd.zeros(1, 1) + 1.0
+
+
+VALUES = replace(q8_0.Q8_0, block=ValueBlock, **arithmetic(8, q8_0.word, no_scale))
+
+
+def head_bytes(stride: int) -> int:
+    return q8_0.Q8_0.matrix_bytes(PAGE, stride) + 4 * PAGE + VALUES.matrix_bytes(stride, PAGE)
+
+
+@inline
+def scales_and_values(head: Pointer, stride: int) -> tuple[Pointer, ValueBlock]:
+    scales = simd.cast(simd.cast(head, q8_0.Block) + PAGE_PANELS * (stride // GROUP), F32)
+    return scales, simd.cast(scales + PAGE, ValueBlock)
+
+
+@inline
+def encode_query(floats: Pointer, count: int) -> None:
+    """A block of bytes is shorter than its floats, so it overwrites only what has been read."""
+    for block in range(count // GROUP):
+        values = simd.load(simd.along_n(floats + block * GROUP, 2, LANES))
+        write_bytes(simd.cast(floats, ByteInput) + block, values)
+
+
+@inline
+def encode_weights(weights: Pointer, head: Pointer, stride: int) -> None:
+    scales = scales_and_values(head, stride)[0]
+    for block in range(PAGE_BLOCKS):
+        plain = simd.load(simd.along_n(weights + block * GROUP, 2, LANES))
+        scaled = plain * simd.load(simd.along_n(scales + block * GROUP, 2, LANES))
+        # A position that is yet to be written has no weight, but any scale.
+        write_bytes(simd.cast(weights, ByteInput) + block, simd.select(plain == 0.0, 0.0, scaled))
+
+
+@inline
+def store_key(head: Pointer, slot: int, key: Pointer, stride: int) -> None:
+    encode_query(key, stride)
+    n_blocks, lane, narrowed = stride // GROUP, slot % LANES, simd.stack(F16, LANES)
+    for index in range(n_blocks):
+        new = simd.cast(key, ByteInput) + index
+        block = simd.cast(head, q8_0.Block) + (slot // LANES * n_blocks + index)
+        simd.store(narrowed, simd.zeros(1, 1) + new.scale)
+        block.scales[lane] = narrowed[0]
+        for k in range(8):
+            block.words[k * LANES + lane] = new.quads[k] ^ UNSIGNED
+
+
+@inline
+def store_value(head: Pointer, slot: int, value: Pointer, stride: int) -> None:
+    (scales, blocks), largest = scales_and_values(head, stride), simd.to_int(simd.zeros(1, 1))
+    for i in range(0, stride, LANES):
+        largest = simd.maximum(largest, simd.as_int(simd.absolute(simd.load(value + i))))
+    peak, levels = peak_of(simd.as_float(largest)), simd.stack(BYTE, LANES)
+    scales[slot], factor = peak / np.float32(127), np.float32(127) / max(peak, TINY)
+    for panel in range(stride // LANES):
+        simd.store(levels, simd.round_to_int(simd.load(value + panel * LANES) * factor) + 128)
+        words = (blocks + (panel * PAGE_BLOCKS + slot // GROUP)).words + slot % GROUP // 4 * LANES
+        for lane in range(LANES):  # byte by byte, since another thread may have the next position
+            simd.cast(words + lane, BYTE)[slot % 4] = levels[lane]
+
+
+@inline
+def store(head: Pointer, slot: int, key: Pointer, value: Pointer, stride: int) -> None:
+    store_key(head, slot, key, stride)
+    store_value(head, slot, value, stride)
+
+
+@inline
+def prefetch(start: Pointer, n_bytes: int) -> None:
+    for line in range(0, n_bytes, CACHE_LINE):
+        simd.prefetch(simd.cast(start, BYTE) + line)
+
+
+def scorer(n: int, t: int) -> Code:
+    multiply = multiplier(q8_0.Q8_0, n, t, prefetch_bytes=0)
+
+    @inline
+    def score(head: Pointer, head_dim: int, n_used: int, queries: Pointer, out: Pointer) -> None:
+        stride = padded(head_dim, GROUP)
+        n_blocks, values = stride // GROUP, simd.cast(scales_and_values(head, stride)[0], BYTE)
+        for i in range(0, n_used, n * LANES):
+            prefetch(values + i * (stride + 4), n * LANES * (stride + 4))
+            keys = simd.along_n(simd.cast(head, q8_0.Block) + i // LANES * n_blocks, n, n_blocks)
+            scores = multiply(keys, simd.cast(queries, ByteInput), n_blocks)
+            simd.store(simd.along_n(out + i, n, LANES), scores)
+
+    return score
+
+
+def mixer(n: int, t: int) -> Code:
+    multiply = multiplier(VALUES, n, t, prefetch_bytes=0)
+
+    @inline
+    def mix(
+        head: Pointer, stride: int, n_used: int, weights: Pointer, out: Pointer, soon: Pointer
+    ) -> None:
+        values = scales_and_values(head, stride)[1]
+        for i in range(0, stride, n * LANES):
+            prefetch(soon + i * (PAGE + 4), n * LANES * (PAGE + 4))
+            panels = simd.along_n(values + i // LANES * PAGE_BLOCKS, n, PAGE_BLOCKS)
+            sums = multiply(panels, simd.cast(weights, ByteInput), PAGE_BLOCKS)
+            simd.store(simd.along_n(out + i, n, LANES), sums)
+
+    return mix
+
+
+BYTE_CACHE = CacheFormat(
+    "q8_0", GROUP, head_bytes, store, encode_query, encode_weights, scorer, mixer
+)
