@@ -4,12 +4,12 @@ import sys
 from collections.abc import Callable
 from functools import partial
 
+from simdrt.lab.speed.peers.libraries import Transformers
 from simdrt.lab.speed.peers.llama2 import Llama2C, Llama2Mojo
 from simdrt.lab.speed.peers.llama_cpp import IkLlamaCpp, LlamaCpp
 from simdrt.lab.speed.peers.numpy_baseline import NumpyBaseline
 from simdrt.lab.speed.peers.programs import find_program
 from simdrt.lab.speed.peers.subject import Subject
-from simdrt.lab.speed.peers.transformers_client import Transformers
 from simdrt.lab.speed.race import Runner
 
 # name -> its runner, and the program to look for

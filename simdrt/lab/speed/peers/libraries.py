@@ -1,4 +1,4 @@
-"""Hugging Face `transformers`, which runs in a process of its own, in any Python that has it."""
+"""The peers that are Python libraries. Each runs in its own process, in any Python that has it."""
 
 import contextlib
 import itertools
@@ -15,22 +15,17 @@ from simdrt.lab.speed.peers.subject import Subject
 from simdrt.lab.speed.race import Runner
 from simdrt.lab.work import DECODE, Phase, Work
 
-WORKER = Path(__file__).with_name("transformers_worker.py")
+WORKER = Path(__file__).with_name("worker.py")
 
 
-class Transformers(Runner):
-    name = "transformers"
+class Library(Runner):
+    """Asks a worker, which times the library with the file `NAME_timer.py`."""
 
-    def __init__(self, python: Path, subject: Subject) -> None:
-        source = subject.blueprint.source
-        is_folder = source.path.is_dir() and subject.is_as_stored
-        # It widens a GGUF file's weights. Those stored as bfloat16 may also run as they are.
-        dtypes = ["float32", *["bfloat16"] * (subject.blueprint.main_format == "bf16")]
-        self.settings = [" ".join(pair) for pair in itertools.product(dtypes, ["sdpa", "eager"])]
-        self._log = subject.folder / "transformers.log"
+    def __init__(self, python: Path, model: Path, subject: Subject) -> None:
+        self._log = subject.folder / f"{self.name}.log"
         with self._log.open("w") as log:
             worker = subprocess.Popen(
-                [python, "-I", WORKER, source.path if is_folder else subject.gguf],
+                [python, "-I", WORKER, model, WORKER.with_name(f"{self.name}_timer.py")],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
@@ -45,7 +40,7 @@ class Transformers(Runner):
         assert self._worker.stdin
         rates = {}
         for phase, n_tokens in work.n_tokens.items():
-            request = [*setting.split(), work.depth, n_tokens, phase == DECODE, n_runs[phase]]
+            request = [setting, work.depth, n_tokens, phase == DECODE, n_runs[phase]]
             with contextlib.suppress(BrokenPipeError):  # if it has died, no answer will say so
                 self._worker.stdin.write(f"{json.dumps(request)}\n".encode())
             rates[phase] = self._answer()
@@ -56,4 +51,16 @@ class Transformers(Runner):
         assert self._worker.stdout
         if line := self._worker.stdout.readline():
             return json.loads(line)
-        raise failure("transformers failed", self._log.read_text(errors="replace"))
+        raise failure(f"{self.name} failed", self._log.read_text(errors="replace"))
+
+
+class Transformers(Library):
+    name = "transformers"
+
+    def __init__(self, python: Path, subject: Subject) -> None:
+        source = subject.blueprint.source
+        is_folder = source.path.is_dir() and subject.is_as_stored
+        # It widens a GGUF file's weights. Those stored as bfloat16 may also run as they are.
+        dtypes = ["float32", *["bfloat16"] * (subject.blueprint.main_format == "bf16")]
+        self.settings = [" ".join(pair) for pair in itertools.product(dtypes, ["sdpa", "eager"])]
+        super().__init__(python, source.path if is_folder else subject.gguf, subject)
