@@ -16,7 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_work(parser)
     add("--repeats", type=int, default=5, metavar="N", help="rounds (default: %(default)s)")
     text = (
-        "llama.cpp, ik_llama.cpp, llama2.c, llama2.mojo, transformers or numpy; PATH is your build"
+        "llama.cpp, ik_llama.cpp, llama2.c, llama2.mojo, openvino, transformers or numpy; "
+        "PATH is your build, or a Python that has the library"
     )
     add("--vs", action="extend", nargs="+", default=[], metavar="PEER[=PATH]", help=text)
     reports.add_output(parser)

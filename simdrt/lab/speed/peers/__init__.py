@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable
 from functools import partial
 
-from simdrt.lab.speed.peers.libraries import Transformers
+from simdrt.lab.speed.peers.libraries import OpenVino, Transformers
 from simdrt.lab.speed.peers.llama2 import Llama2C, Llama2Mojo
 from simdrt.lab.speed.peers.llama_cpp import IkLlamaCpp, LlamaCpp
 from simdrt.lab.speed.peers.numpy_baseline import NumpyBaseline
@@ -18,6 +18,7 @@ PEERS: dict[str, tuple[Callable[..., Runner], str | None]] = {
     "ik_llama.cpp": (IkLlamaCpp, "llama-bench"),
     "llama2.c": (Llama2C, "run"),
     "llama2.mojo": (Llama2Mojo, "llama2"),
+    "openvino": (OpenVino, "python"),
     "transformers": (Transformers, "python"),
     "numpy": (NumpyBaseline, None),
 }

@@ -8,12 +8,14 @@ import time
 from pathlib import Path
 from typing import Any
 
+from simdrt.errors import SimdrtError
 from simdrt.lab.failures import failure
 from simdrt.lab.speed.peers import programs
 from simdrt.lab.speed.peers.numpy_baseline import SETTLE_SECONDS
 from simdrt.lab.speed.peers.subject import Subject
 from simdrt.lab.speed.race import Runner
 from simdrt.lab.work import DECODE, Phase, Work
+from simdrt.system import cpus
 
 WORKER = Path(__file__).with_name("worker.py")
 
@@ -64,3 +66,19 @@ class Transformers(Library):
         dtypes = ["float32", *["bfloat16"] * (subject.blueprint.main_format == "bf16")]
         self.settings = [" ".join(pair) for pair in itertools.product(dtypes, ["sdpa", "eager"])]
         super().__init__(python, source.path if is_folder else subject.gguf, subject)
+
+
+class OpenVino(Library):
+    name = "openvino"
+    # What is left out is its default: bfloat16 where the CPU has it, and a cache of bytes.
+    settings = tuple(
+        f"ATTENTION_BACKEND={attention}{precision}{cache}"
+        for attention in ("PA", "SDPA")
+        for precision in ("", " INFERENCE_PRECISION_HINT=f32")
+        for cache in ("", " KV_CACHE_PRECISION=f16")
+    )
+
+    def __init__(self, python: Path, subject: Subject) -> None:
+        if subject.n_threads > (n_cpus := cpus.cores().n_logical):
+            raise SimdrtError(f"{self.name} runs at most a thread a CPU; give --threads {n_cpus}")
+        super().__init__(python, subject.gguf, subject)
