@@ -24,6 +24,7 @@ class Library(Runner):
     """Asks a worker, which times the library with the file `NAME_timer.py`."""
 
     def __init__(self, python: Path, model: Path, subject: Subject) -> None:
+        self._vocab_size = subject.blueprint.checkpoint.config.vocab_size
         self._log = subject.folder / f"{self.name}.log"
         with self._log.open("w") as log:
             worker = subprocess.Popen(
@@ -42,7 +43,8 @@ class Library(Runner):
         assert self._worker.stdin
         rates = {}
         for phase, n_tokens in work.n_tokens.items():
-            request = [setting, work.depth, n_tokens, phase == DECODE, n_runs[phase]]
+            sizes = self._vocab_size, work.depth, n_tokens
+            request = [setting, *sizes, phase == DECODE, n_runs[phase]]
             with contextlib.suppress(BrokenPipeError):  # if it has died, no answer will say so
                 self._worker.stdin.write(f"{json.dumps(request)}\n".encode())
             rates[phase] = self._answer()

@@ -3,6 +3,7 @@
 import functools
 import os
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +20,15 @@ VERSION = openvino_genai.__version__
 
 
 def rates(
-    path: Path, setting: str, depth: int, n_tokens: int, one_by_one: bool, n_runs: int
+    path: Path,
+    setting: str,
+    vocab_size: int,
+    depth: int,
+    n_tokens: int,
+    one_by_one: bool,
+    n_runs: int,
 ) -> list[float]:
-    pipeline, vocab_size = _load(path, setting)
+    pipeline = _load(path, setting)
 
     def rate() -> float:
         # New tokens each time, or its prefix cache would skip the prompt.
@@ -35,23 +42,19 @@ def rates(
 
 
 @functools.lru_cache(maxsize=1)  # each pipeline has a copy of the weights
-def _load(path: Path, setting: str) -> tuple[Any, int]:
+def _load(path: Path, setting: str) -> Any:
     properties = dict(pair.split("=") for pair in setting.split()) | {
         "INFERENCE_NUM_THREADS": os.environ["OMP_NUM_THREADS"],
         "ENABLE_HYPER_THREADING": "YES",  # or it may stop at one thread a core
     }
+    # It gets tokens, so it needs no tokenizer: its own is slow to build, and of few kinds.
+    with tempfile.TemporaryDirectory() as nothing:
+        tokenizer = openvino_genai.Tokenizer(nothing)
     try:
-        tokenizer = _tokenizer(path)
-        pipeline = openvino_genai.LLMPipeline(path, tokenizer, "CPU", **properties)
+        return openvino_genai.LLMPipeline(path, tokenizer, "CPU", **properties)
     except Exception as error:
         reason = str(error).strip().rpartition("\n")[2]  # the lines before it name C++ files
         sys.exit(f"it cannot open {path.name}: {reason}")
-    return pipeline, len(tokenizer.get_vocab())
-
-
-@functools.cache
-def _tokenizer(path: Path) -> Any:
-    return openvino_genai.Tokenizer(path)
 
 
 def _read(pipeline: Any, tokens: np.ndarray, depth: int, is_paged: bool) -> float:
@@ -68,5 +71,8 @@ def _read(pipeline: Any, tokens: np.ndarray, depth: int, is_paged: bool) -> floa
 
 
 def _generate(pipeline: Any, prompt: np.ndarray, n_tokens: int) -> Any:
-    inputs = openvino.Tensor(prompt[None])
-    return pipeline.generate(inputs, max_new_tokens=n_tokens, ignore_eos=True).perf_metrics
+    # With no tokenizer it must be told an end token, even one to ignore.
+    config = openvino_genai.GenerationConfig(
+        max_new_tokens=n_tokens, ignore_eos=True, eos_token_id=0
+    )
+    return pipeline.generate(openvino.Tensor(prompt[None]), config).perf_metrics

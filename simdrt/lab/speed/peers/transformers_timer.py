@@ -12,12 +12,19 @@ VERSION = f"{transformers.__version__}, torch {torch.__version__}"
 
 
 def rates(
-    path: Path, setting: str, depth: int, n_tokens: int, one_by_one: bool, n_runs: int
+    path: Path,
+    setting: str,
+    vocab_size: int,
+    depth: int,
+    n_tokens: int,
+    one_by_one: bool,
+    n_runs: int,
 ) -> list[float]:
     dtype, attention = setting.split()
     model = _load(path, dtype)
     model.set_attn_implementation(attention)
-    return [_rate(model, depth, n_tokens, one_by_one) for _ in range(n_runs)]
+    tokens = torch.randint(vocab_size, (1, depth + n_tokens))
+    return [_rate(model, tokens, depth, one_by_one) for _ in range(n_runs)]
 
 
 @functools.cache
@@ -28,8 +35,8 @@ def _load(path: Path, dtype: str) -> Any:
 
 
 @torch.inference_mode()
-def _rate(model: Any, depth: int, n_tokens: int, one_by_one: bool) -> float:
-    tokens = torch.randint(model.config.vocab_size, (1, depth + n_tokens))
+def _rate(model: Any, tokens: Any, depth: int, one_by_one: bool) -> float:
+    n_tokens = tokens.shape[1] - depth
     cache = transformers.DynamicCache(config=model.config)
     if depth:
         model(tokens[:, :depth], past_key_values=cache, logits_to_keep=1)
