@@ -45,18 +45,33 @@ def digest(name, folder, released):
     return hashlib.sha256(np.vstack(logits).tobytes()).hexdigest()[:16]
 
 
+@pytest.fixture
+def first_guess(monkeypatch):
+    """`-q` guesses better now which inputs are large. With the old guess it packs the old bits."""
+
+    def guess(tensor):
+        sizes = np.sqrt(np.square(tensor.as_float32()[:512]).mean(0))
+        return (sizes.mean() / sizes).clip(1 / 8, 8)
+
+    def guesses(checkpoint, formats, n_threads):
+        names = [name for name, format in formats.items() if format.name in ("q4_0", "q4_k")]
+        return {name: guess(checkpoint.tensors[name]) for name in names}
+
+    monkeypatch.setattr("simdrt.transformer.engine.guess_importances", guesses)
+
+
 # The tests
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_the_logits_have_the_same_bits(name, tmp_path):
+def test_the_logits_have_the_same_bits(name, tmp_path, first_guess):
     assert (
         digest(name, tmp_path, RELEASED) == json.loads((RELEASED / "logits.json").read_text())[name]
     )
 
 
 @pytest.mark.parametrize("name", JOBS)
-def test_a_half_done_batch_job_resumes(name, tmp_path):
+def test_a_half_done_batch_job_resumes(name, tmp_path, first_guess):
     (model, *flags), whole = JOBS[name], (RELEASED / f"{name}.jsonl").read_bytes()
     (output := tmp_path / "out.jsonl").write_bytes(whole[: len(whole) // 2])
     assert (

@@ -17,6 +17,7 @@ from simdrt.runtime.team import TEAM_KERNEL, Team
 from simdrt.transformer.frame import Buffers, Frame
 from simdrt.transformer.fusion import fuse
 from simdrt.transformer.graph import Checkpoint
+from simdrt.transformer.importance import guess_importances
 from simdrt.transformer.kv_cache import KVCache
 from simdrt.transformer.lowering import lower
 from simdrt.transformer.operations import Project
@@ -80,7 +81,8 @@ class Engine:
         self.layout = layout_of(checkpoint, formats)
         self.bytes_per_token = bytes_per_token(checkpoint, formats)
         self._make_plans(tuning, [*self.weights.kernels(), TEAM_KERNEL, *other_kernels], progress)
-        self.weights.fill(target, tuning.prefill_threads, progress)
+        importances = guess_importances(checkpoint, formats, tuning.prefill_threads)
+        self.weights.fill(importances, target, tuning.prefill_threads, progress)
 
     def retuned(self, tuning: Tuning, no_fuse: Collection[str] | None = None) -> "Engine":
         """Another engine on the same weights, which keeps its threads whatever else runs."""

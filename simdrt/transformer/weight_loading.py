@@ -21,7 +21,6 @@ from simdrt.transformer.tensors import Role, Tensor, Weight
 logger = logging.getLogger(__name__)
 
 SLAB_BYTES = 2**20  # a thread reads this much of a file at once, and packs it while it is in cache
-SAMPLED_ROWS = 512  # these give a column's size within about 3%
 FOUR_BIT_FORMATS = "q4_0", "q4_k"
 FALLBACKS = {"q4_k": "q4_0", "q4_0": "f16", "q8_0": "f16"}  # for rows that do not fit the block
 
@@ -49,17 +48,6 @@ def choose_formats(
     for notice in sorted(notices):
         logger.warning("matrices of width %d do not fit blocks of %d, and use %s", *notice)
     return formats
-
-
-def guess_importance(weight: Weight, format: Format) -> np.ndarray | None:
-    """With no text to measure inputs on: training leaves small weights where inputs are large."""
-    tensor, is_a_stack = weight.tensor, len(weight.stored.shape) > 2  # whose experts all differ
-    if format.name not in FOUR_BIT_FORMATS or tensor.format == format.name or is_a_stack:
-        return None
-    with np.errstate(all="ignore"):  # a damaged weight is reported when its rows are packed
-        rows = tensor.as_float32(0, min(tensor.shape[0], SAMPLED_ROWS))
-        sizes = np.sqrt(np.square(rows).mean(0))
-        return np.nan_to_num(sizes.mean() / sizes, nan=1).clip(1 / 8, 8)
 
 
 class Job(NamedTuple):

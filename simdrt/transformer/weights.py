@@ -1,7 +1,6 @@
 """A model's weights, by name, and their place in memory."""
 
 from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
@@ -67,13 +66,14 @@ class Weights:
         for name, matrix in self.matrices.items():
             yield from weight_loading.kernels_for(self._weights[name].tensor, matrix.format)
 
-    def fill(self, target: Target, n_threads: int, progress: bool) -> None:
-        weights, matrices = [self._weights[name] for name in self.matrices], self.matrices.values()
-        with ThreadPoolExecutor(n_threads) as pool:
-            guesses = pool.map(
-                weight_loading.guess_importance, weights, [m.format for m in matrices]
-            )
-            jobs = list(map(weight_loading.Job, [w.tensor for w in weights], matrices, guesses))
+    def fill(
+        self, importances: Mapping[str, np.ndarray], target: Target, n_threads: int, progress: bool
+    ) -> None:
+        matrices = self.matrices.values()
+        jobs = [
+            weight_loading.Job(self._weights[name].tensor, matrix, importances.get(name))
+            for name, matrix in self.matrices.items()
+        ]
         total = sum(matrix.n_rows * matrix.n_columns for matrix in matrices)
         with progress_bar(
             "Packing weights", total, shown=progress and total > PROGRESS_WEIGHTS

@@ -22,6 +22,7 @@ from simdrt.system.memory import allocate
 from simdrt.tokenizer.export import vocabulary_of
 from simdrt.tokenizer.vocabulary import Vocabulary
 from simdrt.transformer import weight_loading
+from simdrt.transformer.importance import guess_importances
 
 
 def quantize(
@@ -72,6 +73,7 @@ def write_model(
     matrices = [(plan.checkpoint.tensors[key], chosen) for key, chosen in plan.formats.items()]
     kernels = [kernel for matrix in matrices for kernel in weight_loading.kernels_for(*matrix)]
     linker.load_kernels(kernels, plan.target, progress=progress)
+    importance = guess_importances(plan.checkpoint, plan.formats, n_threads) | importance
     with progress_bar("Quantising", plan.n_weights, shown=progress) as advance:
         encode = partial(_encode, plan, importance, n_threads, advance)
         write_gguf(path, plan.checkpoint, vocabulary, plan.formats, encode, name, plan.main_format)
@@ -87,8 +89,6 @@ def _encode(
     """One matrix as GGML's rows."""
     weight = plan.checkpoint.weights[name]
     tensor, format, importance = weight.tensor, plan.formats[name], measured.get(name)
-    if importance is None:
-        importance = weight_loading.guess_importance(weight, format)
     matrix = Matrix.inside(allocate(format.matrix_bytes(*tensor.shape)), format, *tensor.shape)
     weight_loading.fill(
         [weight_loading.Job(tensor, matrix, importance)], plan.target, n_threads, advance
