@@ -136,6 +136,7 @@ COMMAND_LINES = [
     "generate -m chat -y s -q q4_k",
     "chat m --system s -y s -i a --prompt a -t 0 -s 1 --max-tokens 1 --stop a -q q4_0 -j 1 -c 9",
     "quantize m o -q q4_k --quantize q8_0 --pure --calibrate t -z t --tokenizer t -j 1 --threads 1",
+    "quantize m --calibrate",
     "perplexity m t --reference m --window 8 --json -q q4_0 --pure -j 1 -z t -c 9 --no-fuse all",
     "bench a b --prompt-tokens 1 --max-tokens 1 --depth 1 --repeats 1 --json --plot f.png",
     "bench --vs numpy llama.cpp=p --vs llama2.c -q q4_0 --pure -j 1 -z t -c 9 --no-fuse all",

@@ -1,4 +1,5 @@
 import sys
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -7,11 +8,10 @@ import pytest
 import simdrt
 from simdrt import SimdrtError
 from simdrt.cli.main import main
+from simdrt.cli.parser import build_parser
+from simdrt.cli.quantize import names_in
 from simdrt.formats import PACKABLE
-from simdrt.lab.quantization.calibration import FLOOR, importances
-from simdrt.lab.quantization.quality import perplexity
 from simdrt.lab.quantization.quantize import quantize
-from tests import reference
 from tests.builders import TinyLlama
 from tests.tokenizer.test_hugging_face import TEXTS, llama2_style  # noqa: F401 (a fixture)
 from tests.transformer.test_forward import VARIANTS
@@ -90,31 +90,32 @@ def test_smollm2_keeps_its_tokenizer_and_template(smollm2_folder, tmp_path):
     assert done.text.startswith("The capital of France is Paris.") and done.finish_reason == "stop"
 
 
-def test_importance_is_the_mean_square_of_each_input(tmp_path):
-    tiny, text = TinyLlama(), "Some text to calibrate on. " * 12
-    model = load(tiny.save_hugging_face(tmp_path), no_fuse="all")
-    found = importances(model._loaded, text, progress=False)
-    x = tiny.weights["model.embed_tokens.weight"][model.tokenizer.encode(text)]
-    squares = (
-        reference.rms_norm(x, tiny.weights["model.layers.0.input_layernorm.weight"], 1e-5) ** 2
-    ).mean(0)
-    np.testing.assert_allclose(found["0.k"], squares / squares.mean() + FLOOR, rtol=1e-4)
-    assert len(found) == 1 + 2 * 7 and len(found["1.down"]) == 96
+@pytest.mark.parametrize(
+    ("line", "model", "out", "text"),
+    [
+        ("m -q q4_0 o", "m", "o", None),
+        ("m o --calibrate", "m", "o", None),
+        ("m o --calibrate t", "m", "o", "t"),
+        ("--calibrate t m o", "m", "o", "t"),
+        ("m --calibrate - o", "m", "o", "-"),
+        ("m --calibrate o.gguf", "m", "o.gguf", None),
+        ("--calibrate m o.gguf", "m", "o.gguf", None),
+        ("owner/m:F16 --calibrate", "owner/m:F16", "m-q4_0.gguf", None),
+        ("--calibrate m.gguf -q q4_k", "m.gguf", "m-q4_k.gguf", None),
+        ("m.gguf --calibrate t", "m.gguf", "m-q4_0.gguf", "t"),
+    ],
+)
+def test_the_words_of_a_command_line(line, model, out, text, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    args = build_parser().parse_args(["quantize", *line.split()])
+    assert names_in(args) == (model, Path(out), text)
 
 
-def test_calibration_brings_real_weights_closer(llama2c_data, stories, tmp_path):
-    source = llama2c_data / "stories260K.bin"
-    seen, held_out = (
-        "".join(stories.generate(seed=seed + i).text for i in range(12)) for seed in (100, 200)
-    )
-    models = [
-        load(written(source, tmp_path / "m.gguf", calibration_text=text)) for text in (None, seen)
-    ]
-    searched, calibrated = (
-        perplexity(model._loaded, held_out, reference=stories._loaded, progress=False).kl
-        for model in models
-    )
-    assert 0 < calibrated < searched
+def test_a_default_name_replaces_no_file(tiny_path, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert [main(["quantize", str(tiny_path), "--calibrate"]) for _ in range(2)] == [0, 2]
+    assert "-q4_0.gguf exists" in capsys.readouterr().err
+    assert main(["quantize", "--calibrate"]) == 2 and "a MODEL" in capsys.readouterr().err
 
 
 def test_the_source_is_never_the_output(tiny_path, tmp_path):

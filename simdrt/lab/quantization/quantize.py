@@ -1,8 +1,6 @@
 """Converts a model to a GGUF file."""
 
 import dataclasses
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,8 +8,9 @@ import numpy as np
 from simdrt.errors import SimdrtError
 from simdrt.formats.ggml import to_ggml
 from simdrt.formats.matrix import Matrix
-from simdrt.generation.loading import Blueprint, PathLike, draw_up, load_model
-from simdrt.lab.quantization.calibration import importances
+from simdrt.generation.loading import Blueprint, PathLike, build, draw_up
+from simdrt.lab.quantization.calibration import calibrated_matrices
+from simdrt.lab.quantization.calibration_text import calibration_windows
 from simdrt.loaders.gguf_writer import write_gguf
 from simdrt.loaders.sources import tokenizer_for
 from simdrt.progress import progress_bar
@@ -31,13 +30,17 @@ def quantize(
     *,
     format: str,
     pure: bool = False,
+    calibrate: bool = False,
     calibration_text: str | None = None,
     tokenizer: PathLike | None = None,
     threads: int | None = None,
     lora: PathLike | None = None,
     progress: bool = True,
 ) -> float:
-    """Writes `out` whole or not at all, and returns its matrices' bits a weight."""
+    """Writes `out` whole or not at all, and returns its matrices' bits a weight.
+
+    A `calibration_text` implies `calibrate`, which alone uses text that the model writes.
+    """
     plan = draw_up(model, quantize=format, pure=pure, threads=threads, lora=lora, progress=progress)
     if out.exists() and (
         not out.is_file()
@@ -46,15 +49,12 @@ def quantize(
         raise SimdrtError(f"{out} is one of the model's own files, or not a file at all")
     vocabulary = vocabulary_of(tokenizer_for(plan.source, tokenizer, progress))
     with atomic_output(out) as path:  # first, so that a bad name fails before the long work
-        measured = {}
-        if calibration_text is not None:
-            unquantized = load_model(
-                model, threads=threads, tokenizer=tokenizer, lora=lora, progress=progress
-            )
-            measured = importances(unquantized, calibration_text, progress)
-            del unquantized
-        n_threads = threads or machine_threads().count
-        write_model(path, out.stem, plan, vocabulary, measured, n_threads, progress)
+        n_threads, packed = threads or machine_threads().count, {}
+        if calibrate or calibration_text is not None:
+            loaded = build(plan.with_threads(n_threads), tokenizer, (), progress)
+            windows = calibration_windows(loaded, calibration_text, progress)
+            packed = calibrated_matrices(plan, loaded.engine, windows, progress)
+        write_model(path, out.stem, plan, vocabulary, packed, n_threads, progress)
     return plan.bits_per_weight
 
 
@@ -63,34 +63,28 @@ def write_model(
     name: str,
     plan: Blueprint,
     vocabulary: Vocabulary,
-    importance: dict[str, np.ndarray],
+    packed: dict[str, Matrix],
     n_threads: int,
     progress: bool,
 ) -> None:
-    """A matrix with no measured `importance` is packed as it would be at load."""
+    """With no `packed` matrices, it packs one at a time, as they would be at load."""
     end_ids = dict.fromkeys([*vocabulary.end_ids, *sorted(plan.source.end_ids)])
     vocabulary = dataclasses.replace(vocabulary, end_ids=tuple(end_ids))
     matrices = [(plan.checkpoint.tensors[key], chosen) for key, chosen in plan.formats.items()]
     kernels = [kernel for matrix in matrices for kernel in weight_loading.kernels_for(*matrix)]
     linker.load_kernels(kernels, plan.target, progress=progress)
-    importance = guess_importances(plan.checkpoint, plan.formats, n_threads) | importance
-    with progress_bar("Quantising", plan.n_weights, shown=progress) as advance:
-        encode = partial(_encode, plan, importance, n_threads, advance)
+    guesses = {} if packed else guess_importances(plan.checkpoint, plan.formats, n_threads)
+    with progress_bar("Quantising", plan.n_weights, shown=progress and not packed) as advance:
+
+        def pack(key: str) -> Matrix:
+            tensor, format = plan.checkpoint.tensors[key], plan.formats[key]
+            memory = allocate(format.matrix_bytes(*tensor.shape))
+            matrix = Matrix.inside(memory, format, *tensor.shape)
+            job = weight_loading.Job(tensor, matrix, guesses.get(key))
+            weight_loading.fill([job], plan.target, n_threads, advance)
+            return matrix
+
+        def encode(key: str) -> np.ndarray:
+            return to_ggml(packed.get(key) or pack(key))
+
         write_gguf(path, plan.checkpoint, vocabulary, plan.formats, encode, name, plan.main_format)
-
-
-def _encode(
-    plan: Blueprint,
-    measured: dict[str, np.ndarray],
-    n_threads: int,
-    advance: Callable[[int], object],
-    name: str,
-) -> np.ndarray:
-    """One matrix as GGML's rows."""
-    weight = plan.checkpoint.weights[name]
-    tensor, format, importance = weight.tensor, plan.formats[name], measured.get(name)
-    matrix = Matrix.inside(allocate(format.matrix_bytes(*tensor.shape)), format, *tensor.shape)
-    weight_loading.fill(
-        [weight_loading.Job(tensor, matrix, importance)], plan.target, n_threads, advance
-    )
-    return np.ascontiguousarray(to_ggml(matrix))
