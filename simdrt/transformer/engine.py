@@ -162,26 +162,6 @@ class Engine:
         for batch in _batches(tokens):
             yield from self.run_pass([Feed(cache, batch, n_wanted=len(batch))])
 
-    def feed_for_inputs(
-        self, cache: KVCache, tokens: Sequence[int]
-    ) -> Iterator[tuple[str, np.ndarray]]:
-        """Appends tokens, and gives each matrix's name with the rows that it is about to multiply.
-
-        An expert's down matrix is left out: each of a stack sees other columns.
-        """
-        frame, stages = self._frame(MAX_ROWS), []
-        for operation, steps in lower(self._unfused, frame):
-            seen = {}
-            if isinstance(operation, Project) and not operation.x.choices:
-                seen[operation.outputs[0].matrix] = frame[operation.x]
-            stages.append((seen, Plan(steps, self.target)))
-        for batch in _batches(tokens):
-            self._stage([Feed(cache, batch, n_wanted=len(batch))])
-            for seen, plan in stages:
-                yield from ((name, x.array[: len(batch)]) for name, x in seen.items())
-                self._rows_team.run(plan)
-            cache.tokens += batch
-
     def _stage(self, feeds: Sequence[Feed]) -> int:
         """Lists the rows, the wanted ones last. Each sequence's must stay in their order."""
         unwanted, wanted = [], []
