@@ -22,7 +22,6 @@ from simdrt.lab.work import DECODE, PREFILL, work_for
 from simdrt.loaders.gguf_writer import write_gguf
 from simdrt.loaders.sources import tokenizer_for
 from simdrt.tokenizer.export import vocabulary_of
-from simdrt.transformer.tensors import Tensor
 
 N_DECODED, N_READ = 32, 256
 
@@ -31,10 +30,9 @@ def write_plain_q4_0(model: str, out: Path) -> None:
     """As `quantize` lays it out, but rounded by the `gguf` package."""
     plan = draw_up(model, quantize="q4_0", progress=False)
 
-    def encode(name: str, tensor: Tensor) -> np.ndarray:
-        return gguf.quantize(
-            tensor.as_float32(), gguf.GGMLQuantizationType(plan.formats[name].ggml_type)
-        )
+    def encode(name: str) -> np.ndarray:
+        kind = gguf.GGMLQuantizationType(plan.formats[name].ggml_type)
+        return gguf.quantize(plan.checkpoint.tensors[name].as_float32(), kind)
 
     vocabulary = vocabulary_of(tokenizer_for(plan.source, None, progress=False))
     write_gguf(
