@@ -17,6 +17,7 @@ from simdrt.runtime.team import TEAM_KERNEL, Team
 from simdrt.transformer.frame import Buffers, Frame
 from simdrt.transformer.fusion import fuse
 from simdrt.transformer.graph import Checkpoint
+from simdrt.transformer.importance import guess_importances
 from simdrt.transformer.kv_cache import KVCache
 from simdrt.transformer.lowering import lower
 from simdrt.transformer.operations import Project
@@ -80,7 +81,8 @@ class Engine:
         self.layout = layout_of(checkpoint, formats)
         self.bytes_per_token = bytes_per_token(checkpoint, formats)
         self._make_plans(tuning, [*self.weights.kernels(), TEAM_KERNEL, *other_kernels], progress)
-        self.weights.fill(target, tuning.prefill_threads, progress)
+        importances = guess_importances(checkpoint, formats, tuning.prefill_threads)
+        self.weights.fill(importances, target, tuning.prefill_threads, progress)
 
     def retuned(self, tuning: Tuning, no_fuse: Collection[str] | None = None) -> "Engine":
         """Another engine on the same weights, which keeps its threads whatever else runs."""
@@ -159,26 +161,6 @@ class Engine:
         """Appends tokens, and gives the logits of each in turn."""
         for batch in _batches(tokens):
             yield from self.run_pass([Feed(cache, batch, n_wanted=len(batch))])
-
-    def feed_for_inputs(
-        self, cache: KVCache, tokens: Sequence[int]
-    ) -> Iterator[tuple[str, np.ndarray]]:
-        """Appends tokens, and gives each matrix's name with the rows that it is about to multiply.
-
-        An expert's down matrix is left out: each of a stack sees other columns.
-        """
-        frame, stages = self._frame(MAX_ROWS), []
-        for operation, steps in lower(self._unfused, frame):
-            seen = {}
-            if isinstance(operation, Project) and not operation.x.choices:
-                seen[operation.outputs[0].matrix] = frame[operation.x]
-            stages.append((seen, Plan(steps, self.target)))
-        for batch in _batches(tokens):
-            self._stage([Feed(cache, batch, n_wanted=len(batch))])
-            for seen, plan in stages:
-                yield from ((name, x.array[: len(batch)]) for name, x in seen.items())
-                self._rows_team.run(plan)
-            cache.tokens += batch
 
     def _stage(self, feeds: Sequence[Feed]) -> int:
         """Lists the rows, the wanted ones last. Each sequence's must stay in their order."""
