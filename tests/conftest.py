@@ -20,7 +20,7 @@ from simdrt.generation import speculation
 from simdrt.generation.drafting import DraftModel
 from simdrt.generation.sampler import SAMPLE_KERNEL
 from simdrt.generation.speculation import Speculator
-from simdrt.kernels.batch import CACHE_ELEMENTS
+from simdrt.kernels.cache_formats import CACHE_FORMATS
 from simdrt.kernels.embed import embed
 from simdrt.kernels.epilogues import combine
 from simdrt.kernels.launch import MAX_ROWS, Launch
@@ -69,7 +69,7 @@ def pytest_sessionstart(session):
 def common_kernels(target):
     yield from (TEAM_KERNEL, SAMPLE_KERNEL, Kernel(combine))
     yield from (Kernel(prepare, (form,)) for form in INPUT_FORMS)
-    yield from (Kernel(rope, (element,)) for element in CACHE_ELEMENTS)
+    yield from (Kernel(rope, (name,)) for name in CACHE_FORMATS)
     for name, format in FORMATS.items():
         yield Kernel(embed, (name,))
         if format.pack:
