@@ -5,39 +5,62 @@ import numpy as np
 import pytest
 
 import simdrt
-from simdrt.runtime import contention
 from simdrt.runtime.contention import ContentionMonitor
 from simdrt.system import cpus
 
+TEAMS = 2, 4, 8, 16, 32, 64
 
-def sizes(monkeypatch, n_threads, free_cores, seconds):
-    """A team's size at each poll, on a pretended machine that has `free_cores(time)` for it."""
-    waited, size, seen = [0.0], n_threads, []
-    monkeypatch.setattr(cpus, "seconds_without_a_core", lambda thread: waited[0] * (thread == 0))
-    monitor = ContentionMonitor(n_threads)
-    for now in np.arange(1, 1 + seconds, contention.POLL_SECONDS):
-        waited[0] += max(0, size - free_cores(now - 1)) * contention.POLL_SECONDS
-        seen.append(size := monitor.poll(range(size), now))
+
+def sizes(monkeypatch, n_threads, n_busy, seconds):
+    """A team's size at each poll, on a pretended machine with a core for each of its threads.
+
+    Each of `n_busy(time)` processes takes a free core, or else shares a thread's. Every thread
+    also waits for a random part of its time, 1.5% on average.
+    """
+    rng, waited = np.random.default_rng(0), np.zeros(n_threads)
+    monkeypatch.setattr(cpus, "seconds_without_a_core", lambda thread: waited[thread])
+    monitor, now, seen = ContentionMonitor(n_threads), 0.0, [n_threads]
+    while now < seconds:
+        seen.append(size := monitor.poll(range(seen[-1]), now))
+        n_sharing = max(0, size + n_busy(now) - n_threads)
+        n_rivals = np.bincount(np.arange(n_sharing) % size, minlength=n_threads)
+        shares = n_rivals / (n_rivals + 1) + rng.exponential(0.015, n_threads)
+        waited += shares * (monitor.next_poll - now)
+        now = monitor.next_poll
     return np.array(seen)
 
 
-def test_an_idle_machine_keeps_the_whole_team(monkeypatch):
-    assert (sizes(monkeypatch, 8, lambda time: 7.9, seconds=10) == 8).all()
+@pytest.mark.parametrize("n_threads", TEAMS)
+def test_an_idle_machine_keeps_the_whole_team(n_threads, monkeypatch):
+    assert (sizes(monkeypatch, n_threads, lambda time: 0, seconds=60) == n_threads).all()
 
 
 def test_a_passing_process_costs_no_thread(monkeypatch):
-    assert (sizes(monkeypatch, 2, lambda time: 1 if 1 < time < 1.03 else 2, seconds=3) == 2).all()
+    assert (sizes(monkeypatch, 2, lambda time: 1 < time < 1.03, seconds=3) == 2).all()
 
 
-@pytest.mark.parametrize("n_threads, n_free, expected", [(2, 1.5, 1), (2, 0.5, 1), (16, 13, 13)])
-def test_a_team_gives_up_only_the_cores_that_are_taken(n_threads, n_free, expected, monkeypatch):
-    seen = sizes(monkeypatch, n_threads, lambda time: n_free, seconds=30)
-    assert seen.min() == expected and (seen == expected).mean() > 0.95
+@pytest.mark.parametrize(
+    ("n_threads", "n_busy"), [*((n, 1) for n in TEAMS), (2, 2), (16, 3), (64, 8)]
+)
+def test_a_team_gives_up_only_the_cores_that_are_taken(n_threads, n_busy, monkeypatch):
+    seen = sizes(monkeypatch, n_threads, lambda time: n_busy, seconds=120)
+    expected = max(1, n_threads - n_busy)
+    assert seen.min() == expected and (seen == expected).mean() > 0.9
 
 
-def test_the_team_returns_when_the_contention_ends(monkeypatch):
-    seen = sizes(monkeypatch, 4, lambda time: 1 if time < 10 else 4, seconds=20)
-    assert 1 in seen and (seen[-len(seen) // 4 :] == 4).all()
+def test_two_threads_give_way_at_the_second_sign(monkeypatch):
+    assert sizes(monkeypatch, 2, lambda time: 1, seconds=0.07).tolist() == [2, 2, 2, 1]
+
+
+@pytest.mark.parametrize(("n_threads", "patience"), [(4, 4), (64, 14)])
+def test_the_team_returns_when_the_contention_ends(n_threads, patience, monkeypatch):
+    seen = sizes(monkeypatch, n_threads, lambda time: 3 * (time < 30), seconds=30 + patience)
+    assert n_threads - 3 in seen and seen[-1] == n_threads
+
+
+def test_a_large_team_is_asked_less_often(monkeypatch):
+    n_polls = [len(sizes(monkeypatch, n, lambda time: 0, seconds=10)) for n in (16, 64)]
+    assert n_polls[0] > 3.5 * n_polls[1]
 
 
 def test_a_team_that_keeps_changing_size_gives_the_same_bits(tiny, tiny_path, monkeypatch):
