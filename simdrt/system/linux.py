@@ -23,3 +23,9 @@ def read_setting(path: Path) -> str:
         return path.read_text().strip()
     except OSError:
         return ""
+
+
+def read_list(path: Path) -> set[int]:
+    """The numbers in a setting such as "0-3,8"."""
+    ranges = [part.split("-") for part in read_setting(path).split(",") if part]
+    return {number for ends in ranges for number in range(int(ends[0]), int(ends[-1]) + 1)}

@@ -7,6 +7,7 @@ import sys
 import numpy as np
 
 from simdrt.errors import NotEnoughMemory, SimdrtError
+from simdrt.system import numa
 from simdrt.system.linux import cgroups, read_setting
 
 CGROUP_MEMORY = ("", "memory.max", "anon"), ("memory", "memory.limit_in_bytes", "total_rss")
@@ -26,6 +27,7 @@ def allocate(n_bytes: int, *, huge_pages: bool = False) -> np.ndarray:
     if huge_pages and sys.platform == "linux":
         with contextlib.suppress(OSError):  # only a hint, which some kernels lack
             mapping.madvise(mmap.MADV_HUGEPAGE)
+        numa.interleave(mapping)
     return np.frombuffer(mapping, np.uint8, n_bytes)
 
 
