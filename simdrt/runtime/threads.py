@@ -31,15 +31,15 @@ def usable_cpus() -> int:
 
 
 def machine_threads() -> ThreadChoice:
-    """One thread a fast core.
+    """One thread for each core that makes a team faster.
 
-    A core's second thread shares its vector units and its path to memory, and every step would
-    wait for a slow core's last chunk.
+    A core's second thread shares its vector units and its path to memory. An efficiency core takes
+    fewer chunks, but every step would wait for a very slow one's last.
     """
     cores = cpus.cores()
     limits = [
         ThreadChoice(cores.n_physical, "one for each physical core that this process may use"),
-        ThreadChoice(cores.n_performance, "one for each performance core"),
+        ThreadChoice(cores.n_useful, "one for each physical core but the slowest kind"),
         ThreadChoice(cpus.cpu_quota() or MAX_THREADS, "the container's CPU quota"),
     ]
     return min(limits, key=lambda limit: limit.count)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 
-from simdrt.system.linux import cgroups, read_setting
+from simdrt.system.linux import cgroups, read_list, read_setting
 
 
 def cpu_name() -> str:
@@ -33,12 +33,16 @@ CPU_DEVICES = Path("/sys/devices")
 # The fast cores of one chip differ by under a fifth in rating, and its slow ones by more.
 PERFORMANCE_SHARE = 0.8
 
+# A slower core adds little, and a step waits for its last chunk: see bench/replay.py --speeds.
+USEFUL_SHARE = 0.4
+
 
 @dataclass(frozen=True)
 class Cores:
     n_logical: int
     n_physical: int
     n_performance: int  # all of them, unless the chip is a hybrid
+    n_useful: int  # those, and the efficiency cores that make a team faster
 
 
 def cores() -> Cores:
@@ -52,30 +56,36 @@ def cores() -> Cores:
         count, size = ctypes.c_int32(n_physical), ctypes.c_size_t(4)
         name = b"hw.perflevel0.physicalcpu"
         ctypes.CDLL(None).sysctlbyname(name, ctypes.byref(count), ctypes.byref(size), None, None)
-        return Cores(n_logical, n_physical, count.value)
+        return Cores(n_logical, n_physical, count.value, count.value)  # it rates no cores
     n_logical = len(psutil.Process().cpu_affinity())
-    return Cores(n_logical, min(n_physical, n_logical), min(n_physical, n_logical))
+    n_physical = min(n_physical, n_logical)
+    return Cores(n_logical, n_physical, n_physical, n_physical)
 
 
 def _linux_cores() -> Cores:
-    def of_cpu(cpu: int, name: str) -> str:
-        return read_setting(CPU_DEVICES / "system" / "cpu" / f"cpu{cpu}" / name)
-
     cpus = os.sched_getaffinity(0)
-    one_a_core = {of_cpu(cpu, "topology/thread_siblings_list") or cpu: cpu for cpu in cpus}.values()
-    # Intel lists its efficiency cores. Other hybrids show in the scheduler's rating or the clock.
-    efficient = _cpu_list(read_setting(CPU_DEVICES / "cpu_atom" / "cpus"))
-    fast = (set(one_a_core) - efficient) or set(one_a_core)
+    physical = {
+        *{_of_cpu(cpu, "topology/thread_siblings_list") or cpu: cpu for cpu in cpus}.values()
+    }
+    # Intel lists its efficiency cores. Other hybrids show only in their ratings.
+    listed_fast = physical - read_list(CPU_DEVICES / "cpu_atom" / "cpus")
+    fast = _rated(listed_fast or physical, PERFORMANCE_SHARE)
+    # Low-power cores sit outside the L3 cache, so all that they share with a team travels far.
+    near = {cpu for cpu in physical if _of_cpu(cpu, "cache/index3/level")}
+    useful = fast | _rated(near or physical, USEFUL_SHARE)
+    return Cores(len(cpus), len(physical), len(fast), len(useful))
+
+
+def _rated(cpus: set[int], share: float) -> set[int]:
+    """Those with that share of the best one's rating by the scheduler, and of its clock."""
     for name in "cpu_capacity", "cpufreq/cpuinfo_max_freq":
-        ratings = {cpu: int(text) if (text := of_cpu(cpu, name)).isdigit() else 0 for cpu in fast}
-        fast = {cpu for cpu in fast if ratings[cpu] >= PERFORMANCE_SHARE * max(ratings.values())}
-    return Cores(len(cpus), len(one_a_core), len(fast))
+        ratings = {cpu: int(text) if (text := _of_cpu(cpu, name)).isdigit() else 0 for cpu in cpus}
+        cpus = {cpu for cpu in cpus if ratings[cpu] >= share * max(ratings.values())}
+    return cpus
 
 
-def _cpu_list(text: str) -> set[int]:
-    """Of a text such as "0-3,8"."""
-    ranges = [part.split("-") for part in text.split(",") if part]
-    return {cpu for ends in ranges for cpu in range(int(ends[0]), int(ends[-1]) + 1)}
+def _of_cpu(cpu: int, name: str) -> str:
+    return read_setting(CPU_DEVICES / "system" / "cpu" / f"cpu{cpu}" / name)
 
 
 def cache_sizes() -> dict[str, int]:

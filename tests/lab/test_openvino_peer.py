@@ -31,7 +31,7 @@ def peer(tmp_path, monkeypatch):
     )
     python.chmod(0o755)
     monkeypatch.setenv("FAKE_LOG", str(tmp_path / "calls"))
-    monkeypatch.setattr(cpus, "cores", lambda: cpus.Cores(3, 3, 3))
+    monkeypatch.setattr(cpus, "cores", lambda: cpus.Cores(3, 3, 3, 3))
     monkeypatch.setattr(libraries, "SETTLE_SECONDS", 0)
     monkeypatch.setattr(Runner, "turn_seconds", 0)
     monkeypatch.setattr(runners.Memory, "turn_seconds", 0)

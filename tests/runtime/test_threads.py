@@ -37,6 +37,17 @@ GB10 = {
     SIBLINGS: range(20),
     "cpu_capacity": [718] * 5 + [997] * 5 + [731] * 5 + [1017] * 4 + [1024],
 }
+
+# Made up, in the shapes of real chips.
+L3 = "cache/index3/level"
+INTEL_2_10 = {SIBLINGS: ["0-1", "0-1", "2-3", "2-3", *range(4, 14)], L3: [3] * 14}
+INTEL_2_10[CLOCK] = [4900000] * 4 + [3600000] * 10
+INTEL_2_8_2 = INTEL_2_10 | {L3: [3] * 12, CLOCK: INTEL_2_10[CLOCK][:12] + [2100000] * 2}
+ZEN_4_8 = {SIBLINGS: [f"{cpu},{cpu + 12}" for cpu in range(12)] * 2, L3: [3] * 24}
+ZEN_4_8[CLOCK] = ([5100000] * 4 + [3300000] * 8) * 2
+ARM_1_3_4 = {SIBLINGS: range(8), "cpu_capacity": [325] * 4 + [790] * 3 + [1024]}
+ARM_1_3_4[CLOCK] = [1800000] * 4 + [2400000] * 3 + [2800000]
+ATOMS = {"cpu_atom/cpus": "4-13"}
 CPUS_64 = {SIBLINGS: range(64)}
 
 
@@ -68,13 +79,12 @@ QUOTA_OF_2 = {"pod/box/cpu.max": "200000 100000"}
     [
         ({"cpus": LAPTOP}, 2, "physical core"),
         ({"cpus": LAPTOP, "allowed": {0, 2}}, 1, "physical core"),
-        ({"cpus": HYBRID}, 6, "performance core"),
+        ({"cpus": HYBRID}, 14, "each physical core that"),
         ({"cpus": HYBRID, "allowed": {12, 13, 14}}, 3, "physical core"),
-        ({"cpus": {SIBLINGS: HYBRID[SIBLINGS]}, "files": {"cpu_atom/cpus": "12-19"}}, 6, "perform"),
         ({"cpus": SERVER}, 16, "physical core"),
         ({"cpus": SERVER, "allowed": {*range(8), *range(16, 24)}}, 8, "physical core"),
-        ({"cpus": PHONE}, 5, "performance core"),
-        ({"cpus": GB10}, 10, "performance core"),
+        ({"cpus": PHONE}, 5, "but the slowest"),
+        ({"cpus": GB10}, 20, "each physical core that"),
         ({"cpus": {}, "allowed": {0, 1, 2}}, 3, "physical core"),
         ({"files": {"pod/box/cpu.max": "max 100000"}}, 64, "physical core"),
         ({"files": QUOTA_OF_2}, 2, "quota"),
@@ -91,6 +101,26 @@ def test_the_tightest_limit_decides(description, count, reason, machine):
     machine(**description)
     for choice in choose_threads(LARGE_STEP):
         assert choice.count == count and reason in choice.reason
+
+
+@pytest.mark.parametrize(
+    ("description", "n_performance", "n_threads"),
+    [
+        ({"cpus": INTEL_2_10, "files": ATOMS}, 2, 12),
+        ({"cpus": {SIBLINGS: INTEL_2_10[SIBLINGS]}, "files": ATOMS}, 2, 12),
+        ({"cpus": INTEL_2_8_2, "files": ATOMS}, 2, 10),
+        ({"cpus": INTEL_2_8_2, "files": ATOMS, "allowed": {12, 13}}, 2, 2),
+        ({"cpus": ZEN_4_8}, 4, 12),
+        ({"cpus": ARM_1_3_4}, 1, 4),
+        ({"cpus": ARM_1_3_4, "allowed": {0, 1, 2, 3}}, 4, 4),
+    ],
+)
+def test_a_hybrid_chip_uses_all_but_its_little_cores(
+    description, n_performance, n_threads, machine
+):
+    machine(**description)
+    assert system_cpus.cores().n_performance == n_performance
+    assert [choice.count for choice in choose_threads(LARGE_STEP)] == [n_threads] * 2
 
 
 def test_64_cpus_with_a_quota_of_2_give_a_model_2_threads(smollm2_folder, machine):
@@ -111,7 +141,8 @@ def test_a_tiny_model_decodes_on_one_thread_and_reads_on_more(tiny_path, machine
 def test_every_step_of_a_real_model_has_chunks_for_16_threads(smollm2_folder):
     engine = simdrt.load(smollm2_folder, quantize="q4_0", threads=16, progress=False)._engine
     for step in *engine.plans[1].steps[1:], *engine.plans[MAX_ROWS].steps:  # one row is one look-up
-        assert sum(task.n_chunks for task in step.tasks) >= 16, step.name
+        n_wanted = engine.config.n_heads if step.name == "merge pages" else 16
+        assert sum(task.n_chunks for task in step.tasks) >= n_wanted, step.name
 
 
 def test_a_containers_memory_limit_counts(machine):
