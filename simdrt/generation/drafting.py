@@ -85,7 +85,8 @@ class DraftModel:
         self._size, self._token_seconds = engine.bytes_per_token / real.bytes_per_token, 0.0
         n_tokens = min(real.config.vocab_size, engine.config.vocab_size)  # either may be padded
         biases = {token: bias for token, bias in options.logit_bias.items() if token < n_tokens}
-        self._sampler = Sampler(replace(options, logit_bias=biases), n_tokens, engine.target)
+        options = replace(options, logit_bias=biases)
+        self._sampler = Sampler(options, n_tokens, engine.target, engine.team)
         self._drafts, self._n_read = list[int](), 0
 
     def follow(self, tokens: list[int]) -> float:

@@ -28,7 +28,7 @@ class Generation:
     ) -> None:
         self.prompt_ids, self.tokens = prompt_ids, list(prompt_ids)
         self.options, self.drafter = options, drafter
-        self.sampler = Sampler(options, engine.config.vocab_size, engine.target)
+        self.sampler = Sampler(options, engine.config.vocab_size, engine.target, engine.team)
         self.pieces: list[Piece] = []
         self.is_done = False
         self.error: SimdrtError | None = None

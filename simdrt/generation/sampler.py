@@ -1,6 +1,7 @@
 """Chooses each token. With the same seed, it draws what llama2.c draws."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
@@ -12,9 +13,14 @@ from simdrt.generation.options import MAX_FACTOR, Options
 from simdrt.kernels.sampling import NOT_FINITE, STRIDE, SampleArgs, sample
 from simdrt.runtime import linker
 from simdrt.runtime.kernel import Kernel
+from simdrt.runtime.plan import Plan, Step, Task, tallies
+from simdrt.runtime.team import Team
 from simdrt.tokenizer.base import checked_ids
 
 SAMPLE_KERNEL = Kernel(sample)
+
+# Logits for each thread. Fewer are scanned, or weighed, sooner than another core is told of them.
+MIN_GREEDY_SHARE, MIN_SHARE = 16384, 2048
 
 REPEAT_WINDOW = 64  # the last tokens that the repeat penalty applies to, as in llama.cpp
 MASK_64 = 2**64 - 1
@@ -38,29 +44,43 @@ class RNG:
 
 
 class Sampler:
-    def __init__(self, options: Options, vocab_size: int, target: Target) -> None:
+    """Hold the team's lock to use it."""
+
+    def __init__(self, options: Options, vocab_size: int, target: Target, team: Team) -> None:
         self.rng, self._repeat_penalty = RNG(options.seed), options.repeat_penalty
         self._biased = checked_ids(options.logit_bias, vocab_size)
         self._biases = np.array([*options.logit_bias.values()]).clip(-MAX_FACTOR).astype(np.float32)
         if np.count_nonzero(self._biases == -MAX_FACTOR) == vocab_size:
             raise ValueError("logit_bias bans every token")
         self._is_greedy = options.temperature < 1 / MAX_FACTOR
-        size, self._token = round_up(vocab_size, STRIDE), np.zeros(1, np.int64)
+        n_groups = round_up(vocab_size, STRIDE) // STRIDE
+        peaks, masses, tops = np.zeros((3, round_up(n_groups, STRIDE)), np.float32)
+        peaks[n_groups:] = -np.inf
+        self._random_bits, self._token = np.zeros((2, 1), np.int64)
         self._logits: np.ndarray | None = None
         self._args = SampleArgs(
             n_tokens=vocab_size,
-            size=size,
+            n_groups=n_groups,
             temperature=0 if self._is_greedy else options.temperature,
             top_p=options.top_p or 1,
             min_p=options.min_p,
             top_k=options.top_k if options.top_k < vocab_size else 0,
-            weights=np.empty(size, np.float32),
-            ranked=np.empty(size + 1, np.int64),  # `gather` writes before it counts
-            spare=np.empty(size, np.int64),
+            random_bits=self._random_bits,
+            peaks=peaks,
+            masses=masses,
+            tops=tops,
+            ranked=np.empty(vocab_size + 1, np.int64),  # `gather` writes before it counts
+            spare=np.empty(vocab_size, np.int64),
+            n_surveyed=tallies(1),
             token=self._token,
         )
-        self._address = address_of(self._args)
-        self._sample = linker.entry_point(SAMPLE_KERNEL, target, n_integers=1)
+        n_shares = vocab_size // (MIN_GREEDY_SHARE if self._is_greedy else MIN_SHARE)
+        if (n_chunks := min(n_shares, team.n_threads)) > 1:
+            step = Step("sample", [Task(SAMPLE_KERNEL, self._args, n_chunks)])
+            self._sample = partial(team.run, Plan([step], target))
+        else:
+            kernel = linker.entry_point(SAMPLE_KERNEL, target, n_integers=3)
+            self._sample = partial(kernel, address_of(self._args), 0, 1, 0)
 
     def choose(self, logits: np.ndarray, history: Sequence[int]) -> int:
         """Changes `logits`, which must have room behind them up to a multiple of STRIDE."""
@@ -73,7 +93,9 @@ class Sampler:
             logits[self._biased] += self._biases
         if logits is not self._logits:
             self._args.logits = self._logits = logits
-        self._sample(self._address, 0 if self._is_greedy else self.rng.next_bits())
+        if not self._is_greedy:
+            self._random_bits[0] = self.rng.next_bits()
+        self._sample()
         token = self._token.item()
         if token == NOT_FINITE:
             raise not_finite()

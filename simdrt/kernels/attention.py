@@ -31,7 +31,7 @@ from simdrt.kernels.prepare import THREAD_GAP
 from simdrt.kernels.rope import HeadArgs, pages_of, storer
 from simdrt.runtime.kernel import Kernel
 from simdrt.runtime.plan import Task, tallies
-from simdrt.runtime.protocol import share
+from simdrt.runtime.protocol import completes, share
 from simdrt.runtime.shared_state import WORDS_PER_LINE
 
 
@@ -113,18 +113,6 @@ def attention_by_rows(cache_name: str, t: int, n_keys: int, n_values: int) -> Ca
 
 
 @inline
-def completes(n_reduced: int, n_pages: int, args: AttentionArgs, kv_head: int) -> bool:
-    """Counts pages of a KV head as reduced, and says whether they were its last."""
-    if n_reduced == n_pages:
-        return True
-    tally = args.n_reduced + kv_head * WORDS_PER_LINE
-    if simd.atomic_add(tally, n_reduced) + n_reduced < n_pages:
-        return False
-    tally[0] = 0
-    return True
-
-
-@inline
 def n_pages_seen(heads: HeadArgs, row: int) -> int:
     position = (heads.rows + row).position
     return position // PAGE + 1 - max(0, position + 1 - heads.window) // PAGE
@@ -178,7 +166,8 @@ def attention_by_pages(
             for j in range(0, heads.group, t):
                 count, out = min(t, heads.group - j), nth(partials_of(args, job + index), j, heads)
                 reduce_page(heads, kv_head, pages, page, stop, queries + j, count, out)
-        if simd.address(args.n_reduced) != 0 and completes(last - first, n_pages, args, kv_head):
+        tally = args.n_reduced + kv_head * WORDS_PER_LINE
+        if simd.address(args.n_reduced) != 0 and completes(tally, last - first, n_pages):
             for j in range(heads.group):
                 merge_pages(args, row, kv_head * heads.group + j, thread)
 

@@ -5,8 +5,10 @@ for a thread, only for a chunk that it holds:
 
 - Each thread has a queue: its share of the step's chunks. It takes its own from the front, and
   then other threads' from the back. Whoever finishes the last chunk opens the next step.
+- A helper that finds a few queues empty looks no further. Only the caller tries them all, so a
+  step costs a large team no more than a few reads a thread, and no chunk is ever left behind.
 - A thread reads nothing of the plan until it holds a chunk, as only then can the step not end.
-- Nothing is ever reset: every word of the `shared_state` carries the epoch that it belongs to.
+- No queue is ever reset: its word in the `shared_state` carries the epoch that it belongs to.
 """
 
 from collections.abc import Callable
@@ -18,7 +20,6 @@ from simdrt.runtime.shared_state import (
     DISMISSED,
     IDLE,
     ONE_CHUNK,
-    ONE_DONE,
     ONE_FROM_BACK,
     ONE_FROM_FRONT,
     SLEEPER,
@@ -35,12 +36,23 @@ from simdrt.runtime.shared_state import (
 CALLER = 0  # the thread that starts a run, and returns when it is over
 NO_CHUNK = NO_EPOCH = -1
 SPINS_PER_CLOCK_READING = 16
+MAX_EMPTY_QUEUES = 3  # so a slow thread has three helpers and the caller to relieve it
 
 
 @inline
 def share(total: int, index: int, n_shares: int) -> tuple[int, int]:
     """Where share `index` of `total` items starts and stops."""
     return total * index // n_shares, total * (index + 1) // n_shares
+
+
+@inline
+def completes(tally: Pointer, n_done: int, n_jobs: int) -> bool:
+    """Counts jobs in one of `plan.tallies`, and says whether they were the last."""
+    if n_done < n_jobs:
+        if simd.atomic_add(tally, n_done) + n_done < n_jobs:
+            return False
+        tally[0] = 0
+    return True
 
 
 @inline
@@ -105,19 +117,19 @@ def team_loop(with_hook: bool) -> Callable[..., None]:
     def report(shared: SharedState, n_done: int, n_chunks: int) -> bool:
         """Counts finished chunks, and says whether they were the step's last.
 
-        Each write takes the word from every waiting core. So a thread reports once a queue, and
-        not at all when it can see that it is the last.
+        Each write takes the word from other cores. So a thread reports once a queue, and not at
+        all when it can see that it is the last.
         """
-        before = simd.atomic_load(shared.state)
+        before = simd.atomic_load(shared.n_done)
         hook(shared)
-        if count_of(before, ONE_DONE) + n_done < n_chunks:
-            before = simd.atomic_add(shared.state, n_done * ONE_DONE)
+        if before + n_done < n_chunks:
+            before = simd.atomic_add(shared.n_done, n_done)
             hook(shared)
-        return count_of(before, ONE_DONE) + n_done == n_chunks
+        return before + n_done == n_chunks
 
     @inline
     def work(shared: SharedState, thread: int, epoch: int, n_chunks: int) -> None:
-        n_workers, is_first = min(shared.n_threads, n_chunks), True
+        n_workers, is_first, n_empty = min(shared.n_threads, n_chunks), True, 0
         for turn in range(n_workers if thread < n_workers else 0):
             owner = (thread + turn) % n_workers
             queue = shared.queues + owner * WORDS_PER_LINE
@@ -137,6 +149,10 @@ def team_loop(with_hook: bool) -> Callable[..., None]:
                 open_step(
                     shared, epoch + 1, IDLE if is_last else (shared.steps + index + 1).n_chunks
                 )
+                return
+            n_empty += n_done == 0
+            has_looked_enough = n_empty == MAX_EMPTY_QUEUES and thread != CALLER
+            if has_looked_enough or epoch_of(simd.atomic_load(shared.state)) != epoch:
                 return
 
     @native

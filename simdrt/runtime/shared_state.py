@@ -1,7 +1,7 @@
-"""What the threads of a team share: the plan's tables, one state word, and a queue word each.
+"""What the threads of a team share: the plan's tables, a state word, a count, and a queue each.
 
-    state:  | sleeper: 1 | n_chunks: 15    | n_done: 15       | epoch: 32 |
-    queue:               | n_from_back: 15 | n_from_front: 15 | epoch: 32 |
+    state:  | sleeper: 1      | n_chunks: 15     | epoch: 32 |
+    queue:  | n_from_back: 15 | n_from_front: 15 | epoch: 32 |
 
 The epoch counts steps, and may wrap. It is the low half, which is what a thread sleeps on.
 """
@@ -12,7 +12,7 @@ from simdrt.codegen.structs import BYTE, I64, Struct, pointer, scalar
 from simdrt.system import libc
 
 EPOCHS, COUNTS = 2**32, 2**15
-ONE_DONE, ONE_CHUNK, SLEEPER = EPOCHS, EPOCHS * COUNTS, EPOCHS * COUNTS * COUNTS
+ONE_CHUNK, SLEEPER = EPOCHS, EPOCHS * COUNTS
 ONE_FROM_FRONT, ONE_FROM_BACK = EPOCHS, EPOCHS * COUNTS
 IDLE, DISMISSED = 0, COUNTS - 1  # values of n_chunks that are no step
 
@@ -33,6 +33,7 @@ class StepEntry(Struct):
 
 class SharedState(Struct):
     state = pointer(I64)
+    n_done = pointer(I64)  # of the open step's chunks
     queues = pointer(I64)  # WORDS_PER_LINE apart
     steps = pointer(StepEntry)
     n_steps = scalar(I64)
@@ -79,6 +80,7 @@ def sleep_through(shared: SharedState, epoch: int) -> None:
 
 @inline
 def open_step(shared: SharedState, epoch: int, n_chunks: int) -> None:
+    shared.n_done[0] = 0
     before = simd.atomic_swap(shared.state, n_chunks * ONE_CHUNK + epoch_of(epoch))
     if before & SLEEPER:
         simd.call(shared.wake, wake_arguments(simd.address(shared.state)))

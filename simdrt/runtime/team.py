@@ -22,6 +22,10 @@ from simdrt.system.memory import allocate
 # speed, and spinning for a millisecond starves a team that shares its cores.
 SPIN_SECONDS = 50e-6
 
+# A count beside the state word saves a transfer between cores, but each addition to it then takes
+# the line from every waiting thread. Past this size of team, it has a line of its own.
+SMALL_TEAM = 3
+
 JOIN_SECONDS = 0.1
 NO_STEPS = 0, 0
 
@@ -77,10 +81,11 @@ class Team:
     def start(self, size: int | None = None) -> int:
         """Gives the shared state's address. `run` calls this when it must."""
         size = size or self.n_threads
-        words = allocate((1 + size) * WORDS_PER_LINE * 8).view(np.int64)
+        words = allocate((2 + size) * WORDS_PER_LINE * 8).view(np.int64)
         self.shared = shared = SharedState(
             state=words,
-            queues=words[WORDS_PER_LINE:],
+            n_done=words[1 if size <= SMALL_TEAM else WORDS_PER_LINE :],
+            queues=words[2 * WORDS_PER_LINE :],
             n_threads=size,
             spin_ticks=int(SPIN_SECONDS * libc.ticks_per_second()),
             sleep=libc.SLEEP.address,

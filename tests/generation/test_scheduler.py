@@ -57,7 +57,8 @@ def outcome(done):
 def plainly(model, prompt, options):
     """The result with no speculation, checked against a loop that knows no scheduler."""
     done, session = model.generate(prompt, speculate="off", **options), model.session()
-    sampler = Sampler(Options(**options), model.config.vocab_size, model._engine.target)
+    engine = model._engine
+    sampler = Sampler(Options(**options), model.config.vocab_size, engine.target, engine.team)
     logits = session.feed(done.prompt_ids)
     for token in done.token_ids:
         assert sampler.choose(logits, session.token_ids) == token  # 512 logits need no padding

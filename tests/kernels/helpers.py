@@ -43,7 +43,7 @@ def one_cache(heads, rope, n_layers):
     rest = dict.fromkeys(["dim", "hidden_dim", "n_layers", "vocab_size", "context_length"], 1)
     config = Config(**shape, **rest, sliding_window=heads.window)
     layers = [Cached(config, rope) for _ in range(n_layers)]
-    layout = Layout(layers, heads.element, heads.context_length)
+    layout = Layout(layers, heads.cache, heads.context_length)
     return KVCache(layout), layout
 
 

@@ -1,16 +1,17 @@
 import numpy as np
 import pytest
 
-from simdrt.codegen.structs import F16, F32
-from simdrt.kernels.attention import attention_task
+from simdrt.kernels.attention import attention_tasks
 from simdrt.kernels.batch import Heads, Row
 from simdrt.kernels.buffers import Activations
+from simdrt.kernels.cache_formats import CACHE_FORMATS
 from simdrt.kernels.launch import Launch
 from simdrt.kernels.rope import Rope, head_args, rope_task
 from tests import reference
 from tests.kernels.helpers import activations, all_rows, one_cache, run
 
 LENGTH = 150  # two whole pages and part of a third
+F32, F16, Q8_0 = (CACHE_FORMATS[name] for name in ("f32", "f16", "q8_0"))
 
 
 class Sequence:
@@ -34,9 +35,9 @@ class Sequence:
         return reference.attention(q, k.astype(cache_dtype), v.astype(cache_dtype))
 
 
-def attend(heads, target, places, with_rope=False):
+def attend(heads, target, places, with_rope=False, n_threads=3):
     """One pass over rows given as (sequence, position)."""
-    launch = Launch(target, 3, len(places))
+    launch = Launch(target, n_threads, len(places))
     rows = np.array([s.rows[position] for s, position in places], Row.dtype)
     qkv = [
         activations(np.array([s.qkv[i][position].ravel() for s, position in places]))
@@ -45,7 +46,7 @@ def attend(heads, target, places, with_rope=False):
     args = head_args(
         heads,
         0,
-        heads.layer_elements,
+        heads.layer_bytes,
         rows=rows,
         span=all_rows(launch),
         q=qkv[0],
@@ -54,8 +55,8 @@ def attend(heads, target, places, with_rope=False):
         q_scale=heads.head_dim**-0.5,
     )
     out = Activations(len(places), qkv[0].array.shape[1])
-    attention = attention_task(launch, heads, args, out, all_rows(launch), with_rope)
-    run(launch, *([] if with_rope else [rope_task(launch, heads, args)]), attention)
+    attention = attention_tasks(launch, heads, args, out, all_rows(launch), with_rope)
+    run(launch, *([] if with_rope else [rope_task(launch, heads, args)]), *attention)
     return out.array
 
 
@@ -67,24 +68,30 @@ def attend(heads, target, places, with_rope=False):
         Heads(2, 2, 100, F32, LENGTH),
         Heads(9, 3, 64, F16, LENGTH),
         Heads(2, 2, 48, F16, LENGTH),
+        Heads(9, 3, 64, Q8_0, LENGTH),
+        Heads(2, 2, 40, Q8_0, LENGTH),
     ],
-    ids=lambda heads: f"{heads.n_heads}/{heads.n_kv_heads}x{heads.head_dim}-{heads.element.name}",
+    ids=lambda heads: f"{heads.n_heads}/{heads.n_kv_heads}x{heads.head_dim}-{heads.cache.name}",
 )
 def test_rope_and_attention_match_numpy_with_the_same_bits_in_any_batch(heads, target):
     whole = Sequence(heads, seed=0)
     at_once = attend(heads, target, [(whole, position) for position in range(LENGTH)])
-    # A key that float32 and float64 round to neighbouring float16 values moves its score.
-    tolerance = 1e-2 if heads.element is F16 else 3e-5
-    np.testing.assert_allclose(at_once, whole.expected(heads.element.dtype), atol=tolerance)
+    if heads.cache is Q8_0:  # rounding to bytes moves each of four factors by about 0.6%
+        exact = whole.expected(np.float64)
+        assert np.linalg.norm(at_once - exact) < 0.025 * np.linalg.norm(exact)
+    else:  # a key that float32 and float64 round to neighbouring float16 values moves its score
+        dtype, tolerance = (np.float16, 1e-2) if heads.cache is F16 else (np.float32, 3e-5)
+        np.testing.assert_allclose(at_once, whole.expected(dtype), atol=tolerance)
 
     single = Sequence(heads, seed=0)
     for position in range(LENGTH):
-        assert np.array_equal(
-            attend(heads, target, [(single, position)], with_rope=True)[0], at_once[position]
-        )
+        n_threads = 6 if position % 7 == 0 else 1 + position % 3  # six merge in a step of its own
+        out = attend(heads, target, [(single, position)], with_rope=True, n_threads=n_threads)
+        assert np.array_equal(out[0], at_once[position])
 
-    for n in 25, 5:  # as a prompt's rows, and as a few
+    for n, n_threads in (25, 3), (5, 1), (5, 6):  # as a prompt's rows; as a few; and by page
         ours, other = Sequence(heads, seed=0), Sequence(heads, seed=1)
         for start in range(0, LENGTH, n):
             places = [(each, at) for each in (other, ours) for at in range(start, start + n)]
-            assert np.array_equal(attend(heads, target, places)[n:], at_once[start : start + n])
+            out = attend(heads, target, places, n_threads=n_threads)
+            assert np.array_equal(out[n:], at_once[start : start + n])

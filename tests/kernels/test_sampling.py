@@ -4,12 +4,14 @@ import pytest
 from simdrt import SimdrtError
 from simdrt.generation.options import Options
 from simdrt.generation.sampler import RNG, Sampler
+from simdrt.runtime.team import Team
 from tests import reference
 
 
-def choose(logits, target, history=(), **options):
+def choose(logits, target, history=(), team=None, **options):
     roomy = np.concatenate([logits, np.full(64, 1e9)]).astype(np.float32)[: len(logits)]
-    return Sampler(Options(**options), len(logits), target).choose(roomy, list(history))
+    sampler = Sampler(Options(**options), len(logits), target, team or Team(1, target))
+    return sampler.choose(roomy, list(history))
 
 
 @pytest.mark.parametrize("top_p", [1.0, 0.9, 0.3])
@@ -81,3 +83,16 @@ def test_the_repeat_penalty_lowers_recent_tokens_of_either_sign(target):
 def test_seed_zero_is_not_stuck():
     rng = RNG(0)
     assert len({rng.next_bits() for _ in range(10)}) == 10
+
+
+@pytest.mark.parametrize("options", [{"temperature": 0}, {"top_p": 1.0}, {"top_p": 0.9}])
+def test_a_team_draws_what_one_thread_does(options, target):
+    rng, teams = np.random.default_rng(0), [Team(size, target) for size in (1, 2, 7)]
+    for seed in range(1, 21):
+        logits = np.round(rng.standard_normal(120_001, np.float32) * 3, 1)
+        logits[: seed % 3 * 5000] = -np.inf  # whole groups with no weight
+        tokens = {choose(logits, target, team=team, seed=seed, **options) for team in teams}
+        assert len(tokens) == 1 and np.isfinite(logits[tokens.pop()])
+    logits[70_000] = np.nan
+    with pytest.raises(SimdrtError, match="NaN"):
+        choose(logits, target, team=teams[-1], **options)

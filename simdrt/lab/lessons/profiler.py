@@ -77,7 +77,8 @@ class _Recorder:
             n_threads = tuning.decode_threads if max_rows == 1 else tuning.prefill_threads
             watched = _Watched(plan, n_threads, engine)
             self._engine.plans[max_rows], self._watched[watched.plan] = watched.plan, watched
-        self._sampler = Sampler(Options(temperature=0), engine.config.vocab_size, engine.target)
+        greedy, vocab_size = Options(temperature=0), engine.config.vocab_size
+        self._sampler = Sampler(greedy, vocab_size, engine.target, self._engine.team)
         self.cache, self.events = engine.new_cache(), list[Event]()
         self.tallies: dict[tuple[Phase, str, str], _Tally] = defaultdict(_Tally)
         self.wall_seconds: dict[Phase, float] = defaultdict(float)
