@@ -11,7 +11,9 @@ import pickle
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from queue import SimpleQueue
 
 from simdrt.codegen.targets import Target
 from simdrt.errors import SimdrtError
@@ -27,15 +29,25 @@ def compile_kernels(
     kernels: Sequence[Kernel], target: Target, *, as_assembly: bool = False
 ) -> Iterator[bytes]:
     """Each kernel's object code, in order. The target need not be this CPU's."""
-    n_processes = min(len(kernels), machine_threads().count, MAX_PROCESSES)
+    n_processes = max(1, min(len(kernels), machine_threads().count, MAX_PROCESSES))
+    idle = SimpleQueue[subprocess.Popen[bytes]]()
+
+    def compile_one(kernel: Kernel) -> bytes:
+        """In whichever child is free, since one kernel may take five times as long as another."""
+        child = idle.get()
+        try:
+            _send(child, (kernel, target, as_assembly))
+            return _receive(child, kernel, target)
+        finally:
+            idle.put(child)
+
     with contextlib.ExitStack() as cleanup:
-        children = []
-        for first in range(n_processes):
-            child = cleanup.enter_context(_start(kernels[first::n_processes], target, as_assembly))
-            cleanup.callback(child.kill)
-            children.append(child)
-        for index, kernel in enumerate(kernels):
-            yield _receive(children[index % n_processes], kernel, target)
+        children = [cleanup.enter_context(_start(target)) for _ in range(n_processes)]
+        pool = cleanup.enter_context(ThreadPoolExecutor(n_processes))
+        for child in children:
+            cleanup.callback(child.kill)  # first, so that no thread is left waiting for it
+            idle.put(child)
+        yield from pool.map(compile_one, kernels)
 
 
 def child_environment() -> dict[str, str]:
@@ -44,22 +56,27 @@ def child_environment() -> dict[str, str]:
     return kept | {"PYTHONPATH": os.pathsep.join(os.path.abspath(folder) for folder in sys.path)}
 
 
-def _start(kernels: Sequence[Kernel], target: Target, as_assembly: bool) -> subprocess.Popen[bytes]:
+def _start(target: Target) -> subprocess.Popen[bytes]:
     environment = child_environment() | {
         "NUMBA_CPU_NAME": target.cpu,
         "NUMBA_CPU_FEATURES": target.llvm_features,
         "NUMBA_OPT": "0",  # `export` optimises each kernel once, whole
         "OPENBLAS_NUM_THREADS": "1",
     }
-    message = base64.b64encode(pickle.dumps((kernels, target, as_assembly))).decode()
     return subprocess.Popen(
-        [sys.executable, "-P", "-Wignore", "-m", "simdrt.runtime.export", message],
+        [sys.executable, "-P", "-Wignore", "-m", "simdrt.runtime.export"],
         cwd=Path(__file__).parent,  # Numba would read a .numba_config.yaml in the user's folder
         env=environment,
-        stdin=subprocess.DEVNULL,
+        stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
     )
+
+
+def _send(child: subprocess.Popen[bytes], request: object) -> None:
+    assert child.stdin
+    with contextlib.suppress(OSError):  # it has ended, and `_receive` will say why
+        os.write(child.stdin.fileno(), base64.b64encode(pickle.dumps(request)) + b"\n")
 
 
 def _receive(child: subprocess.Popen[bytes], kernel: Kernel, target: Target) -> bytes:

@@ -1,11 +1,13 @@
 """Kernel -> object code with one C symbol. This is the main module of the compiling process."""
 
 import base64
+import gc
 import inspect
 import pickle
 import sys
 
 import llvmlite.binding as llvm
+import numba
 import numpy as np
 from numba import types
 
@@ -85,9 +87,29 @@ def export(kernel: Kernel, symbol: str, target: Target, as_assembly: bool) -> by
     return code
 
 
+def skip_numbas_own_code() -> None:
+    """Numba makes machine code of each function that it meets, which takes a sixth of the time.
+
+    None of it is run here. These names are not public, so other versions are left as they are.
+    """
+    if numba.version_info.short != (0, 68):
+        return
+    from numba.core import codegen, cpu, registry
+
+    def only_link(context: object, library: codegen.CodeLibrary, *_: object) -> object:
+        library.finalize()
+        return [].copy  # a dispatcher's key for the function: any built-in that is like no other
+
+    registry.cpu_target.target_context.refresh()  # first: it does run the code of Numba's runtime
+    codegen.JITCodeLibrary._finalize_specific = lambda library: None
+    cpu.CPUContext.get_executable = only_link
+
+
 def main() -> None:
-    kernels, target, as_assembly = pickle.loads(base64.b64decode(sys.argv[1]))
-    for kernel in kernels:
+    gc.disable()  # this process is short, and keeps nearly all that it makes
+    skip_numbas_own_code()
+    for request in sys.stdin:
+        kernel, target, as_assembly = pickle.loads(base64.b64decode(request))
         symbol = symbol_of(kernel, target)
         code = base64.b64encode(export(kernel, symbol, target, as_assembly)).decode()
         print(ANSWER, symbol, code, flush=True)
