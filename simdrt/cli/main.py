@@ -9,6 +9,7 @@ import os
 import sys
 from collections.abc import Sequence
 
+from simdrt.cli.collector import paused_collector
 from simdrt.cli.terminal import printable
 from simdrt.errors import SimdrtError
 
@@ -53,12 +54,9 @@ def _run(argv: Sequence[str] | None) -> int:
 def _import_commands() -> None:
     # simdrt calls no BLAS, whose threads would spin beside ours for a while after NumPy's import.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    gc.disable()  # imports make many objects and no garbage, so looking for it only slows a start
-    try:
+    with paused_collector():
         importlib.import_module("simdrt.cli.parser")
-    finally:
         gc.freeze()
-        gc.enable()
 
 
 def _report(problem: object, exit_code: int) -> int:

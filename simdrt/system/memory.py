@@ -2,13 +2,16 @@
 
 import contextlib
 import mmap
+import re
 import sys
+from pathlib import Path
 
 import numpy as np
 
 from simdrt.errors import NotEnoughMemory, SimdrtError
 from simdrt.system.linux import cgroups, read_setting
 
+MEMORY_INFO = Path("/proc/meminfo")
 CGROUP_MEMORY = ("", "memory.max", "anon"), ("memory", "memory.limit_in_bytes", "total_rss")
 
 NEGLIGIBLE_BYTES = 4 * 10**6  # importing psutil to ask about it would take as much
@@ -29,11 +32,17 @@ def allocate(n_bytes: int, *, huge_pages: bool = False) -> np.ndarray:
     return np.frombuffer(mapping, np.uint8, n_bytes)
 
 
+def _available_on_machine() -> int:
+    if found := re.search(r"MemAvailable: +(\d+) kB", read_setting(MEMORY_INFO)):
+        return int(found[1]) * 1024
+    import psutil  # which takes a twentieth of a start
+
+    return psutil.virtual_memory().available
+
+
 def available_memory() -> int:
     """The bytes that can still be used without swapping or passing a container's limit."""
-    import psutil
-
-    room = [psutil.virtual_memory().available]
+    room = [_available_on_machine()]
     for controller, limit_file, used_key in CGROUP_MEMORY:
         for group in cgroups(controller):
             if (limit := read_setting(group / limit_file)).isdigit():

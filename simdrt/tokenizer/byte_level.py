@@ -58,11 +58,12 @@ def build_tokenizer(path: Path, vocabulary: Vocabulary) -> HuggingFaceTokenizer:
     inner.pre_tokenizer, inner.decoder = SPLIT_RULES[rule](), decoders.ByteLevel()
     if vocabulary.uses_nfc:
         inner.normalizer = normalizers.NFC()
+    whole = {Kind.CONTROL, Kind.USER_DEFINED}
     inner.add_tokens(
         [
             AddedToken(piece, special=kind == Kind.CONTROL, normalized=False)
             for piece, kind in zip(pieces, vocabulary.kinds, strict=True)
-            if kind in (Kind.CONTROL, Kind.USER_DEFINED)
+            if kind in whole
         ]
     )
     return HuggingFaceTokenizer(
