@@ -3,8 +3,10 @@
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import BinaryIO
 
 from simdrt.errors import SimdrtError
+from simdrt.loaders import hub_cache
 from simdrt.loaders.gguf_file import part_names
 from simdrt.loaders.gguf_tags import files_by_tag, with_tag
 from simdrt.loaders.hugging_face import ADAPTER_CONFIG, ADAPTER_WEIGHTS, SHARD_INDEX, weight_files
@@ -30,7 +32,7 @@ def hub_model(
     alone = [] if with_weights else ["tokenizer.json", "tokenizer.model"]
     with _suggesting_tags(repo, revision):
         folder = _snapshot(repo, revision, ["config.json", *alone])
-        if _is_complete(repo, folder, with_weights):
+        if _is_complete(folder, with_weights):
             return folder
         if check:
             check(folder)  # refuse another architecture now, not after gigabytes
@@ -43,15 +45,12 @@ def hub_model(
     return folder
 
 
-def _is_complete(repo: str, folder: Path, with_weights: bool) -> bool:
-    from huggingface_hub import try_to_load_from_cache
-
+def _is_complete(folder: Path, with_weights: bool) -> bool:
     names = [
         *TOKENIZER_FILES,
         *([] if (folder / "tokenizer.json").exists() else SENTENCEPIECE_FILES),
     ]
-    # The cache also remembers which files a repository lacks.
-    return all(try_to_load_from_cache(repo, name, revision=folder.name) for name in names) and all(
+    return all(hub_cache.knows(folder, name) for name in names) and all(
         path.exists() for path in (weight_files(folder) if with_weights else [])
     )
 
@@ -67,7 +66,7 @@ def hub_adapter(repo: str, progress: bool, revision: str | None = None) -> Path:
 def _snapshot(repo: str, revision: str | None, names: Sequence[str]) -> Path:
     """The folder of the first of these files that the repository has."""
     for name in names:
-        if path := _cached(repo, name, revision):
+        if path := hub_cache.find(repo, name, revision):
             return path.parent
     with explained(f"{_at(repo, revision)} from Hugging Face (no such path here)"):
         for name in names[:-1]:
@@ -118,7 +117,7 @@ def _suggesting_tags(repo: str, revision: str | None) -> Iterator[None]:
 
 def tagged_file(repo: str, tag: str, revision: str | None = None) -> str:
     """The name of the repository's one GGUF file with this tag."""
-    here = files_by_tag(_cached_ggufs(repo, revision))
+    here = files_by_tag(hub_cache.gguf_names(repo, revision))
     if len(found := here.get(tag.upper(), [])) == 1:
         return found[0]
     try:
@@ -144,31 +143,45 @@ def _listed_files(repo: str, revision: str | None) -> list[str]:
         return list_repo_files(repo, revision=revision)
 
 
-def _cached_ggufs(repo: str, revision: str | None) -> set[str]:
-    from huggingface_hub.constants import HF_HUB_CACHE
+def hub_gguf(
+    repo: str,
+    name: str,
+    progress: bool,
+    revision: str | None = None,
+    peek: Callable[[list[str]], object] | None = None,
+) -> Path:
+    """One file of a repository, and the other parts if it is split.
 
-    folders = Path(HF_HUB_CACHE, f"models--{repo.replace('/', '--')}").glob("snapshots/*")
-    names = {path.relative_to(f).as_posix() for f in folders for path in f.rglob("*.gguf")}
-    return {name for name in names if _cached(repo, name, revision)}
+    Before any of them downloads, `peek` is given the URLs of all.
+    """
+    parts, at = part_names(name), f"{_at(repo, revision)} from Hugging Face (no such path here)"
+    if peek and not all(hub_cache.find(repo, part, revision) for part in parts):
+        from huggingface_hub import hf_hub_url
 
-
-def hub_gguf(repo: str, name: str, progress: bool, revision: str | None = None) -> Path:
-    """One file of a repository, and the other parts if it is split."""
+        with explained(f"{name} of {at}"):  # it refuses a malformed name
+            peek([hf_hub_url(repo, part, revision=revision) for part in parts])
     paths = []
-    for part in part_names(name):
-        with explained(f"{part} of {_at(repo, revision)} from Hugging Face (no such path here)"):
-            paths.append(
-                _cached(repo, part, revision) or hub_file(repo, part, progress, revision=revision)
-            )
+    for part in parts:
+        with explained(f"{part} of {at}"):
+            found = hub_cache.find(repo, part, revision)
+            paths.append(found or hub_file(repo, part, progress, revision=revision))
     return paths[0]
 
 
-def _cached(repo: str, name: str, revision: str | None) -> Path | None:
-    from huggingface_hub import try_to_load_from_cache
+@contextlib.contextmanager
+def hub_stream(url: str) -> Iterator[tuple[BinaryIO, int]]:
+    """A file of the hub's that downloads only as far as it is read, and its size."""
+    from urllib.request import Request, urlopen
 
-    with explained(f"{name} of {repo} from Hugging Face"):  # it refuses a malformed name
-        found = try_to_load_from_cache(repo, name, revision=revision)
-    return Path(found) if isinstance(found, str) else None
+    from huggingface_hub import constants, utils
+
+    if constants.HF_HUB_OFFLINE:
+        raise SimdrtError("Hugging Face's library is set to stay offline")
+    request = Request(url)
+    for header in utils.build_hf_headers().items():
+        request.add_unredirected_header(*header)  # the token is not for the host of the bytes
+    with explained(url), urlopen(request, timeout=TIMEOUT_SECONDS) as response:
+        yield response, int(response.headers["Content-Length"])
 
 
 def _at(repo: str, revision: str | None) -> str:

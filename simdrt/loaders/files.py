@@ -4,6 +4,7 @@ import contextlib
 import json
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -92,18 +93,39 @@ def read_array(path: Path, offset: int, dtype: np.dtype, count: int) -> np.ndarr
     return values
 
 
+def _row_type(shape: tuple[int, ...], format: str) -> tuple[np.dtype, tuple[int, ...]]:
+    if format in ELEMENTS:
+        return ELEMENTS[format].dtype, shape[1:][-1:]
+    return np.dtype(np.uint8), (FORMATS[format].row_bytes(shape[-1]),)
+
+
+def expected_tensor(name: str, shape: tuple[int, ...], format: str) -> Tensor:
+    """Stands in for one that is yet to be downloaded, with values that mean nothing."""
+    dtype, row_shape = _row_type(shape, format)
+    return Tensor(
+        name, shape, format, dtype, lambda start, stop: np.ones((stop - start, *row_shape), dtype)
+    )
+
+
+@dataclass(frozen=True)
+class FileRows:
+    """Reads a tensor's rows. A tensor that has this for its `read` is exactly as it is stored."""
+
+    path: Path
+    offset: int
+    dtype: np.dtype
+    row_shape: tuple[int, ...]
+
+    def __call__(self, start: int, stop: int) -> np.ndarray:
+        width = math.prod(self.row_shape)
+        first_byte = self.offset + start * width * self.dtype.itemsize
+        values = read_array(self.path, first_byte, self.dtype, (stop - start) * width)
+        return values.reshape(-1, *self.row_shape)
+
+
 def stored_tensor(
     name: str, path: Path, offset: int, shape: tuple[int, ...], format: str
 ) -> Tensor:
     """A row-major tensor of floats, or of GGML's blocks."""
-    if format in ELEMENTS:
-        dtype, row_shape = ELEMENTS[format].dtype, shape[1:][-1:]
-    else:
-        dtype, row_shape = np.dtype(np.uint8), (FORMATS[format].row_bytes(shape[-1]),)
-    width = math.prod(row_shape)
-
-    def read(start: int, stop: int) -> np.ndarray:
-        first_byte = offset + start * width * dtype.itemsize
-        return read_array(path, first_byte, dtype, (stop - start) * width).reshape(-1, *row_shape)
-
-    return Tensor(name, shape, format, dtype, read)
+    dtype, row_shape = _row_type(shape, format)
+    return Tensor(name, shape, format, dtype, FileRows(path, offset, dtype, row_shape))

@@ -14,8 +14,8 @@ import numpy as np
 
 from simdrt.errors import SimdrtError
 from simdrt.formats import FORMATS
-from simdrt.formats.format import round_up
-from simdrt.loaders.files import reading, stored_tensor
+from simdrt.formats.format import Format, round_up
+from simdrt.loaders.files import expected_tensor, reading, stored_tensor
 from simdrt.settings import positive
 from simdrt.transformer.tensors import Tensor
 
@@ -24,9 +24,11 @@ MAX_HEADER_BYTES = 100 * 10**6  # the largest vocabularies take about 15 MB
 MAX_ENTRIES = 2**16  # settings, tensors or parts
 MAX_ITEMS = 2**22  # in all the arrays together
 MAX_DIMENSIONS = 4
+READ_AHEAD_BYTES = 2**21  # holds the header of a vocabulary of 50,000
 
 NUMBERS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}  # value type -> struct's code
 STRING, ARRAY = 8, 9
+LENGTH = struct.Struct("<Q")  # before a string
 PART_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
 FORMAT_OF_TYPE = {format.ggml_type: format for format in FORMATS.values()}
 
@@ -56,12 +58,23 @@ class Entry:
             )
         if not format.fits(shape[-1]) or (format.is_quantized and len(shape) == 1):
             raise SimdrtError(f"{self.name} of shape {shape} cannot be in {format.name.upper()}")
+        return self._in_file(format)
+
+    def _in_file(self, format: Format) -> Tensor:
+        shape = self.shape
         end = self.offset + math.prod(shape[:-1]) * format.row_bytes(shape[-1])
         if end > (size := self.path.stat().st_size):
             raise SimdrtError(f"it is truncated: {self.name} ends at byte {end:,} of {size:,}")
         return stored_tensor(
             f"{self.name} in {self.path.name}", self.path, self.offset, shape, format.name
         )
+
+
+class ExpectedEntry(Entry):
+    """Of a file that is yet to be downloaded."""
+
+    def _in_file(self, format: Format) -> Tensor:
+        return expected_tensor(self.name, self.shape, format.name)
 
 
 @dataclass(frozen=True)
@@ -80,7 +93,10 @@ def read_gguf(path: Path) -> GgufFile:
         raise SimdrtError(
             f"it is one of {n_parts} parts, whose names must end like -00001-of-{n_parts:05}.gguf"
         )
-    parts = [_read_part(path.with_name(name)) for name in part_names(path.name)]
+    return joined([_read_part(path.with_name(name)) for name in part_names(path.name)])
+
+
+def joined(parts: list[GgufFile]) -> GgufFile:
     return GgufFile(parts[0].settings, {n: e for part in parts for n, e in part.entries.items()})
 
 
@@ -93,20 +109,25 @@ def part_names(name: str) -> list[str]:
 
 def _read_part(path: Path) -> GgufFile:
     with reading(path), path.open("rb") as file:
-        reader = _Reader(file, path.stat().st_size)
-        if reader.take(len(MAGIC)) != MAGIC:
-            raise SimdrtError(f"{path.name} is not a GGUF file")
-        if (version := reader.number("I")) not in (2, 3):
-            kind = "big-endian" if version and version % 2**24 == 0 else f"version {version}"
-            raise SimdrtError(f"it is {kind} GGUF; simdrt reads little-endian versions 2 and 3")
-        n_tensors, n_settings = (
-            reader.count("Q", MAX_ENTRIES, what) for what in ("tensors", "settings")
-        )
-        settings = {reader.string(): reader.value(reader.number("I")) for _ in range(n_settings)}
-        described = [reader.tensor_description() for _ in range(n_tensors)]
-        data_start = round_up(file.tell(), math.ceil(positive(settings, "general.alignment", 32)))
+        return read_header(file, path.stat().st_size, path)
+
+
+def read_header(file: BinaryIO, size: int, path: Path, entry: type[Entry] = Entry) -> GgufFile:
+    """It only reads on, so the file may be a stream."""
+    reader = _Reader(file, size)
+    if reader.take(len(MAGIC)) != MAGIC:
+        raise SimdrtError(f"{path.name} is not a GGUF file")
+    if (version := reader.number("I")) not in (2, 3):
+        kind = "big-endian" if version and version % 2**24 == 0 else f"version {version}"
+        raise SimdrtError(f"it is {kind} GGUF; simdrt reads little-endian versions 2 and 3")
+    n_tensors, n_settings = (
+        reader.count("Q", MAX_ENTRIES, what) for what in ("tensors", "settings")
+    )
+    settings = {reader.string(): reader.value(reader.number("I")) for _ in range(n_settings)}
+    described = [reader.tensor_description() for _ in range(n_tensors)]
+    data_start = round_up(reader.position, math.ceil(positive(settings, "general.alignment", 32)))
     entries = {
-        name: Entry(name, shape, kind, path, data_start + offset)
+        name: entry(name, shape, kind, path, data_start + offset)
         for name, shape, kind, offset in described
     }
     return GgufFile(settings, entries)
@@ -116,18 +137,27 @@ class _Reader:
     """Checks every length against what is left before it reads."""
 
     def __init__(self, file: BinaryIO, size: int) -> None:
-        self._read, self._size = file.read, size
-        self._bytes_left, self._items_left = min(size, MAX_HEADER_BYTES), MAX_ITEMS
+        self._file, self._size, self._items_left = file, size, MAX_ITEMS
+        self._data, self.position = b"", 0
 
     def take(self, n_bytes: int) -> bytes:
-        self._bytes_left -= n_bytes
-        if self._bytes_left < 0 or len(data := self._read(n_bytes)) < n_bytes:
-            if self._size > MAX_HEADER_BYTES:
-                raise SimdrtError(
-                    f"its header is damaged, or over the limit of {MAX_HEADER_BYTES:,} bytes"
-                )
-            raise SimdrtError("it is truncated or damaged: its header runs past the end")
-        return data
+        start, self.position = self.position, self.position + n_bytes
+        if self.position > len(self._data):
+            self._read_to(self.position)
+        return self._data[start : self.position]
+
+    def _read_to(self, end: int) -> bytes:
+        """It reads ahead by more each time, so that the copying adds up to little."""
+        if end <= (most := min(self._size, MAX_HEADER_BYTES)):
+            wanted = min(end + end // 2 + READ_AHEAD_BYTES, most)
+            self._data += self._file.read(wanted - len(self._data))
+        if end <= len(self._data):
+            return self._data
+        if self._size > MAX_HEADER_BYTES:
+            raise SimdrtError(
+                f"its header is damaged, or over the limit of {MAX_HEADER_BYTES:,} bytes"
+            )
+        raise SimdrtError("it is truncated or damaged: its header runs past the end")
 
     def number(self, code: str) -> Any:
         return struct.unpack(f"<{code}", self.take(struct.calcsize(code)))[0]
@@ -138,8 +168,20 @@ class _Reader:
         return int(count)
 
     def string(self) -> str:
+        return self.strings(1)[0]
+
+    def strings(self, count: int) -> list[str]:
         """Bytes that are not UTF-8 survive as surrogates: some vocabularies have them."""
-        return self.take(int.from_bytes(self.take(8), "little")).decode("utf-8", "surrogateescape")
+        # A vocabulary has 100,000 or more, and going through `take` would double their time.
+        data, end, length_at, found = self._data, self.position, LENGTH.unpack_from, []
+        for _ in range(count):
+            if (start := end + 8) > len(data):
+                data = self._read_to(start)
+            if (end := start + length_at(data, end)[0]) > len(data):
+                data = self._read_to(end)
+            found.append(data[start:end].decode("utf-8", "surrogateescape"))
+        self.position = end
+        return found
 
     def value(self, kind: int) -> Any:
         if kind in NUMBERS:
@@ -151,7 +193,7 @@ class _Reader:
         kind, length = self.number("I"), self.count("Q", self._items_left, "more items in arrays")
         self._items_left -= length
         if kind == STRING:
-            return [self.string() for _ in range(length)]
+            return self.strings(length)
         if kind not in NUMBERS:
             raise SimdrtError(f"its header has a nested array, or one of unknown type {kind}")
         dtype = np.dtype(f"<{NUMBERS[kind]}")

@@ -32,6 +32,7 @@ HARMLESS = (  # notes on training and on other towers, and what converted models
     "loss|init|grad|^lora|^mm_|vision|image|audio"
     "|^rotary_emb_base$|^rope_type$|^use_(m|scaled_)rope$|^ffn_dim_multiplier$|^num_experts_per_tok$"
 )
+FORMAT_OF_DTYPE = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 REQUIRED = {"is_causal": True, "quantization_config": None}
 
 
@@ -66,11 +67,12 @@ def open_checkpoint(folder: Path, files: list[Path], trace: Tracer) -> Checkpoin
         return description.checkpoint(StoredTensors(*text_model(entries)), trace)
 
 
-def check_config(folder: Path, trace: Tracer) -> None:
-    """Refuses all that can be known to be wrong without the weights."""
-    description = read_config(folder)
+def check_config(folder: Path, trace: Tracer) -> Checkpoint:
+    """Refuses all that can be known to be wrong without the weights, and gives what to expect."""
+    description, given = read_config(folder), read_json_object(folder / "config.json")
+    format = FORMAT_OF_DTYPE.get(str(given.get("dtype") or given.get("torch_dtype")), "bf16")
     with blaming(folder / "config.json"):
-        description.checkpoint(ExpectedTensors(), trace)
+        return description.checkpoint(ExpectedTensors(format), trace)
 
 
 def read_config(folder: Path) -> Description:

@@ -27,6 +27,8 @@ FORMS = (
     rf"{_REPO}:{_TAG}@{_REVISION}",
 )
 
+Peek = Callable[[list[str]], object]
+
 
 class HubName(NamedTuple):
     repo: str
@@ -65,8 +67,10 @@ def locate(
     *,
     with_weights: bool = True,
     check: Callable[[Path], object] | None = None,
+    peek: Peek | None = None,
 ) -> Path:
-    """`check` sees the folder with a hub model's `config.json` before its weights download."""
+    """Before a hub model's weights download, `check` sees the folder with its `config.json`, or
+    `peek` the URLs of its GGUF files."""
     text = os.fspath(name)
     if path := _existing(text):
         return path
@@ -76,7 +80,7 @@ def locate(
     if entry := names.get(text.removesuffix(".bin")):
         return entry.fetch(progress)
     if hub := hub_name(name):
-        return _gguf(hub, progress) or downloads.hub_model(
+        return _gguf(hub, progress, peek) or downloads.hub_model(
             hub.repo, progress, hub.revision, with_weights=with_weights, check=check
         )
     in_catalogue = f", a name in the catalogue ({', '.join(names)})" if names else ""
@@ -102,9 +106,9 @@ def _existing(text: str) -> Path | None:
     return path.absolute() if text and path.exists() else None
 
 
-def _gguf(hub: HubName, progress: bool) -> Path | None:
+def _gguf(hub: HubName, progress: bool, peek: Peek | None = None) -> Path | None:
     """The file that the name asks for, if it asks for one."""
     from simdrt.loaders import downloads
 
     file = downloads.tagged_file(hub.repo, hub.tag, hub.revision) if hub.tag else hub.file
-    return downloads.hub_gguf(hub.repo, file, progress, hub.revision) if file else None
+    return downloads.hub_gguf(hub.repo, file, progress, hub.revision, peek) if file else None

@@ -31,25 +31,46 @@ class Source:
     end_ids: frozenset[int] = frozenset()  # besides the tokenizer's
     chat_template: str | None = None  # for a tokenizer that has none
     adapter_files: tuple[Path, ...] = ()
+    settings_files: tuple[Path, ...] = ()  # that say how to read the weights, if they exist
+
+
+# Gives a model that is about to download, with meaningless weights. It may wait for the network.
+Preview = Callable[[], Source]
 
 
 def open_model(
-    name: str | os.PathLike[str], progress: bool, lora: str | os.PathLike[str] | None = None
+    name: str | os.PathLike[str],
+    progress: bool,
+    lora: str | os.PathLike[str] | None = None,
+    on_download: Callable[[Preview], object] = lambda preview: None,
 ) -> Source:
     """Reads headers only. A file is recognised by its content, not its name."""
     spelled("model", name)
     if lora is None:
-        return _open(name, progress, Family.trace)
+        return _open(name, progress, Family.trace, on_download)
     from simdrt.loaders.adapters import open_adapter
 
     with reading(spelled("lora", lora)):
         adapter = open_adapter(locate_adapter(lora, progress))
-    return replace(_open(name, progress, adapter.trace), adapter_files=tuple(adapter.files))
+    source = _open(name, progress, adapter.trace, on_download)
+    return replace(source, adapter_files=tuple(adapter.files))
 
 
-def _open(name: str | os.PathLike[str], progress: bool, trace: Tracer) -> Source:
+def _open(
+    name: str | os.PathLike[str],
+    progress: bool,
+    trace: Tracer,
+    on_download: Callable[[Preview], object],
+) -> Source:
+    def check(folder: Path) -> None:
+        expected = hugging_face.check_config(folder, trace)
+        on_download(lambda: Source(folder, "Hugging Face", expected, []))
+
+    def peek(urls: list[str]) -> None:
+        on_download(lambda: _gguf_preview(Path(name), urls, trace))
+
     with reading(os.fspath(name)):
-        path = locate(name, progress, check=lambda folder: hugging_face.check_config(folder, trace))
+        path = locate(name, progress, check=check, peek=peek)
         if path.is_dir() or safetensors.is_safetensors(path):
             return _hugging_face_source(path, trace)
         if is_gguf(path):
@@ -64,8 +85,10 @@ def _hugging_face_source(path: Path, trace: Tracer) -> Source:
     files = files if path == folder or path in files else [path]
     checkpoint = hugging_face.open_checkpoint(folder, files, trace)
     end_ids = hugging_face.end_ids(folder)
+    own_tokenizer = functools.partial(open_tokenizer, folder, False)
+    settings = folder / "config.json", folder / hugging_face.SHARD_INDEX
     return Source(
-        path, "Hugging Face", checkpoint, files, lambda: open_tokenizer(folder, False), end_ids
+        path, "Hugging Face", checkpoint, files, own_tokenizer, end_ids, settings_files=settings
     )
 
 
@@ -78,6 +101,16 @@ def _gguf_source(path: Path, trace: Tracer) -> Source:
     end_ids = frozenset(vocabulary.end_ids)
     own_tokenizer = functools.partial(gguf_tokenizer, path, vocabulary)
     return Source(path, "GGUF", checkpoint, files, own_tokenizer, end_ids, vocabulary.chat_template)
+
+
+def _gguf_preview(path: Path, urls: list[str], trace: Tracer) -> Source:
+    from simdrt.loaders.downloads import hub_stream
+
+    parts = []
+    for url in urls:
+        with hub_stream(url) as (file, size):
+            parts.append(gguf_file.read_header(file, size, path, gguf_file.ExpectedEntry))
+    return Source(path, "GGUF", gguf.open_checkpoint(gguf_file.joined(parts), trace), [])
 
 
 def tokenizer_for(source: Source, name: str | os.PathLike[str] | None, progress: bool) -> Tokenizer:

@@ -2,11 +2,10 @@
 
 import re
 from collections.abc import Mapping
-from typing import NoReturn, Protocol
-
-import numpy as np
+from typing import Protocol
 
 from simdrt.errors import SimdrtError
+from simdrt.loaders.files import expected_tensor
 from simdrt.transformer.tensors import Shape, Tensor
 
 
@@ -47,13 +46,10 @@ class StoredTensors:
 class ExpectedTensors(StoredTensors):
     """Stands in for weights that are yet to be downloaded. It has whatever a pass must have."""
 
-    def __init__(self) -> None:
+    def __init__(self, format: str = "f32") -> None:
         super().__init__({})
-        self.shapes: dict[str, Shape] = {}
+        self._format, self.shapes = format, dict[str, Shape]()
 
     def get(self, name: str, shape: Shape) -> Tensor:
-        def read(start: int, stop: int) -> NoReturn:
-            raise AssertionError(f"{name} has no values")
-
         self.shapes[name] = shape
-        return Tensor(name, shape, "f32", np.dtype(np.float32), read)
+        return expected_tensor(name, shape, self._format)
