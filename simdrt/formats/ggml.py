@@ -10,7 +10,7 @@ from simdrt.formats.matrix import Matrix
 
 
 @functools.cache
-def _row_block(format: Format) -> np.dtype:
+def row_block(format: Format) -> np.dtype:
     """GGML's block: one row's share of each field."""
     fields = [
         (name, format.block.fields[name]) for name in format.file_order or format.block.fields
@@ -28,7 +28,7 @@ def fill_from_ggml(matrix: Matrix, first_row: int, rows: np.ndarray) -> bool:
     format = matrix.format
     if missing := -len(rows) % LANES:
         rows = np.pad(rows, ((0, missing), (0, 0)))
-    source = rows.view(_row_block(format)).reshape(-1, LANES, matrix.n_blocks)
+    source = rows.view(row_block(format)).reshape(-1, LANES, matrix.n_blocks)
     blocks = matrix.panels[first_row // LANES :][: len(source)].view(format.block.dtype)
     for name in format.block.fields:
         _by_lane(blocks, name)[:] = source[name]
@@ -42,7 +42,7 @@ def to_ggml(matrix: Matrix) -> np.ndarray:
     format, blocks = matrix.format, matrix.panels.view(matrix.format.block.dtype)
     if format.rearrange:
         format.rearrange(blocks := blocks.copy())
-    out = np.empty((len(blocks), LANES, matrix.n_blocks), _row_block(format))
+    out = np.empty((len(blocks), LANES, matrix.n_blocks), row_block(format))
     for name in format.block.fields:
         out[name] = _by_lane(blocks, name)
     rows = out.reshape(-1, matrix.n_blocks).view(np.uint8)

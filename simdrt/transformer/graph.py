@@ -136,7 +136,7 @@ class Graph:
     def project(self, x: Value, linear: Linear, choices: Choices | None = None) -> Value:
         """With `choices`, `linear` is a stack of experts, and each row meets its own choice."""
         width = linear.matrix.tensor.n_rows // (choices.n_experts if choices else 1)
-        if choices:
+        if choices and width % LANES:
             # Each expert must start a panel, so its last row is repeated up to there. The copies'
             # results fall in padding, which the next matrix multiplies by zeros.
             rows = np.minimum(np.arange(round_up(width, LANES)), width - 1)

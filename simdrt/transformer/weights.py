@@ -1,6 +1,6 @@
 """A model's weights, by name, and their place in memory."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from typing import NamedTuple
 
 import numpy as np
@@ -37,8 +37,9 @@ def packed_bytes(weights: Mapping[str, Weight], formats: Mapping[str, Format]) -
 class Weights:
     """Matrices get their places at once, so that plans can be made, and their values in `fill`."""
 
-    def __init__(self, weights: Mapping[str, Weight], formats: Mapping[str, Format]) -> None:
-        self._weights, self.matrices = weights, dict[str, Matrix]()
+    def __init__(self, weights: Mapping[str, Weight], formats: dict[str, Format]) -> None:
+        self.formats, self.matrices = formats, dict[str, Matrix]()
+        self.tensors = {name: weights[name].tensor for name in formats}
         # One block in the order of use, so that a prefetch past one matrix starts on the next.
         sizes = packed_bytes(weights, formats)
         self.n_bytes = sum(sizes.values())
@@ -61,20 +62,36 @@ class Weights:
     def norm(self, names: NormNames) -> Norm:
         return Norm(self.vectors[names.gain], names.epsilon, self.vector(names.bias))
 
+    @property
+    def n_quantized(self) -> int:
+        """The weights that `fill` must quantise, which takes far longer than moving them."""
+        return sum(
+            matrix.n_rows * matrix.n_columns
+            for name, matrix in self.matrices.items()
+            if matrix.format.is_quantized
+            and not weight_loading.Job(self.tensors[name], matrix).keeps_blocks
+        )
+
     def kernels(self) -> Iterator[Kernel]:
         """Those that `fill` needs."""
         for name, matrix in self.matrices.items():
-            yield from weight_loading.kernels_for(self._weights[name].tensor, matrix.format)
+            yield from weight_loading.kernels_for(self.tensors[name], matrix.format)
 
     def fill(
-        self, importances: Mapping[str, np.ndarray], target: Target, n_threads: int, progress: bool
+        self,
+        importances: Mapping[str, np.ndarray],
+        target: Target,
+        n_threads: int,
+        progress: bool,
+        done: Set[str] = frozenset(),
     ) -> None:
-        matrices = self.matrices.values()
+        """All but the matrices that are `done`."""
         jobs = [
-            weight_loading.Job(self._weights[name].tensor, matrix, importances.get(name))
+            weight_loading.Job(self.tensors[name], matrix, importances.get(name))
             for name, matrix in self.matrices.items()
+            if name not in done
         ]
-        total = sum(matrix.n_rows * matrix.n_columns for matrix in matrices)
+        total = sum(job.matrix.n_rows * job.matrix.n_columns for job in jobs)
         with progress_bar(
             "Packing weights", total, shown=progress and total > PROGRESS_WEIGHTS
         ) as advance:

@@ -58,14 +58,14 @@ def pause() -> Lowering:
 
 @operation
 def call(function: types.Type, args: types.BaseTuple) -> Lowering:
-    """Calls the C function at an address with a tuple of integers, and ignores its result."""
+    """Calls the C function at an address with a tuple of integers. Gives its int64, if any."""
 
-    def emit(builder: IRBuilder, entry: Value, packed: Value) -> None:
+    def emit(builder: IRBuilder, entry: Value, packed: Value) -> Value:
         values = [
             convert(builder, builder.extract_value(packed, index), arg, types.int64)
             for index, arg in enumerate(args)
         ]
-        signature = ir.FunctionType(ir.VoidType(), [INT64] * len(values))
-        builder.call(builder.inttoptr(entry, signature.as_pointer()), values)
+        signature = ir.FunctionType(INT64, [INT64] * len(values))
+        return builder.call(builder.inttoptr(entry, signature.as_pointer()), values)
 
-    return types.void, emit
+    return types.int64, emit
