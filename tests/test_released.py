@@ -57,7 +57,7 @@ def first_guess(monkeypatch):
         names = [name for name, format in formats.items() if format.name in ("q4_0", "q4_k")]
         return {name: guess(checkpoint.tensors[name]) for name in names}
 
-    monkeypatch.setattr("simdrt.transformer.engine.guess_importances", guesses)
+    monkeypatch.setattr("simdrt.generation.filling.guess_importances", guesses)
 
 
 # The tests

@@ -3,6 +3,7 @@
 import argparse
 from typing import Any
 
+from simdrt.cli.collector import paused_collector
 from simdrt.formats import PACKABLE
 from simdrt.generation import loading
 from simdrt.generation.loaded_model import LoadedModel
@@ -145,8 +146,9 @@ def loading_options(args: argparse.Namespace) -> dict[str, Any]:
     return {name: getattr(args, name) for name in names} | {"no_fuse": ",".join(args.no_fuse or ())}
 
 
-def load_model(args: argparse.Namespace) -> LoadedModel:
-    return loading.load_model(args.model, **loading_options(args))
+def load_model(args: argparse.Namespace, quick_start: bool = False) -> LoadedModel:
+    with paused_collector():
+        return loading.load_model(args.model, quick_start=quick_start, **loading_options(args))
 
 
 def load_draft(args: argparse.Namespace, model: LoadedModel) -> LoadedModel | None:

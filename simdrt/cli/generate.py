@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> None:
     if args.system is not None:
         raise ValueError("-y is for -m chat")
     options, prompt = Options.among(vars(args)), args.prompt
-    model = flags.load_model(args)
+    model = flags.load_model(args, quick_start=not args.json)
     generation = model.generation(prompt, options)
     if options.steps and options.steps < len(generation.prompt_ids):
         print(
@@ -52,9 +52,12 @@ def run(args: argparse.Namespace) -> None:
         done = model.complete([generation])[0]
     else:
         show(prompt)
-        for piece in model.pieces(generation):
+        for index, piece in enumerate(model.pieces(generation)):
             show(piece.text)
+            if index == 0:
+                model.engine.add_plans(wait=False)
         show("\n")
+        model.engine.add_plans(wait=True, progress=True)  # so that the next run compiles nothing
         done = generation.completion()
     if args.json:
         report = dataclasses.asdict(done) | {"n_threads": model.n_threads, "target": model.target}

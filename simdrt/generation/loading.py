@@ -4,20 +4,23 @@ import functools
 import math
 import os
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from simdrt.background import ahead_of_need
 from simdrt.checks import flag, integer
 from simdrt.codegen.targets import Target, choose_target
 from simdrt.formats import FORMATS, require_packable
 from simdrt.formats.format import Format
+from simdrt.generation.filling import filling
 from simdrt.generation.loaded_model import LoadedModel
 from simdrt.generation.model import Model
 from simdrt.generation.sampler import SAMPLE_KERNEL
 from simdrt.generation.tuning_file import Workload, stored_tuning, tuning_path
 from simdrt.kernels.launch import Tuning
-from simdrt.loaders.sources import DEFAULT_MODEL, Source, open_model, tokenizer_for
+from simdrt.loaders import block_reader
+from simdrt.loaders.sources import DEFAULT_MODEL, Preview, Source, open_model, tokenizer_for
 from simdrt.loaders.tokenizer_files import open_tokenizer
 from simdrt.runtime.threads import checked_threads, choose_threads
 from simdrt.system.memory import require_memory
@@ -28,7 +31,7 @@ from simdrt.transformer.graph import Checkpoint
 from simdrt.transformer.state import Layout
 from simdrt.transformer.tensors import Role
 from simdrt.transformer.weight_loading import FOUR_BIT_FORMATS, choose_formats
-from simdrt.transformer.weights import packed_bytes
+from simdrt.transformer.weights import Weights, packed_bytes
 
 PathLike = str | os.PathLike[str]
 
@@ -97,7 +100,9 @@ def draw_up(
     target: str | None = None,
     use_tuning: bool = True,
     progress: bool = True,
+    while_downloading: Callable[[Blueprint], object] | None = None,
 ) -> Blueprint:
+    """`while_downloading` runs in a thread, on what the model is expected to be."""
     # Arguments first: opening the model may start a long download.
     if quantize is not None:
         require_packable(quantize)
@@ -105,42 +110,48 @@ def draw_up(
     context = None if context is None else integer("context", context, low=1)
     chosen_target = choose_target(target)
 
-    source = open_model(model, progress, lora)
-    checkpoint = source.checkpoint if context is None else source.checkpoint.with_context(context)
-    formats = choose_formats(checkpoint.weights, quantize, flag("pure", pure))
+    def blueprint_of(source: Source) -> Blueprint:
+        checkpoint = source.checkpoint
+        checkpoint = checkpoint if context is None else checkpoint.with_context(context)
+        formats = choose_formats(checkpoint.weights, quantize, flag("pure", pure))
+        plan = _with_defaults(source, checkpoint, formats, chosen_target)
+        has_file = use_tuning and os.path.exists(tuning_path())  # a workload probes the machine
+        if has_file and (stored := stored_tuning(plan.workload)):
+            plan = replace(
+                plan, tuning=stored, threads_reason="measured by `simdrt tune`", is_tuned=True
+            )
+        return plan if threads is None else plan.with_threads(threads)
+
+    def on_download(preview: Preview) -> None:
+        if while_downloading:
+            ahead_of_need(lambda: while_downloading(blueprint_of(preview())))
+
+    return blueprint_of(open_model(model, progress, lora, on_download))
+
+
+def _with_defaults(
+    source: Source, checkpoint: Checkpoint, formats: dict[str, Format], target: Target
+) -> Blueprint:
     weight_bytes = sum(packed_bytes(checkpoint.weights, formats).values())
     n_steps = MATMUL_STEPS_PER_LAYER * checkpoint.config.n_layers + 1
     decode, prefill = choose_threads(weight_bytes // n_steps)
     tuning = Tuning(decode_threads=decode.count, prefill_threads=prefill.count)
-    plan = Blueprint(
-        source, checkpoint, formats, weight_bytes, chosen_target, tuning, decode.reason
-    )
-    has_file = use_tuning and os.path.exists(tuning_path())  # a workload probes the machine
-    if has_file and (stored := stored_tuning(plan.workload)):
-        plan = replace(
-            plan, tuning=stored, threads_reason="measured by `simdrt tune`", is_tuned=True
-        )
-    return plan if threads is None else plan.with_threads(threads)
+    return Blueprint(source, checkpoint, formats, weight_bytes, target, tuning, decode.reason)
 
 
 def build(
-    blueprint: Blueprint, tokenizer: PathLike | None, no_fuse: Collection[str], progress: bool
+    blueprint: Blueprint,
+    tokenizer: PathLike | None,
+    no_fuse: Collection[str],
+    progress: bool,
+    quick_start: bool = False,
 ) -> LoadedModel:
-    is_small = blueprint.main_format in FOUR_BIT_FORMATS
-    advice = "use a smaller model" if is_small else "a smaller format needs less (-q q4_0)"
-    require_memory(blueprint.weight_bytes + blueprint.layout.most_bytes(1), "the model", advice)
-    vocabulary = tokenizer_for(blueprint.source, tokenizer, progress)
+    weights = _empty_weights(blueprint)
+    n_threads = blueprint.tuning.prefill_threads
+    with filling(weights, blueprint.source, blueprint.target, n_threads, progress):
+        vocabulary = tokenizer_for(blueprint.source, tokenizer, progress)
+        engine = _engine(blueprint, weights, no_fuse, quick_start, progress)
     end_ids = blueprint.source.end_ids.union(vocabulary._end_ids)
-    engine = Engine(
-        blueprint.checkpoint,
-        blueprint.formats,
-        blueprint.target,
-        blueprint.tuning,
-        no_fuse=no_fuse,
-        other_kernels=[SAMPLE_KERNEL],
-        gives_way=blueprint.gives_way,
-        progress=progress,
-    )
 
     @functools.lru_cache(maxsize=1)
     def load_draft(name: str) -> LoadedModel:
@@ -155,17 +166,53 @@ def build(
     return LoadedModel(engine, vocabulary, end_ids, load_draft)
 
 
+def _empty_weights(blueprint: Blueprint) -> Weights:
+    is_small = blueprint.main_format in FOUR_BIT_FORMATS
+    advice = "use a smaller model" if is_small else "a smaller format needs less (-q q4_0)"
+    require_memory(blueprint.weight_bytes + blueprint.layout.most_bytes(1), "the model", advice)
+    return Weights(blueprint.checkpoint.weights, blueprint.formats)
+
+
+def _engine(
+    blueprint: Blueprint,
+    weights: Weights,
+    no_fuse: Collection[str],
+    quick_start: bool,
+    progress: bool,
+) -> Engine:
+    return Engine(
+        blueprint.checkpoint,
+        weights,
+        blueprint.target,
+        blueprint.tuning,
+        no_fuse=no_fuse,
+        other_kernels=[SAMPLE_KERNEL, *block_reader.kernels_for(weights)],
+        gives_way=blueprint.gives_way,
+        quick_start=quick_start,
+        progress=progress,
+    )
+
+
 def load_model(
     model: PathLike,
     *,
     tokenizer: PathLike | None = None,
     no_fuse: str | Iterable[str] | None = None,
+    quick_start: bool = False,
     progress: bool = True,
     **choices: Any,
 ) -> LoadedModel:
-    """`load`, for simdrt's own use. The `choices` are `draw_up`'s."""
+    """`load`, for simdrt's own use. The `choices` are `draw_up`'s; `quick_start` is `Engine`'s."""
     turned_off = fusion_names(no_fuse)
-    return build(draw_up(model, progress=progress, **choices), tokenizer, turned_off, progress)
+
+    def compile_for(expected: Blueprint) -> None:
+        """An engine that never runs has the same kernels, and its weights take no memory."""
+        weights = _empty_weights(expected)
+        engine = _engine(expected, weights, turned_off, quick_start, progress=False)
+        engine.add_plans(wait=True)
+
+    blueprint = draw_up(model, progress=progress, while_downloading=compile_for, **choices)
+    return build(blueprint, tokenizer, turned_off, progress, quick_start)
 
 
 def load(

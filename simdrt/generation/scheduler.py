@@ -123,8 +123,10 @@ class Scheduler:
         if position in cache.snapshots or self._speculator.is_worth_drafting(generation):
             return False
         with self._engine.team.lock:
+            is_typical = self._engine.has_all_plans
             logits = self._engine.step(cache, tokens[-1])
-            self._speculator.learn(1, 1, perf_counter() - start)
+            if is_typical:
+                self._speculator.learn(1, 1, perf_counter() - start)
             self._deliver(generation, cache, [logits], drafts=())
         generation.decode_seconds += perf_counter() - start
         return True
@@ -201,9 +203,10 @@ class Scheduler:
     def _run(self, feeds: dict[Generation, Feed], start: float) -> None:
         had_started = [generation.n_chosen > 0 for generation in feeds]
         with self._engine.team.lock:  # until the logits have been read
-            pass_start = perf_counter()
+            pass_start, is_typical = perf_counter(), self._engine.has_all_plans
             rows = self._engine.run_pass(list(feeds.values()))
-            if all(feed.n_wanted == len(feed.tokens) for feed in feeds.values()):  # no prompt
+            has_prompt = any(feed.n_wanted < len(feed.tokens) for feed in feeds.values())
+            if is_typical and not has_prompt:
                 self._speculator.learn(len(feeds), len(rows), perf_counter() - pass_start)
             for generation, feed in feeds.items():
                 if feed.n_wanted:

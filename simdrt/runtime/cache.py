@@ -5,6 +5,7 @@ import hashlib
 import importlib.util
 import os
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 
 import llvmlite
@@ -27,9 +28,14 @@ def cache_folder() -> Path:
     return platformdirs.user_cache_path("simdrt")
 
 
+def source_files(packages: Iterable[str]) -> list[Path]:
+    """Of some of simdrt's packages."""
+    root = Path(__file__).parents[1]
+    return [file for name in packages for file in sorted((root / name).rglob("*.py"))]
+
+
 def _toolchain_hash() -> str:
-    package = Path(__file__).parents[1]
-    files = sorted(file for name in KERNEL_PACKAGES for file in (package / name).rglob("*.py"))
+    files = source_files(KERNEL_PACKAGES)
     numba = importlib.util.find_spec("numba")  # its version, without the cost of importing it
     if numba and numba.origin:
         files.append(Path(numba.origin).with_name("_version.py"))

@@ -17,8 +17,17 @@ from simdrt.system import forks, libc
 logger = logging.getLogger(__name__)
 
 _addresses: dict[tuple[Kernel, Target], int] = {}
-_link_lock = threading.Lock()
+_link_lock, _compile_lock = threading.Lock(), threading.Lock()
+
+
+def _forget_compiling() -> None:
+    """A forked child has none of the threads that were doing it."""
+    global _compile_lock
+    _compile_lock = threading.Lock()
+
+
 forks.around_fork(_link_lock.acquire, _link_lock.release)
+forks.after_fork(_forget_compiling)
 
 
 def target_machine(target: Target) -> llvm.TargetMachine:
@@ -31,6 +40,17 @@ def target_machine(target: Target) -> llvm.TargetMachine:
 
 def load_kernels(kernels: Iterable[Kernel], target: Target, *, progress: bool = False) -> None:
     """Makes the kernels callable. Ask for many at once, and they compile side by side."""
+    if missing := load_cached(kernels, target):
+        title = f"Compiling kernels for {target.name} (first use only)"
+        with progress_bar(title, len(missing), shown=progress) as advance, _compile_lock:
+            left = load_cached(missing, target)  # another thread may have been compiling them
+            advance(len(missing) - len(left))
+            if left:
+                _compile(left, target, advance)
+
+
+def load_cached(kernels: Iterable[Kernel], target: Target) -> list[Kernel]:
+    """Makes those callable that need no compiling, and gives the others."""
     missing = []
     for kernel in dict.fromkeys(kernels):
         if (kernel, target) not in _addresses:
@@ -38,8 +58,7 @@ def load_kernels(kernels: Iterable[Kernel], target: Target, *, progress: bool = 
                 _link(kernel, target, code)
             else:
                 missing.append(kernel)
-    if missing:
-        _compile(missing, target, progress)
+    return missing
 
 
 def entry_address(kernel: Kernel, target: Target) -> int:
@@ -54,16 +73,14 @@ def entry_point(kernel: Kernel, target: Target, n_integers: int = 0) -> Callable
     return prototype(entry_address(kernel, target))
 
 
-def _compile(kernels: list[Kernel], target: Target, progress: bool) -> None:
+def _compile(kernels: list[Kernel], target: Target, advance: Callable[[int], object]) -> None:
     from simdrt.runtime.compiler import compile_kernels
 
     all_stored = True
-    title = f"Compiling kernels for {target.name} (first use only)"
-    with progress_bar(title, len(kernels), shown=progress) as advance:
-        for kernel, code in zip(kernels, compile_kernels(kernels, target), strict=True):
-            all_stored &= cache.write(cache.symbol_of(kernel, target), code)
-            _link(kernel, target, code)
-            advance(1)
+    for kernel, code in zip(kernels, compile_kernels(kernels, target), strict=True):
+        all_stored &= cache.write(cache.symbol_of(kernel, target), code)
+        _link(kernel, target, code)
+        advance(1)
     if not all_stored:
         logger.warning(
             "cannot write to %s, so the next start compiles again; set SIMDRT_CACHE_DIR",

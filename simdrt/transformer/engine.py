@@ -6,23 +6,25 @@ from typing import NamedTuple
 
 import numpy as np
 
+from simdrt.background import ahead_of_need
 from simdrt.codegen.targets import Target
 from simdrt.formats.format import Format
 from simdrt.kernels.cache_formats import CACHE_FORMATS
 from simdrt.kernels.launch import FEW_ROWS, MAX_ROWS, Launch, Tuning, max_rows_for
 from simdrt.runtime import linker
 from simdrt.runtime.kernel import Kernel
-from simdrt.runtime.plan import Plan, kernels_of
+from simdrt.runtime.plan import Plan, Step, kernels_of
 from simdrt.runtime.team import TEAM_KERNEL, Team
 from simdrt.transformer.frame import Buffers, Frame
 from simdrt.transformer.fusion import fuse
 from simdrt.transformer.graph import Checkpoint
-from simdrt.transformer.importance import guess_importances
 from simdrt.transformer.kv_cache import KVCache
 from simdrt.transformer.lowering import lower
 from simdrt.transformer.operations import Project
 from simdrt.transformer.state import Layout
 from simdrt.transformer.weights import Weights, packed_bytes
+
+PLAN_SIZES = 1, FEW_ROWS, MAX_ROWS
 
 # Native code never sees Ctrl-C, and a large model takes seconds over MAX_ROWS rows.
 PROMPT_STEPS_PER_CALL = 4
@@ -64,52 +66,79 @@ class Engine:
     def __init__(
         self,
         checkpoint: Checkpoint,
-        formats: dict[str, Format],
+        weights: Weights,
         target: Target,
         tuning: Tuning,
         *,
         no_fuse: Collection[str] = (),
         other_kernels: Iterable[Kernel] = (),
         gives_way: bool = False,
+        quick_start: bool = False,
         progress: bool = False,
     ) -> None:
-        """`other_kernels` are the caller's, which a first run then compiles along with these."""
-        self._gives_way = gives_way
+        """The weights need not be filled yet.
+
+        `other_kernels` are the caller's, which a first run then compiles along with these.
+        A `quick_start` makes only the prompt's plan, which runs every pass until `add_plans`.
+        """
+        self._gives_way, self.weights = gives_way, weights
         self.config, self.target, self.no_fuse = checkpoint.config, target, no_fuse
-        self._unfused, self._formats = checkpoint.operations, formats
-        self.weights = Weights(checkpoint.weights, formats)
-        self.layout = layout_of(checkpoint, formats)
-        self.bytes_per_token = bytes_per_token(checkpoint, formats)
-        self._make_plans(tuning, [*self.weights.kernels(), TEAM_KERNEL, *other_kernels], progress)
-        importances = guess_importances(checkpoint, formats, tuning.prefill_threads)
-        self.weights.fill(importances, target, tuning.prefill_threads, progress)
+        self._unfused, self._formats = checkpoint.operations, weights.formats
+        self.layout = layout_of(checkpoint, weights.formats)
+        self.bytes_per_token = bytes_per_token(checkpoint, weights.formats)
+        sizes = [MAX_ROWS] if quick_start else PLAN_SIZES
+        self._set_up(tuning, sizes, [*other_kernels, TEAM_KERNEL, *weights.kernels()], progress)
 
     def retuned(self, tuning: Tuning, no_fuse: Collection[str] | None = None) -> "Engine":
         """Another engine on the same weights, which keeps its threads whatever else runs."""
         other = copy.copy(self)
         other._gives_way = False
         other.no_fuse = self.no_fuse if no_fuse is None else no_fuse
-        other._make_plans(tuning, [], progress=False)
+        other._set_up(tuning, PLAN_SIZES, [], progress=False)
         return other
 
-    def _make_plans(self, tuning: Tuning, other_kernels: list[Kernel], progress: bool) -> None:
+    def _set_up(
+        self, tuning: Tuning, sizes: Iterable[int], other_kernels: list[Kernel], progress: bool
+    ) -> None:
         self.tuning, target = tuning, self.target
         vocab_size = self.config.vocab_size
         self._one, self._many = Buffers(1, vocab_size), Buffers(MAX_ROWS, vocab_size)
         self._token_logits = self._one.logits.array[0, :vocab_size]
         self._logits = list(self._many.logits.array[:, :vocab_size])
-        for_one, for_many = fuse(self._unfused, self._formats, self.no_fuse)
-        steps = {
-            max_rows: [step for _, steps in lower(fused, self._frame(max_rows)) for step in steps]
-            for max_rows, fused in {1: for_one, FEW_ROWS: for_many, MAX_ROWS: for_many}.items()
-        }
-        kernels = [kernel for each in steps.values() for kernel in kernels_of(each)]
-        linker.load_kernels(kernels + other_kernels, target, progress=progress)
-        self.plans = {max_rows: Plan(each, target) for max_rows, each in steps.items()}
+        self.plans: dict[int, Plan] = {}
+        steps, kernels = self._lower(sizes)
+        # A pass starts with its smallest kernels. Compiled last, they keep no compiler waiting.
+        self._link(steps, [*dict.fromkeys(kernels + other_kernels)][::-1], progress)
         # A thread with no share of a plan would spin through it, so each size has its own team.
         self.team = self._rows_team = Team(tuning.decode_threads, target, gives_way=self._gives_way)
         if tuning.prefill_threads != tuning.decode_threads:
             self._rows_team = Team(tuning.prefill_threads, target, gives_way=self._gives_way)
+
+    @property
+    def has_all_plans(self) -> bool:
+        return len(self.plans) == len(PLAN_SIZES)
+
+    def add_plans(self, *, wait: bool, progress: bool = False) -> None:
+        """Those that a quick start left out. Unless it must `wait`, they compile in a thread."""
+        if self.has_all_plans:
+            return
+        steps, kernels = self._lower(size for size in PLAN_SIZES if size not in self.plans)
+        if wait or not linker.load_cached(kernels, self.target):
+            self._link(steps, kernels, progress)
+        else:
+            ahead_of_need(lambda: self._link(steps, kernels, progress=False))
+
+    def _lower(self, sizes: Iterable[int]) -> tuple[dict[int, list[Step]], list[Kernel]]:
+        for_one, for_many = fuse(self._unfused, self._formats, self.no_fuse)
+        steps = {}
+        for size in sizes:
+            lowered = lower(for_one if size == 1 else for_many, self._frame(size))
+            steps[size] = [step for _, each in lowered for step in each]
+        return steps, [kernel for each in steps.values() for kernel in kernels_of(each)]
+
+    def _link(self, steps: dict[int, list[Step]], kernels: list[Kernel], progress: bool) -> None:
+        linker.load_kernels(kernels, self.target, progress=progress)
+        self.plans |= {size: Plan(each, self.target) for size, each in steps.items()}
 
     def _frame(self, max_rows: int) -> Frame:
         tuning, is_token = self.tuning, max_rows == 1
@@ -127,13 +156,15 @@ class Engine:
         return len(fuse(self._unfused, self._formats, no_fuse)[0])
 
     def plan_for(self, n_rows: int) -> Plan:
-        return self.plans[max_rows_for(n_rows)]
+        return self.plans[max_rows_for(n_rows) if self.has_all_plans else MAX_ROWS]
 
     def new_cache(self) -> KVCache:
         return KVCache(self.layout)
 
     def step(self, cache: KVCache, token: int) -> np.ndarray:
         """Appends a token. Its logits are valid until the next call."""
+        if 1 not in self.plans:
+            return self._run_rows([Feed(cache, [token], n_wanted=1)])[0]
         self._one.rows[0] = cache.row(token)
         self.team.run(self.plans[1])
         cache.tokens.append(token)
@@ -143,9 +174,13 @@ class Engine:
         """Appends up to MAX_ROWS tokens in all, and gives the wanted logits in the feeds' order."""
         if len(feeds) == 1 and len(feeds[0].tokens) == 1:
             return [self.step(feeds[0].cache, feeds[0].tokens[0])]
+        return self._run_rows(feeds)
+
+    def _run_rows(self, feeds: Sequence[Feed]) -> list[np.ndarray]:
         n_rows = self._stage(feeds)
         steps_per_call = PROMPT_STEPS_PER_CALL if n_rows > FEW_ROWS else None
-        self._rows_team.run(self.plan_for(n_rows), steps_per_call)
+        # Never the plan for one row, which has other buffers, and may have been added just now.
+        self._rows_team.run(self.plan_for(max(n_rows, 2)), steps_per_call)
         for feed in feeds:
             feed.cache.tokens += feed.tokens
         return self._logits[n_rows - sum(feed.n_wanted for feed in feeds) : n_rows]

@@ -12,6 +12,7 @@ from simdrt.runtime import linker
 from simdrt.runtime.compiler import compile_kernels
 from simdrt.runtime.kernel import Kernel
 from simdrt.transformer.engine import Engine
+from simdrt.transformer.weights import Weights
 
 HASWELL = {"avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe", "sse4.2"}
 SKYLAKE = HASWELL | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
@@ -64,8 +65,9 @@ def kernels_for(path, format, target, monkeypatch):
 
     monkeypatch.setattr(linker, "load_kernels", collect)
     plan = draw_up(path, quantize=format, pure=False, threads=2, progress=False)
+    weights = Weights(plan.checkpoint.weights, plan.formats)
     with pytest.raises(Collected) as collected:
-        Engine(plan.checkpoint, plan.formats, target, plan.tuning, other_kernels=[SAMPLE_KERNEL])
+        Engine(plan.checkpoint, weights, target, plan.tuning, other_kernels=[SAMPLE_KERNEL])
     return collected.value.args[0]
 
 

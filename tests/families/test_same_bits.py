@@ -7,6 +7,7 @@ import pytest
 
 import simdrt
 from simdrt.generation.drafting import Drafter
+from simdrt.generation.loading import load_model
 from simdrt.generation.options import Options
 from simdrt.lab.quantization.quantize import quantize
 from simdrt.transformer.fusion import FUSIONS
@@ -113,3 +114,8 @@ def test_from_the_gguf_that_quantize_writes(case, tmp_path):
     # A file rounds its settings to float32, and in four bits any change grows.
     tolerance = 1e-4 if case.format == "f32" else 0.05 * case.expected.std()
     assert np.sqrt(np.mean((logits - case.expected) ** 2)) < tolerance
+
+
+def test_the_prompts_plan_alone(case):
+    model = load_model(case.folder, quantize=case.format, quick_start=True, progress=False)
+    case.check(simdrt.Model(model))

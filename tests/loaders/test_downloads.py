@@ -70,7 +70,8 @@ def hub(tmp_path, tiny, python):
         "HF_HUB_OFFLINE": "0",
     }
     environment["SIMDRT_CACHE_DIR"] = str(server.cache)
-    server.simdrt = lambda *args: python("-m", "simdrt", *args, env=environment, cwd=tmp_path)
+    server.python = lambda *args: python(*args, env=environment, cwd=tmp_path)
+    server.simdrt = lambda *args: server.python("-m", "simdrt", *args)
     server.located = lambda function, *names: python(
         "-c", LOCATE, function, *names, env=environment
     ).stdout.splitlines()
@@ -234,3 +235,40 @@ def test_a_revision_with_only_a_tokenizer_model(hub, tmp_path):
         for options in [], ["-z", "o/r"]:
             result = hub.simdrt("generate", "owner/tiny@v1", "--max-tokens", 2, *options)
             assert result.returncode == 0 and bool(hub.requests) == is_first, result.stderr
+
+
+# No weights arrive until the preview has asked for its kernels.
+WHILE_DOWNLOADING = """
+import sys, threading
+from simdrt.generation.loading import load_model
+from simdrt.loaders import downloads
+from simdrt.runtime import linker
+
+asked, has_asked = {}, threading.Event()
+load_kernels, hub_file = linker.load_kernels, downloads.hub_file
+
+def noted(kernels, *args, **options):
+    asked.setdefault(threading.current_thread().name, set()).update(kernels := list(kernels))
+    has_asked.set()
+    load_kernels(kernels, *args, **options)
+
+def held(repo, name, *args, **options):
+    assert not name.endswith((".gguf", ".safetensors")) or has_asked.wait(60)
+    return hub_file(repo, name, *args, **options)
+
+linker.load_kernels, downloads.hub_file = noted, held
+for name, format in ("owner/tiny", "q4_0"), ("owner/tiny/m-00001-of-00002.gguf", None):
+    load_model(name, quantize=format, progress=False)
+    print(asked["simdrt-ahead"] == asked["MainThread"])
+    [each.join() for each in threading.enumerate() if each.name == "simdrt-ahead"]
+    asked.clear(), has_asked.clear()
+"""
+
+
+def test_the_right_kernels_compile_before_the_weights_arrive(hub, tmp_path):
+    tiny = TinyLlama(torch_dtype="float32")
+    folder = tiny.save_hugging_face(tmp_path / "source")
+    tiny.save_gguf(folder / "m.gguf", {"ffn_down": "q8_0"}, split_max_tensors=12)
+    publish(hub, folder)
+    result = hub.python("-c", WHILE_DOWNLOADING)
+    assert result.stdout == "True\nTrue\n", result.stderr

@@ -1,0 +1,279 @@
+"""Whatever state the weight cache is in, a model loads, and has the same bits."""
+
+import inspect
+import json
+import os
+import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import simdrt
+from simdrt.generation import filling, weight_cache
+from simdrt.kernels.packing import pack_rows
+from simdrt.runtime.cache import KERNEL_PACKAGES, source_files
+from simdrt.transformer.importance import guess_importances
+from simdrt.transformer.weights import Weights
+from tests.builders import TinyLlama
+from tests.loaders.test_adapters import Lora
+
+TOKENS = [5, 6, 7]
+LIMIT = weight_cache.LIMIT_VARIABLE
+
+
+class Cache:
+    def __init__(self, tmp_path, monkeypatch):
+        self.model = TinyLlama().save_hugging_face(tmp_path / "model", n_shards=2)
+        self.folder, self.n_packed, fill = tmp_path / "cache" / "weights", 0, Weights.fill
+
+        def counted(*args):
+            self.n_packed += 1
+            fill(*args)
+
+        self.expected = self.load().logits(TOKENS)  # too small to be cached, so far
+        monkeypatch.setattr(Weights, "fill", counted)
+        monkeypatch.setattr(filling, "MIN_CACHED_WEIGHTS", 1)
+        monkeypatch.setattr(weight_cache, "PIECE_BYTES", 10_000)
+        monkeypatch.setattr(weight_cache, "cache_folder", lambda: self.folder.parent)
+        monkeypatch.delenv(LIMIT, raising=False)
+
+    def load(self, **options):
+        return simdrt.load(self.model, progress=False, **{"quantize": "q4_0"} | options)
+
+    def has(self, **options):
+        """Loads the model, and says whether that took no packing."""
+        before = self.n_packed
+        self.logits = self.load(**options).logits(TOKENS)
+        return self.n_packed == before
+
+    def check(self, *hits):
+        for is_hit in hits:
+            assert self.has() == is_hit and np.array_equal(self.logits, self.expected)
+
+    @property
+    def entries(self):
+        return sorted(self.folder.glob("*"))
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    return Cache(tmp_path, monkeypatch)
+
+
+def flipped(data, at):
+    return data[:at] + bytes([data[at] ^ 1]) + data[at:][1:]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data: flipped(data, 0),
+        lambda data: flipped(data, len(data) // 2),
+        lambda data: flipped(data, -1),
+        lambda data: data[:32] + data[10_032:20_032] + data[32:10_032] + data[20_032:],
+        lambda data: data[:32] + b"\xff" * (len(data) - 32),
+        lambda data: data[: len(data) // 2],
+        lambda data: data + b"\0",
+        lambda data: b"",
+    ],
+)
+def test_a_damaged_entry_is_made_again(damage, cache):
+    cache.check(False, True)
+    (entry,) = cache.entries
+    entry.write_bytes(damage(entry.read_bytes()))
+    cache.check(False, True)
+
+
+def test_a_running_model_does_not_depend_on_its_entry(cache):
+    cache.check(False)
+    model, (entry,) = cache.load(), cache.entries
+    entry.write_bytes(b"")
+    assert cache.n_packed == 1 and np.array_equal(model.logits(TOKENS), cache.expected)
+
+
+def test_an_entry_that_is_cut_short_as_it_is_read(cache, monkeypatch):
+    cache.check(False)
+    checksum, (entry,) = weight_cache.Entry._checksum, cache.entries
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            weight_cache.Entry, "_checksum", lambda *a: (entry.write_bytes(b""), checksum(*a))[1]
+        )
+        assert not cache.has(threads=1) and np.array_equal(cache.logits, cache.expected)
+
+
+@pytest.mark.skipif(os.name == "nt", reason="its ctime is the time of creation")
+def test_a_shard_that_changes_but_keeps_its_size_and_date(cache, tmp_path):
+    cache.check(False)
+    other = TinyLlama(seed=1).save_hugging_face(tmp_path / "other", n_shards=2)
+    shard = max(cache.model.glob("*.safetensors"))
+    before = shard.stat()
+    shard.write_bytes((other / shard.name).read_bytes())
+    os.utime(shard, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert not cache.has() and not np.array_equal(cache.logits, cache.expected)
+    assert cache.has() and len(cache.entries) == 1
+
+
+def test_a_source_that_changes_while_it_is_packed_is_not_stored(cache, monkeypatch):
+    fill, shard = Weights.fill, max(cache.model.glob("*.safetensors"))
+    monkeypatch.setattr(Weights, "fill", lambda *args: (fill(*args), os.utime(shard, (1, 1))))
+    cache.check(False)
+    assert not cache.entries
+
+
+def test_the_key_covers_settings_formats_adapters_and_code(cache, tmp_path, monkeypatch):
+    adapter = Lora().save_peft(tmp_path / "adapter")
+    choices = {}, {"pure": True}, {"quantize": "q8_0"}, {"lora": adapter}
+    assert [cache.has(**each) for each in choices * 2] == [False] * 4 + [True] * 4
+    assert cache.has(threads=3, context=9, no_fuse="all")
+    Lora().save_peft(adapter, lora_alpha=1)
+    assert not cache.has(lora=adapter)
+    config = cache.model / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"note": 1}))
+    cache.check(False, True)
+    monkeypatch.setattr(weight_cache, "_CODE_VERSION", "another")
+    cache.check(False, True)
+
+
+def test_the_key_covers_the_code_that_guesses_importances_and_packs():
+    hashed = source_files([*KERNEL_PACKAGES, *weight_cache.LOADING_PACKAGES])
+    for function in filling.filling.__wrapped__, guess_importances, Weights.fill, pack_rows:
+        assert Path(inspect.getfile(function)) in hashed
+
+
+def test_an_entry_under_another_ones_name(cache):
+    """Both have the same files and the same size."""
+    TinyLlama(hidden_size=256, intermediate_size=256).save_hugging_face(cache.model, n_shards=2)
+    assert not cache.has(quantize="q4_k") and not cache.has()
+    first, second = cache.entries
+    assert first.stat().st_size == second.stat().st_size
+    shutil.copy(first, second)
+    assert cache.has(quantize="q4_k") != cache.has()
+
+
+def test_the_users_own_files_are_never_deleted(cache, monkeypatch):
+    cache.folder.mkdir(parents=True)
+    (own := cache.folder / "mine.gguf").write_bytes(bytes(10**6))
+    monkeypatch.setenv(LIMIT, "0.001")
+    cache.check(False, True)
+    assert own.exists()
+
+
+def test_only_quantising_is_cached(cache, tmp_path):
+    cache.load(quantize="f32")
+    simdrt.load(TinyLlama().save_gguf(tmp_path / "m.gguf", {"ffn_down": "q8_0"}), progress=False)
+    assert not cache.entries
+
+
+def test_the_least_recently_used_goes(cache, tmp_path, monkeypatch):
+    first, second, third = (shutil.copytree(cache.model, tmp_path / name) for name in "abc")
+    for age, cache.model in enumerate([first, second]):
+        known = set(cache.entries)
+        cache.check(False)
+        (entry,) = set(cache.entries) - known
+        os.utime(entry, (age, age))
+    monkeypatch.setenv(LIMIT, str(2.5 * entry.stat().st_size / 1e9))
+    for cache.model, is_hit in (first, True), (third, False), (first, True), (second, False):
+        cache.check(is_hit)
+        assert len(cache.entries) == 2
+
+
+@pytest.mark.parametrize("limit", ["0", "1e-6"])
+def test_with_no_room_it_is_neither_written_nor_read(limit, cache, monkeypatch):
+    monkeypatch.setenv(LIMIT, limit)
+    cache.check(False)
+    assert not cache.folder.exists()
+    monkeypatch.delenv(LIMIT)
+    cache.check(False, True)
+    monkeypatch.setenv(LIMIT, limit)
+    cache.check(False)
+
+
+@pytest.mark.parametrize("limit", ["-1", "nan", "2 GB"])
+def test_a_bad_limit_is_named(limit, cache, monkeypatch):
+    monkeypatch.setenv(LIMIT, limit)
+    with pytest.raises(ValueError, match=LIMIT):
+        cache.load()
+
+
+def test_a_folder_that_cannot_be_made(cache):
+    cache.folder.parent.touch()  # not even root can make a folder inside a file
+    cache.check(False, False)
+
+
+def test_a_folder_that_can_only_be_read(cache, monkeypatch):
+    def refuse(*args, **options):
+        raise PermissionError
+
+    cache.check(False)
+    for name in "utime", "unlink", "mkdir":
+        monkeypatch.setattr(os, name, refuse)
+    cache.check(True)
+    assert not cache.has(pure=True) and len(cache.entries) == 1
+
+
+def test_a_disk_that_is_nearly_full(cache, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=10**4))
+    cache.check(False, False)
+
+
+def test_a_write_that_fails_halfway_leaves_nothing(cache):
+    resource = pytest.importorskip("resource")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10**4, limits[1]))
+    try:
+        cache.check(False)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert not cache.entries
+
+
+def test_two_threads_fill_it_at_once(cache, monkeypatch):
+    """Each waits for the other in mid-write."""
+    both, checksums = threading.Barrier(2, timeout=60), weight_cache.Entry._of_each_piece
+    with monkeypatch.context() as patch, ThreadPoolExecutor(2) as pool:
+        patch.setattr(
+            weight_cache.Entry, "_of_each_piece", lambda *args: (both.wait(), checksums(*args))[1]
+        )
+        for logits in pool.map(lambda _: cache.load().logits(TOKENS), range(2)):
+            assert np.array_equal(logits, cache.expected)
+    assert len(cache.entries) == 1
+    cache.check(True)
+
+
+# Each stops in mid-write until the other has got there too.
+WRITER = """
+import sys, time
+from pathlib import Path
+import simdrt
+from simdrt.generation import filling, weight_cache
+
+model, folder, name = map(Path, sys.argv[1:])
+checksums = weight_cache.Entry._of_each_piece
+
+def together(*args):
+    (folder / name).touch()
+    deadline = time.monotonic() + 60
+    while len(list(folder.glob("writer-*"))) < 2:
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    return checksums(*args)
+
+filling.MIN_CACHED_WEIGHTS, weight_cache.PIECE_BYTES = 1, 10_000
+weight_cache.cache_folder, weight_cache.Entry._of_each_piece = lambda: folder, together
+print(simdrt.load(model, quantize="q4_0").logits([5, 6, 7]).tobytes().hex())
+"""
+
+
+def test_two_processes_fill_it_at_once(cache, python):
+    def write(name):
+        return python("-c", WRITER, cache.model, cache.folder.parent, name)
+
+    with ThreadPoolExecutor(2) as pool:
+        for result in pool.map(write, ["writer-1", "writer-2"]):
+            assert result.stdout.strip() == cache.expected.tobytes().hex(), result.stderr
+    assert len(cache.entries) == 1
+    cache.check(True)
