@@ -8,52 +8,80 @@ import sys
 import tempfile
 import time
 from functools import partial
+from pathlib import Path
 
 from common import SHARED, alternate, print_header, print_row
 
 import simdrt
+from simdrt.runtime.cache import cache_folder
 
-BASELINE = ["-c", "import numpy, llvmlite.binding"]
-N_WARM, N_COLD = 31, 3
+BASELINE = "import numpy, llvmlite.binding"
+PROMPT = "Once upon a time"
 
 
-def first_output(args: list[str], cache: str) -> dict[str, float]:
-    """Seconds until the first byte on stdout or, if there is none, until the process ends."""
-    start = time.perf_counter()
+def first_token(command: list[object], cache: str) -> dict[str, float]:
+    """Seconds until a byte follows the echoed prompt or, if none does, until the process ends."""
+    start, output = time.perf_counter(), b""
     with subprocess.Popen(
-        [sys.executable, *args],
+        list(map(str, command)),
         env=os.environ | {"SIMDRT_CACHE_DIR": cache},
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
     ) as process:
-        process.stdout.read(1)
+        while not output.partition(PROMPT.encode())[2] and (byte := process.stdout.read(1)):
+            output += byte
         seconds = time.perf_counter() - start
         process.stdout.read()
     if process.returncode:
-        sys.exit(f"failed: python {' '.join(args)}")
+        sys.exit(f"failed: {' '.join(map(str, command))}")
     return {"seconds": seconds}
 
 
-def cold_start(args: list[str]) -> dict[str, float]:
+def with_nothing_cached(command: list[object]) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as cache:
-        return first_output(args, cache)
+        return first_token(command, cache)
+
+
+def generate(model: object, *flags: str) -> list[object]:
+    options = "-i", PROMPT, "-t", 0, "--max-tokens", 2, *flags
+    return [sys.executable, "-m", "simdrt", "generate", model, *options]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", nargs="?", default=SHARED / "data/llama2c/stories260K.bin")
-    generate = ["-m", "simdrt", "generate", str(parser.parse_args().model), "-t", "0", "-n", "8"]
+    add = parser.add_argument
+    add("models", nargs="*", default=[SHARED / "data/llama2c/stories260K.bin"])
+    add("--quantize", metavar="MODEL", help="also time this one's later runs with -q q4_0")
+    add("--llama-cpp", type=Path, metavar="FOLDER", help="also time its llama-simple on each GGUF")
+    add("--runs", type=int, default=15)
+    add("--cold-runs", type=int, default=3, help="of the first model, with no kernels cached")
+    args = parser.parse_args()
+
+    commands = {BASELINE: [sys.executable, "-c", BASELINE]}
+    for model in map(str, args.models):
+        name = Path(model).name
+        commands[name] = generate(model)
+        if args.llama_cpp and name.endswith(".gguf"):
+            program = args.llama_cpp / "llama-simple"
+            commands[f"{name}, llama.cpp"] = [program, "-m", model, "-n", 2, PROMPT]
+    if args.quantize:
+        commands[f"{Path(args.quantize).name} -q q4_0"] = generate(args.quantize, "-q", "q4_0")
+
     compileall.compile_dir(simdrt.__path__[0], quiet=1)  # as pip does, and did for the libraries
-    with tempfile.TemporaryDirectory() as cache:
-        first_output(generate, cache)
-        commands = {"import numpy, llvmlite.binding": BASELINE, "warm start": generate}
-        sides = {name: partial(first_output, args, cache) for name, args in commands.items()}
-        medians = alternate(sides, N_WARM)
-    medians |= alternate({"cold start": partial(cold_start, generate)}, N_COLD)
+    sides = {
+        name: partial(first_token, each, str(cache_folder())) for name, each in commands.items()
+    }
+    for fill_the_caches in sides.values():
+        fill_the_caches()
+    medians = alternate(sides, args.runs)
+    if args.cold_runs:
+        cold = partial(with_nothing_cached, generate(args.models[0]))
+        name = f"{Path(args.models[0]).name}, no kernels cached"
+        medians |= alternate({name: cold}, args.cold_runs)
     print_header("Run", "Seconds", "Ratio")
-    baseline = next(iter(medians.values()))["seconds"]
     for name, figures in medians.items():
-        print_row(name, f"{figures['seconds']:.3f}", f"{figures['seconds'] / baseline:.2f}")
+        seconds = figures["seconds"]
+        print_row(name, f"{seconds:.3f}", f"{seconds / medians[BASELINE]['seconds']:.2f}")
 
 
 if __name__ == "__main__":
