@@ -42,6 +42,7 @@ LOADING = {
     "tokenizer": None,
     "context": None,
     "lora": None,
+    "kv_cache": None,
     "no_fuse": None,
     "target": None,
     "progress": True,
@@ -115,7 +116,7 @@ FIELDS = {
     "context_length norm_epsilon rope_theta sliding_window",
     Speed: "engine version model format bits_per_weight cpu target n_threads n_prefill_threads "
     "is_tuned depth n_prompt_tokens n_decoded_tokens prefill_tps decode_tps prefill_samples "
-    "decode_samples prefill_settings decode_settings decode_gbps read_gbps",
+    "decode_samples prefill_settings decode_settings decode_gbps read_gbps kv_cache",
     Ladder: "cpu target n_threads cache_bytes rows",
     Timing: "layer format n_rows n_columns n_matrices n_bytes variant median_us samples_us",
     Ablation: "model cpu n_threads rows",
@@ -151,6 +152,9 @@ COMMAND_LINES = [
     "info m --plan --no-fuse all --lora a",
     *(f"{command} --lora a" for command in ("generate", "chat", "serve", "bench", "profile")),
     *(f"{command} --lora a" for command in ("batch m i o", "quantize m o", "perplexity m t")),
+    *(f"{command} --kv-cache q8_0" for command in ("generate", "chat", "serve", "batch m i o")),
+    *(f"{command} --kv-cache f16" for command in ("bench", "profile", "fusion", "perplexity m t")),
+    "info m --kv-cache f32",
 ]
 
 ROUTES = [

@@ -14,6 +14,7 @@ from simdrt.generation.loaded_model import LoadedModel
 from simdrt.generation.loading import build, draw_up
 from simdrt.loaders.files import reading
 from simdrt.loaders.sources import tokenizer_for
+from simdrt.transformer.cache_type import default_cache_type, warn_of_large_biases
 from simdrt.transformer.fusion import fusion_names
 
 READ_BYTES = 2**20  # small enough to be summed while it is still in the CPU's cache
@@ -38,6 +39,7 @@ class ModelChoice:
     tokenizer: str | None = None
     context: int | None = None
     lora: str | None = None
+    kv_cache: str | None = None
     no_fuse: str | None = None
     draft: str | None = None
 
@@ -67,8 +69,10 @@ class ModelFiles:
             threads=choice.threads,
             context=choice.context,
             lora=choice.lora,
+            kv_cache=choice.kv_cache,
             progress=progress,
         )
+        warn_of_large_biases(self._blueprint.checkpoint, self._blueprint.cache_type)
         self._tokenizer = tokenizer_for(self._blueprint.source, choice.tokenizer, progress)
 
     def checksum(self) -> str:
@@ -77,6 +81,7 @@ class ModelFiles:
         source, config = blueprint.source, blueprint.checkpoint.config
         settings = blueprint.checkpoint.settings
         is_as_first = source.kind != "Hugging Face" or settings.keys() <= FIRST_KEYS
+        has_default_cache = blueprint.cache_type is default_cache_type(blueprint.formats)
         theta = config.rope_theta
         if source.kind == "GGUF" and theta.is_integer():  # as stamps have always spelled it
             theta = int(theta)
@@ -96,6 +101,7 @@ class ModelFiles:
                 "template": tokenizer._chat_template,
             }
             | ({} if is_as_first else {"settings": {k: _rounded(v) for k, v in settings.items()}})
+            | ({} if has_default_cache else {"kv_cache": blueprint.cache_type.name})
         )
 
     def load(self, max_threads: int | None = None) -> tuple[LoadedModel, LoadedModel | None]:

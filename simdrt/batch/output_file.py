@@ -105,7 +105,7 @@ class OutputFile:
 
 def _difference(stamp: Stamp, job: Job, line: Line | None) -> str | None:
     if stamp.model != job.model_checksum:
-        return "another model, tokenizer, quantisation or context"
+        return "another model, tokenizer, quantisation, context or KV cache type"
     if stamp.sampling != job.sampling_checksum:
         return "other sampling options"
     if stamp.seed != job.options.seed:

@@ -13,6 +13,7 @@ from simdrt.generation.options import (
     DEFAULT_TOP_P,
     SPECULATE_CHOICES,
 )
+from simdrt.kernels.cache_formats import CACHE_FORMATS
 from simdrt.loaders.sources import DEFAULT_MODEL
 from simdrt.transformer.fusion import FUSIONS
 
@@ -121,6 +122,8 @@ def add_footprint(parser: argparse.ArgumentParser) -> Flags:
     text = "the most positions (default: the model's)"
     group.add_argument("-c", "--context", type=int, metavar="N", help=text)
     add_lora(group)
+    text = "the KV cache's type (default: f16 for quantised weights, else f32)"
+    group.add_argument("--kv-cache", type=str.lower, choices=CACHE_FORMATS, help=text)
     return group
 
 
@@ -142,7 +145,7 @@ def work_options(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def loading_options(args: argparse.Namespace) -> dict[str, Any]:
-    names = "quantize", "pure", "threads", "tokenizer", "context", "lora"
+    names = "quantize", "pure", "threads", "tokenizer", "context", "lora", "kv_cache"
     return {name: getattr(args, name) for name in names} | {"no_fuse": ",".join(args.no_fuse or ())}
 
 

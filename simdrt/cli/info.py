@@ -35,9 +35,11 @@ def run(args: argparse.Namespace) -> None:
     if no_fuse and not args.plan:
         raise ValueError("--no-fuse changes only what --plan prints")
     if args.model is None:
-        given = args.quantize, args.threads, args.context, args.lora
+        given = args.quantize, args.threads, args.context, args.lora, args.kv_cache
         if args.pure or args.plan or any(each is not None for each in given):
-            raise ValueError("-q, --pure, -j, -c, --lora and --plan describe a model; name one")
+            raise ValueError(
+                "-q, --pure, -j, -c, --lora, --kv-cache and --plan describe a model; name one"
+            )
         facts = _machine_facts(choose_target(), machine_threads())
         lines = _machine_lines(facts)
     else:
@@ -48,6 +50,7 @@ def run(args: argparse.Namespace) -> None:
             threads=args.threads,
             context=args.context,
             lora=args.lora,
+            kv_cache=args.kv_cache,
         )
         threads = ThreadChoice(blueprint.tuning.decode_threads, blueprint.threads_reason)
         facts = _model_facts(blueprint) | _machine_facts(blueprint.target, threads)

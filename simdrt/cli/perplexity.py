@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--reference",
         metavar="MODEL",
-        help="also report KL and top-1 agreement; -q does not apply to it",
+        help="also report KL and top-1 agreement; -q and --kv-cache do not apply to it",
     )
     add("--window", type=int, metavar="N", help="tokens read at a time (default: 512)")
     add("--json", action="store_true", help="print one JSON object")

@@ -18,6 +18,7 @@ from simdrt.generation.loaded_model import LoadedModel
 from simdrt.generation.model import Model
 from simdrt.generation.sampler import SAMPLE_KERNEL
 from simdrt.generation.tuning_file import Workload, stored_tuning, tuning_path
+from simdrt.kernels.batch import CacheFormat
 from simdrt.kernels.launch import Tuning
 from simdrt.loaders import block_reader
 from simdrt.loaders.sources import DEFAULT_MODEL, Preview, Source, open_model, tokenizer_for
@@ -25,6 +26,11 @@ from simdrt.loaders.tokenizer_files import open_tokenizer
 from simdrt.runtime.threads import checked_threads, choose_threads
 from simdrt.system.memory import require_memory
 from simdrt.tokenizer.base import Tokenizer
+from simdrt.transformer.cache_type import (
+    checked_cache_type,
+    default_cache_type,
+    warn_of_large_biases,
+)
 from simdrt.transformer.engine import Engine, layout_of
 from simdrt.transformer.fusion import fusion_names
 from simdrt.transformer.graph import Checkpoint
@@ -51,11 +57,16 @@ class Blueprint:
     threads_reason: str
     is_tuned: bool = False
     gives_way: bool = True  # uses fewer threads while the machine is busy
+    kv_cache: CacheFormat | None = None  # if one was asked for
+
+    @property
+    def cache_type(self) -> CacheFormat:
+        return self.kv_cache or default_cache_type(self.formats)
 
     @property
     def layout(self) -> Layout:
         """Of the KV cache."""
-        return layout_of(self.checkpoint, self.formats)
+        return layout_of(self.checkpoint, self.cache_type)
 
     @property
     def n_weights(self) -> int:
@@ -97,6 +108,7 @@ def draw_up(
     threads: int | None = None,
     context: int | None = None,
     lora: PathLike | None = None,
+    kv_cache: str | None = None,
     target: str | None = None,
     use_tuning: bool = True,
     progress: bool = True,
@@ -108,6 +120,7 @@ def draw_up(
         require_packable(quantize)
     threads = checked_threads(threads)
     context = None if context is None else integer("context", context, low=1)
+    cache_type = None if kv_cache is None else checked_cache_type(kv_cache)
     chosen_target = choose_target(target)
 
     def blueprint_of(source: Source) -> Blueprint:
@@ -115,6 +128,7 @@ def draw_up(
         checkpoint = checkpoint if context is None else checkpoint.with_context(context)
         formats = choose_formats(checkpoint.weights, quantize, flag("pure", pure))
         plan = _with_defaults(source, checkpoint, formats, chosen_target)
+        plan = replace(plan, kv_cache=cache_type)
         has_file = use_tuning and os.path.exists(tuning_path())  # a workload probes the machine
         if has_file and (stored := stored_tuning(plan.workload)):
             plan = replace(
@@ -183,6 +197,7 @@ def _engine(
     return Engine(
         blueprint.checkpoint,
         weights,
+        blueprint.cache_type,
         blueprint.target,
         blueprint.tuning,
         no_fuse=no_fuse,
@@ -212,6 +227,7 @@ def load_model(
         engine.add_plans(wait=True)
 
     blueprint = draw_up(model, progress=progress, while_downloading=compile_for, **choices)
+    warn_of_large_biases(blueprint.checkpoint, blueprint.cache_type)
     return build(blueprint, tokenizer, turned_off, progress, quick_start)
 
 
@@ -224,6 +240,7 @@ def load(
     tokenizer: PathLike | None = None,
     context: int | None = None,
     lora: PathLike | None = None,
+    kv_cache: str | None = None,
     no_fuse: str | Iterable[str] | None = None,
     target: str | None = None,
     progress: bool = True,
@@ -236,6 +253,7 @@ def load(
     tokenizer: a `tokenizer.bin` or a `tokenizer.json`; the default is to look for one.
     context: the most positions, if fewer than the model's.
     lora: a PEFT or GGUF adapter to merge into the weights.
+    kv_cache: "f32", "f16" or "q8_0"; the default is f16 for quantised weights, else f32.
     no_fuse: fusions to turn off, or "all".
     target: the instruction set; the default is SIMDRT_TARGET, else this CPU's best.
     progress: show bars on stderr for downloads, a first compilation and long packing.
@@ -248,6 +266,7 @@ def load(
         tokenizer=tokenizer,
         context=context,
         lora=lora,
+        kv_cache=kv_cache,
         no_fuse=no_fuse,
         target=target,
         progress=progress,

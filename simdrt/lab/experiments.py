@@ -23,6 +23,7 @@ LOADING = (
     "tokenizer",
     "context",
     "lora",
+    "kv_cache",
     "no_fuse",
     "target",
     "progress",
@@ -47,6 +48,7 @@ def bench(
     tokenizer: PathLike | None = None,
     context: int | None = None,
     lora: PathLike | None = None,
+    kv_cache: str | None = None,
     no_fuse: str | Iterable[str] | None = None,
     target: str | None = None,
     progress: bool = True,
@@ -71,14 +73,21 @@ def fusion(
     tokenizer: PathLike | None = None,
     context: int | None = None,
     lora: PathLike | None = None,
+    kv_cache: str | None = None,
     no_fuse: str | Iterable[str] | None = None,
     target: str | None = None,
     progress: bool = True,
 ) -> Ladder | Ablation:
     """With no model, takes a fused matvec's gain apart. With one, turns off each of its fusions."""
     if model is None:
-        if pure or no_fuse or any(each is not None for each in (tokenizer, context, lora)):
-            raise ValueError("pure, tokenizer, context, lora and no_fuse are for a model; name one")
+        if (
+            pure
+            or no_fuse
+            or any(each is not None for each in (tokenizer, context, lora, kv_cache))
+        ):
+            raise ValueError(
+                "pure, tokenizer, context, lora, kv_cache and no_fuse are for a model; name one"
+            )
         return run_ladder(rows, cols, quantize, threads, target, progress)
     if rows is not None or cols is not None:
         raise ValueError("rows and cols are for the kernel experiment, which takes no model")
@@ -97,6 +106,7 @@ def profile(
     tokenizer: PathLike | None = None,
     context: int | None = None,
     lora: PathLike | None = None,
+    kv_cache: str | None = None,
     no_fuse: str | Iterable[str] | None = None,
     target: str | None = None,
     progress: bool = True,
@@ -119,11 +129,12 @@ def perplexity(
     tokenizer: PathLike | None = None,
     context: int | None = None,
     lora: PathLike | None = None,
+    kv_cache: str | None = None,
     no_fuse: str | Iterable[str] | None = None,
     target: str | None = None,
     progress: bool = True,
 ) -> quality.Perplexity:
-    """How well a model predicts a text. `quantize` does not apply to the reference."""
+    """How well a model predicts a text. The reference gets no `quantize` or `kv_cache`."""
     if not isinstance(text, str):
         raise TypeError(f"text must be the text itself, not {type(text).__name__}")
     ours, theirs = load_model(model, **_loading(locals())), None

@@ -9,7 +9,7 @@ import numpy as np
 from simdrt.background import ahead_of_need
 from simdrt.codegen.targets import Target
 from simdrt.formats.format import Format
-from simdrt.kernels.cache_formats import CACHE_FORMATS
+from simdrt.kernels.batch import CacheFormat
 from simdrt.kernels.launch import FEW_ROWS, MAX_ROWS, Launch, Tuning, max_rows_for
 from simdrt.runtime import linker
 from simdrt.runtime.kernel import Kernel
@@ -30,9 +30,7 @@ PLAN_SIZES = 1, FEW_ROWS, MAX_ROWS
 PROMPT_STEPS_PER_CALL = 4
 
 
-def layout_of(checkpoint: Checkpoint, formats: dict[str, Format]) -> Layout:
-    """A float16 cache moves logits by about 0.02: nothing beside quantisation, but not exact."""
-    cache = CACHE_FORMATS["f16" if any(f.is_quantized for f in formats.values()) else "f32"]
+def layout_of(checkpoint: Checkpoint, cache: CacheFormat) -> Layout:
     values = (value for operation in checkpoint.operations for value in operation.writes)
     return Layout(values, cache, checkpoint.config.context_length)
 
@@ -67,6 +65,7 @@ class Engine:
         self,
         checkpoint: Checkpoint,
         weights: Weights,
+        cache_type: CacheFormat,
         target: Target,
         tuning: Tuning,
         *,
@@ -84,7 +83,7 @@ class Engine:
         self._gives_way, self.weights = gives_way, weights
         self.config, self.target, self.no_fuse = checkpoint.config, target, no_fuse
         self._unfused, self._formats = checkpoint.operations, weights.formats
-        self.layout = layout_of(checkpoint, weights.formats)
+        self.layout = layout_of(checkpoint, cache_type)
         self.bytes_per_token = bytes_per_token(checkpoint, weights.formats)
         sizes = [MAX_ROWS] if quick_start else PLAN_SIZES
         self._set_up(tuning, sizes, [*other_kernels, TEAM_KERNEL, *weights.kernels()], progress)

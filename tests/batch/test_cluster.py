@@ -67,6 +67,15 @@ def test_the_same_bytes_from_one_load_a_worker(batch, client, on_cluster, monkey
     assert batch.output.read_bytes() == alone
 
 
+def test_workers_use_the_jobs_kv_cache(batch, on_cluster):
+    batch.write_many(100)
+    texts = []
+    for flags in (), ("--kv-cache", "q8_0"), ("--kv-cache", "q8_0", *on_cluster):
+        batch.output.write_bytes(batch.afresh("-s", 7, *flags))
+        texts.append([record.get("text") for record in batch.records])
+    assert texts[0] != texts[1] == texts[2]
+
+
 def test_the_same_bytes_when_a_worker_is_killed(batch, client, on_cluster, monkeypatch):
     batch.write_many(600)
     alone, killed = batch.afresh("-s", 7), []

@@ -136,6 +136,7 @@ def begun(batch):
     [
         ("-q q8_0", "quantisation"),
         ("-c 99", "context"),
+        ("--kv-cache f16", "KV cache type"),
         ("-s 8", "seed 7"),
         *(
             (flags, "other sampling options")
@@ -148,6 +149,13 @@ def begun(batch):
 )
 def test_other_flags_are_another_job(flags, cause, begun):
     assert cause in begun.refusal(*flags.split())
+
+
+def test_a_kv_cache_counts_by_its_type_and_not_by_its_flag(begun):
+    assert begun.run("--kv-cache", "f32") == 0 and "1 new" in begun.stderr
+    begun.output.write_bytes(begun.afresh("--kv-cache", "q8_0")[:-9])
+    assert "KV cache" in begun.refusal() and "KV cache" in begun.refusal("--kv-cache", "f16")
+    assert begun.run("--kv-cache", "q8_0") == 0
 
 
 def test_one_other_weight_or_another_tokenizer_is_another_job(begun, tmp_path):

@@ -67,7 +67,14 @@ def kernels_for(path, format, target, monkeypatch):
     plan = draw_up(path, quantize=format, pure=False, threads=2, progress=False)
     weights = Weights(plan.checkpoint.weights, plan.formats)
     with pytest.raises(Collected) as collected:
-        Engine(plan.checkpoint, weights, target, plan.tuning, other_kernels=[SAMPLE_KERNEL])
+        Engine(
+            plan.checkpoint,
+            weights,
+            plan.cache_type,
+            target,
+            plan.tuning,
+            other_kernels=[SAMPLE_KERNEL],
+        )
     return collected.value.args[0]
 
 

@@ -17,19 +17,25 @@ from tests.families.random_models import random_tokens, save_model
 TOKENS = random_tokens(340)
 CUTS = 1, 2, 61, 63, 64, 65, 70, 340
 QUANTIZED = "granite moe", "gpt2", "gemma 4", "qwen3.5", "lfm3"  # between them, every kernel
-CASES = [(name, "f32") for name in CONFIGS] + [(name, "q4_0") for name in QUANTIZED]
+CASES = [
+    *((name, "f32", "f32") for name in CONFIGS),
+    *((name, "q4_0", "f16") for name in QUANTIZED),
+    ("gemma 4", "q4_0", "q8_0"),
+    ("qwen3 moe", "f32", "q8_0"),  # whose heads are not whole blocks
+]
 
 
 class Case:
-    def __init__(self, name, format, folder):
+    def __init__(self, name, format, kv_cache, folder):
         config = CONFIGS[name] if format == "f32" else in_whole_blocks(CONFIGS[name])
         self.folder, self.format = save_model(folder, config), format
+        self.options = {"quantize": format, "kv_cache": kv_cache, "progress": False}
         self.model = self.load(threads=1)
         self.expected = self.model.logits(TOKENS)
         assert self.expected.std() > 0.1
 
     def load(self, **options):
-        return simdrt.load(self.folder, quantize=self.format, progress=False, **options)
+        return simdrt.load(self.folder, **self.options, **options)
 
     def check(self, model, cuts=CUTS):
         session = model.session()
@@ -110,12 +116,12 @@ def test_batches_drafts_and_shared_prefixes(case, eager, monkeypatch):
 
 def test_from_the_gguf_that_quantize_writes(case, tmp_path):
     quantize(case.folder, tmp_path / "m.gguf", format=case.format, progress=False)
-    logits = simdrt.load(tmp_path / "m.gguf", progress=False).logits(TOKENS)
-    # A file rounds its settings to float32, and in four bits any change grows.
-    tolerance = 1e-4 if case.format == "f32" else 0.05 * case.expected.std()
+    logits = simdrt.load(tmp_path / "m.gguf", **case.options | {"quantize": None}).logits(TOKENS)
+    # A file rounds its settings to float32, and any change grows where there is rounding.
+    tolerance = 1e-4 if case.options["kv_cache"] == "f32" else 0.05 * case.expected.std()
     assert np.sqrt(np.mean((logits - case.expected) ** 2)) < tolerance
 
 
 def test_the_prompts_plan_alone(case):
-    model = load_model(case.folder, quantize=case.format, quick_start=True, progress=False)
+    model = load_model(case.folder, quick_start=True, **case.options)
     case.check(simdrt.Model(model))

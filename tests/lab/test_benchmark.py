@@ -18,6 +18,7 @@ from simdrt.lab.speed.benchmark import bench
 from simdrt.lab.speed.peers import programs
 from simdrt.lab.speed.peers.numpy_baseline import NumpyModel
 from simdrt.lab.speed.race import Runner, race
+from simdrt.lab.speed.report import Bench
 from simdrt.lab.work import Work
 from simdrt.loaders.sources import open_model
 from simdrt.runtime.compiler import compile_kernels
@@ -207,6 +208,21 @@ def test_both_llama_cpps_at_a_depth(stand_in, tiny_path, tmp_path):
         bench(tiny_path, vs=[f"ik_llama.cpp={tmp_path}"], depth=65, **SHORT)
 
 
+@pytest.mark.parametrize(
+    ("peer", "usage"), [("llama.cpp", ""), ("ik_llama.cpp", "--run-time-repack")]
+)
+@pytest.mark.parametrize("kv_cache", [None, "f16", "q8_0"])
+def test_llama_cpps_get_the_kv_cache(peer, usage, kv_cache, stand_in, tiny_path, tmp_path):
+    stand_in("llama-bench", LLAMA_BENCH, HELP=usage)
+    stand_in("llama-sweep-bench", SWEEP_BENCH)
+    rows = bench(tiny_path, vs=[f"{peer}={tmp_path}"], kv_cache=kv_cache, depth=64, **SHORT)
+    calls = [call for call in stand_in.log.read_text().splitlines() if " -m " in call]
+    assert {"-ctk" in call for call in calls} == {bool(kv_cache)}
+    assert not kv_cache or all(f" -ctk {kv_cache} -ctv {kv_cache} " in call for call in calls)
+    assert any("-fa 0" in call for call in calls) == (kv_cache != "q8_0")
+    assert (f"KV cache in {kv_cache}" in str(Bench(rows))) == bool(kv_cache)
+
+
 def test_a_peer_gets_the_weights_that_simdrt_runs(stand_in, tiny_path, tmp_path):
     keep = f"if '-m' in args: os.system(f'cp {{args[1]}} {tmp_path}/given.gguf')\n"
     stand_in("llama-bench", keep + LLAMA_BENCH, HELP="")
@@ -247,6 +263,11 @@ def test_a_builds_instructions_are_recognised(x86, tmp_path):
         ("--vs transformers={broken}", 1, "transformers failed\n  it broke"),
         ("--vs llama2.c={broken} -q q4_0", 1, "legacy checkpoints, with no -q"),
         ("--vs llama.cpp={fork}", 1, "belongs to ik_llama.cpp"),
+        ("--vs llama.cpp={broken} --kv-cache f32", 1, "give --kv-cache f16 or q8_0"),
+        ("--vs llama2.c={broken} --kv-cache f16", 1, "its KV cache in f16"),
+        ("--vs transformers={broken} --kv-cache f16", 1, "its KV cache in f16"),
+        ("--vs openvino={broken} --kv-cache q8_0", 1, "its KV cache in q8_0"),
+        ("--vs numpy --kv-cache q8_0", 1, "its KV cache in q8_0"),
         ("--depth 390 --max-tokens 11", 2, "make 401, and the context holds 400"),
         ("--max-tokens 0 --prompt-tokens 0", 2, "nothing to time"),
         ("--repeats 0", 2, "repeats"),

@@ -53,6 +53,11 @@ def test_it_does_the_stated_work_at_its_best_settings(depth, calls, peer, tiny_p
     assert logged == {(3, *call) for call in calls}
 
 
+def test_a_kv_cache_that_was_asked_for_is_not_raced_against_others(peer, tiny_path):
+    _, row = bench(tiny_path, vs=[peer], kv_cache="f16", repeats=1, progress=False)
+    assert all("KV_CACHE_PRECISION=f16" in s for s in (row.prefill_settings, row.decode_settings))
+
+
 @pytest.mark.parametrize(
     ("threads", "message"),
     [

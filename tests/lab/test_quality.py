@@ -69,3 +69,11 @@ def test_what_cannot_be_scored_is_refused(run, tiny_path, tmp_path):
     assert "window must be from 4 to 400" in run(tiny_path, "--window", 401)
     (tmp_path / "text.txt").write_text("Short.")
     assert "8 tokens, fewer than one window of 400" in run(tiny_path)
+
+
+def test_the_reference_keeps_its_own_kv_cache(run, tiny_path):
+    f32, f16, q8_0 = (
+        run(tiny_path, "--reference", tiny_path, "--kv-cache", name)["kl"]
+        for name in ("f32", "f16", "q8_0")
+    )
+    assert 0 == f32 < f16 < q8_0 < 0.005

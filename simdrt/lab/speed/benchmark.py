@@ -31,6 +31,7 @@ class Speed:
     model: str
     format: str
     bits_per_weight: float
+    kv_cache: str | None  # None where each engine had its own choice
     cpu: str
     target: str
     n_threads: int
@@ -63,6 +64,7 @@ def bench(
     tokenizer: PathLike | None = None,
     context: int | None = None,
     lora: PathLike | None = None,
+    kv_cache: str | None = None,
     no_fuse: str | Iterable[str] | None = None,
     target: str | None = None,
     progress: bool = True,
@@ -77,6 +79,7 @@ def bench(
         threads=threads,
         context=context,
         lora=lora,
+        kv_cache=kv_cache,
         target=target,
         progress=progress,
     )
@@ -101,6 +104,7 @@ def bench(
             model=Path(model).name or str(model),
             format=blueprint.main_format,
             bits_per_weight=blueprint.bits_per_weight,
+            kv_cache=kv_cache,
             cpu=cpus.cpu_name(),
             target=blueprint.target.name,
             n_threads=loaded.n_threads,

@@ -39,7 +39,8 @@ def _table(rows: Sequence[Speed]) -> Table:
     """Of one model. The first row is simdrt's."""
     ours = rows[0]
     title = [
-        f"{ours.model}: {ours.format}, {ours.bits_per_weight:.2f} bits a weight",
+        f"{ours.model}: {ours.format}, {ours.bits_per_weight:.2f} bits a weight"
+        + (f", KV cache in {ours.kv_cache}" if ours.kv_cache else ""),
         f"{ours.cpu}, {ours.target}, {_threads(ours)}" + ", tuned" * ours.is_tuned,
         f"{ours.n_decoded_tokens} tokens decoded and {ours.n_prompt_tokens} read, "
         f"after {ours.depth}; medians in tokens/s, with the lowest and highest turn",

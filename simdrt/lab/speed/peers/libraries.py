@@ -66,6 +66,8 @@ class Transformers(Library):
         is_folder = source.path.is_dir() and subject.is_as_stored
         # It widens a GGUF file's weights. Those stored as bfloat16 may also run as they are.
         dtypes = ["float32", *["bfloat16"] * (subject.blueprint.main_format == "bf16")]
+        if subject.cache_type_for(self.name, "f32"):  # its cache has the weights' type
+            dtypes = ["float32"]
         self.settings = [" ".join(pair) for pair in itertools.product(dtypes, ["sdpa", "eager"])]
         super().__init__(python, source.path if is_folder else subject.gguf, subject)
 
@@ -83,4 +85,6 @@ class OpenVino(Library):
     def __init__(self, python: Path, subject: Subject) -> None:
         if subject.n_threads > (n_cpus := cpus.cores().n_logical):
             raise SimdrtError(f"{self.name} runs at most a thread a CPU; give --threads {n_cpus}")
+        if subject.cache_type_for(self.name, "f16"):  # its bytes are not Q8_0's
+            self.settings = tuple(s for s in self.settings if "KV_CACHE_PRECISION=f16" in s)
         super().__init__(python, subject.gguf, subject)

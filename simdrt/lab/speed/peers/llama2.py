@@ -28,6 +28,7 @@ class Llama2C(Runner):
             raise SimdrtError(f"{self.name} runs only llama2.c's legacy checkpoints, with no -q")
         if subject.work.depth:
             raise SimdrtError(f"{self.name} cannot be timed at a depth")
+        subject.cache_type_for(self.name, "f32")
         self._program, self._subject = program, subject
         self.version = programs.version_of(program)
         # Compilers often choose 256 bits where the CPU has 512, so no more is asked.

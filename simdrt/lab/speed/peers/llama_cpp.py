@@ -22,6 +22,7 @@ class LlamaCpp(Runner):
 
     def __init__(self, program: Path, subject: Subject) -> None:
         self._program, self._subject = program, subject
+        self._cache_type = subject.cache_type_for(self.name, "f16", "q8_0")  # llama-bench's
         usage = self._call(program, "--help", may_fail=True)
         self._usage = usage.stdout + usage.stderr
         if "--n-prompt" not in self._usage:
@@ -40,8 +41,12 @@ class LlamaCpp(Runner):
             raise SimdrtError(f"llama-bench takes the comma in {self._model} for a list; rename it")
 
     def _choices(self) -> list[Sequence[str]]:
-        flash = ["-fa on", "-fa off"] if "on|off" in self._usage else ["-fa 1", "-fa 0"]
+        flash = self._flash("on", "off") if "on|off" in self._usage else self._flash("1", "0")
         return [flash, ["--repack 1", "--repack 0"] if "--repack" in self._usage else [""]]
+
+    def _flash(self, on: str, off: str) -> list[str]:
+        """Only flash attention can read quantised values."""
+        return [f"-fa {on}"] if self._cache_type == "q8_0" else [f"-fa {on}", f"-fa {off}"]
 
     def run(self, setting: str, work: Work, n_runs: dict[Phase, int]) -> dict[Phase, list[float]]:
         counts = work.n_tokens
@@ -72,7 +77,8 @@ class LlamaCpp(Runner):
 
     def _common_flags(self) -> list[object]:
         no_gpu = ["-ngl", 0, *["-nopo", 1] * ("-nopo" in self._usage)]
-        return ["-m", self._model, "-t", self._subject.n_threads, *no_gpu]
+        cache = ["-ctk", self._cache_type, "-ctv", self._cache_type] if self._cache_type else []
+        return ["-m", self._model, "-t", self._subject.n_threads, *no_gpu, *cache]
 
     def _call(self, *command: object, may_fail: bool = False) -> Any:
         subject = self._subject
@@ -100,7 +106,7 @@ class IkLlamaCpp(LlamaCpp):
 
     def _choices(self) -> list[Sequence[str]]:
         merging = ["-rtr 1 -mqkv 1"] if "-mqkv" in self._usage else []
-        return [["-fa 1", "-fa 0"], [*merging, "-rtr 1", "-rtr 0"]]
+        return [self._flash("1", "0"), [*merging, "-rtr 1", "-rtr 0"]]
 
     def run(self, setting: str, work: Work, n_runs: dict[Phase, int]) -> dict[Phase, list[float]]:
         if not work.depth:

@@ -21,6 +21,7 @@ class NumpyBaseline(Runner):
     name, version = "numpy", np.__version__
 
     def __init__(self, subject: Subject) -> None:
+        subject.cache_type_for(self.name, "f32")
         checkpoint, work = subject.blueprint.checkpoint, subject.work
         require_memory(4 * subject.blueprint.n_weights, "NumPy's copy", "use a smaller model")
         if not subject.is_as_stored:

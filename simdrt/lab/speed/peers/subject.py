@@ -5,6 +5,7 @@ import functools
 from dataclasses import dataclass
 from pathlib import Path
 
+from simdrt.errors import SimdrtError
 from simdrt.generation.loading import Blueprint
 from simdrt.lab.quantization.quantize import write_model
 from simdrt.lab.work import Work
@@ -31,6 +32,16 @@ class Subject:
         return not self.blueprint.source.adapter_files and all(
             tensors[name].format == f.name for name, f in self.blueprint.formats.items()
         )
+
+    def cache_type_for(self, peer: str, *possible: str) -> str | None:
+        """The KV cache's type, if one was asked for. A peer that cannot have it is refused."""
+        asked = self.blueprint.kv_cache
+        if asked and asked.name not in possible:
+            raise SimdrtError(
+                f"{peer} cannot be timed with its KV cache in {asked.name}; "
+                f"give --kv-cache {' or '.join(possible)}, or leave it out"
+            )
+        return asked.name if asked else None
 
     @functools.cached_property
     def gguf(self) -> Path:
