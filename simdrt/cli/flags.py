@@ -3,6 +3,7 @@
 import argparse
 from typing import Any
 
+from simdrt.cli.collector import paused_collector
 from simdrt.formats import PACKABLE
 from simdrt.generation import loading
 from simdrt.generation.loaded_model import LoadedModel
@@ -12,6 +13,7 @@ from simdrt.generation.options import (
     DEFAULT_TOP_P,
     SPECULATE_CHOICES,
 )
+from simdrt.kernels.cache_formats import CACHE_FORMATS
 from simdrt.loaders.sources import DEFAULT_MODEL
 from simdrt.transformer.fusion import FUSIONS
 
@@ -120,6 +122,8 @@ def add_footprint(parser: argparse.ArgumentParser) -> Flags:
     text = "the most positions (default: the model's)"
     group.add_argument("-c", "--context", type=int, metavar="N", help=text)
     add_lora(group)
+    text = "the KV cache's type (default: f16 for quantised weights, else f32)"
+    group.add_argument("--kv-cache", type=str.lower, choices=CACHE_FORMATS, help=text)
     return group
 
 
@@ -141,12 +145,13 @@ def work_options(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def loading_options(args: argparse.Namespace) -> dict[str, Any]:
-    names = "quantize", "pure", "threads", "tokenizer", "context", "lora"
+    names = "quantize", "pure", "threads", "tokenizer", "context", "lora", "kv_cache"
     return {name: getattr(args, name) for name in names} | {"no_fuse": ",".join(args.no_fuse or ())}
 
 
-def load_model(args: argparse.Namespace) -> LoadedModel:
-    return loading.load_model(args.model, **loading_options(args))
+def load_model(args: argparse.Namespace, quick_start: bool = False) -> LoadedModel:
+    with paused_collector():
+        return loading.load_model(args.model, quick_start=quick_start, **loading_options(args))
 
 
 def load_draft(args: argparse.Namespace, model: LoadedModel) -> LoadedModel | None:
