@@ -1,4 +1,4 @@
-"""The two forms of a matrix's input. One is prepared once for every matrix that shares it."""
+"""The forms of a matrix's input. One is prepared once for every matrix that shares it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,6 +11,7 @@ from simdrt.codegen.structs import BYTE, F32, I32, LANES, Float, Struct, Tile, a
 
 FLOAT_COLUMNS = 4  # a few cache lines of weights, so that prefetches are spread evenly
 TINY = np.float32(1e-30)  # keeps an all-zero block from dividing by zero
+ONE, MANTISSA = 0x3F800000, 0x007FFFFF  # as a float32's bits
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +39,20 @@ class ByteInput(Struct):
     total = scalar(F32)  # of the values, for formats that add a minimum
 
 
+class CoarseInput(Struct):
+    """32 values, each a power of two times a signed byte. That saves a multiply in every sum.
+
+    The last place of `base` is worth that power. So a sum of integers that starts from its bits,
+    read as a float, is `base` plus the sum, already scaled. The bytes lose half a bit on average,
+    which only weights of four bits can afford.
+    """
+
+    quads = array(I32, 8)
+    base = scalar(F32)  # 1.5 * 2**23 times the power, so that sums of either sign fit its mantissa
+    start = scalar(I32)  # the bits of `base`, less the bytes' sum times a four-bit level's offset
+    total = scalar(F32)
+
+
 @inline
 def write_floats(out: FloatInput, x: Tile) -> None:
     simd.store(simd.along_n(out.values, 2, LANES), x)
@@ -62,6 +77,20 @@ def write_bytes(out: ByteInput, x: Tile) -> None:
     out.total = out.scale * np.float32(first + last)
 
 
+@inline
+def write_coarse_bytes(out: CoarseInput, x: Tile) -> None:
+    peak = simd.zeros(1, 1) + peak_of(x)
+    least = simd.as_int(simd.maximum(peak, TINY) * (1 / 127))
+    exponent = (least + MANTISSA) & ~MANTISSA  # rounds up to a power of two
+    values = simd.round_to_int(x * simd.as_float(2 * ONE - exponent))
+    simd.store(simd.along_n(simd.cast(out.quads, BYTE), 2, LANES), values)
+    scale, total = simd.as_float(exponent) + (peak - peak), simd.reduce_add(values)  # NaN stays
+    base = scale * (1.5 * 2**23)
+    out.base, out.start = simd.first_lane(base), simd.first_lane(simd.as_int(base) - (total << 3))
+    out.total = simd.first_lane(scale * simd.to_float(total))
+
+
 FLOATS = InputForm("floats", FloatInput, FLOAT_COLUMNS, write_floats, is_quantized=False)
 BYTES = InputForm("bytes", ByteInput, 32, write_bytes, is_quantized=True)
-INPUT_FORMS = {form.name: form for form in (FLOATS, BYTES)}
+COARSE_BYTES = InputForm("coarse bytes", CoarseInput, 32, write_coarse_bytes, is_quantized=True)
+INPUT_FORMS = {form.name: form for form in (FLOATS, BYTES, COARSE_BYTES)}

@@ -14,7 +14,7 @@ from simdrt.codegen import simd
 from simdrt.codegen.jit import inline
 from simdrt.codegen.structs import F32, I32, LANES, Pointer, Struct, Tile, array
 from simdrt.formats.format import Expansion
-from simdrt.formats.inputs import BYTES, ByteInput
+from simdrt.formats.inputs import BYTES, COARSE_BYTES, ByteInput, CoarseInput
 
 Reader = Callable[..., Tile]
 
@@ -72,6 +72,7 @@ def arithmetic(
     scale: Reader = own_scale,
     minimum: Reader | None = None,
     in_halves: bool = False,
+    is_coarse: bool = False,
 ) -> dict[str, Any]:
     """A format's `input`, `accumulate`, `unpack` and `expansion`."""
     has_minimum, n_scales = minimum is not None, 2 if in_halves else 1
@@ -79,13 +80,25 @@ def arithmetic(
 
     def accumulator(word: Reader, scale: Reader, minimum: Reader) -> Reader:
         @inline
-        def whole(sums: Tile, block: Pointer, part: int, x: ByteInput) -> Tile:
-            total = simd.dot_begin(bits, simd.broadcast(x.sums & (0 if has_minimum else -1), sums))
+        def dot(block: Pointer, part: int, x: Pointer, input_sums: Tile, start: Tile) -> Tile:
+            total = simd.dot_begin(bits, input_sums, start)
             for k in range(4):  # words k and k + 4 often come from one load
                 total = simd.dot_add(bits, total, word(block, part, k), x.quads[k])
                 total = simd.dot_add(bits, total, word(block, part, k + 4), x.quads[k + 4])
-            products = simd.to_float(simd.dot_end(bits, total))
+            return simd.dot_end(bits, total, start)
+
+        @inline
+        def whole(sums: Tile, block: Pointer, part: int, x: ByteInput) -> Tile:
+            input_sums = simd.broadcast(x.sums & (0 if has_minimum else -1), sums)
+            products = simd.to_float(dot(block, part, x, input_sums, input_sums & 0))
             sums = simd.fma(products, scale(block, part) * x.scale, sums)
+            return simd.fma(minimum(block, part), x.total, sums) if has_minimum else sums
+
+        @inline
+        def coarse(sums: Tile, block: Pointer, part: int, x: CoarseInput) -> Tile:
+            start = simd.broadcast(simd.as_int(x.base) if has_minimum else x.start, sums)
+            products = simd.as_float(dot(block, part, x, start & 0, start)) - x.base
+            sums = simd.fma(products, scale(block, part), sums)
             return simd.fma(minimum(block, part), x.total, sums) if has_minimum else sums
 
         @inline
@@ -93,18 +106,18 @@ def arithmetic(
             for half in range(2):
                 sixteen = 2 * part + half
                 mask = 0 if has_minimum else 0xFFFF << 16 * half
-                total = simd.dot_begin(bits, simd.broadcast(x.sums & mask, sums))
+                total = simd.dot_begin(bits, simd.broadcast(x.sums & mask, sums), 0)
                 for k in range(4 * half, 4 * half + 4):
                     total = simd.dot_add(bits, total, word(block, part, k), x.quads[k])
                 factor = scale(block, sixteen)
-                sums = simd.fma(simd.to_float(simd.dot_end(bits, total)), factor * x.scale, sums)
+                sums = simd.fma(simd.to_float(simd.dot_end(bits, total, 0)), factor * x.scale, sums)
                 if has_minimum:
                     at_the_top = simd.broadcast(x.sums, sums) << (16 - 16 * half)
                     half_total = simd.to_float(at_the_top >> 16) * x.scale
                     sums = simd.fma(minimum(block, sixteen), half_total, sums)
             return sums
 
-        return by_halves if in_halves else whole
+        return by_halves if in_halves else coarse if is_coarse else whole
 
     @inline
     def expand(block: Pointer, part: int, out: Pointer) -> None:
@@ -128,7 +141,7 @@ def arithmetic(
             simd.store(columns + column * LANES, simd.to_float(level) * factor + floor)
 
     return {
-        "input": BYTES,
+        "input": COARSE_BYTES if is_coarse else BYTES,
         "accumulate": accumulator(word, scale, minimum),
         "unpack": unpack,
         "expansion": Expansion(

@@ -40,5 +40,5 @@ Q4_0 = Format(
     block=Block,
     pack=pack,
     largest=8 * LARGEST_F16,
-    **arithmetic(4, nibbles),
+    **arithmetic(4, nibbles, is_coarse=True),
 )

@@ -5,7 +5,7 @@ from enum import IntEnum
 
 from simdrt.codegen import simd
 from simdrt.codegen.jit import inline, native
-from simdrt.codegen.structs import F32, I64, LANES, Struct, Tile, pointer, scalar
+from simdrt.codegen.structs import F32, I64, LANES, Pointer, Struct, Tile, pointer, scalar
 from simdrt.kernels.buffers import Activations, Span, row_of, rows_of_chunk
 from simdrt.kernels.launch import Launch
 from simdrt.runtime.kernel import Kernel
@@ -70,18 +70,32 @@ def rare_epilogue(epilogue: int, constant: float, other: Tile, new: Tile) -> Til
 
 
 @inline
-def finish(sink: Sink, row: int, column: int, new: Tile) -> None:
-    if simd.address(sink.bias) != 0:
-        new += simd.load(sink.bias + column)
-    if sink.epilogue != Epilogue.STORE:
-        other = simd.load(row_of(sink.other, row) + column)
-        if sink.epilogue == Epilogue.RESIDUAL:
-            new = simd.fma(new, sink.constant, other)
-        elif sink.epilogue == Epilogue.SWIGLU:
-            new = sigmoid_times(other, other) * new
-        else:
-            new = rare_epilogue(sink.epilogue, sink.constant, other, new)
-    simd.store(row_of(sink.out, row) + column, new)
+def expect(sink: Sink, row: int, n_rows: int, column: int) -> None:
+    """Asks for the lines that `finish` will need. They lie a row apart, which hardware misses."""
+    out, stride = row_of(sink.out, row) + column, sink.out.stride
+    for t in range(n_rows):
+        simd.prefetch(out + t * stride)
+
+
+@inline
+def finish(sink: Sink, row: int, n_rows: int, column: int, vectors: Pointer) -> None:
+    """Takes a new vector for each row. The sink is read first: LLVM fears that stores change it."""
+    epilogue, constant, bias = sink.epilogue, sink.constant, sink.bias
+    out, out_stride = row_of(sink.out, row) + column, sink.out.stride
+    others, other_stride = row_of(sink.other, row) + column, sink.other.stride
+    for t in range(n_rows):
+        new = simd.load(vectors + t * LANES)
+        if simd.address(bias) != 0:
+            new += simd.load(bias + column)
+        if epilogue != Epilogue.STORE:
+            other = simd.load(others + t * other_stride)
+            if epilogue == Epilogue.RESIDUAL:
+                new = simd.fma(new, constant, other)
+            elif epilogue == Epilogue.SWIGLU:
+                new = sigmoid_times(other, other) * new
+            else:
+                new = rare_epilogue(epilogue, constant, other, new)
+        simd.store(out + t * out_stride, new)
 
 
 class CombineArgs(Struct):
@@ -95,7 +109,7 @@ def combine() -> Callable[..., None]:
     def kernel(args: CombineArgs, chunk: int, n_chunks: int, thread: int) -> None:
         for row in range(*rows_of_chunk(args.span, chunk, n_chunks)):
             for column in range(0, args.new.width, LANES):
-                finish(args.sink, row, column, simd.load(row_of(args.new, row) + column))
+                finish(args.sink, row, 1, column, row_of(args.new, row) + column)
 
     return kernel
 

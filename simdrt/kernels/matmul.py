@@ -24,7 +24,7 @@ from simdrt.codegen.structs import (
 from simdrt.formats import FORMATS
 from simdrt.formats.format import Format
 from simdrt.kernels.buffers import Span
-from simdrt.kernels.epilogues import Sink, finish
+from simdrt.kernels.epilogues import Sink, expect, finish
 from simdrt.kernels.prepare import CACHE_LINE, Prepared, prepared_row
 from simdrt.runtime.protocol import share
 
@@ -51,13 +51,6 @@ class MatmulArgs(Struct):
     rows_per_pass = scalar(I64)  # input rows that stay in cache while the weights stream by
     scratch = pointer(BYTE)  # for each thread, n expanded panels
     thread_stride = scalar(I64)
-
-
-@inline
-def deliver(sinks: Sink, panel: Panel, sums: Pointer, first_row: int, n_rows: int) -> None:
-    """Takes a panel's sums, one vector an input row, through its epilogue."""
-    for t in range(n_rows):
-        finish(sinks + panel.sink, first_row + t, panel.first_output, simd.load(sums + t * LANES))
 
 
 def multiplier(format: Format, n: int, t: int, prefetch_bytes: int) -> Callable[..., Tile]:
@@ -137,11 +130,18 @@ def tile_runner(format: Format, n: int, t: int, prefetch_bytes: int) -> Callable
     ) -> None:
         (weights, n_blocks), sums = source, simd.stack(F32, tile_size)
         inputs = simd.along_t(prepared_row(args.x, row, thread), t, args.x.row_stride)
+        n_rows = min(t, n_left)
+        for i in range(n if t > 1 else 0):
+            panel = panels + i
+            if panel.sink != NOWHERE:
+                expect(args.sinks + panel.sink, row, n_rows, panel.first_output)
         tile = multiply(weights, simd.cast(inputs, Input), n_blocks)
         simd.store(simd.along_t(simd.along_n(sums, n, t * LANES), t, LANES), tile)
         for i in range(n):
-            if (panels + i).sink != NOWHERE:
-                deliver(args.sinks, panels + i, sums + i * t * LANES, row, min(t, n_left))
+            panel = panels + i
+            if panel.sink != NOWHERE:
+                vectors = sums + i * t * LANES
+                finish(args.sinks + panel.sink, row, n_rows, panel.first_output, vectors)
 
     return run
 

@@ -34,7 +34,7 @@ class NeonDot(PortableDot):
 class SignedNeonDot(NeonDot):
     """Weights of 8 bits lose their offset before they are multiplied."""
 
-    def begin(self, builder: IRBuilder, input_sums: Value) -> Value:
+    def offsets(self, builder: IRBuilder, input_sums: Value) -> Value:
         return constant(0)
 
     def add(self, builder: IRBuilder, total: Value, weights: Value, inputs: Value) -> Value:

@@ -2,14 +2,14 @@
 
 A lane holds four bytes. Over one block of 32 values,
 
-    total = dot_begin(bits, input_sums)
+    total = dot_begin(bits, input_sums, start)
     total = dot_add(bits, total, weights, inputs)  # eight times
-    result = dot_end(bits, total)
+    result = dot_end(bits, total, start)
 
-gives each lane the exact sum of (weight - 2**(bits - 1)) * input, where weights are unsigned
-`bits`-bit numbers, inputs are signed bytes in -127..127, and `input_sums` holds, as two
+gives each lane `start` plus the exact sum of (weight - 2**(bits - 1)) * input, where weights are
+unsigned `bits`-bit numbers, inputs are signed bytes in -127..127, and `input_sums` holds, as two
 16-bit halves, the sums of the first and the last 16 inputs. What `total` holds on the way is the
-target's business.
+target's business, and so is the end at which it adds `start`.
 """
 
 from typing import Any

@@ -51,7 +51,10 @@ class PortableDot:
     def __init__(self, bits: int) -> None:
         self.offset = 2 ** (bits - 1)
 
-    def begin(self, builder: IRBuilder, input_sums: Value) -> Value:
+    def begin(self, builder: IRBuilder, input_sums: Value, start: Value) -> Value:
+        return builder.add(start, self.offsets(builder, input_sums))
+
+    def offsets(self, builder: IRBuilder, input_sums: Value) -> Value:
         return builder.mul(_add_halves(builder, input_sums), constant(-self.offset))
 
     def add(self, builder: IRBuilder, total: Value, weights: Value, inputs: Value) -> Value:
@@ -63,7 +66,7 @@ class PortableDot:
             total = builder.add(total, _add_halves(builder, builder.bitcast(products, INTS)))
         return total
 
-    def end(self, builder: IRBuilder, total: Value) -> Value:
+    def end(self, builder: IRBuilder, total: Value, start: Value) -> Value:
         return total
 
     def look_up(self, builder: IRBuilder, table: list[Value], indices: Value) -> Value:

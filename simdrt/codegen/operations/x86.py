@@ -64,7 +64,7 @@ class X86Dot(PortableDot):
         """Adds each lane's two 16-bit halves."""
         return self.run(builder, "vpmaddwd", pairs, constant(0x00010001))
 
-    def begin(self, builder: IRBuilder, input_sums: Value) -> Value:
+    def offsets(self, builder: IRBuilder, input_sums: Value) -> Value:
         minus_offset = builder.bitcast(SHORTS([-self.offset] * SHORTS.count), INTS)
         return self.run(builder, "vpmaddwd", input_sums, minus_offset)
 
@@ -92,7 +92,7 @@ class NibbleDot(X86Dot):
     stays within 8 * 127 * (15 + 8 + 8) = 31,496, and has room for no larger weight.
     """
 
-    def begin(self, builder: IRBuilder, input_sums: Value) -> Value:
+    def begin(self, builder: IRBuilder, input_sums: Value, start: Value) -> Value:
         minus_offset = SHORTS([-self.offset] * SHORTS.count)
         return builder.bitcast(builder.mul(builder.bitcast(input_sums, SHORTS), minus_offset), INTS)
 
@@ -101,14 +101,14 @@ class NibbleDot(X86Dot):
         halves = builder.add(builder.bitcast(total, SHORTS), builder.bitcast(pairs, SHORTS))
         return self.in_order(builder, builder.bitcast(halves, INTS))
 
-    def end(self, builder: IRBuilder, total: Value) -> Value:
-        return self.widen(builder, total)
+    def end(self, builder: IRBuilder, total: Value, start: Value) -> Value:
+        return builder.add(self.widen(builder, total), start)
 
 
 class SignedDot(X86Dot):
     """Two products of 255 * 127 would saturate, so the weight's sign moves onto the input."""
 
-    def begin(self, builder: IRBuilder, input_sums: Value) -> Value:
+    def offsets(self, builder: IRBuilder, input_sums: Value) -> Value:
         return constant(0)
 
     def add(self, builder: IRBuilder, total: Value, weights: Value, inputs: Value) -> Value:
