@@ -9,6 +9,7 @@ import pytest
 
 import simdrt
 from simdrt.cli.main import main
+from simdrt.generation.first_guess import first_importances
 from tests.builders import TinyLlama
 
 RELEASED = Path(__file__).with_name("released")
@@ -48,16 +49,7 @@ def digest(name, folder, released):
 @pytest.fixture
 def first_guess(monkeypatch):
     """`-q` guesses better now which inputs are large. With the old guess it packs the old bits."""
-
-    def guess(tensor):
-        sizes = np.sqrt(np.square(tensor.as_float32()[:512]).mean(0))
-        return (sizes.mean() / sizes).clip(1 / 8, 8)
-
-    def guesses(checkpoint, formats, n_threads):
-        names = [name for name, format in formats.items() if format.name in ("q4_0", "q4_k")]
-        return {name: guess(checkpoint.tensors[name]) for name in names}
-
-    monkeypatch.setattr("simdrt.generation.filling.guess_importances", guesses)
+    monkeypatch.setattr("simdrt.generation.filling.guess_importances", first_importances)
 
 
 # The tests
@@ -71,7 +63,7 @@ def test_the_logits_have_the_same_bits(name, tmp_path, first_guess):
 
 
 @pytest.mark.parametrize("name", JOBS)
-def test_a_half_done_batch_job_resumes(name, tmp_path, first_guess):
+def test_a_half_done_batch_job_resumes(name, tmp_path):
     (model, *flags), whole = JOBS[name], (RELEASED / f"{name}.jsonl").read_bytes()
     (output := tmp_path / "out.jsonl").write_bytes(whole[: len(whole) // 2])
     assert (
@@ -79,3 +71,11 @@ def test_a_half_done_batch_job_resumes(name, tmp_path, first_guess):
         == 0
     )
     assert output.read_bytes() == whole and whole.count(b'"token_ids"') == 3
+
+
+def test_a_new_job_has_another_stamp_since_its_weights_differ(tmp_path):
+    old, output = (RELEASED / "folder-q4_0.jsonl").read_text(), tmp_path / "out.jsonl"
+    seed, model, *rest = json.loads(old.splitlines()[0])["job"].split(":")
+    files = map(str, [RELEASED / "model", RELEASED / "prompts.jsonl", output])
+    assert main(["batch", *files, "-q", "q4_0", "-s", seed]) == 0
+    assert ":".join(rest) in output.read_text() and model not in output.read_text()

@@ -1,8 +1,10 @@
 """The model that a job names: a checksum of it that needs no loading, and then the model itself."""
 
+import copy
 import os
 import zlib
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,7 @@ import numpy as np
 
 from simdrt.batch.job import checksum
 from simdrt.families.blocks.rope import linear_divisors
+from simdrt.generation.first_guess import guessed_matrices
 from simdrt.generation.loaded_model import LoadedModel
 from simdrt.generation.loading import build, draw_up
 from simdrt.loaders.files import reading
@@ -42,6 +45,7 @@ class ModelChoice:
     kv_cache: str | None = None
     no_fuse: str | None = None
     draft: str | None = None
+    first_guess: bool = False  # for a job that the first release began
 
     def from_any_folder(self) -> "ModelChoice":
         """With absolute paths. Names in the catalogue or on the hub stay as they are."""
@@ -75,6 +79,20 @@ class ModelFiles:
         warn_of_large_biases(self._blueprint.checkpoint, self._blueprint.cache_type)
         self._tokenizer = tokenizer_for(self._blueprint.source, choice.tokenizer, progress)
 
+    def as_stamped(self, model_checksum: str) -> "ModelFiles":
+        """A job that the first release began must go on with the weights that it had."""
+        if self.checksum() == model_checksum:
+            return self
+        first = copy.copy(self)
+        first.choice = replace(self.choice, first_guess=True)
+        return first if first.checksum() == model_checksum else self
+
+    @cached_property
+    def _file_checksums(self) -> list[int]:
+        source = self._blueprint.source
+        files = {*source.files, *source.adapter_files, self._tokenizer._path}
+        return sorted(map(_file_checksum, files))
+
     def checksum(self) -> str:
         """Of what can change the output: the files' contents, and not their names or the CPU."""
         blueprint, tokenizer = self._blueprint, self._tokenizer
@@ -82,14 +100,13 @@ class ModelFiles:
         settings = blueprint.checkpoint.settings
         is_as_first = source.kind != "Hugging Face" or settings.keys() <= FIRST_KEYS
         has_default_cache = blueprint.cache_type is default_cache_type(blueprint.formats)
+        is_guessed = bool(guessed_matrices(blueprint.checkpoint, blueprint.formats))
         theta = config.rope_theta
         if source.kind == "GGUF" and theta.is_integer():  # as stamps have always spelled it
             theta = int(theta)
         return checksum(
             {
-                "files": sorted(
-                    map(_file_checksum, {*source.files, *source.adapter_files, tokenizer._path})
-                ),
+                "files": self._file_checksums,
                 # A matrix's name is part of every stamp, so it can never change.
                 "formats": {name: format.name for name, format in blueprint.formats.items()},
                 # A Hugging Face folder keeps the rest in other files.
@@ -102,11 +119,13 @@ class ModelFiles:
             }
             | ({} if is_as_first else {"settings": {k: _rounded(v) for k, v in settings.items()}})
             | ({} if has_default_cache else {"kv_cache": blueprint.cache_type.name})
+            | ({"guess": 2} if is_guessed and not self.choice.first_guess else {})
         )
 
     def load(self, max_threads: int | None = None) -> tuple[LoadedModel, LoadedModel | None]:
         """The model and its draft. `max_threads` gives way to a count that was asked for."""
-        choice, blueprint = self.choice, self._blueprint
+        choice = self.choice
+        blueprint = replace(self._blueprint, first_guess=choice.first_guess)
         if max_threads and not choice.threads:
             blueprint = blueprint.with_threads(min(max_threads, blueprint.tuning.prefill_threads))
         # A tokenizer that was searched for is named, so that it is not reported twice.

@@ -38,9 +38,9 @@ class OutputFile:
         self._n_bytes = 0  # of the whole records that were found
         self.n_records = self.n_errors = 0
 
-    def stored_seed(self) -> int | None:
+    def first_stamp(self) -> Stamp | None:
         """Of the job that began the file."""
-        return next((stamp.seed for stamp, _ in self._stored()), None)
+        return next((stamp for stamp, _ in self._stored()), None)
 
     def skip_answered(self, job: Job, lines: Iterator[Line]) -> None:
         """Takes a line for each whole record, and checks that this job would have written it."""

@@ -50,9 +50,11 @@ def run_job(
     n_lines = count_lines(input_name)
     with locked(output_path), closing(read_lines(input_name)) as lines:
         output = OutputFile(output_path)
-        if (seed := output.stored_seed()) is not None and not is_seed_given:
-            options = replace(options, seed=seed)
+        begun = output.first_stamp()
         files = ModelFiles(choice, progress=True)
+        if begun:
+            files = files.as_stamped(begun.model)
+            options = options if is_seed_given else replace(options, seed=begun.seed)
         job = Job(files.checksum(), options)
         output.skip_answered(job, lines)
         n_earlier = output.n_records

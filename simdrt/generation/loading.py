@@ -58,6 +58,7 @@ class Blueprint:
     is_tuned: bool = False
     gives_way: bool = True  # uses fewer threads while the machine is busy
     kv_cache: CacheFormat | None = None  # if one was asked for
+    first_guess: bool = False  # rounds to four bits as the first release did
 
     @property
     def cache_type(self) -> CacheFormat:
@@ -161,11 +162,11 @@ def build(
     quick_start: bool = False,
 ) -> LoadedModel:
     weights = _empty_weights(blueprint)
-    n_threads = blueprint.tuning.prefill_threads
-    with filling(weights, blueprint.source, blueprint.target, n_threads, progress):
-        vocabulary = tokenizer_for(blueprint.source, tokenizer, progress)
+    source, n_threads = blueprint.source, blueprint.tuning.prefill_threads
+    with filling(weights, source, blueprint.target, n_threads, progress, blueprint.first_guess):
+        vocabulary = tokenizer_for(source, tokenizer, progress)
         engine = _engine(blueprint, weights, no_fuse, quick_start, progress)
-    end_ids = blueprint.source.end_ids.union(vocabulary._end_ids)
+    end_ids = source.end_ids.union(vocabulary._end_ids)
 
     @functools.lru_cache(maxsize=1)
     def load_draft(name: str) -> LoadedModel:

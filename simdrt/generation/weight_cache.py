@@ -66,12 +66,12 @@ def limit_bytes() -> float:
 class Entry:
     """The place of one model in one choice of formats. A newer version of it takes that place."""
 
-    def __init__(self, source: Source, weights: Weights, target: Target) -> None:
+    def __init__(self, source: Source, weights: Weights, target: Target, first_guess: bool) -> None:
         self._memory, self._target, self._limit = weights.memory, target, limit_bytes()
         self._starts = range(0, weights.n_bytes, PIECE_BYTES)
         self._files = [*sorted(source.files), *source.settings_files, *source.adapter_files]
         formats = {name: format.name for name, format in weights.formats.items()}
-        self._name = _digest([*map(os.path.realpath, self._files)], formats).hex()[:32]
+        self._name = _digest([*map(os.path.realpath, self._files)], formats, first_guess).hex()[:32]
         self._path = cache_folder() / "weights" / (self._name + SUFFIX)
         self._key = self._current_key()
         self._size = len(self._key) + weights.n_bytes + len(self._starts) * len(checksum(b""))
