@@ -18,6 +18,7 @@ from xxhash import xxh3_128_digest as checksum
 
 from simdrt.codegen.targets import Target
 from simdrt.errors import SimdrtError
+from simdrt.loaders.files import versions_of
 from simdrt.loaders.sources import Source
 from simdrt.runtime.cache import TOOLCHAIN_HASH, cache_folder, source_files
 from simdrt.system.files import atomic_output
@@ -39,15 +40,6 @@ def _digest(*parts: object) -> bytes:
     return hashlib.sha256(repr(parts).encode()).digest()
 
 
-def _version(path: Path) -> tuple[int, ...]:
-    """Changes with the file, for less than reading it. No program can set the ctime back."""
-    try:
-        status = path.stat()
-    except OSError:
-        return ()
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
-
-
 _CODE_VERSION = (
     TOOLCHAIN_HASH,
     np.__version__,
@@ -67,17 +59,15 @@ class Entry:
     """The place of one model in one choice of formats. A newer version of it takes that place."""
 
     def __init__(self, source: Source, weights: Weights, target: Target, first_guess: bool) -> None:
-        self._memory, self._target, self._limit = weights.memory, target, limit_bytes()
+        self._memory, self._versions, self._limit = weights.memory, source.versions, limit_bytes()
         self._starts = range(0, weights.n_bytes, PIECE_BYTES)
-        self._files = [*sorted(source.files), *source.settings_files, *source.adapter_files]
         formats = {name: format.name for name, format in weights.formats.items()}
-        self._name = _digest([*map(os.path.realpath, self._files)], formats, first_guess).hex()[:32]
+        self._name = _digest([*map(os.path.realpath, self._versions)], formats, first_guess).hex()[
+            :32
+        ]
         self._path = cache_folder() / "weights" / (self._name + SUFFIX)
-        self._key = self._current_key()
+        self._key = _digest(self._name, _CODE_VERSION, target.name, [*self._versions.values()])
         self._size = len(self._key) + weights.n_bytes + len(self._starts) * len(checksum(b""))
-
-    def _current_key(self) -> bytes:
-        return _digest(self._name, _CODE_VERSION, self._target.name, [*map(_version, self._files)])
 
     def read(self, n_threads: int) -> bool:
         """Says whether the weights are now whole. If not, their memory may hold anything."""
@@ -105,8 +95,8 @@ class Entry:
         return True
 
     def write(self, n_threads: int) -> None:
-        """Stores the weights, if there is room and their files have not changed meanwhile."""
-        if self._size > self._limit or self._current_key() != self._key:
+        """Stores the weights, if there is room and their files are still as they were opened."""
+        if self._size > self._limit or versions_of(self._versions) != self._versions:
             return
         folder = self._path.parent
         with contextlib.suppress(OSError, SimdrtError):

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -91,6 +91,19 @@ def read_array(path: Path, offset: int, dtype: np.dtype, count: int) -> np.ndarr
         if file.readinto(values.data) != values.nbytes:
             raise SimdrtError(f"{path} was cut short while it was being read")
     return values
+
+
+def versions_of(paths: Iterable[Path]) -> dict[Path, tuple[int, ...]]:
+    """Each changes with its file, for less than reading it. No program can set the ctime back."""
+
+    def version(path: Path) -> tuple[int, ...]:
+        try:
+            status = path.stat()
+        except OSError:
+            return ()
+        return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
+
+    return {path: version(path) for path in paths}
 
 
 def _row_type(shape: tuple[int, ...], format: str) -> tuple[np.dtype, tuple[int, ...]]:

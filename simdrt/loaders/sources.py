@@ -4,13 +4,13 @@ import functools
 import logging
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from simdrt.errors import SimdrtError
 from simdrt.families.blocks.family import Family, Tracer
 from simdrt.loaders import gguf, gguf_file, gguf_vocabulary, hugging_face, llama2c, safetensors
-from simdrt.loaders.files import blaming, reading
+from simdrt.loaders.files import blaming, reading, versions_of
 from simdrt.loaders.names import locate, locate_adapter, spelled
 from simdrt.loaders.tokenizer_files import fits, gguf_tokenizer, is_gguf, open_tokenizer, search
 from simdrt.tokenizer.base import Tokenizer
@@ -31,7 +31,8 @@ class Source:
     end_ids: frozenset[int] = frozenset()  # besides the tokenizer's
     chat_template: str | None = None  # for a tokenizer that has none
     adapter_files: tuple[Path, ...] = ()
-    settings_files: tuple[Path, ...] = ()  # that say how to read the weights, if they exist
+    # Of every file that decides the weights, from when it was opened.
+    versions: dict[Path, tuple[int, ...]] = field(default_factory=dict)
 
 
 # Gives a model that is about to download, with meaningless weights. It may wait for the network.
@@ -52,8 +53,9 @@ def open_model(
 
     with reading(spelled("lora", lora)):
         adapter = open_adapter(locate_adapter(lora, progress))
+    versions = versions_of(adapter.files)  # now, since the model may take long to download
     source = _open(name, progress, adapter.trace, on_download)
-    return replace(source, adapter_files=tuple(adapter.files))
+    return replace(source, adapter_files=tuple(adapter.files), versions=source.versions | versions)
 
 
 def _open(
@@ -75,7 +77,8 @@ def _open(
             return _hugging_face_source(path, trace)
         if is_gguf(path):
             return _gguf_source(path, trace)
-        return Source(path, "llama2.c", llama2c.open_checkpoint(path, trace), [path])
+        checkpoint = llama2c.open_checkpoint(path, trace)
+        return Source(path, "llama2.c", checkpoint, [path], versions=versions_of([path]))
 
 
 def _hugging_face_source(path: Path, trace: Tracer) -> Source:
@@ -83,12 +86,13 @@ def _hugging_face_source(path: Path, trace: Tracer) -> Source:
     folder = path if path.is_dir() else path.parent
     files = hugging_face.weight_files(folder)
     files = files if path == folder or path in files else [path]
+    settings = folder / "config.json", folder / hugging_face.SHARD_INDEX
+    versions = versions_of([*sorted(files), *settings])
     checkpoint = hugging_face.open_checkpoint(folder, files, trace)
     end_ids = hugging_face.end_ids(folder)
     own_tokenizer = functools.partial(open_tokenizer, folder, False)
-    settings = folder / "config.json", folder / hugging_face.SHARD_INDEX
     return Source(
-        path, "Hugging Face", checkpoint, files, own_tokenizer, end_ids, settings_files=settings
+        path, "Hugging Face", checkpoint, files, own_tokenizer, end_ids, versions=versions
     )
 
 
@@ -100,7 +104,10 @@ def _gguf_source(path: Path, trace: Tracer) -> Source:
     files = [*{entry.path for entry in file.entries.values()}]
     end_ids = frozenset(vocabulary.end_ids)
     own_tokenizer = functools.partial(gguf_tokenizer, path, vocabulary)
-    return Source(path, "GGUF", checkpoint, files, own_tokenizer, end_ids, vocabulary.chat_template)
+    template, versions = vocabulary.chat_template, versions_of(sorted(files))
+    return Source(
+        path, "GGUF", checkpoint, files, own_tokenizer, end_ids, template, versions=versions
+    )
 
 
 def _gguf_preview(path: Path, urls: list[str], trace: Tracer) -> Source:

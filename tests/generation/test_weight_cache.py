@@ -6,6 +6,7 @@ import os
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,6 +15,7 @@ import pytest
 
 import simdrt
 from simdrt.generation import filling, weight_cache
+from simdrt.generation.loading import build, draw_up
 from simdrt.kernels.packing import pack_rows
 from simdrt.runtime.cache import KERNEL_PACKAGES, source_files
 from simdrt.transformer.importance import guess_importances
@@ -124,6 +126,37 @@ def test_a_source_that_changes_while_it_is_packed_is_not_stored(cache, monkeypat
     assert not cache.entries
 
 
+def test_a_source_that_changes_after_its_headers_are_read_is_not_stored(cache, tmp_path):
+    adapter = Lora().save_peft(tmp_path / "adapter")
+    blueprint = draw_up(cache.model, quantize="q4_0", lora=adapter)
+    Lora().save_peft(adapter, lora_alpha=1)
+    build(blueprint, None, (), progress=False)  # with the alpha that it had read
+    assert not cache.has(lora=adapter)
+
+
+@pytest.mark.parametrize("kind", ["gguf", "llama2c"])
+def test_a_single_file_that_changes(kind, cache, tmp_path):
+    path = tmp_path / "model.file"
+    for seed in 0, 1:
+        getattr(TinyLlama(seed=seed), f"save_{kind}")(path)
+        n_packed = cache.n_packed
+        for _ in range(2):
+            build(draw_up(path, quantize="q4_0"), cache.model / "tokenizer.json", (), False)
+        assert cache.n_packed == n_packed + 1
+
+
+@pytest.mark.parametrize("format", ["q8_0", "q4_0", "q4_k"])
+def test_packing_leaves_nothing_of_a_damaged_entry(format, cache):
+    """Not even in the rows that fill up a panel."""
+    TinyLlama(hidden_size=256, intermediate_size=172).save_hugging_face(cache.model, n_shards=2)
+    assert not cache.has(quantize=format)
+    (entry,) = cache.entries
+    whole = entry.read_bytes()
+    entry.write_bytes(whole[:32] + b"\xff" * (len(whole) - 32))
+    expected = cache.logits
+    assert not cache.has(quantize=format) and np.array_equal(cache.logits, expected)
+
+
 def test_the_key_covers_settings_formats_adapters_and_code(cache, tmp_path, monkeypatch):
     adapter = Lora().save_peft(tmp_path / "adapter")
     choices = {}, {"pure": True}, {"quantize": "q8_0"}, {"lora": adapter}
@@ -142,6 +175,12 @@ def test_the_key_covers_the_code_that_guesses_importances_and_packs():
     hashed = source_files([*KERNEL_PACKAGES, *weight_cache.LOADING_PACKAGES])
     for function in filling.filling.__wrapped__, guess_importances, Weights.fill, pack_rows:
         assert Path(inspect.getfile(function)) in hashed
+
+
+def test_the_first_releases_guess_has_an_entry_of_its_own(cache):
+    build(replace(draw_up(cache.model, quantize="q4_0"), first_guess=True), None, (), False)
+    cache.check(False, True)
+    assert len(cache.entries) == 2
 
 
 def test_an_entry_under_another_ones_name(cache):
