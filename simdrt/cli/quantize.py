@@ -41,6 +41,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_lora(parser)
 
 
+def _is_text(name: str) -> bool:
+    """Every kind of model file has a zero among its first bytes."""
+    if not os.path.isfile(name):
+        return name == "-" or (os.path.exists(name) and not os.path.isdir(name))  # a pipe
+    with open(name, "rb") as file:
+        return b"\0" not in file.read(32)
+
+
 def names_in(args: argparse.Namespace) -> tuple[str, Path, str | None]:
     """The model, the output, and the text file if there is one."""
     words, model, out = args.words, args.model, args.out
@@ -49,7 +57,11 @@ def names_in(args: argparse.Namespace) -> tuple[str, Path, str | None]:
         raise ValueError("expected a MODEL (see `simdrt quantize --help`)")
     if len(words) == 1:
         model, text = words[0], None
-    elif len(words) == 2 and words[1].lower().endswith(".gguf"):
+    elif (
+        len(words) == 2
+        and words[1].lower().endswith(".gguf")
+        and not (text == words[0] and _is_text(text))
+    ):
         (model, out), text = words, None
     if out is None:
         name = Path(os.path.abspath(model)).name.partition(":")[0]

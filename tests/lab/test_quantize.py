@@ -103,10 +103,15 @@ def test_smollm2_keeps_its_tokenizer_and_template(smollm2_folder, tmp_path):
         ("owner/m:F16 --calibrate", "owner/m:F16", "m-q4_0.gguf", None),
         ("--calibrate m.gguf -q q4_k", "m.gguf", "m-q4_k.gguf", None),
         ("m.gguf --calibrate t", "m.gguf", "m-q4_0.gguf", "t"),
+        ("--calibrate t m.gguf", "m.gguf", "m-q4_0.gguf", "t"),
+        ("--calibrate - m.gguf", "m.gguf", "m-q4_0.gguf", "-"),
+        ("--calibrate m.gguf o.gguf", "m.gguf", "o.gguf", None),
     ],
 )
 def test_the_words_of_a_command_line(line, model, out, text, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    Path("t").write_text("Some text.")
+    Path("m.gguf").write_bytes(b"GGUF\3\0\0\0")
     args = build_parser().parse_args(["quantize", *line.split()])
     assert names_in(args) == (model, Path(out), text)
 
