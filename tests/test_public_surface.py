@@ -170,7 +170,7 @@ JSON_KEYS = {
     "prefill_tps decode_tps n_drafted n_accepted",
     "info": "model kind config n_parameters formats weight_bytes kv_cache_bytes memory_bytes "
     "cpu target targets n_threads threads_reason available_memory_bytes cache_dir version "
-    "n_prefill_threads architecture",
+    "n_prefill_threads architecture kv_cache",
 }
 
 

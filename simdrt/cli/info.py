@@ -89,6 +89,7 @@ def _model_facts(blueprint: Blueprint) -> dict[str, Any]:
         ),
         "n_prefill_threads": blueprint.tuning.prefill_threads,
         "weight_bytes": blueprint.weight_bytes,
+        "kv_cache": blueprint.cache_type.name,
         "kv_cache_bytes": kv_cache_bytes,
         "memory_bytes": blueprint.weight_bytes + kv_cache_bytes + RUNTIME_BYTES,
     }
@@ -116,7 +117,7 @@ def _model_lines(facts: dict[str, Any]) -> dict[str, str]:
         "weights": f"{facts['n_parameters']:,} in {_megabytes(facts['weight_bytes'])} "
         f"(matrices: {formats})",
         "KV cache": f"grows to {_megabytes(facts['kv_cache_bytes'])} "
-        f"at {facts['config']['context_length']} positions",
+        f"at {facts['config']['context_length']} positions, in {facts['kv_cache']}",
         "memory": f"at most {_megabytes(facts['memory_bytes'])}, with the context full",
     }
 

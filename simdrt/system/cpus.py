@@ -33,7 +33,7 @@ CPU_DEVICES = Path("/sys/devices")
 # The fast cores of one chip differ by under a fifth in rating, and its slow ones by more.
 PERFORMANCE_SHARE = 0.8
 
-# A slower core adds little, and a step waits for its last chunk: see bench/replay.py --speeds.
+# A slower core adds little, and a step waits for its last chunk: see bench/replay.py --cores.
 USEFUL_SHARE = 0.4
 
 

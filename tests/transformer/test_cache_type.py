@@ -42,7 +42,9 @@ def test_info_gives_each_types_memory(tmp_path, capsys):
     folder, sizes = TinyLlama(**WIDE_HEADS).save_hugging_face(tmp_path), []
     for name in "f32", "f16", "q8_0":
         assert main(["info", str(folder), "-c", "64", "--kv-cache", name, "--json"]) == 0
-        sizes.append(json.loads(capsys.readouterr().out)["kv_cache_bytes"])
+        facts = json.loads(capsys.readouterr().out)
+        assert facts["kv_cache"] == name
+        sizes.append(facts["kv_cache_bytes"])
     assert sizes == [2 * 64 * n for n in (128 * 4, 128 * 2, 128 + 2 * 2 + 4)]  # with the scales
 
 
