@@ -55,13 +55,10 @@ def names_in(args: argparse.Namespace) -> tuple[str, Path, str | None]:
     text = args.calibrate if isinstance(args.calibrate, str) else None
     if not words:
         raise ValueError("expected a MODEL (see `simdrt quantize --help`)")
+    starts_with_text = len(words) == 2 and text == words[0] and _is_text(words[0])
     if len(words) == 1:
         model, text = words[0], None
-    elif (
-        len(words) == 2
-        and words[1].lower().endswith(".gguf")
-        and not (text == words[0] and _is_text(text))
-    ):
+    elif len(words) == 2 and words[1].lower().endswith(".gguf") and not starts_with_text:
         (model, out), text = words, None
     if out is None:
         name = Path(os.path.abspath(model)).name.partition(":")[0]
