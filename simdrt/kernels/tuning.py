@@ -44,10 +44,12 @@ def matmul_tile(launch: Launch, format: Format, n_matrices: int) -> MatmulTile:
     if not launch.is_prompt:
         return _few_rows_tile(launch.target, format)
     # Expanding gains 5% for q4_0, 35% for q4_k and 60% for q6_k.
-    n, t = launch.tuned.tile or _prompt_tile(launch.target, format)
     if format.name == "q4_0" and _is_zen_4(launch.target):
         # Zen 4 splits nibbles in pipes that VNNI leaves idle, and expanded panels overflow its L1.
-        return MatmulTile(n, t, prefetch_bytes=4096)  # gains 6%, and 13% for an expert's few rows
+        # With one panel, each input is broadcast by the instruction that uses it: that gains 6%.
+        n, t = launch.tuned.tile or (1, 8)
+        return MatmulTile(n, t, prefetch_bytes=4096)  # gains 3%, and 13% for an expert's few rows
+    n, t = launch.tuned.tile or _prompt_tile(launch.target, format)
     return MatmulTile(n, t, 0, expands=not _is_in_bytes(format))
 
 
