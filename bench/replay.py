@@ -110,9 +110,10 @@ def main() -> None:
     )
     print(f"CPU: {everything[0]['cpu']}, reading {here.bandwidth / 1e9:.0f} GB/s on two cores")
     print(
-        f"Simulated: {args.cap:g} GB/s; a line between cores in {machine.line_seconds * 1e9:.0f} ns,"
-        f" and many at {1e-9 / machine.byte_seconds:.1f} GB/s; waking a thread takes"
-        f" {machine.waking_seconds * 1e6:.0f} µs, and it runs after {machine.woken_seconds * 1e6:.0f}"
+        f"Simulated: {args.cap:g} GB/s; a line between cores in {machine.line_seconds * 1e9:.0f}"
+        f" ns, and many at {1e-9 / machine.byte_seconds:.1f} GB/s; waking a thread takes"
+        f" {machine.waking_seconds * 1e6:.0f} µs, and it runs after"
+        f" {machine.woken_seconds * 1e6:.0f}"
     )
     print_check(rounds)
     print_predictions(rounds, machine, args.cores)

@@ -9,7 +9,7 @@ import pytest
 
 import simdrt
 from simdrt.cli.main import main
-from simdrt.generation.first_guess import first_importances
+from simdrt.generation.loading import build, draw_up
 from tests.builders import TinyLlama
 
 RELEASED = Path(__file__).with_name("released")
@@ -40,23 +40,18 @@ def digest(name, folder, released):
         path, format = tiny.save_gguf(folder / "m.gguf", dict.fromkeys(stems, format)), ""
     else:
         path = tiny.save_hugging_face(folder) if format else released / name
-    model, tokens = simdrt.load(path, quantize=format or None, progress=False), [*range(150)]
+    blueprint = draw_up(path, quantize=format or None, progress=False).as_first_release()
+    model, tokens = simdrt.Model(build(blueprint, None, (), progress=False)), [*range(150)]
     session = model.session()
     logits = [model.logits(tokens), *map(session.feed, np.split(tokens, [140, 149]))]
     return hashlib.sha256(np.vstack(logits).tobytes()).hexdigest()[:16]
-
-
-@pytest.fixture
-def first_guess(monkeypatch):
-    """`-q` guesses better now which inputs are large. With the old guess it packs the old bits."""
-    monkeypatch.setattr("simdrt.generation.filling.guess_importances", first_importances)
 
 
 # The tests
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_the_logits_have_the_same_bits(name, tmp_path, first_guess):
+def test_the_logits_have_the_same_bits(name, tmp_path):
     assert (
         digest(name, tmp_path, RELEASED) == json.loads((RELEASED / "logits.json").read_text())[name]
     )
@@ -73,9 +68,12 @@ def test_a_half_done_batch_job_resumes(name, tmp_path):
     assert output.read_bytes() == whole and whole.count(b'"token_ids"') == 3
 
 
-def test_a_new_job_has_another_stamp_since_its_weights_differ(tmp_path):
-    old, output = (RELEASED / "folder-q4_0.jsonl").read_text(), tmp_path / "out.jsonl"
-    seed, model, *rest = json.loads(old.splitlines()[0])["job"].split(":")
-    files = map(str, [RELEASED / "model", RELEASED / "prompts.jsonl", output])
-    assert main(["batch", *files, "-q", "q4_0", "-s", seed]) == 0
-    assert ":".join(rest) in output.read_text() and model not in output.read_text()
+@pytest.mark.parametrize("name", JOBS)
+def test_a_new_job_has_another_stamp_only_where_four_bits_round_otherwise(name, tmp_path):
+    (model, *flags), output = JOBS[name], tmp_path / "out.jsonl"
+    first_record = (RELEASED / f"{name}.jsonl").read_text().splitlines()[0]
+    seed, checksum, *rest = json.loads(first_record)["job"].split(":")
+    files = map(str, [RELEASED / model, RELEASED / "prompts.jsonl", output])
+    assert main(["batch", *files, *flags, "-s", seed]) == 0
+    assert ":".join(rest) in output.read_text()
+    assert (checksum in output.read_text()) == (name == "folder")

@@ -12,7 +12,7 @@ import numpy as np
 
 from simdrt.batch.job import checksum
 from simdrt.families.blocks.rope import linear_divisors
-from simdrt.generation.first_guess import guessed_matrices
+from simdrt.generation.first_release import rounded_otherwise
 from simdrt.generation.loaded_model import LoadedModel
 from simdrt.generation.loading import build, draw_up
 from simdrt.loaders.files import reading
@@ -45,7 +45,7 @@ class ModelChoice:
     kv_cache: str | None = None
     no_fuse: str | None = None
     draft: str | None = None
-    first_guess: bool = False  # for a job that the first release began
+    as_first_release: bool = False  # for a job that the first release began
 
     def from_any_folder(self) -> "ModelChoice":
         """With absolute paths. Names in the catalogue or on the hub stay as they are."""
@@ -80,11 +80,11 @@ class ModelFiles:
         self._tokenizer = tokenizer_for(self._blueprint.source, choice.tokenizer, progress)
 
     def as_stamped(self, model_checksum: str) -> "ModelFiles":
-        """A job that the first release began must go on with the weights that it had."""
+        """A job that the first release began must go on with the bits that it had."""
         if self.checksum() == model_checksum:
             return self
         first = copy.copy(self)
-        first.choice = replace(self.choice, first_guess=True)
+        first.choice = replace(self.choice, as_first_release=True)
         return first if first.checksum() == model_checksum else self
 
     @cached_property
@@ -100,7 +100,7 @@ class ModelFiles:
         settings = blueprint.checkpoint.settings
         is_as_first = source.kind != "Hugging Face" or settings.keys() <= FIRST_KEYS
         has_default_cache = blueprint.cache_type is default_cache_type(blueprint.formats)
-        is_guessed = bool(guessed_matrices(blueprint.checkpoint, blueprint.formats))
+        has_changed = rounded_otherwise(blueprint.checkpoint, blueprint.formats)
         theta = config.rope_theta
         if source.kind == "GGUF" and theta.is_integer():  # as stamps have always spelled it
             theta = int(theta)
@@ -119,13 +119,15 @@ class ModelFiles:
             }
             | ({} if is_as_first else {"settings": {k: _rounded(v) for k, v in settings.items()}})
             | ({} if has_default_cache else {"kv_cache": blueprint.cache_type.name})
-            | ({"guess": 2} if is_guessed and not self.choice.first_guess else {})
+            | ({"rounding": 2} if has_changed and not self.choice.as_first_release else {})
         )
 
     def load(self, max_threads: int | None = None) -> tuple[LoadedModel, LoadedModel | None]:
         """The model and its draft. `max_threads` gives way to a count that was asked for."""
         choice = self.choice
-        blueprint = replace(self._blueprint, first_guess=choice.first_guess)
+        blueprint = (
+            self._blueprint.as_first_release() if choice.as_first_release else self._blueprint
+        )
         if max_threads and not choice.threads:
             blueprint = blueprint.with_threads(min(max_threads, blueprint.tuning.prefill_threads))
         # A tokenizer that was searched for is named, so that it is not reported twice.

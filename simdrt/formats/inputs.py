@@ -50,7 +50,6 @@ class CoarseInput(Struct):
     quads = array(I32, 8)
     base = scalar(F32)  # 1.5 * 2**23 times the power, so that sums of either sign fit its mantissa
     start = scalar(I32)  # the bits of `base`, less the bytes' sum times a four-bit level's offset
-    total = scalar(F32)
 
 
 @inline
@@ -87,7 +86,6 @@ def write_coarse_bytes(out: CoarseInput, x: Tile) -> None:
     scale, total = simd.as_float(exponent) + (peak - peak), simd.reduce_add(values)  # NaN stays
     base = scale * (1.5 * 2**23)
     out.base, out.start = simd.first_lane(base), simd.first_lane(simd.as_int(base) - (total << 3))
-    out.total = simd.first_lane(scale * simd.to_float(total))
 
 
 FLOATS = InputForm("floats", FloatInput, FLOAT_COLUMNS, write_floats, is_quantized=False)

@@ -5,6 +5,7 @@
 A format gives `word(block, part, k)`: the unsigned levels of columns 4k to 4k + 3 of a part, a
 byte each. It has either an offset of half its range, or a minimum, never both. One that is
 `in_halves` has a scale for each 16 columns, `scale(block, sixteen)`, and its minimum likewise.
+One that `is_coarse` has an offset of 8, and takes inputs whose scales are powers of two.
 """
 
 from collections.abc import Callable
@@ -96,10 +97,9 @@ def arithmetic(
 
         @inline
         def coarse(sums: Tile, block: Pointer, part: int, x: CoarseInput) -> Tile:
-            start = simd.broadcast(simd.as_int(x.base) if has_minimum else x.start, sums)
+            start = simd.broadcast(x.start, sums)  # it has the offset in it already
             products = simd.as_float(dot(block, part, x, start & 0, start)) - x.base
-            sums = simd.fma(products, scale(block, part), sums)
-            return simd.fma(minimum(block, part), x.total, sums) if has_minimum else sums
+            return simd.fma(products, scale(block, part), sums)
 
         @inline
         def by_halves(sums: Tile, block: Pointer, part: int, x: ByteInput) -> Tile:

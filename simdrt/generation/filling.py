@@ -5,7 +5,7 @@ from collections.abc import Iterator, Set
 from concurrent.futures import ThreadPoolExecutor
 
 from simdrt.codegen.targets import Target
-from simdrt.generation.first_guess import first_importances
+from simdrt.generation.first_release import first_importances
 from simdrt.loaders.block_reader import BlockReader, kernels_for
 from simdrt.loaders.sources import Source
 from simdrt.runtime import linker
@@ -22,19 +22,19 @@ def filling(
     target: Target,
     n_threads: int,
     progress: bool,
-    first_guess: bool,
+    as_first_release: bool,
 ) -> Iterator[None]:
     """The weights are whole once the block has ended. It should compile the kernels for that."""
 
     def pack(done: Set[str] = frozenset()) -> None:
-        guess = first_importances if first_guess else guess_importances
+        guess = first_importances if as_first_release else guess_importances
         importances = guess(source.checkpoint, weights.formats, n_threads)
         weights.fill(importances, target, n_threads, progress, done)
 
     if weights.n_quantized >= MIN_CACHED_WEIGHTS:
         from simdrt.generation.weight_cache import Entry
 
-        entry = Entry(source, weights, target, first_guess)
+        entry = Entry(source, weights, target, as_first_release)
         with ThreadPoolExecutor(1) as pool:
             was_cached = pool.submit(entry.read, n_threads)
             yield

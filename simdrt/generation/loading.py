@@ -14,6 +14,7 @@ from simdrt.codegen.targets import Target, choose_target
 from simdrt.formats import FORMATS, require_packable
 from simdrt.formats.format import Format
 from simdrt.generation.filling import filling
+from simdrt.generation.first_release import first_formats
 from simdrt.generation.loaded_model import LoadedModel
 from simdrt.generation.model import Model
 from simdrt.generation.sampler import SAMPLE_KERNEL
@@ -58,7 +59,7 @@ class Blueprint:
     is_tuned: bool = False
     gives_way: bool = True  # uses fewer threads while the machine is busy
     kv_cache: CacheFormat | None = None  # if one was asked for
-    first_guess: bool = False  # rounds to four bits as the first release did
+    is_first_release: bool = False  # rounds as that did
 
     @property
     def cache_type(self) -> CacheFormat:
@@ -99,6 +100,9 @@ class Blueprint:
     def with_threads(self, count: int) -> "Blueprint":
         tuning = replace(self.tuning, decode_threads=count, prefill_threads=count)
         return replace(self, tuning=tuning, threads_reason="as requested", gives_way=False)
+
+    def as_first_release(self) -> "Blueprint":
+        return replace(self, formats=first_formats(self.formats), is_first_release=True)
 
 
 def draw_up(
@@ -163,7 +167,9 @@ def build(
 ) -> LoadedModel:
     weights = _empty_weights(blueprint)
     source, n_threads = blueprint.source, blueprint.tuning.prefill_threads
-    with filling(weights, source, blueprint.target, n_threads, progress, blueprint.first_guess):
+    with filling(
+        weights, source, blueprint.target, n_threads, progress, blueprint.is_first_release
+    ):
         vocabulary = tokenizer_for(source, tokenizer, progress)
         engine = _engine(blueprint, weights, no_fuse, quick_start, progress)
     end_ids = source.end_ids.union(vocabulary._end_ids)

@@ -58,13 +58,15 @@ def limit_bytes() -> float:
 class Entry:
     """The place of one model in one choice of formats. A newer version of it takes that place."""
 
-    def __init__(self, source: Source, weights: Weights, target: Target, first_guess: bool) -> None:
+    def __init__(
+        self, source: Source, weights: Weights, target: Target, as_first_release: bool
+    ) -> None:
         self._memory, self._versions, self._limit = weights.memory, source.versions, limit_bytes()
         self._starts = range(0, weights.n_bytes, PIECE_BYTES)
         formats = {name: format.name for name, format in weights.formats.items()}
-        self._name = _digest([*map(os.path.realpath, self._versions)], formats, first_guess).hex()[
-            :32
-        ]
+        self._name = _digest(
+            [*map(os.path.realpath, self._versions)], formats, as_first_release
+        ).hex()[:32]
         self._path = cache_folder() / "weights" / (self._name + SUFFIX)
         self._key = _digest(self._name, _CODE_VERSION, target.name, [*self._versions.values()])
         self._size = len(self._key) + weights.n_bytes + len(self._starts) * len(checksum(b""))

@@ -21,7 +21,7 @@ from simdrt.codegen.structs import (
     pointer,
     scalar,
 )
-from simdrt.formats import FORMATS
+from simdrt.formats import VARIANTS
 from simdrt.formats.format import Format
 from simdrt.kernels.buffers import Span
 from simdrt.kernels.epilogues import Sink, expect, finish
@@ -149,8 +149,8 @@ def tile_runner(format: Format, n: int, t: int, prefetch_bytes: int) -> Callable
 def matmul(
     format_name: str, n: int, t: int, prefetch_bytes: int, expands: bool, short_t: int
 ) -> Callable[..., None]:
-    source = weight_source(FORMATS[format_name], n, expands)
-    format = FORMATS[format_name].expanded() if expands else FORMATS[format_name]
+    stored = VARIANTS[format_name]
+    source, format = weight_source(stored, n, expands), stored.expanded() if expands else stored
     run_tile = tile_runner(format, n, t, prefetch_bytes)
     run_short_tile = tile_runner(format, n, short_t, prefetch_bytes) if short_t else run_tile
 

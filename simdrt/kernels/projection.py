@@ -122,7 +122,7 @@ def _matmul_task(
         args.scratch = launch.scratch("expanded", launch.n_threads * n_bytes)
     args.referents["products"] = products  # the tables hold only their addresses
     n_chunks = min(n_chunks, n_spans * n_slices * len(bundles))
-    return Task(Kernel(matmul, (first.format.name, *tile)), args, n_chunks)
+    return Task(Kernel(matmul, (first.format.name + first.format.variant, *tile)), args, n_chunks)
 
 
 def _sink(product: Product) -> tuple[float, ...]:

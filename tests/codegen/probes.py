@@ -68,7 +68,10 @@ def needs_the_maths_library():
 
 
 def byte_dot(bits, emulated_target):
-    """x is (blocks, 8, 16) words of weights; y is (blocks, 9) words: inputs, then their sums."""
+    """x is (blocks, 8, 16) words of weights; y is (blocks, 9) words: inputs, then their sums.
+
+    Each lane of `out` is added to.
+    """
     if emulated_target:
         _emulate(next(target for target in VECTOR_TARGETS if target.name == emulated_target))
 
@@ -77,10 +80,11 @@ def byte_dot(bits, emulated_target):
         for block in range(args.size // LANES):
             weights = simd.cast(args.x, I32) + block * 8 * LANES
             inputs = simd.cast(args.y, I32) + block * 9
-            total = simd.dot_begin(bits, inputs[8])
+            start = simd.load(simd.cast(args.out, I32) + block * LANES)
+            total = simd.dot_begin(bits, inputs[8], start)
             for k in range(8):
                 total = simd.dot_add(bits, total, simd.load(weights + k * LANES), inputs[k])
-            simd.store(simd.cast(args.out, I32) + block * LANES, simd.dot_end(bits, total))
+            simd.store(simd.cast(args.out, I32) + block * LANES, simd.dot_end(bits, total, start))
 
     return kernel
 

@@ -79,9 +79,10 @@ def check_byte_dot(bits, target, emulated_target=""):
     inputs[:100, 4:] *= -1
     sums = inputs.reshape(-1, 2, 16).sum(-1).astype(np.int16)
     words = np.hstack([inputs.astype(np.int8).reshape(-1, 32).view(np.int32), sums.view(np.int32)])
-    kernel, out = Kernel(probes.byte_dot, (bits, emulated_target)), np.empty((400, 16), np.int32)
+    start = rng.integers(-(2**30), 2**30, (400, 16), np.int32)
+    kernel, out = Kernel(probes.byte_dot, (bits, emulated_target)), start.copy()
     apply(kernel, target, out, weights.astype(np.uint8), words)
-    assert np.array_equal(out, np.einsum("bklj,bkj->bl", weights - 2 ** (bits - 1), inputs))
+    assert np.array_equal(out - start, np.einsum("bklj,bkj->bl", weights - 2 ** (bits - 1), inputs))
 
 
 @pytest.mark.parametrize("bits", [2, 3, 4, 5, 6, 8])

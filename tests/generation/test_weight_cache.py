@@ -6,7 +6,6 @@ import os
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -178,7 +177,7 @@ def test_the_key_covers_the_code_that_guesses_importances_and_packs():
 
 
 def test_the_first_releases_guess_has_an_entry_of_its_own(cache):
-    build(replace(draw_up(cache.model, quantize="q4_0"), first_guess=True), None, (), False)
+    build(draw_up(cache.model, quantize="q4_0").as_first_release(), None, (), False)
     cache.check(False, True)
     assert len(cache.entries) == 2
 

@@ -109,6 +109,10 @@ def rounded_inputs(values, format_name):
         return values
     blocks = _whole_blocks(values).reshape(len(values), -1, 32)
     peak = np.abs(blocks).max(-1, keepdims=True)
+    if format_name == "q4_0":
+        scale = 2 ** np.ceil(np.log2(np.maximum(peak, 1e-30) / np.float64(127)))
+        rounded = (np.rint(blocks / scale) * scale).astype(np.float32)
+        return rounded.reshape(len(values), -1)[:, : values.shape[1]]
     levels = np.rint(blocks * (np.float32(127) / np.maximum(peak, np.float32(1e-30))))
     return (levels * (peak / np.float32(127))).reshape(len(values), -1)[:, : values.shape[1]]
 

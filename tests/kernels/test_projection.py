@@ -96,7 +96,7 @@ def test_mixed_formats_are_one_step_with_one_preparation_a_form(n_inputs, target
     ]
     steps = project(Launch(target, 2, n_inputs), x, products)
     assert [len(step.setup) + len(step.tasks) for step in steps] == (
-        [4] if n_inputs == 1 else [1, 3]
+        [6] if n_inputs == 1 else [3, 3]
     )
     for product, format in zip(products, formats, strict=True):
         assert_product(product.out.array, x, values_of(product.matrix), format)
@@ -177,10 +177,23 @@ def test_rows_outside_the_span_are_untouched(target):
     assert product.out.array[:, 0].tolist() == [-1] * 3 + [32] * 7 + [-1] * 10
 
 
+@pytest.mark.parametrize("format", ["q8_0", "q4_0"])
+def test_inputs_of_any_size_keep_their_precision(format, target):
+    rng, sizes = np.random.default_rng(7), np.float32([0, 1e-28, 127 / 128, 1, 127, 128, 1e28])
+    x = rng.uniform(-1, 1, (len(sizes), 64)).astype(np.float32)
+    x[:, ::32] = 1  # so that each block's peak is its row's size
+    x *= sizes[:, np.newaxis]
+    matrix, weights = random_matrix(format, (16, 64), rng, target)
+    product = Product(matrix, Activations(len(x), 16))
+    project(Launch(target, 1, len(x)), x, [product])
+    assert_product(product.out.array, x, weights, format)
+
+
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
-def test_a_bad_input_is_not_quantised_away(poison, target):
+@pytest.mark.parametrize("format", ["q8_0", "q4_0"])
+def test_a_bad_input_is_not_quantised_away(poison, format, target):
     x = np.ones((1, 64), np.float32)
     x[0, 40] = poison
-    product = Product(packed(np.ones((16, 64), np.float32), "q4_0", target), Activations(1, 16))
+    product = Product(packed(np.ones((16, 64), np.float32), format, target), Activations(1, 16))
     project(Launch(target, 1, 1), x, [product])
     assert not np.isfinite(product.out.array).any()

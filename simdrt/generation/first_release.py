@@ -1,4 +1,4 @@
-"""How the first release guessed importances, for the batch jobs that it began. It cannot change."""
+"""How the first release rounded, for the batch jobs that it began. It cannot change."""
 
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -6,11 +6,21 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from simdrt.formats.format import Format
+from simdrt.formats.q4_0 import FINE_Q4_0, Q4_0
 from simdrt.transformer.graph import Checkpoint
 from simdrt.transformer.weight_loading import FOUR_BIT_FORMATS
 
 
-def guessed_matrices(checkpoint: Checkpoint, formats: Mapping[str, Format]) -> list[str]:
+def rounded_otherwise(checkpoint: Checkpoint, formats: Mapping[str, Format]) -> bool:
+    """Whether its logits for this model were other than today's."""
+    return Q4_0 in formats.values() or bool(_guessed_matrices(checkpoint, formats))
+
+
+def first_formats(formats: Mapping[str, Format]) -> dict[str, Format]:
+    return {name: FINE_Q4_0 if format is Q4_0 else format for name, format in formats.items()}
+
+
+def _guessed_matrices(checkpoint: Checkpoint, formats: Mapping[str, Format]) -> list[str]:
     """Those whose bits depend on a guess: they are rounded to four bits, and are no experts."""
     return [
         name
@@ -32,6 +42,6 @@ def first_importances(
         sizes = np.sqrt(np.square(tensor.as_float32(0, min(tensor.n_rows, 512))).mean(0))
         return np.nan_to_num(sizes.mean() / sizes, nan=1).clip(1 / 8, 8)
 
-    names = guessed_matrices(checkpoint, formats)
+    names = _guessed_matrices(checkpoint, formats)
     with ThreadPoolExecutor(n_threads) as pool:
         return dict(zip(names, pool.map(guess, names), strict=True))
