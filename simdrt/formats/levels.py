@@ -81,24 +81,25 @@ def arithmetic(
 
     def accumulator(word: Reader, scale: Reader, minimum: Reader) -> Reader:
         @inline
-        def dot(block: Pointer, part: int, x: Pointer, input_sums: Tile, start: Tile) -> Tile:
-            total = simd.dot_begin(bits, input_sums, start)
+        def dot(block: Pointer, part: int, x: Pointer, total: Tile) -> Tile:
             for k in range(4):  # words k and k + 4 often come from one load
                 total = simd.dot_add(bits, total, word(block, part, k), x.quads[k])
                 total = simd.dot_add(bits, total, word(block, part, k + 4), x.quads[k + 4])
-            return simd.dot_end(bits, total, start)
+            return total
 
         @inline
         def whole(sums: Tile, block: Pointer, part: int, x: ByteInput) -> Tile:
             input_sums = simd.broadcast(x.sums & (0 if has_minimum else -1), sums)
-            products = simd.to_float(dot(block, part, x, input_sums, input_sums & 0))
+            total = dot(block, part, x, simd.dot_begin(bits, input_sums, 0))
+            products = simd.to_float(simd.dot_end(bits, total, 0))
             sums = simd.fma(products, scale(block, part) * x.scale, sums)
             return simd.fma(minimum(block, part), x.total, sums) if has_minimum else sums
 
         @inline
         def coarse(sums: Tile, block: Pointer, part: int, x: CoarseInput) -> Tile:
-            start = simd.broadcast(x.start, sums)  # it has the offset in it already
-            products = simd.as_float(dot(block, part, x, start & 0, start)) - x.base
+            # `start` has the offset in it. It is read at each end, so that no register holds it.
+            total = dot(block, part, x, simd.dot_begin(bits, 0, simd.broadcast(x.start, sums)))
+            products = simd.as_float(simd.dot_end(bits, total, x.start)) - x.base
             return simd.fma(products, scale(block, part), sums)
 
         @inline
