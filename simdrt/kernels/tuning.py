@@ -59,7 +59,8 @@ def _prompt_tile(target: Target, format: Format) -> tuple[int, int]:
     if target.has_wide_registers:
         return 2, 6 if format.is_quantized else 8
     # AVX2 keeps only the integer sums in registers: the floats, used once a block, spill cheaply.
-    return 1, 4 if format.is_quantized else 6
+    # Four-bit products are so quick that even that shows, and three rows gain 3 to 8%.
+    return 1, 3 if format.name in ("q4_0", "q4_k") else 4 if format.is_quantized else 6
 
 
 def _few_rows_tile(target: Target, format: Format) -> MatmulTile:
