@@ -25,7 +25,7 @@ ROWS = {
     "SmolLM2-1.7B, Q4_0": ("SmolLM2-1.7B-Q4_0.gguf", {"repeats": 3}),
     "SmolLM2-1.7B, Q4_K_M": ("SmolLM2-1.7B-Q4_K_M.gguf", {"repeats": 3}),
     "SmolLM2-1.7B, Q8_0": ("SmolLM2-1.7B-Q8_0.gguf", {"repeats": 3}),
-    "SmolLM2-360M, Q4_0, after 4096": ("SmolLM2-360M-Q4_0.gguf", {"depth": 4096, "repeats": 3}),
+    "SmolLM2-360M, Q4_0, after 7,680": ("SmolLM2-360M-Q4_0.gguf", {"depth": 7680, "repeats": 3}),
 }
 SHORT = {"max_tokens": 32, "prompt_tokens": 256, "repeats": 3}
 FAMILY_ROWS = {  # shapes.py makes the last two models
