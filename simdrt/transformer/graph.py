@@ -141,6 +141,8 @@ class Graph:
             # results fall in padding, which the next matrix multiplies by zeros.
             rows = np.minimum(np.arange(round_up(width, LANES)), width - 1)
             linear = linear.take(np.add.outer(np.arange(choices.n_experts) * width, rows).ravel())
+        elif choices:
+            linear = linear._replace(matrix=linear.matrix.as_one_matrix())
         matrix = self.use(linear.label, linear.matrix)
         bias = self.use(f"{linear.label}.bias", linear.bias) if linear.bias else None
         output = Output(matrix, bias, Value(linear.label, width, choices))

@@ -95,6 +95,11 @@ class Weight(NamedTuple):
         rows = rows if self.rows is None else self.rows[rows]
         return self._replace(tensor=self.stored.take(rows), rows=rows)
 
+    def as_one_matrix(self) -> "Weight":
+        """A stack's matrices end to end, which can still be read straight from the file."""
+        shape = self.tensor.n_rows, self.tensor.shape[-1]
+        return self._replace(tensor=replace(self.tensor, shape=shape))
+
 
 class Tensors(Protocol):
     """A model's tensors, by name. It notes which were asked for."""
