@@ -87,16 +87,16 @@ def test_extreme_blocks_do_not_saturate(format, n_inputs, target):
 
 @pytest.mark.parametrize("n_inputs", [1, 7, 17])
 def test_mixed_formats_are_one_step_with_one_preparation_a_form(n_inputs, target):
-    rng, formats = np.random.default_rng(2), ["q4_0", "f16", "q8_0"]
-    x = rng.standard_normal((n_inputs, 96), np.float32)
-    weights = rng.standard_normal((3, 50, 96), np.float32)
+    rng, formats = np.random.default_rng(2), ["q4_0", "f16", "q8_0", "q4_k"]
+    x = rng.standard_normal((n_inputs, 256), np.float32)
+    weights = rng.standard_normal((4, 50, 256), np.float32)
     products = [
         Product(packed(w, f, target), Activations(n_inputs, 50))
         for w, f in zip(weights, formats, strict=True)
     ]
     steps = project(Launch(target, 2, n_inputs), x, products)
     assert [len(step.setup) + len(step.tasks) for step in steps] == (
-        [6] if n_inputs == 1 else [3, 3]
+        [6] if n_inputs == 1 else [2, 4]  # q8_0 and q4_k share a form, and f16 needs none
     )
     for product, format in zip(products, formats, strict=True):
         assert_product(product.out.array, x, values_of(product.matrix), format)
