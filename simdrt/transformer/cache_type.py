@@ -33,8 +33,8 @@ def default_cache_type(formats: Mapping[str, Format]) -> CacheFormat:
 
 
 def warn_of_large_biases(checkpoint: Checkpoint, cache: CacheFormat) -> None:
-    """A key's bias moves all of a query's scores alike, but rounding it does not. Qwen2 has some
-    in the hundreds."""
+    """A key's bias moves all of a query's scores alike, but rounding it does not. Some models
+    have biases in the hundreds."""
     rounding = KEY_ROUNDING.get(cache.name)
     if rounding and any(rounding * score > MAX_SCORE_ERROR for score in _bias_scores(checkpoint)):
         logger.warning(

@@ -5,8 +5,10 @@ import numpy as np
 import pytest
 
 import simdrt
+from simdrt.kernels.launch import Tuning
 from simdrt.runtime.contention import ContentionMonitor
 from simdrt.system import cpus
+from simdrt.transformer.engine import PLAN_SIZES
 
 TEAMS = 2, 4, 8, 16, 32, 64
 
@@ -66,7 +68,7 @@ def test_a_large_team_is_asked_less_often(monkeypatch):
 def test_a_team_that_keeps_changing_size_gives_the_same_bits(tiny, tiny_path, monkeypatch):
     model, turns = simdrt.load(tiny_path), itertools.cycle([1, 3, 2])
     engine = model._engine
-    engine._make_plans(type(engine.tuning)(decode_threads=3, prefill_threads=3), [], False)
+    engine._set_up(Tuning(decode_threads=3, prefill_threads=3), PLAN_SIZES, [], progress=False)
     monkeypatch.setattr(engine.team._contention, "poll", lambda threads, now: next(turns))
     n_before = threading.active_count()
     done = model.generate(list(range(5, 45)), seed=1, max_tokens=30, logprobs=2)

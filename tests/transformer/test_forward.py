@@ -66,7 +66,9 @@ def test_each_format_matches_float32_on_its_own_weights(format, tmp_path):
     expected = load(tmp_path / "m.gguf", quantize="f32").logits(tokens)  # by `gguf.dequantize`
     error = np.sqrt(np.mean((model.logits(tokens) - expected) ** 2))
     # Rounding an input to 8 bits adds noise of 0.5%, nine times over; the logits' own size is 1.
-    assert error < (0.03 if FORMATS[format].is_quantized else 1e-5)
+    # Q4_0's inputs have a power of two for a scale, which loses half a bit more.
+    noise = 0.03 * 2**0.5 if format == "q4_0" else 0.03
+    assert error < (noise if FORMATS[format].is_quantized else 1e-5)
 
 
 @pytest.fixture(scope="module", params=["f32", "q4_0", "window"])

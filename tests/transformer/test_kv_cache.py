@@ -1,5 +1,6 @@
-from simdrt.codegen.structs import F16, address_of
+from simdrt.codegen.structs import address_of
 from simdrt.kernels.batch import Heads
+from simdrt.kernels.cache_formats import CACHE_FORMATS
 from simdrt.kernels.rope import Rope
 from simdrt.transformer import state
 from simdrt.transformer.kv_cache import KVCache
@@ -7,7 +8,8 @@ from tests.kernels.helpers import one_cache
 
 
 def new_layout():
-    return one_cache(Heads(8, 8, 128, F16, 4096), Rope(), n_layers=16)[1]  # four pages a block
+    heads = Heads(8, 8, 128, CACHE_FORMATS["f16"], 4096)
+    return one_cache(heads, Rope(), n_layers=16)[1]  # four pages a block
 
 
 def addresses(*caches):
