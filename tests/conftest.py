@@ -1,6 +1,6 @@
 """Fixtures. Tests that need outside data skip by name without it, and fail under --require-data."""
 
-import itertools
+import contextlib
 import json
 import logging
 import os
@@ -9,32 +9,18 @@ import sys
 import tempfile
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 import simdrt
 from simdrt.codegen.targets import host_targets
-from simdrt.formats import FORMATS
-from simdrt.formats.inputs import INPUT_FORMS
 from simdrt.generation import speculation
 from simdrt.generation.drafting import DraftModel
-from simdrt.generation.sampler import SAMPLE_KERNEL
 from simdrt.generation.speculation import Speculator
-from simdrt.kernels.cache_formats import CACHE_FORMATS
-from simdrt.kernels.embed import embed
-from simdrt.kernels.epilogues import combine
-from simdrt.kernels.launch import MAX_ROWS, Launch
-from simdrt.kernels.matmul import matmul
-from simdrt.kernels.packing import pack_kernel
-from simdrt.kernels.prepare import prepare
-from simdrt.kernels.rope import rope
-from simdrt.kernels.tuning import matmul_tile
 from simdrt.loaders.downloads import hub_model
 from simdrt.loaders.sources import DEFAULT_MODEL
-from simdrt.runtime import linker
-from simdrt.runtime.kernel import Kernel
-from simdrt.runtime.team import TEAM_KERNEL
+from simdrt.runtime import compiler
 from tests.builders import TinyLlama
+from tests.lasting_compilers import LastingCompilers
 
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
 
@@ -56,27 +42,11 @@ def pytest_configure(config):
     os.environ.setdefault("SIMDRT_CACHE_DIR", folder.name)
 
 
-def pytest_sessionstart(session):
-    """Before a parallel run, compiles the common kernels in one batch a target.
-
-    One at a time, as the tests ask for them, each would pay for starting a compiler.
-    """
-    if session.config.getoption("numprocesses", None):
-        for target in host_targets():
-            linker.load_kernels(common_kernels(target), target)
-
-
-def common_kernels(target):
-    yield from (TEAM_KERNEL, SAMPLE_KERNEL, Kernel(combine))
-    yield from (Kernel(prepare, (form,)) for form in INPUT_FORMS)
-    yield from (Kernel(rope, (name,)) for name in CACHE_FORMATS)
-    for name, format in FORMATS.items():
-        yield Kernel(embed, (name,))
-        if format.pack:
-            yield pack_kernel(format, np.dtype(np.float32))
-        for max_rows, n_matrices in itertools.product([1, 2, MAX_ROWS], [1, 2, 3, 4]):
-            launch = Launch(target, 1, max_rows)
-            yield Kernel(matmul, (name, *matmul_tile(launch, format, n_matrices)))
+@pytest.fixture(scope="session", autouse=True)
+def lasting_compilers():
+    with contextlib.closing(LastingCompilers()) as compilers, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(compiler, "compile_kernels", compilers.compile_kernels)
+        yield compilers
 
 
 @pytest.fixture(autouse=True)

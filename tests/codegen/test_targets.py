@@ -8,8 +8,7 @@ from simdrt.codegen.targets import X86_TARGETS, choose_target, host_targets, is_
 from simdrt.generation.loading import draw_up
 from simdrt.generation.sampler import SAMPLE_KERNEL
 from simdrt.kernels.matmul import matmul
-from simdrt.runtime import linker
-from simdrt.runtime.compiler import compile_kernels
+from simdrt.runtime import compiler, linker
 from simdrt.runtime.kernel import Kernel
 from simdrt.transformer.engine import Engine
 from simdrt.transformer.weights import Weights
@@ -53,6 +52,11 @@ def test_a_target_is_chosen_by_argument_then_environment_then_cpu(monkeypatch):
         choose_target("sse")
 
 
+def assembly_of(kernel, target):
+    (code,) = compiler.compile_kernels([kernel], target, as_assembly=True)
+    return code.decode()
+
+
 class Collected(Exception):
     pass
 
@@ -83,8 +87,8 @@ def kernels_for(path, format, target, monkeypatch):
 def test_each_way_of_unpacking_compiles_to_the_targets_byte_product(x86):
     names = "q5_0", "q2_k", "q3_k", "q5_k", "q6_k", "iq4_nl", "iq4_xs", "mxfp4"
     kernels = [Kernel(matmul, (name, 2, 1, 0, False, 0)) for name in names]
-    for kernel, code in zip(kernels, compile_kernels(kernels, x86, as_assembly=True), strict=True):
-        assert re.search(BYTE_PRODUCTS[x86.name], code.decode()), kernel
+    for kernel in kernels:
+        assert re.search(BYTE_PRODUCTS[x86.name], assembly_of(kernel, x86)), kernel
 
 
 @pytest.mark.skipif(not is_x86(), reason="Numba compiles only for this machine's architecture")
@@ -94,12 +98,12 @@ def test_every_target_compiles_to_its_own_instructions(x86, tiny_path, monkeypat
         k for format in ("f32", "q4_0") for k in kernels_for(tiny_path, format, x86, monkeypatch)
     }
     if x86 not in host_targets():  # the other tests build the rest as objects
-        assert all(compile_kernels(list(kernels), x86))
+        assert all(compiler.compile_kernels(list(kernels), x86))
     matmuls = [kernel for kernel in kernels if kernel.factory.__name__ == "matmul"]
     assert {kernel.constants[0] for kernel in matmuls} == {"f32", "q8_0", "q4_0"}
     register = "zmm" if "512" in x86.name else "ymm"
-    for kernel, code in zip(matmuls, compile_kernels(matmuls, x86, as_assembly=True), strict=True):
-        assembly = code.decode()
+    for kernel in matmuls:
+        assembly = assembly_of(kernel, x86)
         assert re.search(rf"vfmadd\d+ps\t.*%{register}", assembly), kernel
         assert kernel.constants[0] == "f32" or re.search(BYTE_PRODUCTS[x86.name], assembly), kernel
         assert register == "zmm" or "zmm" not in assembly, kernel
