@@ -1,6 +1,6 @@
 """Tile shapes and sizes of work. None of them can change a bit of any result.
 
-The AVX2 values were measured on Zen 3, and the AVX-512 ones on Zen 4 and Skylake.
+The AVX2 values were measured on Zen 3, and the AVX-512 ones on Zen 4, Skylake and Ice Lake.
 """
 
 import math
@@ -56,6 +56,8 @@ def matmul_tile(launch: Launch, format: Format, n_matrices: int) -> MatmulTile:
 def _prompt_tile(target: Target, format: Format) -> tuple[int, int]:
     # Many rows reuse each weight, so arithmetic is the limit and the tile fills the registers.
     # A quantised cell has two sums: the block's integers, and the row's floats.
+    if format.name == "q4_0" and _is_ice_lake(target):
+        return 3, 4  # gains 3 to 8%, where the K formats would lose as much
     if target.has_wide_registers:
         return 2, 6 if format.is_quantized else 8
     # AVX2 keeps only the integer sums in registers: the floats, used once a block, spill cheaply.
@@ -67,6 +69,8 @@ def _few_rows_tile(target: Target, format: Format) -> MatmulTile:
     """Both memory and arithmetic count, and so does each row that a tile wastes."""
     # Prefetching gains 15% at 2 to 8 rows. Expanding would cost as much as two rows.
     n = 2 if target.has_wide_registers else 1
+    if format.name == "q4_0" and _is_ice_lake(target):
+        n = 4  # gains 6% at 8 rows
     ahead = 1024 if _is_zen_4(target) and format.n_parts == 1 else 4096 // n  # that gains 3 to 9%
     return MatmulTile(n, 4, ahead, short_t=2)
 
@@ -77,6 +81,8 @@ def _matvec_tile(launch: Launch, format: Format, n_matrices: int) -> MatmulTile:
     # registers, and pay only where they are long.
     is_long = format.n_parts == 1 and launch.weight_bytes > LONG_STREAMS_BYTES
     target, n_streams = launch.target, 4 if _is_in_bytes(format) or is_long else 2
+    if format.is_quantized and _is_ice_lake(target):
+        n_streams = 6 if format.n_parts == 1 else 4  # up to 13% faster than two
     if _is_zen_4(target) and not launch.tuned.streams:
         # From the cache, one stream of floats would only wait for its own additions.
         is_waiting = not format.is_quantized and launch.weight_bytes < L3_CACHE_BYTES
@@ -93,18 +99,24 @@ def _prefetch_bytes(launch: Launch, format: Format, n_streams: int) -> int:
         return launch.tuned.prefetch_bytes
     if _is_zen_4(launch.target):
         return 0
+    least = max(1024, format.block.dtype.itemsize)  # a block is not read in order
     if launch.target.has_wide_registers:
-        return 4096 // n_streams  # these cores read about 4 KB in one miss's time
+        return max(least, 4096 // n_streams)  # these cores read about 4 KB in one miss's time
     # Prefetching gains 9% on two streams from memory, and loses 7% on weights in the L3 cache.
     # With four streams, the hardware does better on its own.
     if n_streams >= 4 or launch.weight_bytes < L3_CACHE_BYTES:
         return 0
-    return max(1024, format.block.dtype.itemsize)  # a block is not read in order
+    return least
 
 
 def _is_zen_4(target: Target) -> bool:
     """There, a prefetch costs a matvec 15 to 30%, and more than two streams 10%."""
     return target.has_wide_registers and cpus.is_zen()
+
+
+def _is_ice_lake(target: Target) -> bool:
+    """Or any other Intel core with AVX-512 and VNNI, none of which has been measured."""
+    return target.name == "avx512vnni" and not cpus.is_zen()
 
 
 def _is_in_bytes(format: Format) -> bool:

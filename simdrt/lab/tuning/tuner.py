@@ -69,7 +69,7 @@ def _knobs(blueprint: Blueprint) -> Iterator[tuple[Phase, str, list[Any]]]:
     counts = {1, cores.n_performance // 2, *astuple(cores)}
     threads = sorted({min(max(count, 1), most) for count in counts})
     yield DECODE, "decode_threads", threads
-    yield DECODE, "streams", [1, 2, 4]
+    yield DECODE, "streams", [1, 2, 4, 6]
     yield DECODE, "prefetch_bytes", [0, 512, 2048, 4096]
     yield PREFILL, "prefill_threads", threads
     # A quantised cell has two sums, so its best tile may be half as large.
