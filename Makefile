@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 PROMPT ?= Once upon a time
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --ignore tests/slow
 
 .PHONY: run test test-slow lint
 
@@ -9,9 +10,10 @@ run: $(VENV)/.has-simdrt
 	$(BIN)/simdrt generate -i "$$PROMPT" $(ARGS)
 
 test: $(VENV)/.has-test
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --ignore tests/slow $(ARGS)
+	$(PYTEST) -m "not other_target" $(ARGS)
 
 test-slow: $(VENV)/.has-test $(VENV)/.has-reference
+	$(PYTEST) -m other_target $(ARGS)
 	$(BIN)/pytest tests/slow $(ARGS)
 
 lint: $(VENV)/.has-lint

@@ -72,7 +72,15 @@ def eager(monkeypatch):
     return prepare
 
 
-@pytest.fixture(scope="session", params=host_targets(), ids=lambda target: target.name)
+def targets_to_test():
+    """Each costs minutes of compiling, so `make test` takes only the best and the portable one."""
+    targets = host_targets()
+    for each in targets:
+        marks = pytest.mark.other_target if each in targets[1:-1] else ()
+        yield pytest.param(each, id=each.name, marks=marks)
+
+
+@pytest.fixture(scope="session", params=list(targets_to_test()))
 def target(request):
     return request.param
 

@@ -9,7 +9,7 @@ import sys
 
 from simdrt.runtime import compiler
 
-KERNELS_PER_COMPILER = 60  # it frees no memory
+KERNELS_PER_COMPILER = 25  # it frees no memory, and grows by about 20 MB a kernel
 
 
 class LastingCompilers:

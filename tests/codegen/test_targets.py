@@ -82,6 +82,7 @@ def kernels_for(path, format, target, monkeypatch):
     return collected.value.args[0]
 
 
+@pytest.mark.other_target
 @pytest.mark.skipif(not is_x86(), reason="Numba compiles only for this machine's architecture")
 @pytest.mark.parametrize("x86", X86_TARGETS, ids=lambda target: target.name)
 def test_each_way_of_unpacking_compiles_to_the_targets_byte_product(x86):
@@ -91,6 +92,7 @@ def test_each_way_of_unpacking_compiles_to_the_targets_byte_product(x86):
         assert re.search(BYTE_PRODUCTS[x86.name], assembly_of(kernel, x86)), kernel
 
 
+@pytest.mark.other_target
 @pytest.mark.skipif(not is_x86(), reason="Numba compiles only for this machine's architecture")
 @pytest.mark.parametrize("x86", X86_TARGETS, ids=lambda target: target.name)
 def test_every_target_compiles_to_its_own_instructions(x86, tiny_path, monkeypatch):

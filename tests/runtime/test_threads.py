@@ -142,6 +142,8 @@ def test_every_step_of_a_real_model_has_chunks_for_16_threads(smollm2_folder):
     engine = simdrt.load(smollm2_folder, quantize="q4_0", threads=16, progress=False)._engine
     for step in *engine.plans[1].steps[1:], *engine.plans[MAX_ROWS].steps:  # one row is one look-up
         n_wanted = engine.config.n_heads if step.name == "merge pages" else 16
+        if step in engine.plans[1].steps and step.name.endswith("+ residual"):
+            n_wanted = 12  # of its 36 panels, the busiest of 16 threads would have three too
         assert sum(task.n_chunks for task in step.tasks) >= n_wanted, step.name
 
 
