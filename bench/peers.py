@@ -17,17 +17,17 @@ from simdrt.lab.speed.benchmark import Speed, bench
 from simdrt.lab.speed.report import PHASES, Bench, rate
 from simdrt.lab.tables import figure
 
+SHORT = {"max_tokens": 32, "prompt_tokens": 256, "repeats": 3}
 ROWS = {
     "stories15M shape, f32": (None, {}),
     "stories15M shape, Q4_0": (None, {"quantize": "q4_0", "pure": True}),
     "SmolLM2-135M, Q4_0": ("SmolLM2-135M-Q4_0.gguf", {}),
     "SmolLM2-360M, Q4_0": ("SmolLM2-360M-Q4_0.gguf", {}),
-    "SmolLM2-1.7B, Q4_0": ("SmolLM2-1.7B-Q4_0.gguf", {"repeats": 3}),
-    "SmolLM2-1.7B, Q4_K_M": ("SmolLM2-1.7B-Q4_K_M.gguf", {"repeats": 3}),
-    "SmolLM2-1.7B, Q8_0": ("SmolLM2-1.7B-Q8_0.gguf", {"repeats": 3}),
+    "SmolLM2-1.7B, Q4_0": ("SmolLM2-1.7B-Q4_0.gguf", SHORT),
+    "SmolLM2-1.7B, Q4_K_M": ("SmolLM2-1.7B-Q4_K_M.gguf", SHORT),
+    "SmolLM2-1.7B, Q8_0": ("SmolLM2-1.7B-Q8_0.gguf", SHORT),
     "SmolLM2-360M, Q4_0, after 7,680": ("SmolLM2-360M-Q4_0.gguf", {"depth": 7680, "repeats": 3}),
 }
-SHORT = {"max_tokens": 32, "prompt_tokens": 256, "repeats": 3}
 FAMILY_ROWS = {  # shapes.py makes the last two models
     "Granite 4.0 350M": ("granite-4.0-350m-Q4_0.gguf", SHORT),
     "Granite 3.1 1B MoE": ("granite-3.1-1b-a400m-instruct-Q4_0.gguf", SHORT),
