@@ -9,6 +9,7 @@ import pickle
 import statistics
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from time import perf_counter
 
@@ -40,7 +41,7 @@ def with_threads(model, n_threads: int, is_recorded: bool):
 
 
 def pieces(model, cache, phase):
-    """The generation loop, ready for what is timed: a whole pass of a prompt, or later tokens."""
+    """The generation loop's passes that are timed: a whole one of a prompt, or later tokens."""
     n_kept, n_read, n_written = (0, MAX_ROWS, 1) if phase == PREFILL else (DEPTH, 1, 1 + N_DECODED)
     options = Options(max_tokens=n_written, temperature=0, ignore_eos=True, speculate="off")
     prompt = random_tokens(n_kept + n_read, model.config.vocab_size)
@@ -48,7 +49,7 @@ def pieces(model, cache, phase):
     loop = model.pieces(model.generation(prompt, options), cache)
     if phase == DECODE:
         next(loop)
-    return loop
+    return islice(loop, N_DECODED if phase == DECODE else 1)  # the closing piece has no pass
 
 
 def real_seconds(model, cache, phase) -> float:
