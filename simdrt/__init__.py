@@ -12,8 +12,10 @@ if TYPE_CHECKING:
     from simdrt.generation.model import Model as Model
     from simdrt.generation.results import Completion as Completion
     from simdrt.generation.results import Piece as Piece
+    from simdrt.generation.results import Reply as Reply
     from simdrt.generation.results import Score as Score
     from simdrt.generation.results import TokenLogprob as TokenLogprob
+    from simdrt.generation.results import ToolCall as ToolCall
     from simdrt.generation.session import Session as Session
     from simdrt.tokenizer.base import Tokenizer as Tokenizer
     from simdrt.transformer.config import Config as Config
@@ -27,6 +29,8 @@ _HOMES = {
     "Model": "generation.model",
     "Completion": "generation.results",
     "Piece": "generation.results",
+    "Reply": "generation.results",
+    "ToolCall": "generation.results",
     "Score": "generation.results",
     "TokenLogprob": "generation.results",
     "Session": "generation.session",

@@ -25,6 +25,14 @@ def flag(name: str, value: object) -> bool:
     return bool(value)
 
 
+def is_deeper(value: object, n_levels: int) -> bool:
+    """Of a JSON value."""
+    if not isinstance(value, dict | list):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return n_levels == 0 or any(is_deeper(item, n_levels - 1) for item in items)
+
+
 def _check_range(name: str, value: Any, low: float, high: float) -> None:
     if not low <= value <= high:  # a NaN fails too
         bounds = f"at least {low}" if high == math.inf else f"from {low} to {high}"

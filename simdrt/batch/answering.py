@@ -8,6 +8,7 @@ from simdrt.batch.input_file import Line
 from simdrt.batch.job import Job
 from simdrt.batch.records import Record
 from simdrt.errors import NotEnoughMemory, SimdrtError
+from simdrt.generation.chat.turn import reply_of
 from simdrt.generation.generation import Generation
 from simdrt.generation.loaded_model import LoadedModel
 from simdrt.generation.scheduler import MAX_RUNNING, Pending
@@ -28,7 +29,7 @@ def answer(
             asked = request.parse(line)
             id = request.id_of(asked)
             options = request.options_of(asked, defaults, job.seed_for(line))
-            generation = model.generation(request.prompt_of(asked, model), options)
+            generation = request.generation_of(asked, model, options)
         except (ValueError, TypeError, OverflowError, SimdrtError) as error:
             failure = records.failure(job, line, id, error)
             return None, lambda: failure
@@ -39,6 +40,6 @@ def answer(
             raise generation.error  # a record is for good, so the job stops and can be resumed
         if generation.error:
             return records.failure(job, line, id, generation.error)
-        return records.success(job, line, id, generation.completion())
+        return records.success(job, line, id, reply_of(generation))
 
     return model.scheduler().run_in_order(map(start, lines), MAX_LINES_AHEAD)

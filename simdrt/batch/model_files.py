@@ -43,6 +43,7 @@ class ModelChoice:
     context: int | None = None
     lora: str | None = None
     kv_cache: str | None = None
+    chat_template: str | None = None
     no_fuse: str | None = None
     draft: str | None = None
     as_first_release: bool = False  # for a job that the first release began
@@ -58,6 +59,7 @@ class ModelChoice:
             model=anchored(self.model),
             tokenizer=self.tokenizer and anchored(self.tokenizer),
             lora=self.lora and anchored(self.lora),
+            chat_template=self.chat_template and anchored(self.chat_template),
             draft=self.draft and anchored(self.draft),
         )
 
@@ -74,10 +76,13 @@ class ModelFiles:
             context=choice.context,
             lora=choice.lora,
             kv_cache=choice.kv_cache,
+            chat_template=choice.chat_template,
             progress=progress,
         )
         warn_of_large_biases(self._blueprint.checkpoint, self._blueprint.cache_type)
-        self._tokenizer = tokenizer_for(self._blueprint.source, choice.tokenizer, progress)
+        self._tokenizer = tokenizer_for(
+            self._blueprint.source, choice.tokenizer, progress, self._blueprint.chat_template
+        )
 
     def as_stamped(self, model_checksum: str) -> "ModelFiles":
         """A job that the first release began must go on with the bits that it had."""

@@ -9,7 +9,7 @@ from simdrt.batch.input_file import Line
 from simdrt.batch.job import Job, Stamp
 from simdrt.batch.request import Id
 from simdrt.errors import SimdrtError
-from simdrt.generation.results import Completion
+from simdrt.generation.results import Reply
 
 VERSION = 1
 
@@ -26,7 +26,7 @@ class Record(NamedTuple):
     is_error: bool
 
 
-def success(job: Job, line: Line, id: Id | None, done: Completion) -> Record:
+def success(job: Job, line: Line, id: Id | None, done: Reply) -> Record:
     fields = {
         "text": done.text,
         "finish_reason": done.finish_reason,
@@ -34,6 +34,10 @@ def success(job: Job, line: Line, id: Id | None, done: Completion) -> Record:
         "n_prompt_tokens": len(done.prompt_ids),
         "token_ids": done.token_ids,
     }
+    if done.reasoning:
+        fields["reasoning"] = done.reasoning
+    if done.tool_calls:
+        fields["tool_calls"] = [dataclasses.asdict(call) for call in done.tool_calls]
     if done.logprobs is not None:
         fields["logprobs"] = [dataclasses.asdict(logprob) for logprob in done.logprobs]
     return _record(job.stamp(line), id, fields)

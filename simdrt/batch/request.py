@@ -8,9 +8,11 @@ from dataclasses import replace
 from typing import Any
 
 from simdrt.batch.input_file import MAX_LINE_CHARACTERS, Line
-from simdrt.checks import integer
-from simdrt.generation.loaded_model import LoadedModel, Prompt
-from simdrt.generation.options import Options
+from simdrt.checks import integer, is_deeper
+from simdrt.generation.chat.turn import Turn
+from simdrt.generation.generation import Generation
+from simdrt.generation.loaded_model import LoadedModel
+from simdrt.generation.options import FORM_KINDS, Options
 from simdrt.tokenizer.base import checked_text
 
 Request = dict[str, Any]
@@ -30,8 +32,14 @@ SAMPLING_KEYS = (
     "ignore_eos",
     "logprobs",
     "logit_bias",
+    "frequency_penalty",
+    "presence_penalty",
+    "special",
+    "think",
+    *FORM_KINDS,
 )
-KEYS = ("prompt", "messages", "id", "seed", *SAMPLING_KEYS)
+CHAT_KEYS = *Turn.SETTINGS, "continue_final_message"
+KEYS = ("prompt", "messages", "id", "seed", *SAMPLING_KEYS, *CHAT_KEYS)
 
 # Python's own limit depends on the caller's stack, and a record must not.
 MAX_DEPTH = 32
@@ -57,7 +65,7 @@ def parse(line: Line) -> Request:
         raise ValueError(f"the line is not JSON: {error.msg}: character {error.colno}") from None
     except RecursionError:
         raise ValueError(too_deep) from None
-    if _is_deeper(value, MAX_DEPTH):
+    if is_deeper(value, MAX_DEPTH):
         raise ValueError(too_deep)
     if not isinstance(value, dict):
         raise TypeError('the line must be a JSON object, such as {"prompt": "Once"}')
@@ -82,6 +90,8 @@ def id_of(request: Request) -> Id | None:
 def options_of(request: Request, defaults: Options, default_seed: int) -> Options:
     _check_keys(request)
     changes = {key: request[key] for key in SAMPLING_KEYS if key in request}
+    if changes.keys() & FORM_KINDS:  # the line's form replaces the job's
+        changes = dict.fromkeys(FORM_KINDS) | changes
     if not isinstance(changes.get("stop", ""), str | list):
         raise TypeError("stop must be a text or a list of texts")
     if isinstance(biases := changes.get("logit_bias"), dict):  # JSON's keys are always texts
@@ -92,17 +102,22 @@ def options_of(request: Request, defaults: Options, default_seed: int) -> Option
     return options
 
 
-def prompt_of(request: Request, model: LoadedModel) -> Prompt:
+def generation_of(request: Request, model: LoadedModel, options: Options) -> Generation:
     if ("prompt" in request) == ("messages" in request):
         raise ValueError("the line must have either prompt or messages")
+    for key in ("special",) if "messages" in request else ("think", *CHAT_KEYS):
+        if key in request:
+            raise ValueError(
+                f"{key} does not go with {'messages' if key == 'special' else 'prompt'}"
+            )
     if "messages" in request:
-        model.short_text(
-            json.dumps(request["messages"], ensure_ascii=False)
-        )  # before it is encoded
-        return model.tokenizer.apply_chat_template(request["messages"])
+        settings = {key: request[key] for key in CHAT_KEYS if key in request}
+        return Turn(model, request["messages"], options, splits=False, **settings).generation(
+            options
+        )
     if not isinstance(request["prompt"], str | list):
         raise TypeError("prompt must be a text or a list of token ids")
-    return request["prompt"]
+    return model.generation(request["prompt"], options)
 
 
 def _check_keys(request: Request) -> None:
@@ -125,10 +140,3 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
         raise ValueError(f"the key {key!r} is given twice")
     return found
-
-
-def _is_deeper(value: object, n_levels: int) -> bool:
-    if not isinstance(value, dict | list):
-        return False
-    items = value.values() if isinstance(value, dict) else value
-    return n_levels == 0 or any(_is_deeper(item, n_levels - 1) for item in items)

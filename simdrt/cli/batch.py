@@ -3,11 +3,11 @@
 import argparse
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from simdrt.cli import flags
 from simdrt.errors import SimdrtError
-from simdrt.generation.options import Options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,6 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("output", metavar="OUT.jsonl", help="a record for each; an unfinished file is resumed")
     add("--cluster", metavar="ADDRESS", help="a Dask scheduler whose workers do the work")
+    flags.add_special(parser)
+    flags.add_chat(parser)
     flags.add_sampling(parser)
     flags.add_loading(parser)
 
@@ -31,10 +33,15 @@ def run(args: argparse.Namespace) -> None:
 
     start, draft = time.perf_counter(), None if args.speculate == "off" else args.draft
     summary = run_job(
-        ModelChoice(model=args.model, draft=draft, **flags.loading_options(args)),
+        ModelChoice(
+            model=args.model,
+            draft=draft,
+            chat_template=args.chat_template,
+            **flags.loading_options(args),
+        ),
         args.input,
         Path(args.output),
-        Options.among(vars(args) | {"draft": None}),  # it is loaded wherever the model is
+        replace(flags.options(args), draft=None),  # it is loaded wherever the model is
         is_seed_given=args.seed is not None,
         cluster=args.cluster,
     )

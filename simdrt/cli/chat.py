@@ -7,48 +7,54 @@ import sys
 from collections.abc import Iterator
 
 from simdrt.cli import flags
+from simdrt.cli.chat_commands import COMMAND, run_command
+from simdrt.cli.replies import show_reply
 from simdrt.cli.terminal import printable, show
-from simdrt.generation.conversation import Conversation
-from simdrt.generation.options import Options
+from simdrt.errors import SimdrtError
+
+QUOTES = '"""'
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_default_model(parser)
     flags.add_system(parser)
     parser.add_argument("-i", "--prompt", default="", metavar="TEXT", help="the first message")
-    flags.add_sampling(parser)
+    flags.add_chat(parser)
+    flags.add_sampling(parser, is_recommended=True)
     flags.add_loading(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    options, is_live = Options.among(vars(args)), sys.stdin is not None and sys.stdin.isatty()
+    from simdrt.generation.chat.conversation import Conversation  # imports Jinja
+
+    options, is_live = flags.options(args), sys.stdin is not None and sys.stdin.isatty()
     model = flags.load_model(args)
+    if is_live:
+        options = flags.options(args, model.recommended_sampling())
     options.draft = flags.load_draft(args, model)
-    conversation = Conversation(model, options, args.system)
-    keys = "; Ctrl-C ends an answer, and Ctrl-D the chat" if is_live else ""
-    print(f"seed {options.seed}{keys}", file=sys.stderr)
+    conversation = Conversation(model, options, args.system, splits=is_live)
+    greeting = f"{flags.described(options)}\n/help lists the commands; Ctrl-D ends the chat"
+    print(greeting if is_live else f"seed {options.seed}", file=sys.stderr)
     for message in _messages(args.prompt, is_live):
         try:
-            _answer(conversation, message)
-        except (KeyboardInterrupt, ValueError) as error:  # a message too long, say; the next may do
+            if is_live and (command := COMMAND.fullmatch(message.rstrip())):
+                outcome = run_command(conversation, command[1], command[2] or "")
+                print(printable(outcome), file=sys.stderr)
+            else:
+                show_reply(conversation.answer(message))
+        except (KeyboardInterrupt, ValueError, SimdrtError) as error:  # the next message may do
             if not is_live:
                 raise
             print(printable(str(error)), file=sys.stderr)
 
 
-def _answer(conversation: Conversation, message: str) -> None:
-    for text in conversation.answer(message):
-        show(text)
-    show("\n")
-    if conversation.last.completion().finish_reason == "length":
-        print("(cut short by --max-tokens, -n or the context)", file=sys.stderr)
-
-
 def _messages(first: str, is_live: bool) -> Iterator[str]:
-    """A line each. Blank lines are skipped."""
+    """From a pipe, a line each. Blank ones are skipped."""
     if is_live:
         with contextlib.suppress(ImportError):  # Windows' console edits lines by itself
-            import readline  # noqa: F401 (importing it gives `input` editing and history)
+            import readline  # importing it gives `input` editing and history
+
+            readline.parse_and_bind("set enable-bracketed-paste on")  # a paste is one message
     elif isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)
     message = first
@@ -58,7 +64,21 @@ def _messages(first: str, is_live: bool) -> Iterator[str]:
         if sys.stdin is None:
             return
         try:
-            message = input("\n> " if is_live else "")
+            message = _typed_message() if is_live else input("")
         except EOFError:
             show("\n" * is_live)
             return
+
+
+def _typed_message() -> str:
+    try:
+        text = input("\n> ")
+        while text.count(QUOTES) == 1 and text.startswith(QUOTES):
+            text += "\n" + input(". ")
+        if text.startswith(QUOTES) and text.rstrip().endswith(QUOTES):
+            return text.rstrip()[len(QUOTES) : -len(QUOTES)].strip("\n")
+        while text.endswith("\\"):
+            text = f"{text[:-1]}\n{input('. ')}"
+        return text
+    except KeyboardInterrupt:
+        return ""

@@ -1,9 +1,11 @@
 """The groups of flags that commands share. Each is named as its Python argument."""
 
 import argparse
+from collections.abc import Mapping
 from typing import Any
 
 from simdrt.cli.collector import paused_collector
+from simdrt.cli.text_files import read_text
 from simdrt.formats import PACKABLE
 from simdrt.generation import loading
 from simdrt.generation.loaded_model import LoadedModel
@@ -12,6 +14,7 @@ from simdrt.generation.options import (
     DEFAULT_TEMPERATURE,
     DEFAULT_TOP_P,
     SPECULATE_CHOICES,
+    Options,
 )
 from simdrt.kernels.cache_formats import CACHE_FORMATS
 from simdrt.loaders.sources import DEFAULT_MODEL
@@ -22,51 +25,61 @@ Flags = argparse.ArgumentParser | argparse._ArgumentGroup
 MODEL_HELP = "a file, a folder, a name such as stories15M, or a Hugging Face owner/repo[:Q4_K_M]"
 
 
-def add_sampling(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("sampling").add_argument
-    add("--max-tokens", type=int, metavar="N", help=f"new tokens (default: {DEFAULT_MAX_TOKENS})")
-    add(
-        "-n",
-        "--steps",
-        type=int,
-        metavar="N",
-        help="positions to run, prompt included; 0 = the whole context",
-    )
-    add(
-        "-t",
-        "--temperature",
-        type=float,
-        default=DEFAULT_TEMPERATURE,
-        metavar="T",
-        help="0 = greedy (default: %(default)s)",
-    )
-    add(
-        "-p",
-        "--top-p",
-        type=float,
-        default=DEFAULT_TOP_P,
-        metavar="P",
-        help="0 or 1 = off (default: %(default)s)",
-    )
-    add("--top-k", type=int, default=0, metavar="K", help="keep the K likeliest tokens")
-    add(
-        "--min-p",
-        type=float,
-        default=0.0,
-        metavar="P",
-        help="drop tokens under P times the likeliest",
-    )
-    add(
-        "--repeat-penalty",
-        type=float,
-        default=1.0,
-        metavar="X",
-        help="above 1, discourages repeats",
-    )
+def add_sampling(
+    parser: argparse.ArgumentParser,
+    max_tokens: int = DEFAULT_MAX_TOKENS,
+    is_recommended: bool = False,
+) -> None:
+    """A flag that is left out is None, so that a model's recommendation can take its place."""
+    note = "what the model recommends comes before these defaults" if is_recommended else None
+    add = parser.add_argument_group("sampling", note).add_argument
+    add("--max-tokens", type=int, metavar="N", help=f"new tokens (default: {max_tokens})")
+    text = "positions to run, prompt included; 0 = the whole context"
+    add("-n", "--steps", type=int, metavar="N", help=text)
+    text = f"0 = greedy (default: {DEFAULT_TEMPERATURE})"
+    add("-t", "--temperature", type=float, metavar="T", help=text)
+    add("-p", "--top-p", type=float, metavar="P", help=f"0 or 1 = off (default: {DEFAULT_TOP_P})")
+    add("--top-k", type=int, metavar="K", help="keep the K likeliest tokens")
+    add("--min-p", type=float, metavar="P", help="drop tokens under P times the likeliest")
+    add("--repeat-penalty", type=float, metavar="X", help="above 1, discourages repeats")
+    text = "subtracted from a logit for each time that its token was written; -2 to 2"
+    add("--frequency-penalty", type=float, metavar="X", help=text)
+    add("--presence-penalty", type=float, metavar="X", help="the same, but only once")
     add("-s", "--seed", type=int, metavar="N", help="any value repeats (default: random, reported)")
     add("--stop", action="append", metavar="TEXT", help="end at this text; may be repeated")
     add("--ignore-eos", action="store_true", help="go on past an end-of-text token")
     add_speculation(parser)
+    add_form(parser)
+
+
+def add_form(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("the answer's form").add_mutually_exclusive_group().add_argument
+    add(
+        "--json-schema",
+        type=_schema_text,
+        metavar="FILE_OR_JSON",
+        help="JSON that fits this schema",
+    )
+    add("--regex", metavar="R", help="text that matches this, as a whole")
+    text = "exactly one of these texts; may be repeated"
+    add("--choice", action="append", dest="choices", metavar="TEXT", help=text)
+    add("--grammar", type=read_text, metavar="FILE", help="text in this grammar, Lark or GBNF")
+
+
+def add_chat_template(flags: Flags) -> None:
+    text = "a Jinja file, or a name such as chatml (default: the model's own)"
+    flags.add_argument("--chat-template", metavar="NAME_OR_FILE", help=text)
+
+
+def add_chat(parser: argparse.ArgumentParser) -> None:
+    add_chat_template(parser)
+    text = "answer with no reasoning first"
+    parser.add_argument("--no-think", action="store_false", dest="think", default=None, help=text)
+
+
+def add_special(flags: Flags) -> None:
+    text = "control markers in a text prompt, such as <|im_end|>, are tokens"
+    flags.add_argument("--special", action="store_true", help=text)
 
 
 def add_speculation(parser: argparse.ArgumentParser) -> None:
@@ -140,6 +153,25 @@ def add_work(parser: argparse.ArgumentParser) -> None:
     add("--depth", type=int, default=0, metavar="N", help="positions in the context beforehand")
 
 
+def options(args: argparse.Namespace, defaults: Mapping[str, Any] | None = None) -> Options:
+    given = {name: value for name, value in vars(args).items() if value is not None}
+    chosen = Options.among({**(defaults or {}), **given})
+    chosen.form()  # so that a bad one is refused before a model is fetched
+    return chosen
+
+
+def _schema_text(given: str) -> str:
+    return given if given.lstrip().startswith("{") else read_text(given)
+
+
+def described(options: Options) -> str:
+    settings = f"temperature {options.temperature:g}, top-p {options.top_p:g}"
+    for name, off in ("top_k", 0), ("min_p", 0), ("repeat_penalty", 1):
+        if (value := getattr(options, name)) != off:
+            settings += f", {name.replace('_', '-')} {value:g}"
+    return f"seed {options.seed}, {settings}"
+
+
 def work_options(args: argparse.Namespace) -> dict[str, Any]:
     return {name: getattr(args, name) for name in ("prompt_tokens", "max_tokens", "depth")}
 
@@ -150,8 +182,14 @@ def loading_options(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def load_model(args: argparse.Namespace, quick_start: bool = False) -> LoadedModel:
+    template = getattr(args, "chat_template", None)  # only commands that chat have one
     with paused_collector():
-        return loading.load_model(args.model, quick_start=quick_start, **loading_options(args))
+        return loading.load_model(
+            args.model,
+            quick_start=quick_start,
+            chat_template=template,
+            **loading_options(args),
+        )
 
 
 def load_draft(args: argparse.Namespace, model: LoadedModel) -> LoadedModel | None:

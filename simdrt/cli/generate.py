@@ -9,7 +9,6 @@ from simdrt.cli import chat, flags
 from simdrt.cli.terminal import show
 from simdrt.cli.text_files import read_text
 from simdrt.generation.loaded_model import LoadedModel
-from simdrt.generation.options import Options
 from simdrt.generation.results import Completion
 
 
@@ -28,6 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--json", action="store_true", help="print one JSON object instead of the text"
     )
+    flags.add_special(parser)
+    flags.add_chat(parser)
     flags.add_sampling(parser)
     flags.add_loading(parser)
 
@@ -38,10 +39,18 @@ def run(args: argparse.Namespace) -> None:
     if args.mode == "chat":
         if args.json:
             raise ValueError("--json does not go with -m chat")
+        if args.special:
+            raise ValueError("--special does not go with -m chat: markers in messages stay text")
         return chat.run(args)
-    if args.system is not None:
-        raise ValueError("-y is for -m chat")
-    options, prompt = Options.among(vars(args)), args.prompt
+    chat_flags = {
+        "-y": args.system,
+        "--chat-template": args.chat_template,
+        "--no-think": args.think,
+    }
+    for flag, value in chat_flags.items():
+        if value is not None:
+            raise ValueError(f"{flag} is for -m chat")
+    options, prompt = flags.options(args), args.prompt
     model = flags.load_model(args, quick_start=not args.json)
     generation = model.generation(prompt, options)
     if options.steps and options.steps < len(generation.prompt_ids):
@@ -69,10 +78,12 @@ def run(args: argparse.Namespace) -> None:
 def _statistics(model: LoadedModel, done: Completion) -> str:
     threads = f"{model.n_threads} thread{'s' * (model.n_threads > 1)}"
     drafted = f"draft tokens: {done.n_drafted}, of which {done.n_accepted} were right\n"
+    forced = f"tokens that the form fixed: {done.n_forced}\n"
     return (
         f"{model.target}, {threads}, seed {done.seed}\n"
         f"prompt tokens: {len(done.prompt_ids)}, at {done.prefill_tps:.1f} tok/s; "
         f"new tokens: {len(done.token_ids)}, ended by {done.finish_reason}\n"
         f"{drafted if done.n_drafted else ''}"
+        f"{forced if done.n_forced else ''}"
         f"achieved tok/s: {done.decode_tps:f}"
     )

@@ -5,6 +5,7 @@ from typing import Any, NoReturn
 
 import simdrt
 from simdrt.cli import (
+    ask,
     batch,
     bench,
     chat,
@@ -19,7 +20,20 @@ from simdrt.cli import (
 )
 from simdrt.cli.terminal import printable
 
-COMMANDS = generate, chat, batch, serve, info, quantize, perplexity, bench, tune, fusion, profile
+COMMANDS = (
+    generate,
+    ask,
+    chat,
+    batch,
+    serve,
+    info,
+    quantize,
+    perplexity,
+    bench,
+    tune,
+    fusion,
+    profile,
+)
 
 
 class Parser(argparse.ArgumentParser):

@@ -20,6 +20,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--host", default="127.0.0.1", metavar="H", help=text)
     add("--port", type=int, default=8000, metavar="P", help="0 = any free one (default: 8000)")
     add("--api-key", metavar="KEY", help="refuse requests that lack this key")
+    text = "let web pages from this origin call it, or * for all; may be repeated"
+    add("--cors", action="append", default=[], metavar="ORIGIN", help=text)
+    text = "always give a chat's reasoning as reasoning_content"
+    add("--split-reasoning", action="store_true", help=text)
+    flags.add_special(parser)
+    flags.add_chat(parser)
     flags.add_speculation(parser)
     flags.add_loading(parser)
 
@@ -29,8 +35,11 @@ def run(args: argparse.Namespace) -> None:
     # An unset shell variable gives an empty key, which must not mean an open server.
     if args.api_key is not None and not re.fullmatch("[!-~]+", args.api_key):
         raise ValueError("--api-key must be printable ASCII with no spaces, and not empty")
-    if not all(map(importlib.util.find_spec, ["starlette", "uvicorn"])):
-        raise SimdrtError("the server needs Starlette and Uvicorn: install simdrt's `serve` extra")
+    origins = [origin.lower().removesuffix("/") for origin in args.cors]  # as browsers send them
+    if not all(re.fullmatch(r"\*|null|[a-z][\w+.-]*://[^/*,\s]+", origin) for origin in origins):
+        raise ValueError("--cors takes * or one origin with no path, such as http://localhost:3000")
+    if not all(map(importlib.util.find_spec, ["starlette", "uvicorn", "prometheus_client"])):
+        raise SimdrtError("the server needs more libraries: install simdrt's `serve` extra")
 
     from simdrt.server.app import build_app
     from simdrt.server.listener import Server, is_loopback, listen
@@ -50,6 +59,10 @@ def run(args: argparse.Namespace) -> None:
                 api_key=args.api_key,
                 speculate=args.speculate,
                 draft=draft,
+                cors=origins,
+                special=args.special,
+                think=args.think,
+                splits_reasoning=args.split_reasoning,
             )
             Server(app, listener).run_until_stopped()
 

@@ -9,11 +9,15 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from time import perf_counter
+from typing import TYPE_CHECKING
 
 from simdrt.errors import SimdrtError
 from simdrt.generation.options import Options
 from simdrt.generation.sampler import Sampler
 from simdrt.transformer.engine import Engine
+
+if TYPE_CHECKING:
+    from simdrt.constraints.matcher import Matcher
 
 # The longer a repeat is already, the likelier it goes on. Repeats are classed by these lengths,
 # each with its chance before anything is measured.
@@ -21,6 +25,7 @@ PRIOR_CHANCES = {1: 0.1, 2: 0.25, 4: 0.5, 8: 0.7, 16: 0.85}
 LONGEST_CLASS = max(PRIOR_CHANCES)
 CLASS_OF_LENGTH = {n: max(c for c in PRIOR_CHANCES if c <= n) for n in range(1, LONGEST_CLASS + 1)}
 DRAFT_PRIOR_CHANCE = 0.7
+USUAL_SPELLING_CHANCE = 0.9  # of text that a form has fixed
 
 # A chance moves this far towards each new result: a text's character changes within a paragraph.
 LEARNING_RATE = 0.06
@@ -80,13 +85,13 @@ class PromptLookup:
 class DraftModel:
     """Drafts with a smaller model. It draws from a copy of the RNG, so the two agree more often."""
 
-    def __init__(self, engine: Engine, real: Engine, options: Options) -> None:
+    def __init__(self, engine: Engine, real: Engine, options: Options, n_prompt: int) -> None:
         self.engine, self.cache, self.chance = engine, engine.new_cache(), DRAFT_PRIOR_CHANCE
         self._size, self._token_seconds = engine.bytes_per_token / real.bytes_per_token, 0.0
         n_tokens = min(real.config.vocab_size, engine.config.vocab_size)  # either may be padded
         biases = {token: bias for token, bias in options.logit_bias.items() if token < n_tokens}
         options = replace(options, logit_bias=biases)
-        self._sampler = Sampler(options, n_tokens, engine.target, engine.team)
+        self._sampler = Sampler(options, n_tokens, engine.target, engine.team, n_prompt)
         self._drafts, self._n_read = list[int](), 0
 
     def follow(self, tokens: list[int]) -> float:
@@ -129,11 +134,12 @@ class DraftModel:
 
 
 class Drafter:
-    """One sequence's drafts: from prompt lookup, which is free, or a model that pays better."""
+    """One sequence's drafts: from its form or prompt lookup, which are free, or else a model."""
 
-    def __init__(self, model: DraftModel | None = None) -> None:
-        self.model, self._lookup = model, PromptLookup()
+    def __init__(self, model: DraftModel | None = None, matcher: "Matcher | None" = None) -> None:
+        self.model, self._matcher, self._lookup = model, matcher, PromptLookup()
         self.cost = 0.0  # of each of the next draft tokens, where a pass of one row costs 1
+        self._from_form: list[int] = []
 
     def follow(self, tokens: list[int], one_row_seconds: float) -> float:
         """Reads new tokens, picks the source of the next draft, and gives its first chance."""
@@ -142,13 +148,22 @@ class Drafter:
             draft_chance, cost = self.model.follow(tokens), self.model.cost(one_row_seconds)
             if draft_chance - cost > chance:
                 chance, self.cost = draft_chance, cost
+        self._from_form = self._matcher.likely() if self._matcher else []
+        if self._from_form:
+            chance, self.cost = USUAL_SPELLING_CHANCE, 0.0
         return chance
 
     def chances(self, most: int) -> Iterator[float]:
         """For each draft token in turn, that it and all before it are right."""
+        if self._from_form:
+            return (USUAL_SPELLING_CHANCE**n for n in range(1, min(most, len(self._from_form)) + 1))
         return (self.model if self.model and self.cost else self._lookup).chances(most)
 
     def draft(self, count: int, tokens: list[int], sampler: Sampler) -> list[int]:
+        if self._from_form:
+            return self._from_form[:count]
         if self.model and self.cost:
-            return self.model.draft(count, tokens, sampler)
-        return self._lookup.draft(count)
+            drafts = self.model.draft(count, tokens, sampler)
+        else:
+            drafts = self._lookup.draft(count)
+        return self._matcher.fitting(drafts) if self._matcher else drafts

@@ -1,6 +1,7 @@
 """One continuation: it turns logits into tokens, tokens into pieces, and pieces into a result."""
 
 from collections.abc import Sequence, Set
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -9,54 +10,82 @@ from simdrt.generation.drafting import Drafter
 from simdrt.generation.options import Options
 from simdrt.generation.results import Completion, FinishReason, Piece, TokenLogprob
 from simdrt.generation.sampler import Sampler, log_softmax
-from simdrt.generation.stop_text import StopText
-from simdrt.tokenizer.base import StreamDecoder, Tokenizer
+from simdrt.generation.text_reader import Reader
 from simdrt.transformer.engine import Engine
+
+if TYPE_CHECKING:
+    from simdrt.constraints.matcher import Matcher
 
 
 class Generation:
-    """It runs no pass itself: a `Scheduler` gives it the logits that follow its tokens."""
+    """It runs no pass itself: a `Scheduler` gives it the logits that follow its tokens.
+
+    A token is given by the prompt, forced by a `matcher`, or chosen. The first two kinds need no
+    logits, unless their log-probabilities are asked for.
+    """
 
     def __init__(
         self,
         engine: Engine,
-        tokenizer: Tokenizer,
         end_ids: Set[int],
         prompt_ids: list[int],
         options: Options,
+        reader: Reader,
         drafter: Drafter | None = None,
+        matcher: "Matcher | None" = None,
     ) -> None:
         self.prompt_ids, self.tokens = prompt_ids, list(prompt_ids)
-        self.options, self.drafter = options, drafter
-        self.sampler = Sampler(options, engine.config.vocab_size, engine.target, engine.team)
+        self.options, self.drafter, self.matcher, self._reader = options, drafter, matcher, reader
+        vocab_size, n_prompt = engine.config.vocab_size, len(prompt_ids)
+        self.sampler = Sampler(options, vocab_size, engine.target, engine.team, n_prompt)
         self.pieces: list[Piece] = []
+        self.prompt_logprobs: list[TokenLogprob] = []  # from the second token on, if asked for
+        self.end_logprob: TokenLogprob | None = None
+        self.first_wanted = 0 if options.scores_prompt else n_prompt - 1  # the next logits' place
         self.is_done = False
         self.error: SimdrtError | None = None
-        self.n_left = options.token_limit(len(prompt_ids), engine.config.context_length)
-        self.n_chosen = self.n_reused = self.n_drafted = self.n_accepted = 0
+        self.n_left = options.token_limit(n_prompt, engine.config.context_length)
+        self.n_chosen = self.n_forced = self.n_reused = self.n_drafted = self.n_accepted = 0
         self.prefill_seconds = self.decode_seconds = 0.0
         self._end_ids = frozenset() if options.ignore_eos else end_ids
-        self._decoder = StreamDecoder(tokenizer, after=prompt_ids)
-        self._stop = StopText(options.stop)
-        if not self.n_left:
-            self._finish("length")
+        self._ending: FinishReason | None = None  # known once it has all its tokens
+        self._look_past_last_token()
+        self._n_forced_in_prefill = self.n_forced
 
-    def advance(self, rows: list[np.ndarray], drafts: Sequence[int]) -> None:
-        """`rows` are the logits after the last token, and after each draft token.
+    @property
+    def n_inputs(self) -> int:
+        """Of its tokens, how many a cache must take: all but one that is sure to be the last."""
+        return len(self.tokens) - bool(self._ending)
 
-        A row counts only if the draft tokens before it were what the sampler chose. So each token
-        comes from the logits and the random number that it would have had with no drafts.
+    def advance(self, rows: list[np.ndarray], drafts: Sequence[int]) -> int:
+        """`rows` are the logits from `first_wanted` on, the last of them after each draft token.
+
+        A row counts only if the draft tokens before it were right. So each token comes from the
+        logits and the random number that it would have had with no drafts. Gives how many were.
         """
-        self._choose(rows[0])
+        n_sure, n_right = len(self.tokens), 0
         self.n_drafted += len(drafts)
-        for row, draft in enumerate(drafts, 1):
-            if self.is_done or draft != self.tokens[-1]:
+        for position, logits in enumerate(rows, self.first_wanted):
+            if self.is_done:
                 break
-            self.n_accepted += 1
-            self._choose(rows[row])
+            if position >= n_sure:
+                if drafts[n_right] != self.tokens[position]:
+                    break
+                n_right += 1
+            if position == self.first_wanted:
+                self._read(logits)
+        self.n_accepted += n_right
+        return n_right
+
+    def shortlist(self, drafts: Sequence[int]) -> np.ndarray | None:
+        """Call it before `advance`. It gives what `Engine.run_pass` asks for under this name."""
+        if not self.matcher or self._ending:
+            return None
+        allowed = self.matcher.look_ahead(drafts)
+        return allowed if self.options.logprobs is None else None
 
     def fail(self, error: SimdrtError) -> None:
-        self.is_done, self.error, self.drafter = True, error, None
+        self.is_done, self.error, self.drafter, self.matcher = True, error, None, None
 
     def completion(self) -> Completion:
         if self.error:
@@ -64,6 +93,7 @@ class Generation:
         finish_reason, n_read = self.pieces[-1].finish_reason, len(self.prompt_ids) - self.n_reused
         assert finish_reason
         logprobs = [piece.logprob for piece in self.pieces if piece.logprob]
+        n_decoded = self.n_chosen - 1 + self.n_forced - self._n_forced_in_prefill
         return Completion(
             text="".join(piece.text for piece in self.pieces),
             token_ids=self.tokens[len(self.prompt_ids) :],
@@ -72,32 +102,62 @@ class Generation:
             seed=self.options.seed,
             logprobs=None if self.options.logprobs is None else logprobs,
             prefill_tps=n_read / self.prefill_seconds if self.prefill_seconds else 0.0,
-            decode_tps=(self.n_chosen - 1) / self.decode_seconds if self.decode_seconds else 0.0,
+            decode_tps=n_decoded / self.decode_seconds if self.decode_seconds else 0.0,
             n_drafted=self.n_drafted,
             n_accepted=self.n_accepted,
+            n_forced=self.n_forced,
         )
 
-    def _choose(self, logits: np.ndarray) -> None:
+    def _read(self, logits: np.ndarray) -> None:
+        """They choose the next token, or only score it if it is known."""
+        self.first_wanted = place = self.first_wanted + 1
         n_top = self.options.logprobs
         logprobs = None if n_top is None else log_softmax(logits)
-        token = self.sampler.choose(logits, self.tokens)
-        self.n_chosen, self.n_left = self.n_chosen + 1, self.n_left - 1
-        if token in self._end_ids:
-            return self._finish("stop")
-        self.tokens.append(token)
+        if is_open := place == len(self.tokens):
+            if self.matcher:
+                self.matcher.restrict(logits)
+            token = self.sampler.choose(logits, self.tokens)
+            self.n_chosen, self.n_left = self.n_chosen + 1, self.n_left - 1
+            if token in self._end_ids:
+                if logprobs is not None:
+                    self.end_logprob = _describe(token, logprobs, n_top or 0)
+                return self._finish("stop")
+            self.tokens.append(token)
+        token = self.tokens[place]
         logprob = None if logprobs is None else _describe(token, logprobs, n_top or 0)
-        self.pieces.append(Piece(self._stop.add(self._decoder.add(token)), token, logprob))
-        if self._stop.found:
+        if logprob and place < len(self.prompt_ids):
+            self.prompt_logprobs.append(logprob)
+        else:
+            self.pieces.append(piece := self._reader.add(token))
+            piece.logprob = logprob
+        if self._reader.has_stopped:
             self._finish("stop")
+        elif is_open:
+            if self.matcher:
+                self.matcher.add([token])
+            self._look_past_last_token()
+        elif self._ending and place + 1 == len(self.tokens):
+            self._finish(self._ending)
+
+    def _look_past_last_token(self) -> None:
+        """Takes the tokens that are forced, and ends if no more logits are needed."""
+        if matcher := self.matcher:
+            self.tokens += (forced := matcher.add_forced(self.n_left))
+            self.n_forced, self.n_left = self.n_forced + len(forced), self.n_left - len(forced)
+            self.sampler.rng.skip(len(forced))
+            if self.options.logprobs is None:
+                self.pieces += map(self._reader.add, forced)
+                self.first_wanted += len(forced)
+        if matcher and matcher.is_complete:
+            self._ending = "stop"
         elif not self.n_left:
-            self._finish("length")
+            self._ending = "length"
+        if self._ending and self.first_wanted + 1 == len(self.tokens):
+            self._finish(self._ending)
 
     def _finish(self, reason: FinishReason) -> None:
-        """Releases the text that was held back, whose last character may complete a stop text."""
-        stop = self._stop
-        rest = "" if stop.found else stop.add(self._decoder.flush()) + stop.flush()
-        self.pieces.append(Piece(rest, None, finish_reason="stop" if stop.found else reason))
-        self.is_done, self.drafter = True, None  # a draft model's cache goes with it
+        self.pieces.append(self._reader.finish(reason))
+        self.is_done, self.drafter, self.matcher = True, None, None  # their memory goes too
 
 
 def _describe(token: int, logprobs: np.ndarray, n_top: int) -> TokenLogprob:

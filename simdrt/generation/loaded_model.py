@@ -1,8 +1,11 @@
 """A model as the rest of simdrt uses it. `Model` is its public face."""
 
+import functools
+import logging
 import os
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,10 +17,16 @@ from simdrt.generation.results import Completion, Piece
 from simdrt.generation.scheduler import Scheduler
 from simdrt.generation.session import fitting_ids
 from simdrt.generation.speculation import Speculator
-from simdrt.tokenizer.base import Tokenizer
+from simdrt.generation.text_reader import Reader, TextReader
+from simdrt.tokenizer.base import TAG, StreamDecoder, Tokenizer
 from simdrt.transformer.config import Config
 from simdrt.transformer.engine import Engine
 from simdrt.transformer.kv_cache import KVCache
+
+if TYPE_CHECKING:
+    from simdrt.constraints.matcher import Matcher, TokenTrie
+
+logger = logging.getLogger(__name__)
 
 Prompt = str | Sequence[int] | np.ndarray
 
@@ -36,7 +45,10 @@ class LoadedModel:
         tokenizer: Tokenizer,
         end_ids: Set[int],
         load_draft: Callable[[str], "LoadedModel"],
+        recommended: Callable[[], Mapping[str, float]] = dict,
     ) -> None:
+        """`recommended` gives the sampling that the model's makers advise."""
+        self.recommended_sampling, self._has_met_markers = functools.cache(recommended), False
         self.engine, self.tokenizer, self.end_ids = engine, tokenizer, end_ids
         self.speculator, self._load_draft = Speculator(), load_draft
         self._checked_drafts: weakref.WeakSet[LoadedModel] = weakref.WeakSet()
@@ -54,11 +66,36 @@ class LoadedModel:
         return self.engine.target.name
 
     def generation(self, prompt: Prompt, options: Options) -> Generation:
-        ids, draft = self.prompt_ids(prompt), None
-        if options.speculate == "auto" and options.draft is not None:
-            draft = DraftModel(self.draft_model(options.draft).engine, self.engine, options)
-        drafter = Drafter(draft) if options.speculate == "auto" else None
-        return Generation(self.engine, self.tokenizer, self.end_ids, ids, options, drafter)
+        ids, form = self.prompt_ids(prompt, options.special), options.form()
+        if not form:
+            reader = TextReader(StreamDecoder(self.tokenizer, after=ids), options.stop, None)
+            return self.start(ids, options, reader)
+        reader = TextReader(StreamDecoder(self.tokenizer, is_at_start=False), (), form.schema)
+        return self.start(ids, options, reader, form.lark)
+
+    def start(
+        self, prompt_ids: list[int], options: Options, reader: Reader, grammar: str | None = None
+    ) -> Generation:
+        matcher, drafter, draft = self._matcher(grammar) if grammar else None, None, None
+        if options.speculate == "auto":
+            if options.draft is not None:
+                engine = self.draft_model(options.draft).engine
+                draft = DraftModel(engine, self.engine, options, len(prompt_ids))
+            drafter = Drafter(draft, matcher)
+        return Generation(self.engine, self.end_ids, prompt_ids, options, reader, drafter, matcher)
+
+    def _matcher(self, grammar: str) -> "Matcher":
+        from simdrt.constraints.matcher import Matcher  # imports llguidance
+
+        return Matcher(self._trie, grammar)
+
+    @functools.cached_property
+    def _trie(self) -> "TokenTrie":
+        from simdrt.constraints.matcher import TokenTrie
+        from simdrt.generation.chat.dialect import markers_of
+
+        markers = {*markers_of(self.tokenizer).values()}
+        return TokenTrie(self.tokenizer, self.config.vocab_size, self.end_ids, markers)
 
     def scheduler(self, n_kept: int = N_KEPT_CACHES) -> Scheduler:
         return Scheduler(self.engine, self.speculator, n_kept)
@@ -81,13 +118,25 @@ class LoadedModel:
         self._checked_drafts.add(draft)
         return draft
 
-    def prompt_ids(self, prompt: Prompt) -> list[int]:
+    def prompt_ids(self, prompt: Prompt, special: bool = False) -> list[int]:
         if isinstance(prompt, str):
-            tokenizer = self.tokenizer
+            tokenizer, text = self.tokenizer, self.short_text(prompt)
             # A model needs one token to start from, even where its rule is to have no BOS.
-            needs_start = not prompt and tokenizer.bos_id is not None
-            prompt = tokenizer.encode(self.short_text(prompt), bos=needs_start or None)
+            needs_start = not text and tokenizer.bos_id is not None
+            prompt = tokenizer.encode(text, bos=needs_start or None, special=special)
+            if not special and not self._has_met_markers:
+                self._notice_markers(text)
         return fitting_ids(prompt, self.config)
+
+    def _notice_markers(self, text: str) -> None:
+        tokenizer = self.tokenizer
+        for tag in TAG.findall(text):
+            if tokenizer._tags.get(tag) in tokenizer._control_ids:
+                logger.warning(
+                    "%s in the prompt stays text; --special (special=True) makes it a token", tag
+                )
+                self._has_met_markers = True
+                return
 
     def short_text(self, text: str) -> str:
         if len(text) > MAX_CHARACTERS_PER_TOKEN * self.config.context_length:

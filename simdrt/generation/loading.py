@@ -23,7 +23,7 @@ from simdrt.kernels.batch import CacheFormat
 from simdrt.kernels.launch import Tuning
 from simdrt.loaders import block_reader
 from simdrt.loaders.sources import DEFAULT_MODEL, Preview, Source, open_model, tokenizer_for
-from simdrt.loaders.tokenizer_files import open_tokenizer
+from simdrt.loaders.tokenizer_files import open_chat_template, open_tokenizer
 from simdrt.runtime.threads import checked_threads, choose_threads
 from simdrt.system.memory import require_memory
 from simdrt.tokenizer.base import Tokenizer
@@ -43,6 +43,7 @@ from simdrt.transformer.weights import Weights, packed_bytes
 PathLike = str | os.PathLike[str]
 
 MATMUL_STEPS_PER_LAYER = 4
+TURN_ENDS = "<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<|end|>"
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,7 @@ class Blueprint:
     is_tuned: bool = False
     gives_way: bool = True  # uses fewer threads while the machine is busy
     kv_cache: CacheFormat | None = None  # if one was asked for
+    chat_template: str | None = None  # the same
     is_first_release: bool = False  # rounds as that did
 
     @property
@@ -114,6 +116,7 @@ def draw_up(
     context: int | None = None,
     lora: PathLike | None = None,
     kv_cache: str | None = None,
+    chat_template: PathLike | None = None,
     target: str | None = None,
     use_tuning: bool = True,
     progress: bool = True,
@@ -126,6 +129,7 @@ def draw_up(
     threads = checked_threads(threads)
     context = None if context is None else integer("context", context, low=1)
     cache_type = None if kv_cache is None else checked_cache_type(kv_cache)
+    template = None if chat_template is None else open_chat_template(chat_template)
     chosen_target = choose_target(target)
 
     def blueprint_of(source: Source) -> Blueprint:
@@ -133,7 +137,7 @@ def draw_up(
         checkpoint = checkpoint if context is None else checkpoint.with_context(context)
         formats = choose_formats(checkpoint.weights, quantize, flag("pure", pure))
         plan = _with_defaults(source, checkpoint, formats, chosen_target)
-        plan = replace(plan, kv_cache=cache_type)
+        plan = replace(plan, kv_cache=cache_type, chat_template=template)
         has_file = use_tuning and os.path.exists(tuning_path())  # a workload probes the machine
         if has_file and (stored := stored_tuning(plan.workload)):
             plan = replace(
@@ -170,9 +174,13 @@ def build(
     with filling(
         weights, source, blueprint.target, n_threads, progress, blueprint.is_first_release
     ):
-        vocabulary = tokenizer_for(source, tokenizer, progress)
+        vocabulary = tokenizer_for(source, tokenizer, progress, blueprint.chat_template)
         engine = _engine(blueprint, weights, no_fuse, quick_start, progress)
     end_ids = source.end_ids.union(vocabulary._end_ids)
+    if template := blueprint.chat_template:  # its turns may end otherwise than the model's own
+        end_ids |= {
+            vocabulary._tags[t] for t in TURN_ENDS if t in template and t in vocabulary._tags
+        }
 
     @functools.lru_cache(maxsize=1)
     def load_draft(name: str) -> LoadedModel:
@@ -184,7 +192,7 @@ def build(
             draft = draft.with_threads(blueprint.tuning.decode_threads)
         return build(draft, tokenizer if draft.source.kind == "llama2.c" else None, (), progress)
 
-    return LoadedModel(engine, vocabulary, end_ids, load_draft)
+    return LoadedModel(engine, vocabulary, end_ids, load_draft, source.sampling)
 
 
 def _empty_weights(blueprint: Blueprint) -> Weights:
@@ -248,6 +256,7 @@ def load(
     context: int | None = None,
     lora: PathLike | None = None,
     kv_cache: str | None = None,
+    chat_template: PathLike | None = None,
     no_fuse: str | Iterable[str] | None = None,
     target: str | None = None,
     progress: bool = True,
@@ -261,6 +270,7 @@ def load(
     context: the most positions, if fewer than the model's.
     lora: a PEFT or GGUF adapter to merge into the weights.
     kv_cache: "f32", "f16" or "q8_0"; the default is f16 for quantised weights, else f32.
+    chat_template: a Jinja file or a name such as "chatml", in place of the model's own.
     no_fuse: fusions to turn off, or "all".
     target: the instruction set; the default is SIMDRT_TARGET, else this CPU's best.
     progress: show bars on stderr for downloads, a first compilation and long packing.
@@ -274,6 +284,7 @@ def load(
         context=context,
         lora=lora,
         kv_cache=kv_cache,
+        chat_template=chat_template,
         no_fuse=no_fuse,
         target=target,
         progress=progress,

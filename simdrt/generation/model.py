@@ -3,21 +3,24 @@
 import itertools
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from simdrt.generation.generation import Generation
 from simdrt.generation.loaded_model import N_KEPT_CACHES, LoadedModel, Prompt
-from simdrt.generation.options import DEFAULT_TEMPERATURE, DEFAULT_TOP_P, Options
-from simdrt.generation.results import Completion, Piece, Score
+from simdrt.generation.options import DEFAULT_TEMPERATURE, DEFAULT_TOP_P, MAX_REPLY_TOKENS, Options
+from simdrt.generation.results import Completion, Piece, Reply, Score
 from simdrt.generation.sampler import finite, log_softmax
 from simdrt.generation.session import Session, fitting_ids
 from simdrt.kernels.launch import MAX_ROWS
 from simdrt.system.memory import require_memory
 from simdrt.tokenizer.base import Tokenizer
 from simdrt.transformer.config import Config
+from simdrt.transformer.kv_cache import KVCache
 
 
 class Model:
@@ -25,6 +28,7 @@ class Model:
 
     def __init__(self, loaded: LoadedModel) -> None:
         self._loaded, self._engine = loaded, loaded.engine
+        self._chat_caches = deque[KVCache](maxlen=1)
 
     @property
     def config(self) -> Config:
@@ -53,6 +57,8 @@ class Model:
         top_k: int = 0,
         min_p: float = 0.0,
         repeat_penalty: float = 1.0,
+        frequency_penalty: float = 0.0,
+        presence_penalty: float = 0.0,
         seed: int | None = None,
         stop: str | Iterable[str] | None = None,
         ignore_eos: bool = False,
@@ -60,6 +66,11 @@ class Model:
         logit_bias: Mapping[int, float] | None = None,
         speculate: str = "auto",
         draft: "Model | str | os.PathLike[str] | None" = None,
+        special: bool = False,
+        json_schema: Any = None,
+        regex: str | None = None,
+        choices: Iterable[str] | None = None,
+        grammar: str | None = None,
     ) -> Completion:
         """Continues a prompt, which is text or token ids.
 
@@ -69,6 +80,8 @@ class Model:
         top_k, top_p, min_p: keep the k likeliest tokens; then the fewest whose share passes p; then
             those at least `min_p` times as likely as the first. 0 turns each off.
         repeat_penalty: above 1, makes the last 64 tokens less likely.
+        frequency_penalty, presence_penalty: subtracted from a token's logit, for each time that it
+            has been written, and once if it has.
         seed: any integer repeats; the default is random, and is in the result.
         stop: a text, or several, at which to end.
         ignore_eos: go on past an end-of-text token.
@@ -77,6 +90,9 @@ class Model:
         speculate: "auto" drafts tokens and checks them, where that is faster; "off" never does.
         draft: a smaller model with the same vocabulary to draft with, or its name. Neither of
             these two changes the output.
+        special: control markers in a text prompt are tokens.
+        json_schema, regex, choices, grammar: the answer's form; at most one. A schema is a dict or
+            a Pydantic class, and a grammar is Lark or GBNF.
         """
         return self._loaded.complete([self._loaded.generation(prompt, self._options(locals()))])[0]
 
@@ -91,6 +107,8 @@ class Model:
         top_k: int = 0,
         min_p: float = 0.0,
         repeat_penalty: float = 1.0,
+        frequency_penalty: float = 0.0,
+        presence_penalty: float = 0.0,
         seed: int | None = None,
         stop: str | Iterable[str] | None = None,
         ignore_eos: bool = False,
@@ -98,6 +116,11 @@ class Model:
         logit_bias: Mapping[int, float] | None = None,
         speculate: str = "auto",
         draft: "Model | str | os.PathLike[str] | None" = None,
+        special: bool = False,
+        json_schema: Any = None,
+        regex: str | None = None,
+        choices: Iterable[str] | None = None,
+        grammar: str | None = None,
     ) -> Iterator[Piece]:
         """As `generate`, a piece at a time. The arguments are checked at once."""
         return self._loaded.pieces(self._loaded.generation(prompt, self._options(locals())))
@@ -113,6 +136,8 @@ class Model:
         top_k: int = 0,
         min_p: float = 0.0,
         repeat_penalty: float = 1.0,
+        frequency_penalty: float = 0.0,
+        presence_penalty: float = 0.0,
         seed: int | Iterable[int | None] | None = None,
         stop: str | Iterable[str] | None = None,
         ignore_eos: bool = False,
@@ -120,6 +145,11 @@ class Model:
         logit_bias: Mapping[int, float] | None = None,
         speculate: str = "auto",
         draft: "Model | str | os.PathLike[str] | None" = None,
+        special: bool = False,
+        json_schema: Any = None,
+        regex: str | None = None,
+        choices: Iterable[str] | None = None,
+        grammar: str | None = None,
     ) -> list[Completion]:
         """What `generate` gives for each prompt, in order, from passes that they share.
 
@@ -130,7 +160,7 @@ class Model:
         options, all_ids = self._options(locals() | {"seed": 0}), []
         for index, prompt in enumerate(prompts):
             try:
-                all_ids.append(self._loaded.prompt_ids(prompt))
+                all_ids.append(self._loaded.prompt_ids(prompt, options.special))
             except (TypeError, ValueError) as error:
                 error.args = (f"prompts[{index}]: {error}",)
                 raise
@@ -142,6 +172,99 @@ class Model:
         seeded = [replace(options, seed=each) for each in seeds]
         generations = map(self._loaded.generation, all_ids, seeded)
         return self._loaded.complete(generations, n_kept=N_KEPT_CACHES)
+
+    def chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        tools: Sequence[Any] | None = None,
+        tool_choice: str | Mapping[str, Any] = "auto",
+        parallel_tool_calls: bool = True,
+        think: bool | None = None,
+        max_tokens: int | None = MAX_REPLY_TOKENS,
+        temperature: float | None = None,
+        top_p: float | None = None,
+        top_k: int | None = None,
+        min_p: float | None = None,
+        repeat_penalty: float | None = None,
+        frequency_penalty: float = 0.0,
+        presence_penalty: float = 0.0,
+        seed: int | None = None,
+        stop: str | Iterable[str] | None = None,
+        logprobs: int | None = None,
+        logit_bias: Mapping[int, float] | None = None,
+        speculate: str = "auto",
+        draft: "Model | str | os.PathLike[str] | None" = None,
+        json_schema: Any = None,
+        regex: str | None = None,
+        choices: Iterable[str] | None = None,
+        grammar: str | None = None,
+    ) -> Reply:
+        """The assistant's next message. If the last one is the assistant's, it is continued.
+
+        tools: functions, Pydantic classes or OpenAI's tool objects. The caller runs the calls.
+        tool_choice: "auto", "none", "required", or the name of the one tool to call once.
+        parallel_tool_calls: whether a reply may have several calls.
+        think: turns reasoning on or off; the default is the model's.
+        max_tokens: None is up to the end of the context.
+        The rest are `generate`'s. Sampling that is left at None is what the model recommends.
+        """
+        from simdrt.generation.chat.turn import reply_of
+
+        generation = self._reply(locals())
+        for _ in self._chat_pieces(generation):
+            pass
+        return reply_of(generation)
+
+    def stream_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        tools: Sequence[Any] | None = None,
+        tool_choice: str | Mapping[str, Any] = "auto",
+        parallel_tool_calls: bool = True,
+        think: bool | None = None,
+        max_tokens: int | None = MAX_REPLY_TOKENS,
+        temperature: float | None = None,
+        top_p: float | None = None,
+        top_k: int | None = None,
+        min_p: float | None = None,
+        repeat_penalty: float | None = None,
+        frequency_penalty: float = 0.0,
+        presence_penalty: float = 0.0,
+        seed: int | None = None,
+        stop: str | Iterable[str] | None = None,
+        logprobs: int | None = None,
+        logit_bias: Mapping[int, float] | None = None,
+        speculate: str = "auto",
+        draft: "Model | str | os.PathLike[str] | None" = None,
+        json_schema: Any = None,
+        regex: str | None = None,
+        choices: Iterable[str] | None = None,
+        grammar: str | None = None,
+    ) -> Iterator[Piece]:
+        """As `chat`, a piece at a time. The last piece has the whole message."""
+        return self._chat_pieces(self._reply(locals()))
+
+    def _reply(self, arguments: Mapping[str, Any]) -> Generation:
+        from simdrt.generation.chat.turn import Turn  # imports Jinja
+
+        given = {name: value for name, value in arguments.items() if value is not None}
+        options = self._options({"steps": 0, **self._loaded.recommended_sampling(), **given})
+        settings = {name: given[name] for name in Turn.SETTINGS if name in given}
+        turn = Turn(
+            self._loaded, arguments["messages"], options, continue_final_message=None, **settings
+        )
+        return turn.generation(options)
+
+    def _chat_pieces(self, generation: Generation) -> Iterator[Piece]:
+        """The next chat may well start as this one does, so its cache is kept for that."""
+        try:
+            cache = self._chat_caches.pop()  # a chat in another thread finds none
+        except IndexError:
+            cache = self._engine.new_cache()
+        yield from self._loaded.pieces(generation, cache)
+        self._chat_caches.append(cache)
 
     def score(self, prefix: Prompt, continuations: Iterable[Prompt]) -> list[Score]:
         """The log-probability of each continuation after the prefix, which runs once.

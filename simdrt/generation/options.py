@@ -1,18 +1,25 @@
 """The options of one generation, checked."""
 
+import json
 import math
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from simdrt.checks import flag, integer, number
 from simdrt.tokenizer.base import checked_text
 
+if TYPE_CHECKING:
+    from simdrt.constraints.forms import Form
+
 DEFAULT_MAX_TOKENS = 256
+MAX_REPLY_TOKENS = 4096  # room to reason, and an end to a small model's loop
 DEFAULT_TEMPERATURE, DEFAULT_TOP_P = 1.0, 0.9
 SPECULATE_CHOICES = "auto", "off"
 MAX_FACTOR = 1e30  # anything larger would overflow a float32 logit
+MAX_PENALTY = 2  # OpenAI's
+FORM_KINDS = "json_schema", "regex", "choices", "grammar"
 
 
 @dataclass(kw_only=True)
@@ -26,6 +33,8 @@ class Options:
     top_k: int = 0
     min_p: float = 0.0
     repeat_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
     seed: Any = None
     stop: Any = ()
     ignore_eos: bool = False
@@ -33,17 +42,18 @@ class Options:
     logit_bias: Any = None
     speculate: str = "auto"
     draft: Any = None
+    special: bool = False
+    json_schema: Any = None  # becomes JSON text, which keeps the order of its properties
+    regex: str | None = None
+    choices: Any = None
+    grammar: str | None = None
+    think: bool | None = None  # for a chat
+    scores_prompt: bool = False  # with `logprobs`; only the server asks for it
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> "Options":
         """The options in a function's arguments or a command's flags, which have the same names."""
-        return cls(
-            **{
-                field.name: arguments[field.name]
-                for field in fields(cls)
-                if field.name in arguments
-            }
-        )
+        return cls(**{f.name: arguments[f.name] for f in fields(cls) if f.name in arguments})
 
     def __post_init__(self) -> None:
         if isinstance(self.logprobs, bool):  # a natural way to ask for no alternatives
@@ -56,12 +66,48 @@ class Options:
         self.top_k = integer("top_k", self.top_k, low=0)
         self.min_p = number("min_p", self.min_p, 0, 1)
         self.repeat_penalty = number("repeat_penalty", self.repeat_penalty, 0.01, 100)
+        for name in "frequency_penalty", "presence_penalty":
+            setattr(self, name, number(name, getattr(self, name), -MAX_PENALTY, MAX_PENALTY))
         self.seed = _random_seed() if self.seed is None else integer("seed", self.seed)
         self.stop = _stop_texts(self.stop)
         self.ignore_eos = flag("ignore_eos", self.ignore_eos)
         self.logit_bias = _biases(self.logit_bias)
         if self.speculate not in SPECULATE_CHOICES:
             raise ValueError(f"speculate must be 'auto' or 'off', not {self.speculate!r}")
+        self.special = flag("special", self.special)
+        self.think = None if self.think is None else flag("think", self.think)
+        if kinds := self.form_kinds:
+            self._check_form(*kinds)
+
+    @property
+    def form_kinds(self) -> list[str]:
+        return [kind for kind in FORM_KINDS if getattr(self, kind) is not None]
+
+    def form(self) -> "Form | None":
+        """A new one takes time to check, so a server calls this in a thread."""
+        for kind in self.form_kinds:
+            from simdrt.constraints.forms import form_of  # imports llguidance
+
+            try:
+                return form_of(kind, getattr(self, kind))
+            except ValueError as error:
+                raise ValueError(f"{kind}: {error}") from None
+        return None
+
+    def _check_form(self, kind: str, *others: str) -> None:
+        if others:
+            raise ValueError(f"an answer has one form: give {kind} or {others[0]}, not both")
+        if self.ignore_eos:
+            raise ValueError(f"ignore_eos does not go with {kind}: a form has an end")
+        given = getattr(self, kind)
+        if kind == "choices":
+            self.choices = _choices(given)
+        elif isinstance(given, str):
+            checked_text(given)
+        elif kind == "json_schema":
+            self.json_schema = schema_text(given)
+        else:
+            raise TypeError(f"{kind} must be a text, not a {type(given).__name__}")
 
     def token_limit(self, n_prompt: int, context_length: int) -> int:
         """How many new tokens there may be. The last one is never fed, so it needs no position."""
@@ -76,6 +122,30 @@ class Options:
 def _random_seed() -> int:
     """One that llama2.c accepts too: a positive C int."""
     return int.from_bytes(os.urandom(4)) % (2**31 - 1) + 1
+
+
+def schema_text(schema: Any) -> str:
+    """Of a JSON value, or of a type that Pydantic can describe."""
+    if not isinstance(schema, dict | bool):
+        if not callable(schema):
+            kind = type(schema).__name__
+            raise TypeError(f"json_schema must be a JSON object or a Pydantic class, not a {kind}")
+        from simdrt.constraints.python_types import schema_of  # imports Pydantic
+
+        schema = schema_of(schema)
+    try:
+        return checked_text(json.dumps(schema, ensure_ascii=False, allow_nan=False))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ValueError(f"the schema cannot be written as JSON: {error}") from None
+
+
+def _choices(given: Any) -> tuple[str, ...]:
+    if isinstance(given, str | Mapping) or not isinstance(given, Iterable):
+        raise TypeError(f"choices must be a list of texts, not a {type(given).__name__}")
+    texts = tuple(map(checked_text, given))
+    if not texts:
+        raise ValueError("choices must have at least one text")
+    return texts
 
 
 def _stop_texts(stop: str | Iterable[str] | None) -> tuple[str, ...]:

@@ -35,11 +35,11 @@ class PrefixCache:
 
     def admit(self, generation: Generation) -> bool:
         """Gives it a cache with room for its tokens, unless it should wait."""
-        start = generation.tokens[:-1]  # the last is always read, for its logits
+        start = generation.tokens[: generation.first_wanted]  # the rest are read for their logits
         if self.running and self._should_wait(start):
             return False
         cache = self._cache_like(start)
-        if has_room := self.grow(cache, len(generation.tokens) - len(cache.tokens)):
+        if has_room := self.grow(cache, generation.n_inputs - len(cache.tokens)):
             self.adopt(generation, cache)
         return has_room
 
@@ -48,7 +48,7 @@ class PrefixCache:
         if (end := len(generation.prompt_ids) - SNAPSHOT_MARGIN) >= len(cache.tokens) + MIN_AWAITED:
             cache.snapshot(end)
         if not generation.n_chosen:
-            generation.n_reused = len(cache.tokens)
+            generation.n_reused = min(len(cache.tokens), len(generation.prompt_ids))
 
     def grow(self, cache: KVCache, n_tokens: int, n_drafted: int = 0) -> bool:
         """Reserves pages, dropping kept caches but not for drafts. False if there is no room."""

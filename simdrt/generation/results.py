@@ -1,9 +1,9 @@
 """What generating and scoring return."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,6 +15,13 @@ class TokenLogprob:
     top: dict[int, float]  # the likeliest tokens at that position, likeliest first
 
 
+@dataclass(frozen=True, kw_only=True)
+class ToolCall:
+    id: str  # for the `tool_call_id` of the message that carries the result
+    name: str
+    arguments: dict[str, Any]  # which fit the tool's schema
+
+
 @dataclass(slots=True)
 class Piece:
     """A stream gives one for each token, and a last one that says why it ended."""
@@ -23,6 +30,10 @@ class Piece:
     token_id: int | None  # None in the last piece
     logprob: TokenLogprob | None = None
     finish_reason: FinishReason | None = None
+    # Only in a chat:
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()  # those that this token completes
+    message: dict[str, Any] | None = None  # in the last piece
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +49,16 @@ class Completion:
     decode_tps: float  # tokens a second after that; 0 if there were none
     n_drafted: int  # draft tokens that speculation checked
     n_accepted: int  # those of them that were right, and so saved a pass
+    n_forced: int = 0  # tokens that the answer's form fixed
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reply(Completion):
+    """Its text is the answer alone. Its tokens are all that the model wrote."""
+
+    reasoning: str
+    tool_calls: list[ToolCall]
+    message: dict[str, Any]  # the assistant's turn in OpenAI's form, to go back into the messages
 
 
 @dataclass(frozen=True, kw_only=True)

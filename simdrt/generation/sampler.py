@@ -42,11 +42,19 @@ class RNG:
         self._state = state
         return (state * 0x2545F4914F6CDD1D & MASK_64) >> 40
 
+    def skip(self, n_draws: int) -> None:
+        for _ in range(n_draws):
+            self.next_bits()
+
 
 class Sampler:
     """Hold the team's lock to use it."""
 
-    def __init__(self, options: Options, vocab_size: int, target: Target, team: Team) -> None:
+    def __init__(
+        self, options: Options, vocab_size: int, target: Target, team: Team, n_prompt: int = 0
+    ) -> None:
+        self._penalties = options.presence_penalty, options.frequency_penalty
+        self._has_penalties, self._n_prompt = any(self._penalties), n_prompt
         self.rng, self._repeat_penalty = RNG(options.seed), options.repeat_penalty
         self._biased = checked_ids(options.logit_bias, vocab_size)
         self._biases = np.array([*options.logit_bias.values()]).clip(-MAX_FACTOR).astype(np.float32)
@@ -89,6 +97,9 @@ class Sampler:
             logits[recent] *= np.where(
                 logits[recent] > 0, 1 / self._repeat_penalty, self._repeat_penalty
             )
+        if self._has_penalties and (written := history[self._n_prompt :]):
+            tokens, counts = np.unique(written, return_counts=True)
+            logits[tokens] -= self._penalties[0] + self._penalties[1] * counts
         if self._biased:
             logits[self._biased] += self._biases
         if logits is not self._logits:

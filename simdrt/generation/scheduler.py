@@ -1,10 +1,11 @@
 """The generation loop: each step is one pass, for all the sequences that can take part.
 
-A pass has a row for each sequence that is decoding. Its other rows read prompts, or, if there are
-none to read, check drafts. A sequence's logits have the same bits in any company, so nothing that
-is decided here can change its output.
+A pass has a row for each sequence that is decoding, and one for each token that its form has
+forced. Its other rows read prompts, or, if there are none to read, check drafts. A sequence's
+logits have the same bits in any company, so nothing that is decided here can change its output.
 """
 
+import functools
 import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -59,7 +60,7 @@ class Scheduler:
     def stream(self, generation: Generation, cache: KVCache | None = None) -> Iterator[Piece]:
         """Runs it alone. A `cache` is used as far as it matches, and is left holding the text."""
         if cache and not generation.is_done:
-            cache.keep_start_of(generation.tokens)
+            cache.keep_start_of(generation.tokens[: generation.first_wanted + 1])
             self._prefix_cache.adopt(generation, cache)
         else:
             self.add(generation)
@@ -120,7 +121,9 @@ class Scheduler:
         position, tokens = len(cache.tokens), generation.tokens
         if position % PAGE == 0 or position + 1 < len(tokens) or not generation.n_chosen:
             return False
-        if position in cache.snapshots or self._speculator.is_worth_drafting(generation):
+        if generation.matcher or position in cache.snapshots:
+            return False
+        if self._speculator.is_worth_drafting(generation):
             return False
         with self._engine.team.lock:
             is_typical = self._engine.has_all_plans
@@ -144,13 +147,13 @@ class Scheduler:
                 self._updated.append(generation)
 
     def _n_unread(self) -> int:
-        return sum(len(each.tokens) - len(cache.tokens) for each, cache in self._running.items())
+        return sum(each.n_inputs - len(cache.tokens) for each, cache in self._running.items())
 
     def _plan(self) -> dict[Generation, Feed]:
         feeds, readers = {}, []
         for generation, cache in self._running.items():
-            if len(cache.tokens) + 1 == len(generation.tokens):
-                feeds[generation] = Feed(cache, generation.tokens[-1:], 1)
+            if generation.n_inputs - len(cache.tokens) <= (FEW_ROWS if generation.n_chosen else 1):
+                feeds[generation] = _feed(generation, cache, FEW_ROWS)
             else:
                 readers.append(generation)
         if readers:
@@ -163,21 +166,19 @@ class Scheduler:
         return feeds
 
     def _add_prompts(self, feeds: dict[Generation, Feed], readers: list[Generation]) -> None:
-        room = MAX_MIXED_ROWS - len(feeds) if feeds else MAX_ROWS
+        room = MAX_MIXED_ROWS - _n_rows(feeds) if feeds else MAX_ROWS
         for generation in readers:
-            cache = self._running[generation]
-            if chunk := generation.tokens[len(cache.tokens) : len(cache.tokens) + room]:
-                is_whole = len(cache.tokens) + len(chunk) == len(generation.tokens)
-                feeds[generation] = Feed(cache, chunk, n_wanted=int(is_whole))
-                room -= len(chunk)
+            if room > 0:
+                feeds[generation] = feed = _feed(generation, self._running[generation], room)
+                room -= len(feed.tokens)
 
     def _add_drafts(self, feeds: dict[Generation, Feed]) -> None:
-        generations = list(feeds)
-        for generation, count in zip(generations, self._speculator.allot(generations), strict=True):
-            if count and generation.drafter:
-                cache, last, *_ = feeds[generation]
+        counts = self._speculator.allot(list(feeds), n_forced=_n_rows(feeds) - len(feeds))
+        for (generation, feed), count in zip(feeds.items(), counts, strict=True):
+            if count and generation.drafter and generation.n_inputs == len(generation.tokens):
                 drafts = generation.drafter.draft(count, generation.tokens, generation.sampler)
-                feeds[generation] = Feed(cache, [*last, *drafts], 1 + len(drafts), len(drafts))
+                tokens, n_wanted = [*feed.tokens, *drafts], feed.n_wanted + len(drafts)
+                feeds[generation] = Feed(feed.cache, tokens, n_wanted, len(drafts))
 
     def _find_pages(self, generation: Generation, feeds: dict[Generation, Feed]) -> None:
         """If they run out, drafts go first. Then the newest sequence waits, to be read again."""
@@ -193,9 +194,9 @@ class Scheduler:
                 return
             if drafting := [each for each in feeds if feeds[each].n_drafted]:
                 loser = generation if feed.n_drafted else drafting[-1]
-                cache, tokens, *_ = feeds[loser]
+                cache = feeds[loser].cache
                 cache.truncate(len(cache.tokens))  # frees the states that it reserved for them
-                feeds[loser] = Feed(cache, tokens[:1], n_wanted=1)
+                feeds[loser] = _feed(loser, cache, FEW_ROWS)
             else:
                 self._waiting.appendleft(newest := self._prefix_cache.evict_newest())
                 feeds.pop(newest, None)
@@ -204,14 +205,14 @@ class Scheduler:
         had_started = [generation.n_chosen > 0 for generation in feeds]
         with self._engine.team.lock:  # until the logits have been read
             pass_start, is_typical = perf_counter(), self._engine.has_all_plans
-            rows = self._engine.run_pass(list(feeds.values()))
-            has_prompt = any(feed.n_wanted < len(feed.tokens) for feed in feeds.values())
-            if is_typical and not has_prompt:
-                self._speculator.learn(len(feeds), len(rows), perf_counter() - pass_start)
+            has_form = any(generation.matcher for generation in feeds)
+            shortlist = functools.partial(_shortlist, feeds) if has_form else None
+            rows = self._engine.run_pass(list(feeds.values()), shortlist)
+            if is_typical and all(had_started) and (n_rows := _n_rows(feeds)) <= FEW_ROWS:
+                self._speculator.learn(len(feeds), n_rows, perf_counter() - pass_start)
             for generation, feed in feeds.items():
                 if feed.n_wanted:
-                    drafts = feed.tokens[1:] if feed.n_drafted else ()
-                    self._deliver(generation, feed.cache, rows[: feed.n_wanted], drafts)
+                    self._deliver(generation, feed.cache, rows[: feed.n_wanted], feed.drafts)
                     rows = rows[feed.n_wanted :]
         seconds = perf_counter() - start
         for generation, is_decoding in zip(feeds, had_started, strict=True):
@@ -223,12 +224,29 @@ class Scheduler:
     def _deliver(
         self, generation: Generation, cache: KVCache, rows: list[np.ndarray], drafts: Sequence[int]
     ) -> None:
+        n_right = 0
         try:
-            generation.advance(rows, drafts)
+            n_right = generation.advance(rows, drafts)
         except SimdrtError as error:
             generation.fail(error)
         if drafts:  # the wrong ones leave the cache
-            cache.truncate(len(generation.prompt_ids) + generation.n_chosen - 1)
+            cache.truncate(len(cache.tokens) - len(drafts) + n_right)
         if generation.is_done:
             self._prefix_cache.retire(generation)
         self._updated.append(generation)
+
+
+def _feed(generation: Generation, cache: KVCache, most: int) -> Feed:
+    start, stop = len(cache.tokens), min(len(cache.tokens) + most, generation.n_inputs)
+    return Feed(cache, generation.tokens[start:stop], max(0, stop - generation.first_wanted))
+
+
+def _n_rows(feeds: dict[Generation, Feed]) -> int:
+    return sum(len(feed.tokens) for feed in feeds.values())
+
+
+def _shortlist(feeds: dict[Generation, Feed]) -> np.ndarray | None:
+    """The tokens that any of the sequences may choose."""
+    masks = [each.shortlist(feed.drafts) for each, feed in feeds.items() if feed.n_wanted]
+    known = [mask for mask in masks if mask is not None]
+    return np.bitwise_or.reduce(known) if known and len(known) == len(masks) else None

@@ -59,17 +59,21 @@ class Speculator:
             return False
         return drafter.follow(generation.tokens, self._one_row_seconds) >= MIN_CHANCE
 
-    def allot(self, generations: Sequence[Generation]) -> list[int]:
-        """The number of draft tokens for each. The likeliest of them all get the rows."""
+    def allot(self, generations: Sequence[Generation], n_forced: int = 0) -> list[int]:
+        """The number of draft tokens for each. The likeliest of them all get the rows.
+
+        Rows for forced tokens take up room, and must be paid for with drafts or without.
+        """
+        room = max(0, FEW_ROWS - len(generations) - n_forced)
         counts, n_rows, offers = [0] * len(generations), len(generations), []
         for index, generation in enumerate(generations):
             if self.is_worth_drafting(generation) and (drafter := generation.drafter):
-                chances = drafter.chances(min(generation.n_left - 1, FEW_ROWS - n_rows))
+                chances = drafter.chances(min(generation.n_left - 1, room))
                 offers += [(p, drafter.cost, index) for p in chances if p >= MIN_CHANCE]
         offers.sort(reverse=True)
         n_tokens, drafting = float(n_rows), 0.0
         best_rate, n_taken = MIN_GAIN * n_tokens / self._cost[n_rows], 0
-        for count, (chance, draft_cost, _) in enumerate(offers[: FEW_ROWS - n_rows], 1):
+        for count, (chance, draft_cost, _) in enumerate(offers[:room], 1):
             n_tokens += chance
             drafting += draft_cost
             if (rate := n_tokens / (self._cost[n_rows + count] + drafting)) > best_rate:

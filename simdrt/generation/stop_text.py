@@ -14,7 +14,7 @@ class StopText:
             return piece
         text = self._held + piece
         if starts := [text.index(stop) for stop in self._stops if stop in text]:
-            self.found, self._held = True, ""
+            self.found, self._held = True, text[min(starts) :]
             return text[: min(starts)]
         safe = 0
         while not any(stop.startswith(text[safe:]) for stop in self._stops):
@@ -22,6 +22,12 @@ class StopText:
         self._held = text[safe:]
         return text[:safe]
 
+    def end(self, piece: str) -> str:
+        """As `add`, for the last piece."""
+        shown = self.add(piece)
+        return shown if self.found else shown + self.flush()
+
     def flush(self) -> str:
+        """What it holds: the start of a possible stop, or all from a found one on."""
         held, self._held = self._held, ""
         return held

@@ -146,6 +146,11 @@ def _bundles(products: Sequence[Product], n: int) -> np.ndarray:
     panels = [_panels(product.matrix, sink) for sink, product in enumerate(products)]
     is_gated = len(products) == 2 and products[1].other is products[0].out
     items = np.stack(panels, axis=1) if is_gated else np.concatenate(panels)[:, np.newaxis]
+    return in_streams(items, n)
+
+
+def in_streams(items: np.ndarray, n: int) -> np.ndarray:
+    """Bundles of the items, each of which is a row of panels that must stay together."""
     bundle_size = math.lcm(n, items.shape[1])
     n_streams = bundle_size // items.shape[1]
     filler = np.repeat(items[-1:], -len(items) % n_streams, axis=0)

@@ -11,6 +11,7 @@ import numpy as np
 
 from simdrt.formats import FORMATS
 from simdrt.formats.format import Format
+from simdrt.loaders import sampling
 from simdrt.loaders.gguf_vocabulary import add_vocabulary
 from simdrt.tokenizer.vocabulary import Vocabulary
 from simdrt.transformer.graph import Checkpoint
@@ -27,12 +28,14 @@ def write_gguf(
     encode: Callable[[str], np.ndarray],
     name: str,
     main_format: str,
+    recommended: Mapping[str, float] | None = None,  # sampling
 ) -> None:
     """`encode(name)` gives one of the checkpoint's matrices as rows of bytes, in its format."""
     writer, weights = gguf.GGUFWriter(path, checkpoint.architecture), checkpoint.weights
     writer.add_name(name)
     writer.add_file_type(FILE_TYPES[main_format])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    sampling.add_to_gguf(writer, recommended or {})
     arrays = _add_settings(writer, checkpoint.settings)
     add_vocabulary(writer, vocabulary, checkpoint.config.vocab_size)
 

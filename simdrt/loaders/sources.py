@@ -9,7 +9,15 @@ from pathlib import Path
 
 from simdrt.errors import SimdrtError
 from simdrt.families.blocks.family import Family, Tracer
-from simdrt.loaders import gguf, gguf_file, gguf_vocabulary, hugging_face, llama2c, safetensors
+from simdrt.loaders import (
+    gguf,
+    gguf_file,
+    gguf_vocabulary,
+    hugging_face,
+    llama2c,
+    safetensors,
+    sampling,
+)
 from simdrt.loaders.files import blaming, reading, versions_of
 from simdrt.loaders.names import locate, locate_adapter, spelled
 from simdrt.loaders.tokenizer_files import fits, gguf_tokenizer, is_gguf, open_tokenizer, search
@@ -30,6 +38,7 @@ class Source:
     own_tokenizer: Callable[[], Tokenizer] | None = None
     end_ids: frozenset[int] = frozenset()  # besides the tokenizer's
     chat_template: str | None = None  # for a tokenizer that has none
+    sampling: Callable[[], dict[str, float]] = dict  # that its makers recommend
     adapter_files: tuple[Path, ...] = ()
     # Of every file that decides the weights, from when it was opened.
     versions: dict[Path, tuple[int, ...]] = field(default_factory=dict)
@@ -91,8 +100,9 @@ def _hugging_face_source(path: Path, trace: Tracer) -> Source:
     checkpoint = hugging_face.open_checkpoint(folder, files, trace)
     end_ids = hugging_face.end_ids(folder)
     own_tokenizer = functools.partial(open_tokenizer, folder, False)
-    return Source(
-        path, "Hugging Face", checkpoint, files, own_tokenizer, end_ids, versions=versions
+    source = Source(path, "Hugging Face", checkpoint, files, own_tokenizer, end_ids)
+    return replace(
+        source, versions=versions, sampling=functools.partial(sampling.of_folder, folder)
     )
 
 
@@ -105,9 +115,9 @@ def _gguf_source(path: Path, trace: Tracer) -> Source:
     end_ids = frozenset(vocabulary.end_ids)
     own_tokenizer = functools.partial(gguf_tokenizer, path, vocabulary)
     template, versions = vocabulary.chat_template, versions_of(sorted(files))
-    return Source(
-        path, "GGUF", checkpoint, files, own_tokenizer, end_ids, template, versions=versions
-    )
+    source = Source(path, "GGUF", checkpoint, files, own_tokenizer, end_ids, template)
+    advised = functools.partial(sampling.of_gguf, gguf.under(file.settings, sampling.GGUF_GROUP))
+    return replace(source, versions=versions, sampling=advised)
 
 
 def _gguf_preview(path: Path, urls: list[str], trace: Tracer) -> Source:
@@ -120,7 +130,12 @@ def _gguf_preview(path: Path, urls: list[str], trace: Tracer) -> Source:
     return Source(path, "GGUF", gguf.open_checkpoint(gguf_file.joined(parts), trace), [])
 
 
-def tokenizer_for(source: Source, name: str | os.PathLike[str] | None, progress: bool) -> Tokenizer:
+def tokenizer_for(
+    source: Source,
+    name: str | os.PathLike[str] | None,
+    progress: bool,
+    chat_template: str | None = None,  # in place of its own
+) -> Tokenizer:
     vocab_size = source.checkpoint.config.vocab_size
     if name is not None:
         tokenizer = open_tokenizer(name, progress)
@@ -130,6 +145,7 @@ def tokenizer_for(source: Source, name: str | os.PathLike[str] | None, progress:
     else:
         tokenizer = search(source.path.parent, vocab_size, progress)
         logger.info("using the tokenizer %s", tokenizer._path)
+    tokenizer._chat_template = chat_template or tokenizer._chat_template
     if not fits(tokenizer, vocab_size):
         raise SimdrtError(
             f"wrong tokenizer: {tokenizer._path} has {tokenizer.vocab_size} tokens, "

@@ -19,6 +19,7 @@ logger = logging.getLogger(__name__)
 SENTENCEPIECE_START = re.compile(rb"\n.\n[^\0{]", re.DOTALL)
 # An embedding may be padded past its vocabulary, to a round size or for tokens yet to come.
 MAX_PADDING, MAX_PADDING_SHARE = 64, 0.05
+MAX_TEMPLATE_BYTES = 2**20
 
 
 def open_tokenizer(name: str | os.PathLike[str], progress: bool) -> Tokenizer:
@@ -40,6 +41,24 @@ def open_tokenizer(name: str | os.PathLike[str], progress: bool) -> Tokenizer:
         from simdrt.loaders import tokenizer_json  # imports `tokenizers`
 
         return tokenizer_json.open_tokenizer(path)
+
+
+def open_chat_template(name: str | os.PathLike[str]) -> str:
+    """The text of a Jinja file, or of a template that has a name."""
+    from simdrt.tokenizer.chat_template import NAMED, require_template  # imports Jinja
+
+    path = Path(spelled("chat_template", name))
+    if name in NAMED:
+        return NAMED[name]
+    if not os.path.isfile(path):
+        raise ValueError(f"chat_template must be a Jinja file, or one of {', '.join(NAMED)}")
+    with reading(path), blaming(path):
+        if path.stat().st_size > MAX_TEMPLATE_BYTES:
+            raise SimdrtError(f"it is over the limit of {MAX_TEMPLATE_BYTES:,} bytes")
+        try:
+            return require_template(path.read_text("utf-8-sig"))
+        except UnicodeDecodeError:
+            raise SimdrtError("it is not UTF-8 text; save it as UTF-8") from None
 
 
 def _file_in(folder: Path) -> Path:

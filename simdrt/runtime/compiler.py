@@ -20,6 +20,7 @@ from simdrt.errors import SimdrtError
 from simdrt.runtime.cache import symbol_of
 from simdrt.runtime.kernel import Kernel
 from simdrt.runtime.threads import machine_threads
+from simdrt.system.children import child_environment
 
 MAX_PROCESSES = 4  # each one imports Numba, which takes about as long as two kernels
 ANSWER = "simdrt-kernel"  # starts a child's line of "symbol base64"; other lines are its remarks
@@ -48,12 +49,6 @@ def compile_kernels(
             cleanup.callback(child.kill)  # first, so that no thread is left waiting for it
             idle.put(child)
         yield from pool.map(compile_one, kernels)
-
-
-def child_environment() -> dict[str, str]:
-    """For a Python that imports what this one does, and has none of the user's Numba settings."""
-    kept = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")}
-    return kept | {"PYTHONPATH": os.pathsep.join(os.path.abspath(folder) for folder in sys.path)}
 
 
 def _start(target: Target) -> subprocess.Popen[bytes]:

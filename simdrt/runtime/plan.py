@@ -1,5 +1,6 @@
 """A plan: the steps that a team runs in order, each one finished before the next begins."""
 
+import copy
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -58,6 +59,13 @@ class Plan:
             first_task += (len(step.setup) + len(step.tasks)) * TaskEntry.dtype.itemsize
         self._entries = np.array(entries, StepEntry.dtype)
         self.address = address_of(self._entries)
+
+    def __getitem__(self, places: slice) -> "Plan":
+        """Some consecutive steps, on the same tables."""
+        part = copy.copy(self)
+        part.steps, part._entries = self.steps[places], self._entries[places]
+        part.address = address_of(part._entries)
+        return part
 
 
 _tallies: "weakref.WeakValueDictionary[int, np.ndarray]" = weakref.WeakValueDictionary()

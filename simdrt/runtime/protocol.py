@@ -34,6 +34,7 @@ from simdrt.runtime.shared_state import (
 )
 
 CALLER = 0  # the thread that starts a run, and returns when it is over
+OPENER, JOINER = -1, -2  # the caller in two calls, with work of its own between them
 NO_CHUNK = NO_EPOCH = -1
 SPINS_PER_CLOCK_READING = 16
 MAX_EMPTY_QUEUES = 3  # so a slow thread has three helpers and the caller to relieve it
@@ -158,12 +159,14 @@ def team_loop(with_hook: bool) -> Callable[..., None]:
     @native
     def serve(shared: SharedState, thread: int, steps: int, n_steps: int) -> None:
         """The caller runs the steps at an address; given none, it dismisses the other threads."""
-        if thread == CALLER:
+        if thread == CALLER or thread == OPENER:  # noqa: SIM109 (native code has no tuples)
             epoch = epoch_of(simd.atomic_load(shared.state) + 1)
             shared.steps = simd.at(steps, StepEntry)
             shared.n_steps, shared.first_epoch = n_steps, epoch
             open_step(shared, epoch, shared.steps.n_chunks if n_steps else DISMISSED)
-        seen = NO_EPOCH
+        if thread == OPENER:
+            return
+        seen, thread = NO_EPOCH, max(thread, CALLER)
         while True:
             state = next_state(shared, seen)
             seen, n_chunks = epoch_of(state), count_of(state, ONE_CHUNK)

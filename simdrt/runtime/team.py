@@ -4,6 +4,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from time import perf_counter
+from typing import TypeVar
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from simdrt.runtime import linker
 from simdrt.runtime.contention import ContentionMonitor
 from simdrt.runtime.kernel import Kernel
 from simdrt.runtime.plan import Plan
-from simdrt.runtime.protocol import CALLER, team_loop
+from simdrt.runtime.protocol import CALLER, JOINER, OPENER, team_loop
 from simdrt.runtime.shared_state import WORDS_PER_LINE, SharedState, StepEntry
 from simdrt.system import forks, libc
 from simdrt.system.memory import allocate
@@ -31,6 +32,8 @@ NO_STEPS = 0, 0
 
 TEAM_KERNEL = Kernel(team_loop, (False,))
 HOOKED_TEAM_KERNEL = Kernel(team_loop, (True,))
+
+Result = TypeVar("Result")
 
 _teams: "weakref.WeakSet[Team]" = weakref.WeakSet()
 
@@ -66,6 +69,15 @@ class Team:
         for first in range(0, n_steps, steps_per_call):
             steps = plan.address + first * StepEntry.dtype.itemsize
             self._serve(self._ready_shared(), CALLER, steps, min(steps_per_call, n_steps - first))
+
+    def run_beside(self, plan: Plan, work: Callable[[], Result]) -> Result:
+        """The helpers start on the plan while the caller does `work`, and take its chunks."""
+        shared = self._ready_shared()
+        try:
+            self._serve(shared, OPENER, plan.address, len(plan.steps))
+            return work()
+        finally:
+            self._serve(shared, JOINER, *NO_STEPS)
 
     def _ready_shared(self) -> int:
         if not self._shared_address:

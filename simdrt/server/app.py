@@ -1,12 +1,15 @@
 """The routes, the key that guards them, and an error body for whatever goes wrong."""
 
+import asyncio
 import hmac
 import time
+from collections.abc import Callable, Sequence
 
 from starlette.applications import Starlette
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -15,11 +18,15 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from simdrt.errors import SimdrtError
 from simdrt.generation.loaded_model import LoadedModel
 from simdrt.generation.options import Options
+from simdrt.server import tokens
 from simdrt.server.chat_request import ChatRequest
+from simdrt.server.fields import Fields
+from simdrt.server.monitoring import Metrics, Monitor
 from simdrt.server.reply import Endpoint
-from simdrt.server.request import ApiRequest
+from simdrt.server.request import ApiRequest, Service
+from simdrt.server.response_request import ResponseRequest
 from simdrt.server.text_request import TextRequest
-from simdrt.server.wire import ApiError, internal_error, json_response
+from simdrt.server.wire import ApiError, Json, internal_error, json_response, read_object
 from simdrt.server.worker import Worker
 
 HEALTH = "/health"  # needs no key, since a load balancer has none
@@ -33,15 +40,25 @@ def build_app(
     api_key: str | None = None,
     speculate: str = "auto",
     draft: LoadedModel | None = None,
+    cors: Sequence[str] = (),
+    special: bool = False,
+    think: bool | None = None,
+    splits_reasoning: bool = False,
 ) -> Starlette:
     card = {"id": model_id, "object": "model", "created": int(time.time()), "owned_by": "simdrt"}
-
-    def defaults() -> Options:
-        """OpenAI's, with a new random seed each time."""
-        return Options(temperature=1, top_p=1, speculate=speculate, draft=draft)
+    defaults = Options(  # OpenAI's
+        temperature=1, top_p=1, speculate=speculate, draft=draft, special=special, think=think
+    )
+    service, metrics = Service(model, model_id, defaults, splits_reasoning), Metrics(worker)
 
     def completions(path: str, kind: type[ApiRequest]) -> Route:
-        endpoint = Endpoint(lambda fields: kind(fields, model, defaults()), worker, model_id)
+        return Route(path, Endpoint(lambda fields: kind(fields, service), worker), methods=["POST"])
+
+    def of_tokens(path: str, answer: Callable[[Fields, Service], Json]) -> Route:
+        async def endpoint(request: Request) -> Response:
+            fields = Fields(await read_object(request))
+            return await asyncio.to_thread(lambda: json_response(answer(fields, service)))
+
         return Route(path, endpoint, methods=["POST"])
 
     async def health(request: Request) -> Response:
@@ -62,12 +79,21 @@ def build_app(
         Route("/v1/models/{id:path}", show_model),
         completions("/v1/completions", TextRequest),
         completions("/v1/chat/completions", ChatRequest),
+        completions("/v1/responses", ResponseRequest),
+        of_tokens("/tokenize", tokens.tokenize),
+        of_tokens("/detokenize", tokens.detokenize),
+        Route("/metrics", metrics.page),
     ]
+    layers = [Middleware(Monitor, metrics)]
+    if cors:  # before the key, which a browser's preflight lacks
+        layers.append(Middleware(CORSMiddleware, cors, allow_methods=["*"], allow_headers=["*"]))
+    if api_key is not None:
+        layers.append(Middleware(KeyCheck, api_key))
     # Starlette raises what it catches as `Exception` again, for the log; the others end here.
     errors = ApiError, HTTPException, SimdrtError, ClientDisconnect, Exception
     app = Starlette(
         routes=routes,
-        middleware=[] if api_key is None else [Middleware(KeyCheck, api_key)],
+        middleware=layers,
         exception_handlers=dict.fromkeys(errors, _error_response),
     )
     app.router.redirect_slashes = False  # a client would get an empty 307, and no error body

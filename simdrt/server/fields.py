@@ -6,15 +6,12 @@ from typing import Any, NoReturn
 from simdrt import checks
 from simdrt.server.wire import ApiError, Json, blaming
 
-# OpenAI's features that simdrt lacks, each with the values that do not ask for it.
+# OpenAI's features that simdrt, or a route, lacks, each with the values that do not ask for it.
 LACKING: Mapping[str, list[Any]] = {
     "tools": [[]],
     "tool_choice": ["none", "auto"],
     "functions": [[]],
     "function_call": ["none", "auto"],
-    "response_format": [{"type": "text"}],
-    "frequency_penalty": [0],
-    "presence_penalty": [0],
     "modalities": [["text"]],
     "audio": [],
     "web_search_options": [],
@@ -24,6 +21,11 @@ LACKING: Mapping[str, list[Any]] = {
     "store": [False],
     "suffix": [""],
     "best_of": [1],
+    "previous_response_id": [],
+    "conversation": [],
+    "background": [False],
+    "truncation": ["disabled"],
+    "top_logprobs": [0],
 }
 
 # Labels and hints on speed, which could not change an answer.
@@ -51,11 +53,6 @@ class Fields:
 
     def __init__(self, body: Json) -> None:
         self._left = {name: value for name, value in body.items() if value is not None}
-        for name, neutral_values in LACKING.items():
-            if name in self._left and self._left.pop(name) not in neutral_values:
-                refuse_feature(name, param=name)
-        for name in IGNORED:
-            self._left.pop(name, None)
 
     def take(self, name: str, default: Any = None) -> Any:
         return self._left.pop(name, default)
@@ -63,9 +60,14 @@ class Fields:
     def take_all(self, names: Iterable[str]) -> Json:
         return {name: self._left.pop(name) for name in names if name in self._left}
 
-    def flag(self, name: str) -> bool:
+    def flag(self, name: str, default: Any = False) -> Any:
         with blaming(name):
-            return checks.flag(name, self.take(name, False))
+            return checks.flag(name, self.take(name)) if name in self._left else default
+
+    def object(self, name: str) -> Json:
+        if not isinstance(value := self.take(name, {}), dict):
+            raise ApiError(400, f"{name} must be an object", param=name)
+        return value
 
     def integer(self, name: str, low: int, high: float = float("inf")) -> int | None:
         if (value := self.take(name)) is None:
@@ -74,5 +76,10 @@ class Fields:
             return checks.integer(name, value, low, high)
 
     def refuse_the_rest(self) -> None:
-        for name in self._left:
-            raise ApiError(400, f"unknown parameter {name}", param=name, code="unknown_parameter")
+        for name, value in self._left.items():
+            if name in LACKING:
+                if value not in LACKING[name]:
+                    refuse_feature(name, param=name)
+            elif name not in IGNORED:
+                message = f"unknown parameter {name}"
+                raise ApiError(400, message, param=name, code="unknown_parameter")

@@ -1,17 +1,17 @@
-"""What the two kinds of completion have in common."""
+"""What every request for new tokens has in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any, NamedTuple
 
 from simdrt import checks
 from simdrt.generation.generation import Generation
 from simdrt.generation.loaded_model import LoadedModel
-from simdrt.generation.options import Options
+from simdrt.generation.options import FORM_KINDS, Options
 from simdrt.generation.results import Piece
 from simdrt.server.fields import Fields
-from simdrt.server.wire import Json, blaming
+from simdrt.server.wire import ApiError, Json, blaming
 from simdrt.tokenizer.base import checked_ids
 
 MAX_CHOICES = 32  # n times the prompts: an eighth of the queue, so one request cannot fill it
@@ -19,23 +19,41 @@ MAX_TOP_LOGPROBS, MAX_BIAS = 20, 100  # OpenAI's
 MAX_STOPS, MAX_STOP_CHARACTERS = 16, 256  # the whole batch waits while stop texts are searched
 TOO_LONG = "context_length_exceeded"  # the code on which clients shorten a conversation
 
-SAMPLING = "temperature", "top_p", "top_k", "min_p", "repeat_penalty", "seed", "stop", "ignore_eos"
+SAMPLING = (
+    *("temperature", "top_p", "top_k", "min_p", "seed", "stop", "ignore_eos"),
+    *("repeat_penalty", "frequency_penalty", "presence_penalty", *FORM_KINDS),
+)
+
+Starter = Callable[[Options], Generation]  # of one prompt
+
+
+class Service(NamedTuple):
+    """What the server was started with."""
+
+    model: LoadedModel
+    model_id: str
+    defaults: Options
+    splits_reasoning: bool
+
+
+class Usage(NamedTuple):
+    n_prompt: int
+    n_cached: int
+    n_new: int
+    n_forced: int
 
 
 class ApiRequest(ABC):
-    """One request: reads its fields, makes its generations, and words their pieces as choices."""
+    """One request: reads its fields, makes its generations, and words their pieces."""
 
-    ID_PREFIX: ClassVar[str]
-    OBJECT: ClassVar[str]
-    CHUNK_OBJECT: ClassVar[str]
-
-    def __init__(self, fields: Fields, model: LoadedModel, defaults: Options) -> None:
-        """Quick. What takes time is left to `generations`."""
-        self._model, self._n_prompts = model, 1
-        self._n = fields.integer("n", 1, MAX_CHOICES) or 1
-        self._options = _sampling(fields, defaults, model.config.vocab_size)
+    def __init__(self, fields: Fields, service: Service) -> None:
+        """Quick. What takes time is left to `prepare`."""
+        self._service, self._model, self._n_prompts, self._n = service, service.model, 1, 1
+        defaults = replace(service.defaults, seed=None)  # a new random one
+        self._options = _sampling(fields, defaults, self._model.config.vocab_size)
+        self._form_param = next(iter(self._options.form_kinds), None)
         self.is_streamed = fields.flag("stream")
-        self.streams_usage = _includes_usage(fields.take("stream_options", {}))
+        self.generations: list[Generation] = []
         self._read(fields)
         fields.refuse_the_rest()
 
@@ -43,49 +61,72 @@ class ApiRequest(ABC):
     def n_choices(self) -> int:
         return self._n_prompts * self._n
 
-    def generations(self) -> list[Generation]:
-        """One for each choice: a prompt's n, with consecutive seeds, then the next prompt's."""
-        prompts, options = self._encode(), self._options
+    def prepare(self) -> None:
+        """A generation for each choice: a prompt's n, with consecutive seeds, then the next's."""
+        with blaming(self._form_param):
+            self._options.form()
+        starters, options = self._starters(), self._options
         with blaming(None):
-            return [
-                self._model.generation(ids, replace(options, seed=options.seed + offset))
-                for ids in prompts
+            self.generations = [
+                start(replace(options, seed=options.seed + offset))
+                for start in starters
                 for offset in range(self._n)
             ]
 
-    def usage(self, generations: Sequence[Generation]) -> Json:
+    def usage(self) -> Usage:
         """A prompt counts once, however many choices it has."""
-        firsts = generations[:: self._n]
-        n_prompt = sum(len(generation.prompt_ids) for generation in firsts)
-        n_new = sum(p.token_id is not None for generation in generations for p in generation.pieces)
-        return {
-            "prompt_tokens": n_prompt,
-            "completion_tokens": n_new,
-            "total_tokens": n_prompt + n_new,
-            "prompt_tokens_details": {"cached_tokens": sum(first.n_reused for first in firsts)},
-        }
+        firsts = self.generations[:: self._n]
+        return Usage(
+            n_prompt=sum(len(first.prompt_ids) for first in firsts),
+            n_cached=sum(first.n_reused for first in firsts),
+            n_new=sum(len(each.tokens) - len(each.prompt_ids) for each in self.generations),
+            n_forced=sum(each.n_forced for each in self.generations),
+        )
 
     @abstractmethod
-    def whole_choice(self, index: int, pieces: Sequence[Piece]) -> Json: ...
+    def whole(self) -> Json: ...
 
     @abstractmethod
-    def opening_chunks(self) -> list[Json]:
-        """The choices that a stream starts with, before any token."""
+    def opening_events(self) -> str: ...
 
     @abstractmethod
-    def chunk(self, index: int, piece: Piece) -> Json: ...
+    def events(self, index: int, piece: Piece) -> str: ...
+
+    @abstractmethod
+    def closing_events(self) -> str: ...
+
+    @abstractmethod
+    def error_event(self, error: ApiError) -> str:
+        """Once a stream has begun, it is too late for a status."""
 
     @abstractmethod
     def _read(self, fields: Fields) -> None:
         """Takes the fields that only this kind has."""
 
     @abstractmethod
-    def _encode(self) -> list[list[int]]:
-        """Each prompt's ids."""
+    def _starters(self) -> list[Starter]: ...
 
-    def _token_bytes(self, token: int) -> bytes:
-        tokenizer = self._model.tokenizer  # a model's embedding may be padded past it
-        return tokenizer._piece(token) if token < tokenizer.vocab_size else b""
+    def _set_format(self, given: Any, param: str) -> None:
+        with blaming(param):
+            if (schema := _schema_in(given)) is not None:
+                if self._form_param:
+                    raise ValueError(
+                        f"an answer has one form, and {self._form_param} gives another"
+                    )
+                self._options, self._form_param = replace(self._options, json_schema=schema), param
+
+
+def _schema_in(format: Any) -> Any:
+    match format:
+        case None | {"type": "text"}:
+            return None
+        case {"type": "json_schema", "json_schema": {"schema": dict() | bool() as schema}}:
+            return schema
+        case {"type": "json_schema" | "json_object", "schema": dict() | bool() as schema}:
+            return schema
+        case {"type": "json_object", **others} if not any(others.values()):
+            return {"type": "object"}
+    raise ValueError('its type must be "text", "json_object", or "json_schema" with a schema')
 
 
 def _sampling(fields: Fields, options: Options, vocab_size: int) -> Options:
@@ -116,11 +157,3 @@ def _biases(given: Any, vocab_size: int) -> dict[int, float]:
     ids = checked_ids(map(int, given), vocab_size)
     biases = [checks.number("a bias", bias, -MAX_BIAS, MAX_BIAS) for bias in given.values()]
     return dict(zip(ids, biases, strict=True))
-
-
-def _includes_usage(stream_options: Any) -> bool:
-    with blaming("stream_options"):
-        if not isinstance(stream_options, dict):
-            raise TypeError("stream_options must be an object")
-        value = stream_options.get("include_usage")
-        return value is not None and checks.flag("include_usage", value)

@@ -1,38 +1,43 @@
 """/v1/completions: continue texts or token ids."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from simdrt.generation.results import Piece, TokenLogprob
-from simdrt.server.fields import Fields, refuse_feature
-from simdrt.server.request import MAX_CHOICES, MAX_TOP_LOGPROBS, TOO_LONG, ApiRequest
+from simdrt.server.choices import ChoicesRequest
+from simdrt.server.fields import Fields
+from simdrt.server.request import MAX_CHOICES, MAX_TOP_LOGPROBS, TOO_LONG, Starter
 from simdrt.server.wire import ApiError, Json, blaming
-from simdrt.tokenizer.base import StreamDecoder, Tokenizer, checked_ids, checked_text
+from simdrt.tokenizer.base import StreamDecoder, checked_ids, checked_text
 
 DEFAULT_MAX_TOKENS = 16  # OpenAI's
 
 
-class TextRequest(ApiRequest):
+class TextRequest(ChoicesRequest):
     ID_PREFIX, OBJECT, CHUNK_OBJECT = "cmpl", "text_completion", "text_completion"
 
     def _read(self, fields: Fields) -> None:
+        super()._read(fields)
         self._prompts, self._echoes = _prompts(fields.take("prompt")), fields.flag("echo")
         self._n_prompts = len(self._prompts)
         if self.n_choices > MAX_CHOICES:
             message = f"n times the number of prompts must be at most {MAX_CHOICES}"
             raise ApiError(400, message, param="prompt")
         max_tokens = fields.integer("max_tokens", 0)
+        logprobs = fields.integer("logprobs", 0, MAX_TOP_LOGPROBS)
         self._options = replace(
             self._options,
             max_tokens=DEFAULT_MAX_TOKENS if max_tokens is None else max_tokens,
-            logprobs=fields.integer("logprobs", 0, MAX_TOP_LOGPROBS),
+            logprobs=logprobs,
+            scores_prompt=self._echoes and logprobs is not None,
+            special=fields.flag("special", default=self._options.special),
         )
-        if self._echoes and self._options.logprobs is not None:
-            refuse_feature("echo together with logprobs", param="echo")
+        self._unechoed = set(range(self.n_choices) if self._echoes else ())
 
-    def _encode(self) -> list[list[int]]:
-        model, encoded = self._model, []
+    def _starters(self) -> list[Starter]:
+        model, starters = self._model, list[Starter]()
         self._texts: list[str] = []  # like the offsets, one for each choice
         self._offsets: list[TextOffsets] = []
         for prompt in self._prompts:
@@ -42,41 +47,65 @@ class TextRequest(ApiRequest):
                 else:
                     checked_ids(prompt, model.config.vocab_size)
             with blaming("prompt", TOO_LONG if prompt else None):
-                ids = model.prompt_ids(prompt)
+                ids = model.prompt_ids(prompt, self._options.special)
             text = prompt
             if not isinstance(text, str):
                 text = "".join(map(StreamDecoder(model.tokenizer).add, ids))
-            encoded.append(ids)
+            starters.append(functools.partial(model.generation, ids))
             self._texts += [text] * self._n
-            self._offsets += [TextOffsets(model.tokenizer, ids, len(text)) for _ in range(self._n)]
-        return encoded
+            decoders = [StreamDecoder(model.tokenizer, after=ids) for _ in range(self._n)]
+            self._offsets += [TextOffsets(decoder, len(text)) for decoder in decoders]
+        return starters
 
-    def whole_choice(self, index: int, pieces: Sequence[Piece]) -> Json:
-        return self._choice(index, pieces, self._texts[index] if self._echoes else "")
+    def _whole_choice(self, index: int, pieces: Sequence[Piece]) -> Json:
+        choice = self._choice(index, pieces)
+        if self._echoes:
+            echo = self._echo(index)
+            choice["text"] = echo["text"] + choice["text"]
+            for key, column in (echo["logprobs"] or {}).items():
+                choice["logprobs"][key][:0] = column
+        return choice
 
-    def opening_chunks(self) -> list[Json]:
-        echoed = self._texts if self._echoes else []
-        return [self._choice(index, [], text) for index, text in enumerate(echoed)]
+    def _chunks(self, index: int, piece: Piece) -> list[Json]:
+        """The prompt's scores are known once there is a piece."""
+        chunks = [self._echo(index)] if index in self._unechoed else []
+        self._unechoed.discard(index)
+        has_news = piece.text or piece.logprob or piece.finish_reason
+        return [*chunks, self._choice(index, [piece])] if has_news else chunks
 
-    def chunk(self, index: int, piece: Piece) -> Json:
-        return self._choice(index, [piece])
-
-    def _choice(self, index: int, pieces: Sequence[Piece], echo: str = "") -> Json:
+    def _choice(self, index: int, pieces: Sequence[Piece]) -> Json:
+        entries, end = [p.logprob for p in pieces if p.logprob], self.generations[index].end_logprob
+        # Whoever scores a prompt asks for one new token, and drops the last entry unseen.
+        if end and pieces[-1].finish_reason and self._options.scores_prompt:
+            entries.append(end)
         return {
             "index": index,
-            "text": echo + "".join(piece.text for piece in pieces),
-            "logprobs": self._logprobs(index, [p.logprob for p in pieces if p.logprob]),
-            "finish_reason": pieces[-1].finish_reason if pieces else None,
+            "text": "".join(piece.text for piece in pieces),
+            "logprobs": self._logprobs(entries, self._offsets[index]),
+            "finish_reason": pieces[-1].finish_reason,
         }
 
-    def _logprobs(self, index: int, logprobs: Sequence[TokenLogprob]) -> Json | None:
+    def _echo(self, index: int) -> Json:
+        generation, text = self.generations[index], self._texts[index]
+        tokenizer, first = self._model.tokenizer, generation.prompt_ids[0]
+        shows_markers = self._options.special and isinstance(self._prompts[index // self._n], str)
+        offsets = TextOffsets(StreamDecoder(tokenizer, special=shows_markers), 0)
+        if first != tokenizer.bos_id or text.startswith(self._spelling(first)):
+            offsets.add(first)
+        if logprobs := self._logprobs(generation.prompt_logprobs, offsets):
+            unscored = self._spelling(first), None, None, 0  # nothing came before it
+            for column, value in zip(logprobs.values(), unscored, strict=True):
+                column.insert(0, value)
+        return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": None}
+
+    def _logprobs(self, logprobs: Sequence[TokenLogprob], offsets: "TextOffsets") -> Json | None:
         if self._options.logprobs is None:
             return None
         return {
             "tokens": [self._spelling(entry.token_id) for entry in logprobs],
             "token_logprobs": [entry.logprob for entry in logprobs],
             "top_logprobs": [self._alternatives(entry) for entry in logprobs],
-            "text_offset": [self._offsets[index].add(entry.token_id) for entry in logprobs],
+            "text_offset": [offsets.add(entry.token_id) for entry in logprobs],
         }
 
     def _alternatives(self, entry: TokenLogprob) -> dict[str, float]:
@@ -95,13 +124,13 @@ class TextRequest(ApiRequest):
 
 
 class TextOffsets:
-    """Where each new token starts, in characters from the start of the prompt.
+    """Where each token starts, in characters from the start of the prompt.
 
     The pieces cannot tell: they hold text back while it may be the start of a stop text.
     """
 
-    def __init__(self, tokenizer: Tokenizer, prompt_ids: list[int], start: int) -> None:
-        self._decoder, self._end = StreamDecoder(tokenizer, after=prompt_ids), start
+    def __init__(self, decoder: StreamDecoder, start: int) -> None:
+        self._decoder, self._end = decoder, start
 
     def add(self, token: int) -> int:
         start = self._end

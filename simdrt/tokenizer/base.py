@@ -1,6 +1,7 @@
 """What every vocabulary offers, and decoding, which is the same for all of them."""
 
 import codecs
+import functools
 import operator
 import re
 from abc import ABC, abstractmethod
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 MAX_UTF8_BYTES = 4
+TAG = re.compile(r"<[^<>\s]{1,60}>|\[[^\[\]\s]{1,60}\]")
 
 
 class Tokenizer(ABC):
@@ -20,6 +22,7 @@ class Tokenizer(ABC):
     _adds_bos: bool
     _adds_space: bool  # before the first word, so that it is spelled like any other
     _control_ids: frozenset[int]
+    _whole_ids: frozenset[int]  # those, and the others that are one token wherever they are spelled
     _end_ids: tuple[int, ...]  # EOS first
     _chat_template: str | None
     _strips_after: frozenset[int] = frozenset()  # markers that swallow the whitespace after them
@@ -75,6 +78,12 @@ class Tokenizer(ABC):
         }
         return {spelling: token for spelling, token in markers.items() if spelling}
 
+    @functools.cached_property
+    def _tags(self) -> dict[str, int]:
+        """The tokens that look like markers, as <think> does, whether or not they are control."""
+        pieces = ((self._piece(token).decode(errors="replace"), token) for token in self._whole_ids)
+        return {spelling: token for spelling, token in pieces if TAG.fullmatch(spelling)}
+
     def _stripped(self, text: str, after: Sequence[int]) -> str:
         return text.lstrip() if after and after[-1] in self._strips_after else text
 
@@ -104,10 +113,14 @@ class StreamDecoder:
     """Turns tokens into text one at a time, holding a character back until it is whole."""
 
     def __init__(
-        self, tokenizer: Tokenizer, special: bool = False, after: Sequence[int] = ()
+        self,
+        tokenizer: Tokenizer,
+        special: bool = False,
+        after: Sequence[int] = (),
+        is_at_start: bool = True,  # where a vocabulary may add a space that is not the text's
     ) -> None:
         """`after` is the tokens that came before, which may end in the middle of a character."""
-        self._tokenizer, self._is_at_start = tokenizer, True
+        self._tokenizer, self._is_at_start = tokenizer, is_at_start
         self._hidden = frozenset() if special else tokenizer._control_ids
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         for token in after[-MAX_UTF8_BYTES:]:

@@ -43,6 +43,7 @@ class HuggingFaceTokenizer(Tokenizer):
         )
         self._added = {token: entry.content for token, entry in added.items()}
         self._control_ids = frozenset(token for token, entry in added.items() if entry.special)
+        self._whole_ids = frozenset(added)
 
         decoder = json.loads(inner.decoder.__getstate__()) if inner.decoder else {"type": "none"}
         kinds = {part["type"] for part in decoder.get("decoders", [decoder])}

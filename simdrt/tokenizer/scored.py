@@ -29,6 +29,7 @@ class ScoredTokenizer(Tokenizer):
         self._ids = {self._pieces[token]: token for token in of_kind[Kind.NORMAL]}
         self._whole_tokens = {spellings[t]: t for t in of_kind[Kind.USER_DEFINED] if spellings[t]}
         self._control_ids = frozenset(of_kind[Kind.CONTROL])
+        self._whole_ids = self._control_ids.union(of_kind[Kind.USER_DEFINED])
         for token in of_kind[Kind.UNUSED]:
             self._pieces[token] = b""
         self._byte_ids = of_kind[Kind.BYTE]

@@ -21,6 +21,7 @@ from simdrt.transformer.graph import Checkpoint
 from simdrt.transformer.kv_cache import KVCache
 from simdrt.transformer.lowering import lower
 from simdrt.transformer.operations import Project
+from simdrt.transformer.shortlist import Shortlist, run_shortlisted
 from simdrt.transformer.state import Layout
 from simdrt.transformer.weights import Weights, packed_bytes
 
@@ -52,6 +53,10 @@ class Feed(NamedTuple):
     tokens: Sequence[int]
     n_wanted: int  # the last of them, whose logits are asked for
     n_drafted: int = 0  # the last of them, which may have to be taken back
+
+    @property
+    def drafts(self) -> Sequence[int]:
+        return self.tokens[len(self.tokens) - self.n_drafted :]
 
 
 class Engine:
@@ -160,26 +165,35 @@ class Engine:
     def new_cache(self) -> KVCache:
         return KVCache(self.layout)
 
-    def step(self, cache: KVCache, token: int) -> np.ndarray:
+    def step(self, cache: KVCache, token: int, shortlist: Shortlist | None = None) -> np.ndarray:
         """Appends a token. Its logits are valid until the next call."""
         if 1 not in self.plans:
-            return self._run_rows([Feed(cache, [token], n_wanted=1)])[0]
+            return self._run_rows([Feed(cache, [token], n_wanted=1)], shortlist)[0]
         self._one.rows[0] = cache.row(token)
-        self.team.run(self.plans[1])
+        if shortlist:
+            run_shortlisted(self.team, self.plans[1], shortlist)
+        else:
+            self.team.run(self.plans[1])
         cache.tokens.append(token)
         return self._token_logits
 
-    def run_pass(self, feeds: Sequence[Feed]) -> list[np.ndarray]:
+    def run_pass(
+        self, feeds: Sequence[Feed], shortlist: Shortlist | None = None
+    ) -> list[np.ndarray]:
         """Appends up to MAX_ROWS tokens in all, and gives the wanted logits in the feeds' order."""
         if len(feeds) == 1 and len(feeds[0].tokens) == 1:
-            return [self.step(feeds[0].cache, feeds[0].tokens[0])]
-        return self._run_rows(feeds)
+            return [self.step(feeds[0].cache, feeds[0].tokens[0], shortlist)]
+        return self._run_rows(feeds, shortlist)
 
-    def _run_rows(self, feeds: Sequence[Feed]) -> list[np.ndarray]:
+    def _run_rows(self, feeds: Sequence[Feed], shortlist: Shortlist | None) -> list[np.ndarray]:
         n_rows = self._stage(feeds)
         steps_per_call = PROMPT_STEPS_PER_CALL if n_rows > FEW_ROWS else None
         # Never the plan for one row, which has other buffers, and may have been added just now.
-        self._rows_team.run(self.plan_for(max(n_rows, 2)), steps_per_call)
+        plan = self.plan_for(max(n_rows, 2))
+        if shortlist:
+            run_shortlisted(self._rows_team, plan, shortlist, steps_per_call)
+        else:
+            self._rows_team.run(plan, steps_per_call)
         for feed in feeds:
             feed.cache.tokens += feed.tokens
         return self._logits[n_rows - sum(feed.n_wanted for feed in feeds) : n_rows]

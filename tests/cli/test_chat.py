@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import simdrt
-from simdrt.generation.conversation import Conversation
+from simdrt.generation.chat.conversation import Conversation
 from simdrt.generation.options import Options
 from tests.builders import TinyLlama
 from tests.cli.test_commands import heed_ctrl_c
@@ -15,11 +15,15 @@ from tests.cli.test_commands import heed_ctrl_c
 ONLY_LETTERS = dict.fromkeys(range(3 + ord("a"), 3 + ord("z")), 50)
 
 
+def said(conversation, message):
+    return "".join(piece.text for piece in conversation.answer(message))
+
+
 def test_each_turn_reads_only_what_is_new_and_answers_as_if_from_cold(tiny):
     options = {"max_tokens": 20, "temperature": 0, "logit_bias": ONLY_LETTERS}
     conversation, fed = Conversation(tiny._loaded, Options(**options), "Be brief."), []
     for message in "One", "Two", "Three":
-        answer = "".join(conversation.answer(message))
+        answer = said(conversation, message)
         fed.append(len(conversation.last.prompt_ids) - conversation.last.n_reused)
         chat = [{"role": "system", "content": "Be brief."}, *conversation.turns[:-1]]
         assert answer == tiny.generate(tiny.tokenizer.apply_chat_template(chat), **options).text
@@ -32,7 +36,7 @@ def test_the_oldest_turns_leave_when_the_context_fills(tiny_path, caplog):
         model._loaded, Options(max_tokens=20, logit_bias=ONLY_LETTERS), "Stay."
     )
     for index in range(6):
-        assert len("".join(conversation.answer(f"Turn {index}"))) == 20
+        assert len(said(conversation, f"Turn {index}")) == 20
     assert [turn["content"] for turn in conversation.turns[::2]] == ["Turn 4", "Turn 5"]
     assert (
         "Stay." in model.tokenizer.decode(conversation.last.prompt_ids)

@@ -5,7 +5,7 @@ import pytest
 
 import simdrt
 from simdrt.errors import NotEnoughMemory
-from simdrt.generation.conversation import Conversation
+from simdrt.generation.chat.conversation import Conversation
 from simdrt.generation.options import Options
 from simdrt.transformer.engine import Feed
 from simdrt.transformer.kv_cache import KVCache

@@ -87,4 +87,13 @@ def write_model(
         def encode(key: str) -> np.ndarray:
             return to_ggml(packed.get(key) or pack(key))
 
-        write_gguf(path, plan.checkpoint, vocabulary, plan.formats, encode, name, plan.main_format)
+        write_gguf(
+            path,
+            plan.checkpoint,
+            vocabulary,
+            plan.formats,
+            encode,
+            name,
+            plan.main_format,
+            plan.source.sampling(),
+        )

@@ -14,9 +14,9 @@ from simdrt.formats import require_packable
 from simdrt.lab.failures import failure
 from simdrt.lab.lessons.ladder.report import Ladder, Timing
 from simdrt.progress import progress_bar
-from simdrt.runtime.compiler import child_environment
 from simdrt.runtime.threads import checked_threads, machine_threads
 from simdrt.system import cpus
+from simdrt.system.children import child_environment
 from simdrt.system.memory import require_memory
 
 SIDES = 32, 96, 288, 1024, 4096  # four matrices of floats take 16 kB to 268 MB

@@ -1,0 +1,71 @@
+"""Parses tool calls out of their text, as it comes."""
+
+import contextlib
+import hashlib
+import json
+import logging
+import re
+from typing import Any
+
+from simdrt.generation.chat.dialect import ID_LENGTH, CallStyle
+from simdrt.generation.chat.tools import NAME, Tool
+from simdrt.generation.results import ToolCall
+
+logger = logging.getLogger(__name__)
+
+
+class CallParser:
+    """The grammar has seen to the syntax. A call that does not fit its schema is left as text."""
+
+    def __init__(self, style: CallStyle, tools: list[Tool], salt: str) -> None:
+        """`salt` makes the ids: they differ from turn to turn, and repeat with the seed."""
+        head, self._tail = style.call.split("$arguments")
+        pattern = re.escape(head).replace(r"\$name", f"({NAME})").replace(r"\$id", r"\w+")
+        self._head, self._style, self._salt = re.compile(pattern), style, salt
+        self._schemas = {tool.name: tool.schema for tool in tools}
+        self._unparsed = self._refused = ""
+        self.calls: list[ToolCall] = []
+
+    def add(self, text: str) -> tuple[ToolCall, ...]:
+        n_before = len(self.calls)
+        for character in text:
+            self._unparsed += character
+            if self._unparsed.endswith(self._tail):  # which may also stand inside a string
+                with contextlib.suppress(ValueError, RecursionError):
+                    self._parse()
+        return tuple(self.calls[n_before:])
+
+    def leftovers(self) -> str:
+        """The text of calls that were refused or cut short."""
+        is_all_parsed = self.calls and self._style.layout[-1].startswith(self._unparsed)
+        return self._refused + ("" if is_all_parsed and not self._refused else self._unparsed)
+
+    def _parse(self) -> None:
+        text = self._unparsed
+        if not (head := self._head.search(text)) or head[1] not in self._schemas:
+            return
+        name, schema = head[1], self._schemas[head[1]]
+        written = text[head.end() : len(text) - len(self._tail)]
+        arguments = self._style.arguments.read(written, json.loads(schema))
+        if problem := _misfit(schema, arguments):
+            logger.warning("a call of %s stays text, since it does not fit: %s", name, problem)
+            self._refused += text
+        else:
+            id = hashlib.sha256(f"{self._salt} {len(self.calls)}".encode()).hexdigest()[:ID_LENGTH]
+            self.calls.append(ToolCall(id=id, name=name, arguments=arguments))
+        self._unparsed = ""
+
+
+def _misfit(schema: str, arguments: Any) -> str | None:
+    from simdrt.constraints.schemas import misfit
+
+    try:
+        json.dumps(arguments, allow_nan=False, ensure_ascii=False).encode()
+    except ValueError as error:  # 1e999, or half of a surrogate pair
+        return str(error)
+    return misfit(schema, arguments)
+
+
+def in_openai_form(call: ToolCall) -> dict[str, Any]:
+    function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+    return {"id": call.id, "type": "function", "function": function}

@@ -1,0 +1,27 @@
+"""What a reply may hold. Its grammar and its reader are both made from this."""
+
+from typing import TYPE_CHECKING, NamedTuple
+
+from simdrt.generation.chat.dialect import CallStyle, Reasoning
+from simdrt.generation.chat.tools import Tool
+
+if TYPE_CHECKING:
+    from simdrt.constraints.forms import Form
+
+
+class ReplyPlan(NamedTuple):
+    """First reasoning, if any. Then text or a form, or calls; free text may also lead to calls."""
+
+    markers: dict[str, int]
+    reasoning: Reasoning | None  # if it can come
+    is_reasoning: bool  # the prompt has opened it
+    form: "Form | None"
+    style: CallStyle
+    tools: list[Tool]  # that it may call
+    must_call: bool
+    may_call_many: bool
+    earlier_text: str | None  # of a message that it continues
+
+    @property
+    def calls_come_alone(self) -> bool:
+        return bool(self.form) or self.must_call or not self.style.opening

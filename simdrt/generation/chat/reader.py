@@ -1,0 +1,110 @@
+"""Splits a reply's tokens into reasoning, the answer and tool calls."""
+
+from collections.abc import Sequence
+
+from simdrt.generation.chat.calls import CallParser, in_openai_form
+from simdrt.generation.chat.dialect import Message
+from simdrt.generation.chat.plan import ReplyPlan
+from simdrt.generation.results import FinishReason, Piece
+from simdrt.generation.stop_text import StopText
+from simdrt.generation.text_reader import require_fit
+from simdrt.tokenizer.base import StreamDecoder, Tokenizer
+
+
+class Trimmer:
+    """Drops a label and blank lines from a stream's start, and holds back the spaces at its end."""
+
+    def __init__(self, label: str = "") -> None:
+        self._label, self._has_begun, self.held = label, False, ""
+
+    def add(self, piece: str) -> str:
+        text = self.held + piece
+        if not self._has_begun:
+            if self._label.startswith(text):
+                self.held = text
+                return ""
+            text, self._label = text.removeprefix(self._label).lstrip("\n"), ""
+            self._has_begun = bool(text)
+        shown = text.rstrip()
+        self.held = text[len(shown) :]
+        return shown
+
+
+class ReplyReader:
+    """Stop texts apply to the answer's free text alone."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, plan: ReplyPlan, stops: Sequence[str], salt: str
+    ) -> None:
+        self._plan, self._control_ids = plan, tokenizer._control_ids
+        is_new_text = plan.earlier_text is None and not plan.form
+        self._decoder = StreamDecoder(tokenizer, special=True, is_at_start=is_new_text)
+        self._stop = StopText(() if plan.form else stops)
+        self._text = self._reasoning = ""
+
+        tags = plan.reasoning[:2] if plan.reasoning else (None, None)
+        self._opening_id, self._closing_id = (plan.markers.get(tag or "") for tag in tags)
+        self._thoughts = Trimmer(plan.reasoning.label if plan.reasoning else "")
+        self._is_reasoning, self._follows_reasoning = plan.is_reasoning, False
+
+        self._parser, self._is_calling = CallParser(plan.style, plan.tools, salt), False
+        self._calls_id = plan.markers.get(plan.style.opening) if plan.tools else None
+        is_spelled = plan.tools and self._calls_id is None
+        self._calls_text = StopText([plan.style.opening or "{"] if is_spelled else [])
+        self._gap = ""  # the answer's last spaces, which a call would end it without
+
+    @property
+    def has_stopped(self) -> bool:
+        return self._stop.found
+
+    def add(self, token: int) -> Piece:
+        piece, text = Piece("", token), self._decoder.add(token)
+        if self._is_calling or token == self._calls_id:
+            self._is_calling, piece.tool_calls = True, self._parser.add(text)
+        elif token == self._opening_id and not (self._text.strip() or self._follows_reasoning):
+            self._is_reasoning = True
+        elif token == self._closing_id and self._is_reasoning:
+            self._is_reasoning, self._follows_reasoning = False, True
+        elif token not in self._control_ids:
+            self._add_text(text, piece)
+        return piece
+
+    def finish(self, reason: FinishReason) -> Piece:
+        piece, stop, plan = Piece("", None), self._stop, self._plan
+        if not stop.found:
+            self._add_text(self._decoder.flush(), piece)
+        if not stop.found:
+            gap = "" if self._is_calling else self._gap
+            rest = stop.end(gap + self._calls_text.flush()) + self._parser.leftovers()
+            piece.text, self._text = piece.text + rest, self._text + rest
+        piece.finish_reason = "stop" if stop.found else reason
+        if reason == "stop" and self._parser.calls:
+            piece.finish_reason = "tool_calls"
+        elif reason == "stop" and plan.form and plan.form.schema and not self._is_calling:
+            require_fit(plan.form.schema, self._text)
+        piece.message = self._message()
+        return piece
+
+    def _add_text(self, text: str, piece: Piece) -> None:
+        if self._is_reasoning:
+            piece.reasoning = self._thoughts.add(text)
+            self._reasoning += piece.reasoning
+            return
+        if self._follows_reasoning and not (self._text or self._gap):
+            text = text.lstrip("\n")
+        text = self._calls_text.add(text)
+        if text and self._plan.calls_come_alone:  # it has begun otherwise, so none will come
+            text, self._calls_text = text + self._calls_text.flush(), StopText([])
+        elif self._calls_text.found and not self._is_calling:
+            self._is_calling, piece.tool_calls = True, self._parser.add(self._calls_text.flush())
+        if self._plan.tools:
+            spaced = self._gap + text
+            text, self._gap = spaced.rstrip(), spaced[len(spaced.rstrip()) :]
+        piece.text = self._stop.add(text)
+        self._text += piece.text
+
+    def _message(self) -> Message:
+        content = (self._plan.earlier_text or "") + self._text
+        calls = list(map(in_openai_form, self._parser.calls))
+        parts = {"reasoning_content": self._reasoning, "tool_calls": calls}
+        return {"role": "assistant", "content": content} | {k: v for k, v in parts.items() if v}

@@ -1,0 +1,52 @@
+"""Turns a sequence's new tokens into pieces of text."""
+
+import json
+from collections.abc import Sequence
+from typing import Protocol
+
+from simdrt.errors import SimdrtError
+from simdrt.generation.results import FinishReason, Piece
+from simdrt.generation.stop_text import StopText
+from simdrt.tokenizer.base import StreamDecoder
+
+
+class Reader(Protocol):
+    @property
+    def has_stopped(self) -> bool:
+        """Whether it has met a stop text."""
+
+    def add(self, token: int) -> Piece: ...
+
+    def finish(self, reason: FinishReason) -> Piece:
+        """The last piece, with all that was held back."""
+
+
+class TextReader:
+    def __init__(self, decoder: StreamDecoder, stops: Sequence[str], schema: str | None) -> None:
+        self._decoder, self._stop = decoder, StopText(stops)
+        self._schema, self._text = schema, ""
+
+    @property
+    def has_stopped(self) -> bool:
+        return self._stop.found
+
+    def add(self, token: int) -> Piece:
+        text = self._stop.add(self._decoder.add(token))
+        if self._schema:
+            self._text += text
+        return Piece(text, token)
+
+    def finish(self, reason: FinishReason) -> Piece:
+        stop = self._stop  # the last character may complete a stop text
+        rest = "" if stop.found else stop.end(self._decoder.flush())
+        if self._schema and reason == "stop":
+            require_fit(self._schema, self._text)
+        return Piece(rest, None, finish_reason="stop" if stop.found else reason)
+
+
+def require_fit(schema: str, text: str) -> None:
+    """A grammar cannot see all that a schema does, such as a key that is given twice."""
+    from simdrt.constraints import schemas
+
+    if problem := schemas.misfit(schema, json.loads(text)):
+        raise SimdrtError(f"the answer does not fit its schema: {problem}")
