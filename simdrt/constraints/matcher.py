@@ -72,7 +72,14 @@ class Matcher:
 
     def likely(self) -> list[int]:
         """The usual spelling of the rest of the forced text, such as a string's opening quote."""
-        return self.fitting(self._trie.inner.tokenize_bytes(self._inner.compute_ff_bytes()))
+        text = self._inner.compute_ff_bytes()
+        return self.tokens_for(text) if text else []
+
+    def tokens_for(self, text: bytes) -> list[int]:
+        return self.fitting(self._trie.inner.tokenize_bytes(text))
+
+    def spelling(self, tokens: list[int]) -> bytes:
+        return self._trie.inner.decode_bytes(tokens)
 
     def fitting(self, drafts: Sequence[int]) -> list[int]:
         """As many of them as the grammar allows."""
@@ -93,9 +100,14 @@ class Matcher:
         """Whatever the other tokens' logits were, even if they were never computed."""
         self._check()
         allowed = np.unpackbits(self._masks[0], count=len(logits), bitorder="little").view(bool)
-        if not allowed.any():
+        if (n_allowed := np.count_nonzero(allowed)) > len(logits) // 2:
+            logits[np.flatnonzero(~allowed)] = -np.inf
+        elif n_allowed:
+            kept = logits[ids := np.flatnonzero(allowed)]
+            logits.fill(-np.inf)
+            logits[ids] = kept
+        else:
             raise SimdrtError("the model has no token that the form allows here")
-        np.copyto(logits, -np.inf, where=~allowed)
 
     def _mask(self) -> np.ndarray:
         """A bit for each of the model's tokens, lowest first, in whole words."""

@@ -6,6 +6,7 @@ A draft decides only how many tokens a pass yields, never which.
 import contextlib
 import copy
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from time import perf_counter
@@ -26,6 +27,8 @@ LONGEST_CLASS = max(PRIOR_CHANCES)
 CLASS_OF_LENGTH = {n: max(c for c in PRIOR_CHANCES if c <= n) for n in range(1, LONGEST_CLASS + 1)}
 DRAFT_PRIOR_CHANCE = 0.7
 USUAL_SPELLING_CHANCE = 0.9  # of text that a form has fixed
+COPIED_WORD_CHANCE = 0.7
+WORD, MAX_WORD_TOKENS = re.compile(rb"[\w\x80-\xff]+"), 4
 
 # A chance moves this far towards each new result: a text's character changes within a paragraph.
 LEARNING_RATE = 0.06
@@ -133,35 +136,62 @@ class DraftModel:
         return self._drafts
 
 
-class Drafter:
-    """One sequence's drafts: from its form or prompt lookup, which are free, or else a model."""
+class FormLookup:
+    """Drafts what is likely inside a form, where tokens are cut otherwise than in prose."""
 
-    def __init__(self, model: DraftModel | None = None, matcher: "Matcher | None" = None) -> None:
-        self.model, self._matcher, self._lookup = model, matcher, PromptLookup()
+    def __init__(self, matcher: "Matcher", prompt_ids: list[int]) -> None:
+        self._matcher, self._prompt = matcher, matcher.spelling(prompt_ids)
+        self._drafts, self._chance = list[int](), 0.0
+
+    def follow(self, tokens: list[int]) -> float:
+        self._drafts, self._chance = self._matcher.likely(), USUAL_SPELLING_CHANCE
+        if not self._drafts:
+            self._drafts, self._chance = self._rest_of_word(tokens), COPIED_WORD_CHANCE
+        return self._chance if self._drafts else 0.0
+
+    def _rest_of_word(self, tokens: list[int]) -> list[int]:
+        """The prompt has ` Madrid` as one token, and a string has it as `Mad` and `rid`."""
+        _, quote, begun = self._matcher.spelling(tokens[-MAX_WORD_TOKENS:]).rpartition(b'"')
+        if not quote or not WORD.fullmatch(begun) or (at := self._prompt.rfind(b" " + begun)) < 0:
+            return []
+        rest = WORD.match(self._prompt, at + 1 + len(begun))
+        return self._matcher.tokens_for(rest[0]) if rest else []
+
+    def chances(self, most: int) -> Iterator[float]:
+        return (self._chance**n for n in range(1, min(most, len(self._drafts)) + 1))
+
+    def draft(self, count: int) -> list[int]:
+        return self._drafts[:count]
+
+
+class Drafter:
+    """One sequence's drafts: from a lookup, which is free, or a model that pays better."""
+
+    def __init__(
+        self, prompt_ids: list[int], model: DraftModel | None, matcher: "Matcher | None"
+    ) -> None:
+        self.model, self._matcher = model, matcher
+        self._in_prompt = PromptLookup()
+        self._in_form = FormLookup(matcher, prompt_ids) if matcher else None
+        self._lookup: PromptLookup | FormLookup = self._in_prompt
         self.cost = 0.0  # of each of the next draft tokens, where a pass of one row costs 1
-        self._from_form: list[int] = []
 
     def follow(self, tokens: list[int], one_row_seconds: float) -> float:
         """Reads new tokens, picks the source of the next draft, and gives its first chance."""
-        chance, self.cost = self._lookup.follow(tokens), 0.0
+        self._lookup, chance, self.cost = self._in_prompt, self._in_prompt.follow(tokens), 0.0
+        if self._in_form and (form_chance := self._in_form.follow(tokens)):
+            self._lookup, chance = self._in_form, form_chance
         if self.model:
             draft_chance, cost = self.model.follow(tokens), self.model.cost(one_row_seconds)
             if draft_chance - cost > chance:
                 chance, self.cost = draft_chance, cost
-        self._from_form = self._matcher.likely() if self._matcher else []
-        if self._from_form:
-            chance, self.cost = USUAL_SPELLING_CHANCE, 0.0
         return chance
 
     def chances(self, most: int) -> Iterator[float]:
         """For each draft token in turn, that it and all before it are right."""
-        if self._from_form:
-            return (USUAL_SPELLING_CHANCE**n for n in range(1, min(most, len(self._from_form)) + 1))
         return (self.model if self.model and self.cost else self._lookup).chances(most)
 
     def draft(self, count: int, tokens: list[int], sampler: Sampler) -> list[int]:
-        if self._from_form:
-            return self._from_form[:count]
         if self.model and self.cost:
             drafts = self.model.draft(count, tokens, sampler)
         else:

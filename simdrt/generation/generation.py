@@ -50,12 +50,16 @@ class Generation:
         self._end_ids = frozenset() if options.ignore_eos else end_ids
         self._ending: FinishReason | None = None  # known once it has all its tokens
         self._look_past_last_token()
-        self._n_forced_in_prefill = self.n_forced
+        self._n_undecoded = self.n_forced  # tokens that the prompt's passes read or choose
 
     @property
     def n_inputs(self) -> int:
         """Of its tokens, how many a cache must take: all but one that is sure to be the last."""
         return len(self.tokens) - bool(self._ending)
+
+    @property
+    def can_draft(self) -> bool:
+        return bool(self.drafter) and not self._ending
 
     def advance(self, rows: list[np.ndarray], drafts: Sequence[int]) -> int:
         """`rows` are the logits from `first_wanted` on, the last of them after each draft token.
@@ -63,7 +67,7 @@ class Generation:
         A row counts only if the draft tokens before it were right. So each token comes from the
         logits and the random number that it would have had with no drafts. Gives how many were.
         """
-        n_sure, n_right = len(self.tokens), 0
+        n_sure, n_right, is_prefill = len(self.tokens), 0, not self.n_chosen
         self.n_drafted += len(drafts)
         for position, logits in enumerate(rows, self.first_wanted):
             if self.is_done:
@@ -75,6 +79,7 @@ class Generation:
             if position == self.first_wanted:
                 self._read(logits)
         self.n_accepted += n_right
+        self._n_undecoded += self.n_chosen * is_prefill
         return n_right
 
     def shortlist(self, drafts: Sequence[int]) -> np.ndarray | None:
@@ -93,7 +98,7 @@ class Generation:
         finish_reason, n_read = self.pieces[-1].finish_reason, len(self.prompt_ids) - self.n_reused
         assert finish_reason
         logprobs = [piece.logprob for piece in self.pieces if piece.logprob]
-        n_decoded = self.n_chosen - 1 + self.n_forced - self._n_forced_in_prefill
+        n_decoded = self.n_chosen + self.n_forced - self._n_undecoded
         return Completion(
             text="".join(piece.text for piece in self.pieces),
             token_ids=self.tokens[len(self.prompt_ids) :],

@@ -81,7 +81,7 @@ class LoadedModel:
             if options.draft is not None:
                 engine = self.draft_model(options.draft).engine
                 draft = DraftModel(engine, self.engine, options, len(prompt_ids))
-            drafter = Drafter(draft, matcher)
+            drafter = Drafter(prompt_ids, draft, matcher)
         return Generation(self.engine, self.end_ids, prompt_ids, options, reader, drafter, matcher)
 
     def _matcher(self, grammar: str) -> "Matcher":

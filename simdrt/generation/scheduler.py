@@ -171,14 +171,19 @@ class Scheduler:
             if room > 0:
                 feeds[generation] = feed = _feed(generation, self._running[generation], room)
                 room -= len(feed.tokens)
+                if room and generation.can_draft and generation.matcher:  # an opening quote, say
+                    most = min(room, generation.n_left - 1)
+                    feeds[generation] = feed.with_drafts(
+                        drafts := generation.matcher.likely()[:most]
+                    )
+                    room -= len(drafts)
 
     def _add_drafts(self, feeds: dict[Generation, Feed]) -> None:
         counts = self._speculator.allot(list(feeds), n_forced=_n_rows(feeds) - len(feeds))
         for (generation, feed), count in zip(feeds.items(), counts, strict=True):
-            if count and generation.drafter and generation.n_inputs == len(generation.tokens):
+            if count and generation.can_draft and generation.drafter:
                 drafts = generation.drafter.draft(count, generation.tokens, generation.sampler)
-                tokens, n_wanted = [*feed.tokens, *drafts], feed.n_wanted + len(drafts)
-                feeds[generation] = Feed(feed.cache, tokens, n_wanted, len(drafts))
+                feeds[generation] = feed.with_drafts(drafts)
 
     def _find_pages(self, generation: Generation, feeds: dict[Generation, Feed]) -> None:
         """If they run out, drafts go first. Then the newest sequence waits, to be read again."""
@@ -194,9 +199,9 @@ class Scheduler:
                 return
             if drafting := [each for each in feeds if feeds[each].n_drafted]:
                 loser = generation if feed.n_drafted else drafting[-1]
-                cache = feeds[loser].cache
+                cache, tokens, _, n_drafted = feeds[loser]
                 cache.truncate(len(cache.tokens))  # frees the states that it reserved for them
-                feeds[loser] = _feed(loser, cache, FEW_ROWS)
+                feeds[loser] = _feed(loser, cache, len(tokens) - n_drafted)
             else:
                 self._waiting.appendleft(newest := self._prefix_cache.evict_newest())
                 feeds.pop(newest, None)

@@ -1,6 +1,7 @@
 """Runs the forward pass: tokens in, logits out."""
 
 import copy
+import functools
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -21,7 +22,7 @@ from simdrt.transformer.graph import Checkpoint
 from simdrt.transformer.kv_cache import KVCache
 from simdrt.transformer.lowering import lower
 from simdrt.transformer.operations import Project
-from simdrt.transformer.shortlist import Shortlist, run_shortlisted
+from simdrt.transformer.shortlist import Shortlist, ShortlistedPlan
 from simdrt.transformer.state import Layout
 from simdrt.transformer.weights import Weights, packed_bytes
 
@@ -57,6 +58,9 @@ class Feed(NamedTuple):
     @property
     def drafts(self) -> Sequence[int]:
         return self.tokens[len(self.tokens) - self.n_drafted :]
+
+    def with_drafts(self, drafts: Sequence[int]) -> "Feed":
+        return Feed(self.cache, [*self.tokens, *drafts], self.n_wanted + len(drafts), len(drafts))
 
 
 class Engine:
@@ -110,6 +114,7 @@ class Engine:
         self._token_logits = self._one.logits.array[0, :vocab_size]
         self._logits = list(self._many.logits.array[:, :vocab_size])
         self.plans: dict[int, Plan] = {}
+        self._shortlisted = functools.cache(ShortlistedPlan)
         steps, kernels = self._lower(sizes)
         # A pass starts with its smallest kernels. Compiled last, they keep no compiler waiting.
         self._link(steps, [*dict.fromkeys(kernels + other_kernels)][::-1], progress)
@@ -171,7 +176,7 @@ class Engine:
             return self._run_rows([Feed(cache, [token], n_wanted=1)], shortlist)[0]
         self._one.rows[0] = cache.row(token)
         if shortlist:
-            run_shortlisted(self.team, self.plans[1], shortlist)
+            self._shortlisted(self.plans[1], None).run(self.team, shortlist)
         else:
             self.team.run(self.plans[1])
         cache.tokens.append(token)
@@ -191,7 +196,7 @@ class Engine:
         # Never the plan for one row, which has other buffers, and may have been added just now.
         plan = self.plan_for(max(n_rows, 2))
         if shortlist:
-            run_shortlisted(self._rows_team, plan, shortlist, steps_per_call)
+            self._shortlisted(plan, steps_per_call).run(self._rows_team, shortlist)
         else:
             self._rows_team.run(plan, steps_per_call)
         for feed in feeds:

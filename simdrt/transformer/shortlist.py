@@ -18,29 +18,38 @@ PANEL_BITS = np.dtype(f"u{LANES // 8}")
 MAX_SHARE = 0.5  # of the panels; more would save little, and break up the streams from memory
 
 
-def run_shortlisted(
-    team: Team, plan: Plan, shortlist: Shortlist, steps_per_call: int | None = None
-) -> None:
-    place, classifier = next(
-        (place, task.args)
-        for place in reversed(range(len(plan.steps)))
-        for task in plan.steps[place].tasks
-        if isinstance(task.args, MatmulArgs)
-    )
-    if n_earlier := max(0, place - (steps_per_call or place)):
-        team.run(plan[:n_earlier], steps_per_call)
-    bits = team.run_beside(plan[n_earlier:place], shortlist)
-    bundles = classifier.referents["panels"]
-    wanted = np.flatnonzero(bits.view(PANEL_BITS)) if bits is not None else np.empty(0, int)
-    try:
-        if 0 < len(wanted) <= MAX_SHARE * bundles.size:
-            # Each stream is a column. A panel knows its outputs' place, so each logit keeps its id.
-            panels = bundles[wanted % len(bundles), wanted // len(bundles)]
-            _aim(classifier, in_streams(panels[:, np.newaxis], bundles.shape[1]))
-        team.run(plan[place:])
-    finally:
-        _aim(classifier, bundles)
+class ShortlistedPlan:
+    """A plan in parts, with a pause before its classifier."""
 
+    def __init__(self, plan: Plan, steps_per_call: int | None) -> None:
+        place, self._classifier = next(
+            (place, task.args)
+            for place in reversed(range(len(plan.steps)))
+            for task in plan.steps[place].tasks
+            if isinstance(task.args, MatmulArgs)
+        )
+        self._bundles, self._steps_per_call = self._classifier.referents["panels"], steps_per_call
+        start = max(0, place - (steps_per_call or place))
+        self._first, self._layers, self._last = plan[:start], plan[start:place], plan[place:]
 
-def _aim(args: MatmulArgs, bundles: np.ndarray) -> None:
-    args.panels, args.n_bundles = bundles, len(bundles)
+    def run(self, team: Team, shortlist: Shortlist) -> None:
+        if self._first.steps:
+            team.run(self._first, self._steps_per_call)
+        bundles = team.run_beside(self._layers, lambda: self._bundles_for(shortlist()))
+        if bundles is None:
+            return team.run(self._last)
+        try:
+            self._classifier.panels, self._classifier.n_bundles = bundles, len(bundles)
+            team.run(self._last)
+        finally:
+            self._classifier.panels, self._classifier.n_bundles = self._bundles, len(self._bundles)
+
+    def _bundles_for(self, bits: np.ndarray | None) -> np.ndarray | None:
+        """A panel knows its outputs' place, so each logit stays at its id."""
+        if bits is None:
+            return None
+        wanted, (n_bundles, n_streams) = np.flatnonzero(bits.view(PANEL_BITS)), self._bundles.shape
+        if not 0 < len(wanted) <= MAX_SHARE * self._bundles.size:
+            return None
+        panels = self._bundles[wanted % n_bundles, wanted // n_bundles]  # a column is a stream
+        return in_streams(panels[:, np.newaxis], n_streams)
