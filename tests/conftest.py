@@ -20,6 +20,7 @@ from simdrt.loaders.downloads import hub_model
 from simdrt.loaders.sources import DEFAULT_MODEL
 from simdrt.runtime import compiler
 from tests.builders import TinyLlama
+from tests.chat.scripted import Script, tiny_talker
 from tests.lasting_compilers import LastingCompilers
 
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
@@ -126,6 +127,17 @@ def tiny_path(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny(tiny_path):
     return simdrt.load(tiny_path, progress=False)
+
+
+@pytest.fixture(scope="session")
+def talker(tmp_path_factory):
+    """As `tiny`, with room for a list of tools."""
+    return tiny_talker(tmp_path_factory.mktemp("talker"))
+
+
+@pytest.fixture
+def script(monkeypatch):
+    return Script(monkeypatch)
 
 
 @pytest.fixture(scope="session")

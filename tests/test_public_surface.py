@@ -35,6 +35,15 @@ SAMPLING = {
     "speculate": "auto",
     "draft": None,
 }
+FORM = dict.fromkeys(["json_schema", "regex", "choices", "grammar"])
+PENALTIES = {"frequency_penalty": 0.0, "presence_penalty": 0.0}
+SAMPLING |= FORM | PENALTIES | {"special": False}
+CHAT = FORM | PENALTIES | {"tool_choice": "auto", "parallel_tool_calls": True}
+CHAT |= {"max_tokens": 4096, "speculate": "auto"}
+CHAT |= dict.fromkeys(
+    ["tools", "think", "temperature", "top_p", "top_k", "min_p", "repeat_penalty"]
+)
+CHAT |= dict.fromkeys(["seed", "stop", "logprobs", "logit_bias", "draft"])
 LOADING = {
     "quantize": None,
     "pure": False,
@@ -52,7 +61,12 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 # function -> its positional parameters in order, and its keyword-only ones, with their defaults
 FUNCTIONS = {
-    simdrt.load: ({"model": "HuggingFaceTB/SmolLM2-135M-Instruct"}, LOADING),
+    simdrt.load: (
+        {"model": "HuggingFaceTB/SmolLM2-135M-Instruct"},
+        LOADING | {"chat_template": None},
+    ),
+    simdrt.Model.chat: ({"messages": REQUIRED}, CHAT),
+    simdrt.Model.stream_chat: ({"messages": REQUIRED}, CHAT),
     simdrt.load_tokenizer: ({"path": REQUIRED}, {"progress": True}),
     simdrt.Model.generate: ({"prompt": ""}, SAMPLING),
     simdrt.Model.stream: ({"prompt": ""}, SAMPLING),
@@ -108,8 +122,11 @@ FUNCTIONS |= {
 
 FIELDS = {
     simdrt.Completion: "text token_ids prompt_ids finish_reason seed logprobs "
-    "prefill_tps decode_tps n_drafted n_accepted",
-    simdrt.Piece: "text token_id logprob finish_reason",
+    "prefill_tps decode_tps n_drafted n_accepted n_forced",
+    simdrt.Reply: "text token_ids prompt_ids finish_reason seed logprobs prefill_tps decode_tps "
+    "n_drafted n_accepted n_forced reasoning tool_calls message",
+    simdrt.ToolCall: "id name arguments",
+    simdrt.Piece: "text token_id logprob finish_reason reasoning tool_calls message",
     simdrt.TokenLogprob: "token_id logprob top",
     simdrt.Score: "logprob token_logprobs token_ids",
     simdrt.Config: "dim hidden_dim n_layers n_heads n_kv_heads head_dim vocab_size "
@@ -155,6 +172,19 @@ COMMAND_LINES = [
     *(f"{command} --kv-cache q8_0" for command in ("generate", "chat", "serve", "batch m i o")),
     *(f"{command} --kv-cache f16" for command in ("bench", "profile", "fusion", "perplexity m t")),
     "info m --kv-cache f32",
+    "ask m -i a --prompt a -f p -y s --system s --json -t 0 -s 1 --max-tokens 1 --stop a -q q4_0",
+    *(
+        f"{command} {flags} --frequency-penalty 1 --presence-penalty 1 --chat-template t --no-think"
+        for command in ("generate", "ask", "chat", "batch m i o")
+        for flags in (
+            "--json-schema {}",
+            "--regex r",
+            "--choice a --choice b",
+            "--grammar Makefile",
+        )
+    ),
+    *(f"{command} --special" for command in ("generate", "batch m i o", "serve")),
+    "serve --cors * --split-reasoning --no-think --chat-template t",
 ]
 
 ROUTES = [
@@ -163,11 +193,15 @@ ROUTES = [
     "GET /v1/models/{id:path}",
     "POST /v1/completions",
     "POST /v1/chat/completions",
+    "POST /v1/responses",
+    "POST /tokenize",
+    "POST /detokenize",
+    "GET /metrics",
 ]
 
 JSON_KEYS = {
     "generate": "text token_ids prompt_ids finish_reason seed n_threads target "
-    "prefill_tps decode_tps n_drafted n_accepted",
+    "prefill_tps decode_tps n_drafted n_accepted n_forced",
     "info": "model kind config n_parameters formats weight_bytes kv_cache_bytes memory_bytes "
     "cpu target targets n_threads threads_reason available_memory_bytes cache_dir version "
     "n_prefill_threads architecture kv_cache",

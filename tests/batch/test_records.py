@@ -8,8 +8,10 @@ import pytest
 from simdrt.batch import answering, input_file
 from simdrt.batch.input_file import Line
 from simdrt.batch.job import Job
+from simdrt.generation.chat.turn import Turn
 from simdrt.generation.options import Options
 from simdrt.generation.sampler import Sampler
+from tests.builders import TinyLlama
 
 GOOD = {"prompt": "fine", "max_tokens": 2}
 MESSAGES = [{"role": "system", "content": "Be brief"}, {"role": "user", "content": "Hi"}]
@@ -33,9 +35,12 @@ def test_each_record_is_what_generate_gives_with_its_seed(batch, tiny):
     assert "records: 40, of which 40 new" in batch.stderr and "40/40" in batch.stderr
 
     for n, (record, (prompt, each)) in enumerate(zip(batch.records, asked, strict=True)):
-        ids = prompt.get("prompt", tiny.tokenizer.apply_chat_template(MESSAGES))
         defaults = {"max_tokens": 20, "temperature": 0.8, "seed": record["seed"]}
-        done = tiny.generate(ids, **defaults | each)
+        if "messages" in prompt:
+            turn = Turn(tiny._loaded, MESSAGES, options := Options(**defaults | each))
+            [done] = tiny._loaded.complete([turn.generation(options)])
+        else:
+            done = tiny.generate(prompt["prompt"], **defaults | each)
         expected = {
             "simdrt_batch": 1,
             "job": record["job"],
@@ -224,3 +229,33 @@ def test_other_commands_import_none_of_it(python):
     modules = python("-c", code).stdout.split()
     assert "simdrt.cli.batch" in modules
     assert not {"simdrt.batch", "dask", "filelock"} & set(modules)
+
+
+def test_forms_and_tools(batch):
+    switch = {
+        "name": "switch",
+        "parameters": {"properties": {"on": {"const": 1}}, "required": ["on"]},
+    }
+    batch.model = TinyLlama(max_position_embeddings=2000).save_llama2c(
+        batch.input.with_name("m.bin")
+    )
+    batch.write(
+        {"prompt": "a"},
+        {"messages": MESSAGES, "json_schema": {"const": {"b": 1, "a": 2}}},
+        {"messages": MESSAGES, "tools": [switch], "tool_choice": "switch"},
+        {"prompt": "a", "json_schema": {"not": {}}},
+        {"prompt": "a", "tools": [switch]},
+    )
+    assert batch.run("--choice", "only") == 1
+    plain, own, call, bad, misplaced = batch.records
+    assert (plain["text"], own["text"]) == ("only", '{"b": 1, "a": 2}')
+    assert call["tool_calls"][0]["arguments"] == {"on": 1} and call["finish_reason"] == "tool_calls"
+    assert "not" in bad["error"] and "tools does not go with prompt" in misplaced["error"]
+
+
+@pytest.mark.parametrize(
+    "flag", ["--regex=a", "--no-think", "--special", "--presence-penalty=1", "--chat-template=phi3"]
+)
+def test_a_new_flag_makes_another_job(batch, flag):
+    batch.write(GOOD)
+    assert batch.run() == 0 and batch.refusal(flag)

@@ -1,12 +1,15 @@
+import json
 import os
 import select
 import signal
 import subprocess
 import sys
+import types
 
 import pytest
 
 import simdrt
+from simdrt.cli.main import main
 from simdrt.generation.chat.conversation import Conversation
 from simdrt.generation.options import Options
 from tests.builders import TinyLlama
@@ -82,3 +85,27 @@ def test_at_a_terminal_ctrl_c_ends_only_the_answer(tiny, tmp_path):
         finally:
             process.kill()
             os.close(ours), os.close(theirs)
+
+
+def test_commands_and_several_lines(tiny_path, tiny, tmp_path, monkeypatch, capsys):
+    saved, other = tmp_path / "my chat.json", tmp_path / "notes.txt"
+    other.write_text("precious")
+    lines = [
+        *("/help", "/system Be brief.", "gone", "/clear", '"""one', "", 'two"""', "3\\", "é"),
+        *(KeyboardInterrupt, f"/save '{saved}'", f"/save {other}", f"/load {other}", "/halp"),
+        *("/clear", "/system Other", f"/load {saved}", "/usr/bin?", f"/save {saved}", EOFError),
+    ]
+
+    def typed(prompt):
+        if isinstance(line := lines.pop(0), str):
+            return line
+        raise line
+
+    monkeypatch.setattr("builtins.input", typed)
+    monkeypatch.setattr(sys, "stdin", types.SimpleNamespace(isatty=lambda: True))
+    assert main(["chat", str(tiny_path), "--choice", "ok"]) == 0
+    contents = [message["content"] for message in json.loads(saved.read_text("utf-8"))]
+    assert contents == ["Be brief.", "one\n\ntwo", "ok", "3\né", "ok", "/usr/bin?", "ok"]
+    out, err = capsys.readouterr()
+    assert out.split() == ["ok"] * 4 and other.read_text() == "precious"
+    assert all(text in err for text in ("/load FILE", "it is kept", "not JSON", "no command"))

@@ -114,6 +114,17 @@ def test_batches_drafts_and_shared_prefixes(case, eager, monkeypatch):
     assert min(generation.n_reused for generation in generations[1:4]) == 150
 
 
+def test_forms(case, eager):
+    """Forced rows, drafts and the classifier's shortlist, against passes that have every logit."""
+    model, prompts = eager(case.load(threads=2)), [TOKENS[:280], TOKENS[:9]]
+    options = {"regex": "([ab]{3}, then w[0-9]{3}[.!] ){4}", "seed": 1}
+    results = model.generate_batch(prompts, draft=case.model, **options)
+    for prompt, done in zip(prompts, results, strict=True):
+        expected = case.model.generate(prompt, speculate="off", logprobs=0, **options).token_ids
+        assert done.token_ids == expected == model.generate(prompt, **options).token_ids
+        assert done.n_forced and done.n_accepted
+
+
 def test_from_the_gguf_that_quantize_writes(case, tmp_path):
     quantize(case.folder, tmp_path / "m.gguf", format=case.format, progress=False)
     logits = simdrt.load(tmp_path / "m.gguf", **case.options | {"quantize": None}).logits(TOKENS)

@@ -70,9 +70,9 @@ def plainly(model, prompt, options):
 def watch_passes(model, monkeypatch):
     passes, run_pass = [], model._engine.run_pass
 
-    def watched(feeds):
+    def watched(feeds, shortlist=None):
         passes.append([len(feed.tokens) for feed in feeds])
-        return run_pass(feeds)
+        return run_pass(feeds, shortlist)
 
     monkeypatch.setattr(model._engine, "run_pass", watched)
     return passes

@@ -58,6 +58,12 @@ def test_every_chunk_runs_once_and_in_its_step_under_random_sleeps(n_threads, ra
         plan, buffers, expected = fibonacci(n_threads, 60)
         team.run(plan, steps_per_call)
         assert np.array_equal([buffer.array for buffer in buffers], expected)
+    for seconds in 0, 1e-3, 0.05:  # the caller comes back before, while or after the others work
+        plan, buffers, expected = fibonacci(n_threads, 60)
+        assert team.run_beside(plan[:40], lambda s=seconds: time.sleep(s) or s) == seconds
+        with pytest.raises(ZeroDivisionError):
+            team.run_beside(plan[40:], lambda: 1 / 0)
+        assert np.array_equal([buffer.array for buffer in buffers], expected)
 
 
 @pytest.mark.parametrize("n_threads", [2, 5, 8])

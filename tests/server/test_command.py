@@ -61,7 +61,11 @@ def test_sigterm_finishes_what_is_running(tiny_path, tiny, tmp_path):
         process.stdin.close()
         assert "".join(chunk.choices[0].text for chunk in stream) == tiny.generate(**options).text
         assert process.wait(PATIENCE) == 0
-        assert process.stdout.read() == process.stderr.read() == ""
+        log = [line.partition(" in ")[0] for line in process.stderr]
+        assert (process.stdout.read(), log) == (
+            "",
+            ["GET /v1/models 200", "POST /v1/completions 200"],
+        )
 
 
 @needs_signals
@@ -72,7 +76,7 @@ def test_ctrl_c_drops_what_is_running(tiny_path):
         with pytest.raises(Exception, match=r"(?i)connection"):  # its type is the HTTP library's
             list(stream)
         process.stdin.close()
-        assert process.wait(PATIENCE) == 130 and process.stderr.read().strip() == ""
+        assert process.wait(PATIENCE) == 130 and "Traceback" not in process.stderr.read()
 
 
 def test_a_busy_port_is_reported_before_the_model_is_opened(capsys):

@@ -22,21 +22,15 @@ def saying(content, role="user", **more):
 @pytest.mark.parametrize(
     ("path", "fields", "name"),
     [
-        (CHAT, {"tools": [TOOL]}, "tools"),
-        (CHAT, {"tool_choice": "required"}, "tool_choice"),
+        (TEXT, {"tools": [TOOL]}, "tools"),
         (CHAT, {"functions": [TOOL["function"]]}, "functions"),
-        (CHAT, {"response_format": {"type": "json_object"}}, "response_format"),
-        (CHAT, {"frequency_penalty": 0.5}, "frequency_penalty"),
         (CHAT, {"modalities": ["text", "audio"]}, "modalities"),
         (CHAT, {"web_search_options": {}}, "web_search_options"),
         (CHAT, {"store": True}, "store"),
         (CHAT, saying([{"type": "image_url", "image_url": {"url": "x"}}]), "image_url"),
-        (CHAT, saying("1", role="tool"), "tools"),
-        (CHAT, saying(None, role="assistant", tool_calls=[TOOL]), "tool_calls"),
-        (TEXT, {"presence_penalty": -1}, "presence_penalty"),
+        (CHAT, saying("1", role="function"), "tools"),
         (TEXT, {"suffix": "end"}, "suffix"),
         (TEXT, {"best_of": 2}, "best_of"),
-        (TEXT, {"echo": True, "logprobs": 0}, "echo together with logprobs"),
     ],
 )
 def test_a_feature_that_we_lack_is_named(server, path, fields, name):

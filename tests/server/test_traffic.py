@@ -134,7 +134,7 @@ def test_the_worker_survives_a_failed_pass(held, caplog):
 
 
 def test_a_bug_gives_an_error_body(server, monkeypatch, caplog):
-    monkeypatch.setattr(TextRequest, "whole_choice", lambda *_: {}["a private detail"])
+    monkeypatch.setattr(TextRequest, "whole", lambda *_: {}["a private detail"])
     response = server.ask(TEXT, {"prompt": "a"})
     assert error_of(response, 500)["type"] == "server_error" and "private" not in response.text
     wait_until(lambda: "a private detail" in caplog.text)

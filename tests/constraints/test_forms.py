@@ -1,0 +1,206 @@
+"""What each kind of form lets through, and how a form that cannot be used is refused."""
+
+import dataclasses
+import json
+import random
+import re
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
+
+import pydantic
+import pytest
+
+import simdrt
+from simdrt.constraints import schemas, trial
+from tests.builders import TinyLlama, write_tokenizer_json
+from tests.constraints.random_schemas import check, random_schema
+
+
+def answers(model, count=12, **options):
+    return model.generate_batch(["Once"] * count, seed=range(count), top_p=1, **options)
+
+
+def test_random_schemas(stories):
+    rng, n_whole = random.Random(0), 0
+    for seed in range(60):
+        schema = random_schema(rng)
+        done = stories.generate("Tom", json_schema=schema, seed=seed, max_tokens=400, stop='"')
+        check(schema, done)
+        n_whole += done.finish_reason == "stop"
+    assert n_whole > 40
+
+
+class Pet(pydantic.BaseModel):
+    kind: Literal["cat", "dog"]
+    legs: int = pydantic.Field(ge=0, le=4)
+    friend: "Pet | None"
+
+
+@dataclasses.dataclass
+class Lamp:
+    is_on: bool
+
+
+def test_classes(tiny):
+    whole = [d.text for d in answers(tiny, json_schema=Pet) if d.finish_reason == "stop"]
+    assert len(whole) > 6 and all(map(Pet.model_validate_json, whole))
+    assert {d.text for d in answers(tiny, json_schema=Lamp)} == {
+        '{"is_on": true}',
+        '{"is_on": false}',
+    }
+
+
+@pytest.mark.parametrize(
+    ("form", "pattern"),
+    [
+        ({"regex": r"\d{2}/[é😀]{1,3}"}, r"[0-9]{2}/[é😀]{1,3}"),
+        ({"regex": " a\n?b"}, " a\n?b"),  # the space is not the vocabulary's to drop
+        ({"regex": ""}, ""),
+        ({"choices": ["yes", "yes!", " no", '"\\/\x7f', "</s>"]}, r'yes!?| no|"\\/\x7f|</s>'),
+        ({"choices": ["", "a"]}, "a?"),
+        ({"grammar": 'start: "(" start? ")" | "x"'}, r"\(*x?\)*"),
+        (
+            {"grammar": '# GBNF\r\nroot ::= item ("," item){0,2}\r\nitem ::= [a-c]'},
+            "[a-c](,[a-c])*",
+        ),
+    ],
+)
+def test_other_kinds(tiny, form, pattern):
+    for done in tiny.generate_batch([""] * 30, seed=range(30), top_p=1, **form):
+        assert done.finish_reason == "stop" and re.fullmatch(pattern, done.text)
+
+
+def test_every_choice_can_come(tiny):
+    assert {d.text for d in answers(tiny, 60, choices=("a", "b", "bc"))} == {"a", "b", "bc"}
+
+
+def test_a_limit_says_length_unless_the_form_is_whole(tiny):
+    for limit in range(8):
+        done = tiny.generate("a", regex="abc[de]fg", max_tokens=limit)
+        assert len(done.text) == min(limit, 6)
+        assert done.finish_reason == ("stop" if limit >= 6 else "length")
+    assert done.n_forced == 5
+
+
+@pytest.mark.parametrize("logprobs", [None, 0])
+def test_forced_tokens_up_to_the_end_of_the_context(tiny, logprobs):
+    done = tiny.generate([5] * 395, regex="[ab]c{20}", logprobs=logprobs)
+    assert (len(done.text), done.finish_reason) == (6, "length")
+
+
+def test_the_form_wins_over_a_ban(tiny):
+    assert tiny.generate(regex="[ab]", logit_bias={100: -1e99, 101: -1e99}).text in ("a", "b")
+
+
+def test_a_model_with_no_end_token_and_a_padded_vocabulary(tmp_path):
+    folder = TinyLlama().save_hugging_face(tmp_path)
+    write_tokenizer_json(folder / "tokenizer.json", 290)
+    for done in answers(simdrt.load(folder), regex="(?s:.){5}"):
+        assert len(done.text) == 5 and max(done.token_ids) < 290
+
+
+def test_what_only_a_validator_can_see_is_an_error_and_no_answer(tiny):
+    schema = {"patternProperties": {"^a$": {"const": 1}}, "additionalProperties": False}
+    with pytest.raises(simdrt.SimdrtError, match="does not fit"):
+        tiny.generate(
+            json_schema=schema | {"type": "object", "minProperties": 2, "maxProperties": 2}
+        )
+
+
+def test_objects_are_closed_only_where_that_loses_nothing():
+    part = {"properties": {"a": {}}}
+    assert schemas.closed({"items": part})["items"]["additionalProperties"] is False
+    for schema in (
+        part | {"required": ["b"]},
+        part | {"additionalProperties": True},
+        {"allOf": [part, {"properties": {"b": {}}}]},
+        {"const": part},
+    ):
+        assert schemas.closed(schema) == schema
+
+
+def nested(depth):
+    return {"items": nested(depth - 1)} if depth else {}
+
+
+CHAIN = "start: r0\n" + "".join(f'r{n}: "a" r{n + 1}\n' for n in range(6000)) + 'r6000: "b"'
+ENDLESS = {"properties": {"a": {"type": "string"}, "b": {"$ref": "#"}}, "required": ["a", "b"]}
+OVERLAPPING = [{"type": "object", "properties": {k: {}}, "required": [k]} for k in "ab"]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"json_schema": {"properties": {"a": {"type": "str"}}}}, "at properties/a/type"),
+        ({"json_schema": "{'type': 'string'}"}, "not JSON"),
+        ({"json_schema": {"const": float("nan")}}, "as JSON"),
+        ({"json_schema": [1]}, "must be a JSON object"),
+        ({"json_schema": False}, "nothing can fit"),
+        ({"json_schema": {"$ref": "#"}}, "nothing can fit"),
+        (
+            {"json_schema": {"type": "integer", "minimum": 3, "maximum": 2}},
+            "minimum .3. is greater",
+        ),
+        ({"json_schema": ENDLESS | {"type": "object"}}, "refers to itself"),
+        ({"json_schema": {"uniqueItems": True}}, "unsupported keywords.*uniqueItems"),
+        ({"json_schema": {"format": "path"}}, "format: path"),
+        ({"json_schema": {"pattern": "(?=a)"}}, "look-around"),
+        ({"json_schema": {"oneOf": OVERLAPPING}}, "oneOf"),
+        ({"json_schema": {"x-guidance": {"lenient": True}}}, "x-guidance"),
+        ({"json_schema": {"$ref": "#/$defs/lost"}}, "lost"),
+        ({"json_schema": nested(40)}, "32 levels"),
+        ({"json_schema": "[" * 10**5}, "32 levels"),
+        ({"json_schema": {"description": "a" * 200_000}}, "200,000 characters"),
+        ({"json_schema": {"type": "integer", "multipleOf": 123456789}}, "over 2 seconds"),
+        ({"regex": "(a"}, "unclosed"),
+        ({"regex": "\ud800"}, "Unicode"),
+        ({"choices": []}, "at least one"),
+        ({"choices": "yes"}, "a list of texts"),
+        ({"grammar": "hello"}, "not GBNF"),
+        ({"grammar": "start: lost"}, "lost"),
+        ({"grammar": 'start: "a" start'}, "never ends"),
+        ({"grammar": "start: a\na[temperature=0.1]: /a/"}, "temperature"),
+        ({"grammar": CHAIN}, "nests too deeply"),
+        ({"regex": "a", "choices": ["a"]}, "one form"),
+        ({"regex": "a", "ignore_eos": True}, "ignore_eos"),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_a_refusal_names_its_cause(tiny, options, cause):
+    with pytest.raises((ValueError, TypeError), match=cause) as caught:
+        tiny.stream("a", **options)
+    assert len(str(caught.value)) < 400
+
+
+@pytest.mark.parametrize("keyword", ["$ref", "$schema"])
+def test_a_reference_reads_no_file_and_opens_no_connection(tiny, tmp_path, keyword):
+    (tmp_path / "own.json").write_text(json.dumps({"const": 1}))
+    with socket.create_server(("127.0.0.1", 0)) as ours:
+        for url in (tmp_path / "own.json").as_uri(), f"http://127.0.0.1:{ours.getsockname()[1]}/a":
+            with pytest.raises(ValueError, match=re.escape(url)):
+                tiny.generate(json_schema={keyword: url})
+        ours.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            ours.accept()
+
+
+def test_trials_from_many_threads_and_after_a_child_has_died(tiny):
+    tiny.generate(regex="first")
+    for child in trial._idle:
+        child.kill(), child.wait()
+    words = [f"thread{n}" for n in range(6)]
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(lambda word: tiny.generate(regex=word).text, words)) == words
+
+
+def test_nothing_is_imported_until_it_is_asked_for(tiny_path, tiny, python):
+    code = f"""
+import sys, simdrt, simdrt.cli.parser
+model = simdrt.load({str(tiny_path)!r})
+model.generate("a", max_tokens=2)
+assert "jinja2" not in sys.modules
+model.chat([{{"role": "user", "content": "a"}}], max_tokens=2)
+print({{"llguidance", "jsonschema_rs", "pydantic"}} & {{*sys.modules}})
+"""
+    assert python("-c", code).stdout == "set()\n"

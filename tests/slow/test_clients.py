@@ -1,0 +1,118 @@
+"""Other people's clients, with their default settings, against a server on real weights.
+
+All but `openai` need the `clients` extra, and are skipped without it.
+"""
+
+import json
+
+import pydantic
+import pytest
+
+import simdrt
+from simdrt.loaders.downloads import hub_model
+from tests.server.helpers import serving
+
+GRANITE, SMOLLM2 = "ibm-granite/granite-4.0-350m", "HuggingFaceTB/SmolLM2-135M-Instruct"
+TEXT = "Extract the person: Ann Lee is 41 years old."
+MESSAGES = [{"role": "user", "content": TEXT}]
+
+
+class Person(pydantic.BaseModel):
+    name: str
+    age: int
+
+
+@pytest.fixture(scope="module", params=[GRANITE, SMOLLM2])
+def server(request):
+    with serving(
+        simdrt.load(request.param, quantize="f32", context=2048, progress=False)
+    ) as served:
+        served.name = request.param
+        yield served
+
+
+def test_openai(server):
+    client, given = server.client, {"model": server.name}
+    parsed = client.chat.completions.parse(messages=MESSAGES, response_format=Person, **given)
+    assert isinstance(parsed.choices[0].message.parsed, Person)
+    assert client.responses.create(input="Say hello.", **given).output_text
+    assert isinstance(
+        client.responses.parse(input=TEXT, text_format=Person, **given).output_parsed, Person
+    )
+
+
+def test_a_whole_tool_loop(server):
+    city = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+    function = {"name": "get_temperature", "description": "In a city, now.", "parameters": city}
+    given = {"tools": [{"type": "function", "function": function}], "seed": 1}
+    messages = [{"role": "user", "content": "What is the temperature in Oslo?"}]
+    choice = {} if server.name == GRANITE else {"tool_choice": "required"}
+    messages.append(asked := server.chat(messages, **given, **choice).choices[0].message)
+    assert "city" in json.loads(asked.tool_calls[0].function.arguments)
+    messages += [
+        {"role": "tool", "tool_call_id": c.id, "content": "17 C"} for c in asked.tool_calls
+    ]
+    answer = server.chat(messages, **given).choices[0].message
+    assert "17" in answer.content if server.name == GRANITE else answer.content or answer.tool_calls
+
+
+def test_instructor(server):
+    client = pytest.importorskip("instructor").from_openai(server.client)
+    person = client.chat.completions.create(
+        model=server.name, messages=MESSAGES, response_model=Person
+    )
+    assert isinstance(person, Person)
+
+
+@pytest.mark.parametrize("api", ["openai-chat", "openai-responses"])
+def test_pydantic_ai(server, api, monkeypatch):
+    monkeypatch.setenv("OPENAI_BASE_URL", server.url)
+    monkeypatch.setenv("OPENAI_API_KEY", "none")
+    agent = pytest.importorskip("pydantic_ai").Agent(f"{api}:{server.name}", output_type=Person)
+    assert isinstance(agent.run_sync(TEXT).output, Person)
+
+
+@pytest.mark.parametrize("method", [{}, {"method": "function_calling"}])
+def test_langchain(server, method):
+    connect = pytest.importorskip("langchain_openai").ChatOpenAI
+    model = connect(model=server.name, base_url=server.url, api_key="none")
+    assert isinstance(model.with_structured_output(Person, **method).invoke(TEXT), Person)
+
+
+QUESTIONS = [
+    ("What is the capital of France?", "Paris", "Rome", "New York"),
+    ("What do bees make?", "honey", "steel beams", "milk"),
+    ("What is 2 + 2?", "4", "22", "five"),
+    ("Which is the largest planet?", "Jupiter", "Mars", "the Moon"),
+    ("In which city is the Sagrada Família?", "Barcelona", "São Paulo", "Zürich"),
+    ("What colour is a ripe banana?", "Yellow.", "Blue.", "It is purple."),
+]
+
+
+def test_lm_eval_scores_as_its_own_back_end_does(server, tmp_path):
+    lm_eval = pytest.importorskip("lm_eval")
+    rows = [json.dumps({"question": q, "choices": choices}) for q, *choices in QUESTIONS]
+    (tmp_path / "quiz.jsonl").write_text("\n".join(rows))
+    task = {
+        "task": "quiz",
+        "dataset_path": "json",
+        "dataset_kwargs": {"data_files": {"test": str(tmp_path / "quiz.jsonl")}},
+        "test_split": "test",
+        "output_type": "multiple_choice",
+        "doc_to_text": "Question: {{question}}\nAnswer:",
+        "doc_to_choice": "choices",
+        "doc_to_target": 0,
+        "metric_list": [{"metric": "acc"}, {"metric": "acc_norm"}],
+    }
+    folder = str(hub_model(server.name, progress=False))
+
+    def scores(back_end, **settings):
+        run = lm_eval.simple_evaluate(back_end, settings, tasks=[dict(task)], device="cpu")
+        each = [score for sample in run["samples"]["quiz"] for score in sample["filtered_resps"]]
+        return run["results"]["quiz"], *zip(*each, strict=True)
+
+    ours = scores("local-completions", model=folder, base_url=f"{server.url}/completions")
+    theirs = scores("hf", pretrained=folder, dtype="float32")
+    print(ours[0], max(abs(a - b) for a, b in zip(ours[1], theirs[1], strict=True)))
+    assert ours[0] == theirs[0] and ours[2] == theirs[2]
+    assert ours[1] == pytest.approx(theirs[1], abs=1e-3)
