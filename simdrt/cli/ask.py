@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> None:
     messages.append({"role": "user", "content": _message(args)})
     model = flags.load_model(args)
     limit = {"max_tokens": MAX_REPLY_TOKENS} if args.steps is None else {}
-    options = flags.options(args, {**model.recommended_sampling(), **limit})
+    options = flags.options(args, {**model.recommended_sampling, **limit})
     options.draft = flags.load_draft(args, model)
     generation = Turn(model, messages, options).generation(options)
     print(flags.described(options), file=sys.stderr)

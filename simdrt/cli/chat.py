@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> None:
     options, is_live = flags.options(args), sys.stdin is not None and sys.stdin.isatty()
     model = flags.load_model(args)
     if is_live:
-        options = flags.options(args, model.recommended_sampling())
+        options = flags.options(args, model.recommended_sampling)
     options.draft = flags.load_draft(args, model)
     conversation = Conversation(model, options, args.system, splits=is_live)
     greeting = f"{flags.described(options)}\n/help lists the commands; Ctrl-D ends the chat"

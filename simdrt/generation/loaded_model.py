@@ -48,7 +48,7 @@ class LoadedModel:
         recommended: Callable[[], Mapping[str, float]] = dict,
     ) -> None:
         """`recommended` gives the sampling that the model's makers advise."""
-        self.recommended_sampling, self._has_met_markers = functools.cache(recommended), False
+        self._recommended, self._has_met_markers = recommended, False
         self.engine, self.tokenizer, self.end_ids = engine, tokenizer, end_ids
         self.speculator, self._load_draft = Speculator(), load_draft
         self._checked_drafts: weakref.WeakSet[LoadedModel] = weakref.WeakSet()
@@ -64,6 +64,13 @@ class LoadedModel:
     @property
     def target(self) -> str:
         return self.engine.target.name
+
+    @functools.cached_property
+    def recommended_sampling(self) -> Mapping[str, float]:
+        if sampling := self._recommended():
+            settings = ", ".join(f"{name} {value:g}" for name, value in sampling.items())
+            logger.info("the model recommends %s", settings)
+        return sampling
 
     def generation(self, prompt: Prompt, options: Options) -> Generation:
         ids, form = self.prompt_ids(prompt, options.special), options.form()

@@ -250,7 +250,7 @@ class Model:
         from simdrt.generation.chat.turn import Turn  # imports Jinja
 
         given = {name: value for name, value in arguments.items() if value is not None}
-        options = self._options({"steps": 0, **self._loaded.recommended_sampling(), **given})
+        options = self._options({"steps": 0, **self._loaded.recommended_sampling, **given})
         settings = {name: given[name] for name in Turn.SETTINGS if name in given}
         turn = Turn(
             self._loaded, arguments["messages"], options, continue_final_message=None, **settings

@@ -1,6 +1,5 @@
 """A model that says what a test tells it to, as far as its grammar lets it."""
 
-
 import numpy as np
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 

@@ -102,7 +102,7 @@ def test_recommended_sampling_is_for_chats_and_outlasts_quantize(tmp_path, caplo
             assert reply.token_ids == same.token_ids
         assert reply.token_ids != model.generate(reply.prompt_ids, **options, **given).token_ids
     (folder / "generation_config.json").write_text('{"do_sample": false, "temperature": 0.6}')
-    assert simdrt.load(folder)._loaded.recommended_sampling() == {"temperature": 0}
+    assert simdrt.load(folder)._loaded.recommended_sampling == {"temperature": 0}
 
 
 def test_the_penalties_count_new_tokens_as_openai_does(tiny):

@@ -9,6 +9,7 @@ import pydantic
 import pytest
 
 import simdrt
+from simdrt.generation import options
 from simdrt.loaders.downloads import hub_model
 from tests.server.helpers import serving
 
@@ -29,6 +30,12 @@ def server(request):
     ) as served:
         served.name = request.param
         yield served
+
+
+@pytest.fixture(autouse=True)
+def same_seeds(monkeypatch):
+    """The clients send none."""
+    monkeypatch.setattr(options, "_random_seed", lambda: 1)
 
 
 def test_openai(server):

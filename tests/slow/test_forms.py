@@ -71,7 +71,7 @@ def test_the_public_suite(small):
             matcher = small._matcher(form.lark)._inner
             assert matcher.try_consume_tokens(ids) < len(ids) or not matcher.is_accepting(), group
             counts["invalid values"] += 1
-        for seed in range(3):
+        for seed in range(0 if r"\\p{" in form.schema else 3):  # Python's `re` has no \p
             options = Options(json_schema=group["schema"], seed=seed, top_p=1, max_tokens=100)
             started.append((group["schema"], small.generation(asked(small, rng), options)))
     answers = small.complete(generation for _, generation in started)
@@ -93,7 +93,7 @@ def test_the_guide(python, tmp_path):
 def test_a_model_that_reasons():
     model = simdrt.load("HuggingFaceTB/SmolLM3-3B", context=1024, progress=False)
     question = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "2 + 3?"}]
-    assert model._loaded.recommended_sampling() == {"temperature": 0.6, "top_p": 0.95}
+    assert model._loaded.recommended_sampling == {"temperature": 0.6, "top_p": 0.95}
     direct = model.chat(question, think=False, regex=r"\d", temperature=0)
     assert (direct.text, direct.reasoning) == ("5", "")
     begun = model.chat(question, regex=r"\d", temperature=0, max_tokens=8)
