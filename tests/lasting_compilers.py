@@ -7,7 +7,7 @@ kernel does. Tests that start a process of their own still use the real `compile
 import contextlib
 import sys
 
-from simdrt.runtime import compiler
+from simdrt.runtime.compiler import Compiler
 
 KERNELS_PER_COMPILER = 25  # it frees no memory, and grows by about 20 MB a kernel
 
@@ -19,11 +19,10 @@ class LastingCompilers:
     def compile_kernels(self, kernels, target, *, as_assembly=False):
         key = target, *sys.path  # a child imports what its parent could when it started
         for kernel in kernels:
-            child, n_done = self._running.pop(key, None) or (compiler._start(target), 0)
+            child, n_done = self._running.pop(key, None) or (Compiler(target), 0)
             with contextlib.ExitStack() as ending:
                 ending.callback(end, child)
-                compiler._send(child, (kernel, target, as_assembly))
-                code = compiler._receive(child, kernel, target)
+                code = child.compile(kernel, as_assembly)
                 if n_done < KERNELS_PER_COMPILER:
                     self._running[key] = child, n_done + 1
                     ending.pop_all()

@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import json
+import os
 
 import pytest
 
@@ -202,6 +203,8 @@ ROUTES = [
 JSON_KEYS = {
     "generate": "text token_ids prompt_ids finish_reason seed n_threads target "
     "prefill_tps decode_tps n_drafted n_accepted n_forced",
+    "ask": "text token_ids prompt_ids finish_reason seed n_threads target prefill_tps decode_tps "
+    "n_drafted n_accepted n_forced reasoning message",
     "info": "model kind config n_parameters formats weight_bytes kv_cache_bytes memory_bytes "
     "cpu target targets n_threads threads_reason available_memory_bytes cache_dir version "
     "n_prefill_threads architecture kv_cache",
@@ -255,5 +258,6 @@ def test_flags(line):
 
 @pytest.mark.parametrize("command", JSON_KEYS)
 def test_json_keys(command, tiny_path, capsys):
-    assert main([command, str(tiny_path), "--json"]) == 0
+    message = ["-i", "a", "-f", os.devnull] * (command == "ask")
+    assert main([command, str(tiny_path), "--json", *message]) == 0
     assert json.loads(capsys.readouterr().out).keys() >= set(JSON_KEYS[command].split())
