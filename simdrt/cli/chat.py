@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import io
+import re
 import sys
 from collections.abc import Iterator
 
@@ -38,10 +39,10 @@ def run(args: argparse.Namespace) -> None:
     for message in _messages(args.prompt, is_live):
         try:
             if is_live and (command := COMMAND.fullmatch(message.rstrip())):
-                outcome = run_command(conversation, command[1], command[2] or "")
+                outcome = run_command(conversation, command[1], _unquoted(command[2] or ""))
                 print(printable(outcome), file=sys.stderr)
             else:
-                show_reply(conversation.answer(message))
+                show_reply(conversation.answer(_unquoted(message) if is_live else message))
         except (KeyboardInterrupt, ValueError, SimdrtError) as error:  # the next message may do
             if not is_live:
                 raise
@@ -73,12 +74,23 @@ def _messages(first: str, is_live: bool) -> Iterator[str]:
 def _typed_message() -> str:
     try:
         text = input("\n> ")
-        while text.count(QUOTES) == 1 and text.startswith(QUOTES):
+        while _is_open(text):
             text += "\n" + input(". ")
-        if text.startswith(QUOTES) and text.rstrip().endswith(QUOTES):
-            return text.rstrip()[len(QUOTES) : -len(QUOTES)].strip("\n")
         while text.endswith("\\"):
             text = f"{text[:-1]}\n{input('. ')}"
         return text
     except KeyboardInterrupt:
         return ""
+
+
+def _is_open(text: str) -> bool:
+    """Quotes on a line of their own are closed only by such a line, so code may have others."""
+    first, *others = text.removeprefix("/system ").split("\n")
+    if first.rstrip() == QUOTES:
+        return not others or others[-1].rstrip() != QUOTES
+    return first.startswith(QUOTES) and text.count(QUOTES) == 1
+
+
+def _unquoted(text: str) -> str:
+    found = re.fullmatch(rf"{QUOTES}(.*){QUOTES}\s*", text, re.DOTALL)
+    return found[1].strip("\n") if found else text

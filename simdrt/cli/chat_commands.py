@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from simdrt.generation.chat.conversation import Conversation
 
 COMMAND = re.compile(r"/(\w+)(?:\s+(.*))?", re.DOTALL)  # so a path such as /usr/bin is a message
+ROLES = "system", "user", "assistant", "tool"
 
 HELP = '''\
 /clear        forget the conversation, but not the system message
@@ -21,7 +22,7 @@ HELP = '''\
 /save FILE    write the messages as a JSON list
 /load FILE    go on from such a file
 /help         this list
-For several lines, put them between """ and """, or end each but the last with \\.
+For several lines, put them between two lines of """, or end each but the last with \\.
 Ctrl-C ends an answer or clears a line, and Ctrl-D ends the chat.'''
 
 
@@ -55,7 +56,7 @@ def _path(typed: str) -> Path:
 
 
 def _save(conversation: "Conversation", path: Path) -> str:
-    if path.exists():
+    if os.path.exists(path):
         try:
             _read_messages(path)
         except (ValueError, SimdrtError):
@@ -72,7 +73,8 @@ def _read_messages(path: Path) -> list[dict[str, object]]:
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not JSON: {error}") from None
     if not isinstance(messages, list) or not all(
-        isinstance(m, dict) and "role" in m for m in messages
+        isinstance(each, dict) and each.get("role") in ROLES and "content" in each
+        for each in messages
     ):
         raise ValueError(f'{path} is not a list of messages, each with a "role" and a "content"')
     return messages

@@ -3,7 +3,7 @@
 from typing import Any
 
 from pydantic import TypeAdapter
-from pydantic.errors import PydanticUndefinedAnnotation, PydanticUserError
+from pydantic.errors import PydanticUserError
 from pydantic.json_schema import GenerateJsonSchema
 
 
@@ -17,6 +17,6 @@ class _Untitled(GenerateJsonSchema):
 def schema_of(described: Any) -> dict[str, Any]:
     try:
         return TypeAdapter(described).json_schema(schema_generator=_Untitled)
-    except (PydanticUserError, PydanticUndefinedAnnotation) as error:
+    except (PydanticUserError, NameError) as error:
         reason = str(error).partition("\n")[0]
         raise TypeError(f"{described!r} has no JSON schema: {reason}") from None

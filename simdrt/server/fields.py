@@ -64,9 +64,10 @@ class Fields:
         with blaming(name):
             return checks.flag(name, self.take(name)) if name in self._left else default
 
-    def object(self, name: str) -> Json:
+    def object(self, name: str, *keys: str) -> Json:
         if not isinstance(value := self.take(name, {}), dict):
             raise ApiError(400, f"{name} must be an object", param=name)
+        Fields({f"{name}.{k}": v for k, v in value.items() if k not in keys}).refuse_the_rest()
         return value
 
     def integer(self, name: str, low: int, high: float = float("inf")) -> int | None:

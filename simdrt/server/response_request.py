@@ -10,7 +10,7 @@ from simdrt.server.fields import Fields, refuse_feature
 from simdrt.server.request import ApiRequest, Starter
 from simdrt.server.response_output import Output
 from simdrt.server.turns import WHOLE_CONTEXT, TurnFields, message_of, text_of
-from simdrt.server.wire import ApiError, Json, event
+from simdrt.server.wire import ApiError, Json, blaming, event
 
 HARMLESS_INCLUDES = ["reasoning.encrypted_content"]  # the reasoning is given in the clear
 
@@ -18,7 +18,8 @@ HARMLESS_INCLUDES = ["reasoning.encrypted_content"]  # the reasoning is given in
 class ResponseRequest(ApiRequest):
     def _read(self, fields: Fields) -> None:
         self._input, self._instructions = fields.take("input"), fields.take("instructions")
-        text, reasoning = fields.object("text"), fields.object("reasoning")
+        text = fields.object("text", "format", "verbosity")
+        reasoning = fields.object("reasoning", "effort", "summary", "generate_summary")
         if text.get("verbosity") not in (None, "medium"):
             refuse_feature("text.verbosity", param="text.verbosity")
         if fields.take("include", []) not in ([], HARMLESS_INCLUDES):
@@ -43,12 +44,16 @@ class ResponseRequest(ApiRequest):
             **dict.fromkeys(["error", "incomplete_details", "usage"]),
             "store": False,
         }
+        with blaming(None):  # what is given back must be JSON, which 1e999 is no longer
+            event(self._heading)
 
     def _starters(self) -> list[Starter]:
         messages = _messages(self._input)
         if self._instructions is not None:
             rules = text_of(self._instructions, "instructions")
             messages.insert(0, {"role": "system", "content": rules})
+        while [message["role"] for message in messages[:2]] == ["system"] * 2:  # templates want one
+            messages[0]["content"] += "\n\n" + messages.pop(1)["content"]
         return [self._turn.starter(self._model, messages, self._options, "input")]
 
     def whole(self) -> Json:

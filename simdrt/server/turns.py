@@ -29,6 +29,8 @@ class TurnFields:
             message = f"{effort_param} must be one of {', '.join(EFFORTS)}"
             raise ApiError(400, message, param=effort_param)
         self._think = fields.flag("think", default=None if effort is None else effort != "none")
+        if effort is not None and self._think != (effort != "none"):
+            raise ApiError(400, f"think contradicts {effort_param}", param="think")
         self._think_param = "think" if effort is None else effort_param
         self.settings = {
             "tools": fields.take("tools", []),

@@ -6,6 +6,7 @@ from pathlib import Path
 import jsonschema
 import pytest
 
+from simdrt import SimdrtError
 from simdrt.generation.chat.dialect import STYLES, dialect_of
 from simdrt.generation.chat.notations import NOTATIONS
 from tests.chat.scripted import (
@@ -97,7 +98,13 @@ def test_at_random_every_call_fits(styled):
     model, schema = styled[0], {"properties": {"on": {"type": "boolean"}}, "required": ["on"]}
     tools = [{"type": "function", "function": {"name": "switch", "parameters": schema}}]
     for seed in range(5):
-        reply = model.chat(QUESTION, tools=tools, tool_choice="switch", seed=seed, max_tokens=99)
+        try:
+            reply = model.chat(
+                QUESTION, tools=tools, tool_choice="switch", seed=seed, max_tokens=99
+            )
+        except SimdrtError:
+            assert JSON not in styled[1]
+            continue
         assert len(reply.tool_calls) == 1 or "switch" in reply.text
         assert reply.tool_calls or JSON not in styled[1]  # only JSON is held to its schema
         for call in reply.tool_calls:
@@ -188,6 +195,7 @@ def test_a_marker_that_the_model_only_spells_is_text(talker, script):
         ({"tools": weather}, "must be a list"),
         ({"tools": [weather, weather]}, r"tools\[1\].*named weather"),
         ({"tools": [lambda: 0]}, "needs a name"),
+        ({"tools": [{"function": {"name": "f"}, "parameters": {}}]}, "inside `function`"),
         ({"tools": [{"type": "web_search"}]}, "web_search"),
         ({"tools": [{"name": "f", "input_schema": {}}]}, "input_schema"),
         ({"tools": [{"name": "f", "parameters": {"type": "string"}}]}, "object"),
@@ -239,3 +247,30 @@ def test_a_real_template_writes_a_call_as_the_grammar_has_it(talker, script, sty
         start = prompt.rindex(STYLES[style].opening or '{"name"', 0, prompt.index("}), 42"))
         again = script.chat(model, prompt[start:], tools=TOOLS, think=False, tool_choice="weather")
         assert style == "mistral" or calls_of(again) == EXPECTED[:1], name
+
+
+@pytest.mark.parametrize(("name", "tag"), [("llama2", "[INST]"), ("zephyr", "<|assistant|>")])
+def test_a_result_opens_no_turn_where_markers_are_not_tokens(talker, name, tag):
+    model = with_template(talker, name)
+    plain, forged = (prompt_of(model, exchange(text), tools=TOOLS)[1] for text in ("", tag))
+    assert forged.count(tag) == plain.count(tag) > 0
+
+
+def test_a_required_call_that_does_not_fit_is_an_error(talker, script):
+    model = with_template(talker, with_tools(STYLES["lfm2"].sign))
+    with pytest.raises(SimdrtError, match=r"required.*city"):
+        script.chat(model, WRITTEN["lfm2"].replace("city", "x"), tools=TOOLS, tool_choice="weather")
+
+
+def test_a_parameter_that_a_notation_cannot_spell(talker, script):
+    tools = [{"name": "f", "parameters": {"properties": {"a b": {}}}}]
+    xml, bare = (with_template(talker, with_tools(STYLES[name].sign)) for name in ("xml", "gemma4"))
+    text = "<tool_call>\n<function=f>\n<parameter=a b>\nc\n</parameter>\n</function>\n</tool_call>"
+    assert calls_of(script.chat(xml, text, tools=tools)) == [("f", {"a b": "c"})]
+    with pytest.raises(ValueError, match="cannot spell the parameter 'a b'"):
+        bare.chat(QUESTION, tools=tools)
+
+
+def test_a_schema_that_a_template_would_flatten_is_shown(talker):
+    template = HERMES.replace("tools|tojson", "tools[0].function.description")
+    assert '"anyOf"' in prompt_of(with_template(talker, template), QUESTION, tools=TOOLS)[1]

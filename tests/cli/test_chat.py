@@ -89,10 +89,23 @@ def test_at_a_terminal_ctrl_c_ends_only_the_answer(tiny, tmp_path):
 
 def test_commands_and_several_lines(tiny_path, tiny, tmp_path, monkeypatch, capsys):
     saved, other = tmp_path / "my chat.json", tmp_path / "notes.txt"
-    other.write_text("precious")
+    other.write_text(precious := '[{"role": "admin"}]')
     lines = [
-        *("/help", "/system Be brief.", "gone", "/clear", '"""one', "", 'two"""', "3\\", "é"),
+        *(
+            "/help",
+            '/system """Be',
+            'brief."""',
+            "gone",
+            "/clear",
+            '"""',
+            "/clear",
+            ' """doc"""',
+            '"""',
+            "3\\",
+            "é",
+        ),
         *(KeyboardInterrupt, f"/save '{saved}'", f"/save {other}", f"/load {other}", "/halp"),
+        "/save " + "a" * 300,
         *("/clear", "/system Other", f"/load {saved}", "/usr/bin?", f"/save {saved}", EOFError),
     ]
 
@@ -105,7 +118,9 @@ def test_commands_and_several_lines(tiny_path, tiny, tmp_path, monkeypatch, caps
     monkeypatch.setattr(sys, "stdin", types.SimpleNamespace(isatty=lambda: True))
     assert main(["chat", str(tiny_path), "--choice", "ok"]) == 0
     contents = [message["content"] for message in json.loads(saved.read_text("utf-8"))]
-    assert contents == ["Be brief.", "one\n\ntwo", "ok", "3\né", "ok", "/usr/bin?", "ok"]
+    assert contents == ["Be\nbrief.", '/clear\n """doc"""', "ok", "3\né", "ok", "/usr/bin?", "ok"]
     out, err = capsys.readouterr()
-    assert out.split() == ["ok"] * 4 and other.read_text() == "precious"
-    assert all(text in err for text in ("/load FILE", "it is kept", "not JSON", "no command"))
+    assert out.split() == ["ok"] * 4 and other.read_text() == precious
+    assert all(
+        text in err for text in ("/load FILE", "it is kept", "not a list of messages", "no command")
+    )

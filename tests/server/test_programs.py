@@ -185,6 +185,8 @@ def schema_format(schema):
         (RESPONSES, {"input": [{"type": "item_reference"}]}, "input[0].type", "not support"),
         (RESPONSES, {"input": [{"type": "function_call"}]}, "input", "a call must"),
         (RESPONSES, {"text": {"format": {"type": "xml"}}}, "text.format", "json_schema"),
+        (RESPONSES, {"text": {"fromat": {}}}, "text.fromat", "unknown"),
+        (CHAT, {"reasoning_effort": "low", "think": False}, "think", "contradicts"),
         ("/tokenize", {"content": 1}, "content", "text"),
         ("/detokenize", {"tokens": [300]}, "tokens", "out of range"),
     ],

@@ -23,7 +23,7 @@ class CallParser:
         pattern = re.escape(head).replace(r"\$name", f"({NAME})").replace(r"\$id", r"\w+")
         self._head, self._style, self._salt = re.compile(pattern), style, salt
         self._schemas = {tool.name: tool.schema for tool in tools}
-        self._unparsed = self._refused = ""
+        self._unparsed = self._refused = self.problem = ""
         self.calls: list[ToolCall] = []
 
     def add(self, text: str) -> tuple[ToolCall, ...]:
@@ -49,7 +49,7 @@ class CallParser:
         arguments = self._style.arguments.read(written, json.loads(schema))
         if problem := _misfit(schema, arguments):
             logger.warning("a call of %s stays text, since it does not fit: %s", name, problem)
-            self._refused += text
+            self._refused, self.problem = self._refused + text, problem
         else:
             id = hashlib.sha256(f"{self._salt} {len(self.calls)}".encode()).hexdigest()[:ID_LENGTH]
             self.calls.append(ToolCall(id=id, name=name, arguments=arguments))

@@ -31,8 +31,9 @@ class Conversation:
 
     def replace_messages(self, given: Any) -> None:
         checked = [] if given == [] else checked_messages(given)
-        has_system = bool(checked) and checked[0]["role"] == "system"
-        self.system, self.turns = checked[0]["content"] if has_system else None, given[has_system:]
+        self.system, self.turns = None, given
+        if checked and checked[0]["role"] == "system":
+            self.system, self.turns = checked[0]["content"], given[1:]
 
     def answer(self, message: str) -> Iterator[Piece]:
         """However it ends, what was said stays in the conversation."""

@@ -57,6 +57,10 @@ class Reasoning(NamedTuple):
     closing: str
     label: str = ""  # follows the opening
 
+    @property
+    def tags(self) -> tuple[str, str]:
+        return self.opening, self.closing
+
 
 _DATA = tomllib.loads(Path(__file__).with_name("styles.toml").read_text("utf-8"))
 STYLES = {name: CallStyle(**fields) for name, fields in _DATA["styles"].items()}
@@ -69,18 +73,23 @@ GENERIC_TAGS = frozenset(TAG.findall(INSTRUCTIONS.template))
 KNOWN_TAGS = GENERIC_TAGS.union(
     [QUOTE],
     *(TAG.findall(f"{style.calls} {style.call}") for style in STYLES.values()),
-    *((each.opening, each.closing) for each in REASONINGS),
+    *(each.tags for each in REASONINGS),
 )
 
 
 class Dialect(NamedTuple):
     """What a template does by itself. The rest is written into the messages' text."""
 
-    style: CallStyle
-    lists_tools: bool
-    writes_calls: bool
-    writes_results: bool
     has_system: bool
+    turn_tags: frozenset[str]
+    style: CallStyle = GENERIC_STYLE
+    lists_tools: bool = False
+    shows_schemas: bool = True  # whole, and not only each parameter's type
+    writes_calls: bool = False
+    writes_results: bool = False
+
+    def generic(self) -> "Dialect":
+        return Dialect(self.has_system, self.turn_tags)
 
 
 def markers_of(tokenizer: Tokenizer) -> dict[str, int]:
@@ -90,7 +99,7 @@ def markers_of(tokenizer: Tokenizer) -> dict[str, int]:
 
 def reasoning_of(tokenizer: Tokenizer) -> Reasoning | None:
     for each in REASONINGS:
-        tags = each.opening, each.closing
+        tags = each.tags
         if any(map(template_of(tokenizer).__contains__, tags)) and {*tags} <= {*tokenizer._tags}:
             return each
     return None
@@ -108,27 +117,30 @@ def dialect_of(template: str) -> Dialect:
             return ""
 
     question, id = {"role": "user", "content": "?"}, "a" * ID_LENGTH
-    parameters = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}}
+    chat = question, {"role": "assistant", "content": "!"}, question
+    with_system = rendered({"role": "system", "content": "THE_RULES"}, *chat)
+    generic = Dialect(
+        "THE_RULES" in with_system, frozenset(TAG.findall(with_system + rendered(*chat)))
+    )
+
+    parameter = {"type": "string", "description": "x", "anyOf": [{"const": "THE_DETAIL"}]}
+    parameters = {"type": "object", "properties": {"x": parameter}}
     function = {"name": "f", "description": "THE_TOOL", "parameters": parameters}
     tools = [{"type": "function", "function": function}]
     call = {"id": id, "type": "function", "function": {"name": "f", "arguments": {"x": "THE_CALL"}}}
+    calling = {"role": "assistant", "content": "", "tool_calls": [call]}
+    result = {"role": "tool", "content": "THE_RESULT", "tool_call_id": id, "name": "f"}
     listing, exchange = (
         rendered(question, tools=tools),
-        rendered(
-            question,
-            {"role": "assistant", "content": "", "tool_calls": [call]},
-            {"role": "tool", "content": "THE_RESULT", "tool_call_id": id, "name": "f"},
-            tools=tools,
-        ),
+        rendered(question, calling, result, tools=tools),
     )
-    has_system = "THE_RULES" in rendered({"role": "system", "content": "THE_RULES"}, question)
     for style in STYLES.values():
         if "THE_TOOL" in listing and style.sign in listing + exchange:
-            return Dialect(
-                style, True, "THE_CALL" in exchange, "THE_RESULT" in exchange, has_system
+            return generic._replace(
+                style=style,
+                lists_tools=True,
+                shows_schemas="THE_DETAIL" in listing,
+                writes_calls="THE_CALL" in exchange,
+                writes_results="THE_RESULT" in exchange,
             )
-    return generic(has_system)
-
-
-def generic(has_system: bool) -> Dialect:
-    return Dialect(GENERIC_STYLE, False, False, False, has_system)
+    return generic

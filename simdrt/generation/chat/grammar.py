@@ -71,6 +71,7 @@ def _call_rules(plan: ReplyPlan) -> list[str]:
         f"calls: {first} call {more} {_spelled(after, plan)}",
         f"call: {' | '.join(calls)}",
         f"text_to_opening[lazy]: TEXT {forms.literal(style.opening)}",
+        f"KEY: /{style.arguments.key}/",
         (style.arguments.rules or "").replace("$quote", _spelled(QUOTE, plan)),
     ]
 
@@ -84,6 +85,9 @@ def _argument_grammars(plan: ReplyPlan) -> dict[str, str]:
                 raise ValueError("the schemas up to here are too complex together")
             if plan.style.arguments.rules:
                 forms.form_of("unenforced_schema", tool.schema)
+                for key in json.loads(tool.schema).get("properties", ()):
+                    if not re.fullmatch(plan.style.arguments.key, key):
+                        raise ValueError(f"this model's calls cannot spell the parameter {key!r}")
             else:
                 grammars[f"tool{index}"] = forms.form_of("json_schema", tool.schema).lark
         except ValueError as error:

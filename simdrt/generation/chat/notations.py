@@ -12,18 +12,18 @@ from typing import Any, NamedTuple
 
 Arguments = dict[str, Any]
 
+BARE_KEY = r"[\w$@.-]+"
 QUOTE = '<|"|>'
 CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 LEXEME = re.compile(
     rf"{re.escape(QUOTE)}(?P<raw>.*?){re.escape(QUOTE)}"
     r"""|(?P<quoted>"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')"""
-    r"|(?P<key>[\w$.-]+)[:=]|True|False|None",
+    rf"|(?P<key>{BARE_KEY})[:=]|True|False|None",
     re.DOTALL,
 )
 PARAMETER = re.compile(r"<parameter=([^>]+)>\n(.*?)\n</parameter>\n", re.DOTALL)
 
 TERMINALS = r"""
-KEY: /[\w$.-]+/
 SCALAR: /-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]{1,2})?|[Tt]rue|[Ff]alse|None|null/
 """
 PYTHON_RULES = r"""
@@ -47,6 +47,7 @@ class Notation(NamedTuple):
     rules: str | None  # in Lark, for `arguments`
     read: Callable[[str, Arguments], Arguments]  # a text and its schema; ValueError if it is cut
     write: Callable[[Arguments], str]
+    key: str = BARE_KEY  # a pattern for the parameters' names, which the rules call KEY
 
 
 def _to_json(value: Any) -> str:
@@ -113,5 +114,5 @@ NOTATIONS = {
     "json": Notation(None, lambda text, schema: json.loads(text), _to_json),
     "python": Notation(PYTHON_RULES + TERMINALS, _read_pairs, _write_python),
     "bare_keys": Notation(BARE_KEY_RULES + TERMINALS, _read_pairs, _write_bare_keys),
-    "xml": Notation(XML_RULES + TERMINALS, _read_xml, _write_xml),
+    "xml": Notation(XML_RULES + TERMINALS, _read_xml, _write_xml, key=r"[^>\n]+"),
 }

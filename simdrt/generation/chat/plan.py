@@ -13,14 +13,14 @@ class ReplyPlan(NamedTuple):
     """First reasoning, if any. Then text or a form, or calls; free text may also lead to calls."""
 
     markers: dict[str, int]
-    reasoning: Reasoning | None  # if it can come
-    is_reasoning: bool  # the prompt has opened it
     form: "Form | None"
     style: CallStyle
     tools: list[Tool]  # that it may call
     must_call: bool
     may_call_many: bool
     earlier_text: str | None  # of a message that it continues
+    reasoning: Reasoning | None = None  # if it can come
+    is_reasoning: bool = False  # the prompt has opened it
 
     @property
     def calls_come_alone(self) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from simdrt.errors import SimdrtError
 from simdrt.generation.chat.calls import CallParser, in_openai_form
 from simdrt.generation.chat.dialect import Message
 from simdrt.generation.chat.plan import ReplyPlan
@@ -42,7 +43,7 @@ class ReplyReader:
         self._stop = StopText(() if plan.form else stops)
         self._text = self._reasoning = ""
 
-        tags = plan.reasoning[:2] if plan.reasoning else (None, None)
+        tags = plan.reasoning.tags if plan.reasoning else (None, None)
         self._opening_id, self._closing_id = (plan.markers.get(tag or "") for tag in tags)
         self._thoughts = Trimmer(plan.reasoning.label if plan.reasoning else "")
         self._is_reasoning, self._follows_reasoning = plan.is_reasoning, False
@@ -71,7 +72,9 @@ class ReplyReader:
 
     def finish(self, reason: FinishReason) -> Piece:
         piece, stop, plan = Piece("", None), self._stop, self._plan
-        if not stop.found:
+        if self._is_calling:
+            self._parser.add(self._decoder.flush())
+        elif not stop.found:
             self._add_text(self._decoder.flush(), piece)
         if not stop.found:
             gap = "" if self._is_calling else self._gap
@@ -80,6 +83,10 @@ class ReplyReader:
         piece.finish_reason = "stop" if stop.found else reason
         if reason == "stop" and self._parser.calls:
             piece.finish_reason = "tool_calls"
+        elif reason == "stop" and plan.must_call:
+            raise SimdrtError(
+                f"a call was required, and the model's does not fit: {self._parser.problem}"
+            )
         elif reason == "stop" and plan.form and plan.form.schema and not self._is_calling:
             require_fit(plan.form.schema, self._text)
         piece.message = self._message()

@@ -18,8 +18,11 @@ class Tool(NamedTuple):
     description: str
     schema: str  # of its arguments, as JSON
 
-    def for_template(self) -> dict[str, Any]:
-        function = {"name": self.name, "description": self.description}
+    def for_template(self, shows_schemas: bool) -> dict[str, Any]:
+        description = self.description
+        if not shows_schemas and re.search(r'"(\$ref|anyOf|oneOf|allOf)":', self.schema):
+            description += f"\nThe schema of its arguments: {self.schema}"
+        function = {"name": self.name, "description": description}
         return {"type": "function", "function": function | {"parameters": json.loads(self.schema)}}
 
 
@@ -61,6 +64,8 @@ def chosen(tools: list[Tool], choice: Any) -> tuple[list[Tool], bool]:
 
 def _described(function: Any) -> dict[str, Any]:
     parameters = json.loads(schema_text(function))
+    if parameters.get("type", "object") != "object":
+        raise TypeError("it must take its arguments by name")
     for repeated in "title", "description":
         parameters.pop(repeated, None)
     return {
@@ -80,6 +85,8 @@ def _tool(given: Any) -> Tool:
             description, parameters = function.get("description") or "", function.get("parameters")
         case _:
             raise ValueError("it needs a name, of up to 128 letters, digits, _, . and -")
+    if function is not given and (misplaced := {*given} & {"description", "parameters"}):
+        raise ValueError(f"its {misplaced.pop()} must be inside `function`")
     if unknown := {*function} - {"type", "name", "description", "parameters", "strict"}:
         raise ValueError(f"unknown key {unknown.pop()!r}; the arguments' schema is `parameters`")
     if not isinstance(description, str):
