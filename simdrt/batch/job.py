@@ -58,7 +58,9 @@ class Job:
     @cached_property
     def sampling_checksum(self) -> str:
         """Leaves out defaults, so that a new option does not make old files another job's."""
-        given, defaults = vars(self.options), vars(Options())
+        given, defaults = dict(vars(self.options)), vars(Options())
+        if schema := given["json_schema"]:  # the order of its keys counts, and its spacing does not
+            given["json_schema"] = json.dumps(json.loads(schema))
         return checksum({key: given[key] for key in SAMPLING_KEYS if given[key] != defaults[key]})
 
 

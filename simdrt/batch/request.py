@@ -40,6 +40,7 @@ SAMPLING_KEYS = (
 )
 CHAT_KEYS = *Turn.SETTINGS, "continue_final_message"
 KEYS = ("prompt", "messages", "id", "seed", *SAMPLING_KEYS, *CHAT_KEYS)
+MISPLACED_WITH = {"messages": ["special"], "prompt": ["think", *CHAT_KEYS]}
 
 # Python's own limit depends on the caller's stack, and a record must not.
 MAX_DEPTH = 32
@@ -105,16 +106,16 @@ def options_of(request: Request, defaults: Options, default_seed: int) -> Option
 def generation_of(request: Request, model: LoadedModel, options: Options) -> Generation:
     if ("prompt" in request) == ("messages" in request):
         raise ValueError("the line must have either prompt or messages")
-    for key in ("special",) if "messages" in request else ("think", *CHAT_KEYS):
+    kind = "messages" if "messages" in request else "prompt"
+    for key in MISPLACED_WITH[kind]:
         if key in request:
-            raise ValueError(
-                f"{key} does not go with {'messages' if key == 'special' else 'prompt'}"
-            )
-    if "messages" in request:
+            raise ValueError(f"{key} does not go with {kind}")
+    if kind == "messages":
         settings = {key: request[key] for key in CHAT_KEYS if key in request}
-        return Turn(model, request["messages"], options, splits=False, **settings).generation(
-            options
-        )
+        turn = Turn(model, request["messages"], options, **settings)
+        if settings or options.form_kinds or options.think is not None:
+            return turn.generation(options)
+        return model.generation(turn.prompt_ids, options)  # the bytes of a job that has begun
     if not isinstance(request["prompt"], str | list):
         raise TypeError("prompt must be a text or a list of token ids")
     return model.generation(request["prompt"], options)

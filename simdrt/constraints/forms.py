@@ -2,15 +2,18 @@
 
 import functools
 import json
+import logging
 import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import llguidance
-from llguidance.gbnf_to_lark import any_to_lark
+from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from simdrt.constraints import schemas
 from simdrt.constraints.trial import Candidate, require_usable
+
+logger = logging.getLogger(__name__)
 
 MAX_CHARACTERS = 200_000  # of any form; the largest schemas in common use have a tenth of that
 N_REMEMBERED = 256  # a job or a client uses the same few forms again and again
@@ -19,6 +22,8 @@ N_REMEMBERED = 256  # a job or a client uses the same few forms again and again
 SAMPLING_OPTION = re.compile(
     r"^[\s?!]*[\w-]+\s*\[[^\]\n]*?\b(temperature|max_tokens|stop)\s*=", re.M
 )
+GBNF_ROOT = re.compile(r"^\s*root\s*::=", re.M)
+LITERAL_OR_COMMENT = re.compile(r'"(?:\\.|[^"\\])*"|(?://|#).*|/(?:\\.|[^/\\])+/')
 
 
 class Form(NamedTuple):
@@ -44,16 +49,25 @@ def literal(text: str) -> str:
 
 def _from_schema(text: str) -> Candidate:
     schema = schemas.parse(text)
-    return Candidate(schemas.lark_of(schemas.closed(schema)), text, schemas.lark_of(schema))
+    if schemas.is_mistaken(schema):
+        logger.warning("any JSON fits this schema, since it has none of JSON Schema's keywords")
+    simpler = schemas.simplified(schema)
+    return Candidate(
+        schemas.lark_of(schemas.closed(simpler)), json.dumps(schema), schemas.lark_of(simpler)
+    )
 
 
 def _from_unenforced_schema(text: str) -> Candidate:
     """Only a validator will read it, so any keyword will do."""
-    schemas.parse(text)
-    return Candidate("start: /.*/", text)
+    return Candidate("start: /.*/", json.dumps(schemas.parse(text)))
 
 
 def _from_regex(regex: str) -> Candidate:
+    # Respelling it for Lark would change the meaning of these two.
+    if (len(regex) - len(regex.rstrip("\\"))) % 2:
+        raise ValueError("it ends with a backslash that escapes nothing")
+    if "\n" in regex and re.search(r"\(\?[a-zA-Z]*x", regex):
+        raise ValueError("with the flag x, it must be on one line")
     # Digits are ASCII, as whoever will call int() on them expects.
     return Candidate(f"start: /{llguidance.regex_to_lark(regex, 'd') or '()'}/")
 
@@ -64,13 +78,28 @@ def _from_choices(choices: Sequence[str]) -> Candidate:
 
 
 def _from_grammar(grammar: str) -> Candidate:
-    try:
-        lark = any_to_lark(grammar)
-    except Exception as error:  # the library raises no narrower type
-        raise ValueError(f"it has no Lark rule `start:`, and is not GBNF: {error}") from None
-    if found := SAMPLING_OPTION.search(lark):
+    lark = _from_gbnf(grammar) if GBNF_ROOT.search(grammar) else grammar
+    skeleton = LITERAL_OR_COMMENT.sub("", lark)
+    if not re.search(r"^[\s?!]*start\b(?!\s*::=)", skeleton, re.M):
+        raise ValueError("it has neither Lark's rule `start:` nor GBNF's `root ::=`")
+    if found := SAMPLING_OPTION.search(skeleton):
         raise ValueError(f"the rule option {found[1]} is not supported")
+    if "<" in skeleton:
+        raise ValueError("it names a token in angle brackets, which is not supported")
     return Candidate(lark)
+
+
+def _from_gbnf(grammar: str) -> str:
+    """GBNF has no lexer, and Lark's takes the longest match. One terminal is free of that."""
+    try:
+        lark = gbnf_to_lark(grammar)
+    except Exception as error:  # the library raises no narrower type
+        raise ValueError(f"it is not GBNF: {error}") from None
+    lark = LITERAL_OR_COMMENT.sub(lambda found: "/(?s:.)/" if found[0] == "/./" else found[0], lark)
+    rules = re.findall(r"\b[a-z]\w*", LITERAL_OR_COMMENT.sub("", lark).replace("%llguidance", ""))
+    if rules == ["start"]:  # only recursion needs a rule
+        return re.sub(r"^start:", "start: THE_ROOT_\nTHE_ROOT_:", lark, flags=re.M)
+    return lark
 
 
 CANDIDATES: dict[str, Callable[..., Candidate]] = {

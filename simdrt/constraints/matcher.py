@@ -9,11 +9,15 @@ from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from simdrt.constraints.trial import LIMITS
 from simdrt.errors import SimdrtError
+from simdrt.system.interrupts import deferred_interrupts
 from simdrt.tokenizer.base import Tokenizer
 
 
 class Speller:
-    """A tokenizer, as llguidance's `TokenizerWrapper` reads one."""
+    """A tokenizer, as llguidance's `TokenizerWrapper` reads one.
+
+    llguidance panics if a call to it raises, so whatever may tokenize defers Ctrl-C.
+    """
 
     def __init__(self, tokenizer: Tokenizer, size: int, markers: Set[int], eos_id: int) -> None:
         self._tokenizer, self.eos_token_id, self.bos_token_id = tokenizer, eos_id, None
@@ -35,6 +39,7 @@ class Speller:
 class TokenTrie:
     """A model's tokens, ready for matching. Control tokens and `markers` are never text."""
 
+    @deferred_interrupts()
     def __init__(
         self, tokenizer: Tokenizer, vocab_size: int, end_ids: Set[int], markers: Set[int]
     ) -> None:
@@ -63,6 +68,7 @@ class Matcher:
         del self._masks[: len(tokens)]
         self._check()
 
+    @deferred_interrupts()
     def add_forced(self, most: int) -> list[int]:
         """The tokens that must come next, less any that could merge with what follows them."""
         if forced := [] if self.is_complete else self._inner.compute_ff_tokens()[:most]:
@@ -75,6 +81,7 @@ class Matcher:
         text = self._inner.compute_ff_bytes()
         return self.tokens_for(text) if text else []
 
+    @deferred_interrupts()
     def tokens_for(self, text: bytes) -> list[int]:
         return self.fitting(self._trie.inner.tokenize_bytes(text))
 
@@ -86,6 +93,7 @@ class Matcher:
         drafts = list(takewhile(lambda token: token not in self._trie.end_ids, drafts))
         return drafts[: self._inner.validate_tokens(drafts)]
 
+    @deferred_interrupts()
     def look_ahead(self, drafts: Sequence[int]) -> np.ndarray:
         """Computes the masks for a pass, and gives their union. `fitting` must allow the drafts."""
         self._masks = [self._mask()]

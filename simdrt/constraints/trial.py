@@ -38,7 +38,9 @@ WORDINGS = {
     r"Unsatisfiable schema": "nothing can fit it",
     r"NoExtension\w*": "nothing can fit it",
     r"(?s)Resource ('.*?') is not present.*": r"\1 is outside the schema, and is never fetched",
-    r"(?s),? ?Enable 'coerce_one_of'.*": " Use anyOf.",
+    r"(?s)oneOf constraints are not supported.*": "the cases of a oneOf may overlap; use anyOf",
+    r"(?s)Failed to generate regex for \w+ range.*": "a number's bounds are too large or too fine",
+    r"^at 1\(8\): (?=invalid regex)": "",
     r'is not a "regex"': "is invalid, too large, or has a look-around or a back-reference",
 }
 
@@ -52,7 +54,15 @@ class Candidate(NamedTuple):
 
 _idle: list[subprocess.Popen[str]] = []
 _places = threading.BoundedSemaphore(MAX_CHILDREN)
-forks.after_fork(_idle.clear)
+
+
+def _forget_children() -> None:
+    global _places
+    _idle.clear()
+    _places = threading.BoundedSemaphore(MAX_CHILDREN)
+
+
+forks.after_fork(_forget_children)
 
 
 def require_usable(candidate: Candidate) -> None:
@@ -75,7 +85,9 @@ def _problem_with(candidate: Candidate) -> str:
         has_timed_out = child.wait() == TIMED_OUT
         _end(child)
         cause = (
-            f"takes over {MAX_SECONDS} seconds to compile" if has_timed_out else "nests too deeply"
+            f"takes over {MAX_SECONDS} seconds to compile"
+            if has_timed_out
+            else "nests too deeply, or needs too much memory"
         )
         return f"it is too complex: it {cause}"
     if len(_idle) < MAX_IDLE:

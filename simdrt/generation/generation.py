@@ -79,7 +79,8 @@ class Generation:
             if position == self.first_wanted:
                 self._read(logits)
         self.n_accepted += n_right
-        self._n_undecoded += self.n_chosen * is_prefill
+        if is_prefill:
+            self._n_undecoded += self.n_chosen
         return n_right
 
     def shortlist(self, drafts: Sequence[int]) -> np.ndarray | None:

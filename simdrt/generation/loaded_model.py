@@ -83,7 +83,8 @@ class LoadedModel:
     def start(
         self, prompt_ids: list[int], options: Options, reader: Reader, grammar: str | None = None
     ) -> Generation:
-        matcher, drafter, draft = self._matcher(grammar) if grammar else None, None, None
+        matcher = self._matcher(grammar) if grammar else None
+        drafter = draft = None
         if options.speculate == "auto":
             if options.draft is not None:
                 engine = self.draft_model(options.draft).engine

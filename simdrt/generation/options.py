@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_origin
 
 from simdrt.checks import flag, integer, number
 from simdrt.tokenizer.base import checked_text
@@ -127,7 +127,7 @@ def _random_seed() -> int:
 def schema_text(schema: Any) -> str:
     """Of a JSON value, or of a type that Pydantic can describe."""
     if not isinstance(schema, dict | bool):
-        if not callable(schema):
+        if not callable(schema) and not get_origin(schema):
             kind = type(schema).__name__
             raise TypeError(f"json_schema must be a JSON object or a Pydantic class, not a {kind}")
         from simdrt.constraints.python_types import schema_of  # imports Pydantic

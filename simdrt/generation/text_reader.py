@@ -48,5 +48,9 @@ def require_fit(schema: str, text: str) -> None:
     """A grammar cannot see all that a schema does, such as a key that is given twice."""
     from simdrt.constraints import schemas
 
-    if problem := schemas.misfit(schema, json.loads(text)):
+    try:
+        problem = schemas.misfit(schema, json.loads(text))
+    except (ValueError, RecursionError) as error:  # thousands of digits, or of levels
+        problem = str(error)
+    if problem:
         raise SimdrtError(f"the answer does not fit its schema: {problem}")

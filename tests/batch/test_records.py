@@ -8,7 +8,6 @@ import pytest
 from simdrt.batch import answering, input_file
 from simdrt.batch.input_file import Line
 from simdrt.batch.job import Job
-from simdrt.generation.chat.turn import Turn
 from simdrt.generation.options import Options
 from simdrt.generation.sampler import Sampler
 from tests.builders import TinyLlama
@@ -36,11 +35,8 @@ def test_each_record_is_what_generate_gives_with_its_seed(batch, tiny):
 
     for n, (record, (prompt, each)) in enumerate(zip(batch.records, asked, strict=True)):
         defaults = {"max_tokens": 20, "temperature": 0.8, "seed": record["seed"]}
-        if "messages" in prompt:
-            turn = Turn(tiny._loaded, MESSAGES, options := Options(**defaults | each))
-            [done] = tiny._loaded.complete([turn.generation(options)])
-        else:
-            done = tiny.generate(prompt["prompt"], **defaults | each)
+        ids = prompt.get("prompt", tiny.tokenizer.apply_chat_template(MESSAGES))
+        done = tiny.generate(ids, **defaults | each)
         expected = {
             "simdrt_batch": 1,
             "job": record["job"],
@@ -259,3 +255,8 @@ def test_forms_and_tools(batch):
 def test_a_new_flag_makes_another_job(batch, flag):
     batch.write(GOOD)
     assert batch.run() == 0 and batch.refusal(flag)
+
+
+def test_a_respaced_schema_is_the_same_job(batch):
+    batch.write(GOOD)
+    assert batch.run('--json-schema={"const":1}') == batch.run('--json-schema={"const": 1}') == 0

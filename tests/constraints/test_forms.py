@@ -2,9 +2,12 @@
 
 import dataclasses
 import json
+import os
 import random
 import re
+import signal
 import socket
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
@@ -13,6 +16,7 @@ import pytest
 
 import simdrt
 from simdrt.constraints import schemas, trial
+from simdrt.generation.options import Options
 from tests.builders import TinyLlama, write_tokenizer_json
 from tests.constraints.random_schemas import check, random_schema
 
@@ -57,6 +61,8 @@ def test_classes(tiny):
         ({"regex": r"\d{2}/[é😀]{1,3}"}, r"[0-9]{2}/[é😀]{1,3}"),
         ({"regex": " a\n?b"}, " a\n?b"),  # the space is not the vocabulary's to drop
         ({"regex": ""}, ""),
+        ({"grammar": '?start: "<" /[<#]/ // <'}, "<[<#]"),
+        ({"grammar": 'root ::= n n "1"\nn ::= [0-9]{1,2}'}, "[0-9]{2,4}1"),
         ({"choices": ["yes", "yes!", " no", '"\\/\x7f', "</s>"]}, r'yes!?| no|"\\/\x7f|</s>'),
         ({"choices": ["", "a"]}, "a?"),
         ({"grammar": 'start: "(" start? ")" | "x"'}, r"\(*x?\)*"),
@@ -109,7 +115,7 @@ def test_what_only_a_validator_can_see_is_an_error_and_no_answer(tiny):
 
 
 def test_objects_are_closed_only_where_that_loses_nothing():
-    part = {"properties": {"a": {}}}
+    part = {"type": "object", "properties": {"a": {}}}
     assert schemas.closed({"items": part})["items"]["additionalProperties"] is False
     for schema in (
         part | {"required": ["b"]},
@@ -144,7 +150,8 @@ OVERLAPPING = [{"type": "object", "properties": {k: {}}, "required": [k]} for k 
         ),
         ({"json_schema": ENDLESS | {"type": "object"}}, "refers to itself"),
         ({"json_schema": {"uniqueItems": True}}, "unsupported keywords.*uniqueItems"),
-        ({"json_schema": {"format": "path"}}, "format: path"),
+        ({"json_schema": {"format": "iri"}}, "format: iri"),
+        ({"json_schema": {"enum": [1, 2**53 + 1]}}, "9007199254740993"),
         ({"json_schema": {"pattern": "(?=a)"}}, "look-around"),
         ({"json_schema": {"oneOf": OVERLAPPING}}, "oneOf"),
         ({"json_schema": {"x-guidance": {"lenient": True}}}, "x-guidance"),
@@ -157,7 +164,11 @@ OVERLAPPING = [{"type": "object", "properties": {k: {}}, "required": [k]} for k 
         ({"regex": "\ud800"}, "Unicode"),
         ({"choices": []}, "at least one"),
         ({"choices": "yes"}, "a list of texts"),
-        ({"grammar": "hello"}, "not GBNF"),
+        ({"grammar": "hello"}, "neither"),
+        ({"grammar": "root ::= ("}, "not GBNF"),
+        ({"grammar": 'start: "<" <[2]>'}, "names a token"),
+        ({"regex": "a\\"}, "backslash"),
+        ({"regex": "(?x) a # c\n b"}, "one line"),
         ({"grammar": "start: lost"}, "lost"),
         ({"grammar": 'start: "a" start'}, "never ends"),
         ({"grammar": "start: a\na[temperature=0.1]: /a/"}, "temperature"),
@@ -204,3 +215,76 @@ model.chat([{{"role": "user", "content": "a"}}], max_tokens=2)
 print({{"llguidance", "jsonschema_rs", "pydantic"}} & {{*sys.modules}})
 """
     assert python("-c", code).stdout == "set()\n"
+
+
+def accepts(model, text, **form):
+    ids, matcher = (
+        [3 + byte for byte in text.encode()],
+        model._loaded._matcher(Options(**form).form().lark),
+    )
+    return (
+        matcher.fitting(ids) == ids
+        and matcher._inner.consume_tokens(ids)
+        and matcher._inner.is_accepting()
+    )
+
+
+def test_gbnf_with_no_recursion_loses_no_sentence(tiny):
+    assert accepts(tiny, "12", grammar="root ::= num num\nnum ::= [0-9]+")
+    assert accepts(tiny, "a\nb", grammar="root ::= .*")
+    assert accepts(tiny, "((x))", grammar='root ::= "(" root ")" | "x"')
+
+
+class Cat(pydantic.BaseModel):
+    kind: Literal["cat"] = "cat"
+
+
+class Dog(pydantic.BaseModel):
+    kind: Literal["dog"] = "dog"
+
+
+class Home(pydantic.BaseModel):
+    pet: Cat | Dog = pydantic.Field(discriminator="kind")
+    id: pydantic.UUID4
+    key: pydantic.SecretStr = pydantic.Field(max_length=3)
+    size: int = pydantic.Field(ge=-(2**63), lt=2**31)
+
+
+def test_schemas_as_libraries_write_them(tiny, caplog):
+    for done in answers(tiny, json_schema=Home):
+        assert isinstance(Home.model_validate_json(done.text).id, uuid.UUID)
+    assert accepts(tiny, "null", json_schema=Lamp | None)
+    record = {"propertyNames": {"type": "string"}, "uniqueItems": False, "properties": {"a": {}}}
+    for draft in "https://json-schema.org/draft-07/schema#", "http://json-schema.org/schema#":
+        assert accepts(tiny, '{"a": 1}', json_schema=record | {"$schema": draft})
+    assert not accepts(tiny, "5", json_schema=record) and "any JSON" not in caplog.text
+    assert accepts(tiny, "5", json_schema={"name": "string"}) and "any JSON" in caplog.text
+
+
+def test_ctrl_c_while_llguidance_tokenizes_is_still_ctrl_c(tiny, monkeypatch):
+    tiny.generate([1], regex="abc[de]")
+    encode = tiny.tokenizer._encode_continuation
+    monkeypatch.setattr(
+        tiny.tokenizer,
+        "_encode_continuation",
+        lambda text: signal.raise_signal(signal.SIGINT) or encode(text),
+    )
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            tiny.generate([1], regex="abc[de]")
+    finally:
+        signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_after_a_fork(tiny_path, tiny, python):
+    code = f"""
+import os, sys, simdrt
+model = simdrt.load({str(tiny_path)!r})
+model.generate(regex="a")
+if child := os.fork():
+    os.waitpid(child, 0)
+print(model.generate(regex="parent" if child else "child").text)
+"""
+    assert python("-c", code).stdout.split() == ["child", "parent"]
