@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from typing import Any
+from typing import Any, NoReturn
 
 
 def integer(name: str, value: object, low: float = -math.inf, high: float = math.inf) -> int:
@@ -31,6 +31,11 @@ def is_deeper(value: object, n_levels: int) -> bool:
         return False
     items = value.values() if isinstance(value, dict) else value
     return n_levels == 0 or any(is_deeper(item, n_levels - 1) for item in items)
+
+
+def refuse_constant(name: str) -> NoReturn:
+    """For `json.loads`, which would take NaN and Infinity."""
+    raise ValueError(f"{name} is not a JSON number")
 
 
 def _check_range(name: str, value: Any, low: float, high: float) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import jsonschema_rs
 
-from simdrt.checks import is_deeper
+from simdrt.checks import is_deeper, refuse_constant
 
 Schema = dict[str, Any]
 
@@ -33,7 +33,7 @@ MAX_EXACT = 2**53  # llguidance holds numbers as floats
 
 def parse(text: str) -> Schema:
     try:
-        schema = json.loads(text)
+        schema = json.loads(text, parse_constant=refuse_constant)
     except json.JSONDecodeError as error:
         raise ValueError(f"it must be the schema itself, and is not JSON: {error}") from None
     except RecursionError:

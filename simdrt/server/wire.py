@@ -4,10 +4,12 @@ import asyncio
 import contextlib
 import json
 from collections.abc import Iterator, Mapping
-from typing import Any, NoReturn
+from typing import Any
 
 from starlette.requests import Request
 from starlette.responses import Response
+
+from simdrt.checks import refuse_constant
 
 Json = dict[str, Any]
 
@@ -70,7 +72,7 @@ async def read_object(request: Request) -> Json:
     except TimeoutError:
         raise ApiError(408, f"the body did not arrive within {BODY_SECONDS} seconds") from None
     try:
-        value = json.loads(body, parse_constant=_refuse_constant)
+        value = json.loads(body, parse_constant=refuse_constant)
     except RecursionError:
         raise ApiError(400, "the body's JSON is nested too deeply") from None
     except ValueError as error:
@@ -92,10 +94,6 @@ async def _read_body(request: Request) -> bytearray:
 def _check_size(n_bytes: int) -> None:
     if n_bytes > MAX_BODY_BYTES:
         raise ApiError(413, f"the body is over {MAX_BODY_BYTES:,} bytes", code="body_too_large")
-
-
-def _refuse_constant(name: str) -> NoReturn:
-    raise ValueError(f"{name} is not a JSON number")
 
 
 def json_response(

@@ -141,6 +141,7 @@ OVERLAPPING = [{"type": "object", "properties": {k: {}}, "required": [k]} for k 
         ({"json_schema": {"properties": {"a": {"type": "str"}}}}, "at properties/a/type"),
         ({"json_schema": "{'type': 'string'}"}, "not JSON"),
         ({"json_schema": {"const": float("nan")}}, "as JSON"),
+        ({"json_schema": '{"maximum": Infinity}'}, "Infinity is not"),
         ({"json_schema": [1]}, "must be a JSON object"),
         ({"json_schema": False}, "nothing can fit"),
         ({"json_schema": {"$ref": "#"}}, "nothing can fit"),

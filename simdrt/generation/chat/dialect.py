@@ -66,10 +66,11 @@ _DATA = tomllib.loads(Path(__file__).with_name("styles.toml").read_text("utf-8")
 STYLES = {name: CallStyle(**fields) for name, fields in _DATA["styles"].items()}
 REASONINGS = [Reasoning(**fields) for fields in _DATA["reasoning"]]
 GENERIC_STYLE = STYLES["hermes"]
-INSTRUCTIONS, RESULT = Template(_DATA["instructions"]), Template(_DATA["results"])
+INSTRUCTIONS, RESULT = Template(_DATA["instructions"]), Template(_DATA["result"])
+AFTER_RESULTS = _DATA["after_results"]
 
-# What the generic prompt gives a meaning to, whether or not the vocabulary has tokens for them.
-GENERIC_TAGS = frozenset(TAG.findall(INSTRUCTIONS.template))
+# These have a meaning whether or not the vocabulary has tokens for them.
+GENERIC_TAGS = frozenset(TAG.findall(INSTRUCTIONS.template) + _DATA["result_tags"])
 KNOWN_TAGS = GENERIC_TAGS.union(
     [QUOTE],
     *(TAG.findall(f"{style.calls} {style.call}") for style in STYLES.values()),

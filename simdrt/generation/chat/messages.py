@@ -1,11 +1,19 @@
 """A conversation's messages: as callers give them, and as a template can take them."""
 
+import itertools
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from simdrt.checks import is_deeper
-from simdrt.generation.chat.dialect import INSTRUCTIONS, RESULT, Dialect, Message
+from simdrt.generation.chat.dialect import (
+    AFTER_RESULTS,
+    INSTRUCTIONS,
+    RESULT,
+    CallStyle,
+    Dialect,
+    Message,
+)
 
 MAX_DEPTH = 40  # enough for the arguments of the deepest schema
 
@@ -69,19 +77,13 @@ def involve_tools(messages: Sequence[Message]) -> bool:
 
 def spelled_out(messages: list[Message], tools: list[Message], dialect: Dialect) -> list[Message]:
     """Writes into their text whatever the template would drop."""
-    out, follows_result = list[Message](), False
-    for message in messages:
-        role, text = message["role"], message["content"]
-        is_result = role == "tool" and not dialect.writes_results
-        if is_result:
-            earlier = [out.pop()["content"]] if follows_result else []  # turns must alternate
-            results = [*earlier, RESULT.substitute(result=text)]
-            message = {"role": "user", "content": "\n".join(results)}
-        elif "tool_calls" in message and not dialect.writes_calls:
-            calls = dialect.style.written(message["tool_calls"])
-            message = {"role": role, "content": f"{text}\n{calls}" if text else calls}
-        out.append(message)
-        follows_result = is_result
+    out = list[Message]()
+    for role, run in itertools.groupby(messages, key=lambda message: message["role"]):
+        if role == "tool" and not dialect.writes_results:  # as one turn, since turns must alternate
+            results = [RESULT.substitute(result=message["content"]) for message in run]
+            out.append({"role": "user", "content": "\n".join([*results, AFTER_RESULTS])})
+        else:
+            out += run if dialect.writes_calls else (_with_calls(m, dialect.style) for m in run)
     if tools and not dialect.lists_tools:
         listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
         instructions = INSTRUCTIONS.substitute(tools=listing)
@@ -92,3 +94,10 @@ def spelled_out(messages: list[Message], tools: list[Message], dialect: Dialect)
         else:
             out[0] = out[0] | {"content": f"{instructions}\n\n{out[0]['content']}"}
     return out
+
+
+def _with_calls(message: Message, style: CallStyle) -> Message:
+    if "tool_calls" not in message:
+        return message
+    parts = message["content"], style.written(message["tool_calls"])
+    return {"role": message["role"], "content": "\n".join(filter(None, parts))}
