@@ -67,6 +67,9 @@ class Generation:
         A row counts only if the draft tokens before it were right. So each token comes from the
         logits and the random number that it would have had with no drafts. Gives how many were.
         """
+        if len(rows) == 1 and self.n_chosen and self.first_wanted + 1 == len(self.tokens):
+            self._choose(rows[0])  # a small model would notice the loop
+            return 0
         n_sure, n_right, is_prefill = len(self.tokens), 0, not self.n_chosen
         self.n_drafted += len(drafts)
         for position, logits in enumerate(rows, self.first_wanted):
@@ -76,8 +79,10 @@ class Generation:
                 if drafts[n_right] != self.tokens[position]:
                     break
                 n_right += 1
-            if position == self.first_wanted:
-                self._read(logits)
+            if position + 1 == len(self.tokens):
+                self._choose(logits)
+            elif position == self.first_wanted:
+                self._score(logits)
         self.n_accepted += n_right
         if is_prefill:
             self._n_undecoded += self.n_chosen
@@ -114,40 +119,40 @@ class Generation:
             n_forced=self.n_forced,
         )
 
-    def _read(self, logits: np.ndarray) -> None:
-        """They choose the next token, or only score it if it is known."""
-        self.first_wanted = place = self.first_wanted + 1
-        n_top = self.options.logprobs
+    def _choose(self, logits: np.ndarray) -> None:
+        n_top, matcher = self.options.logprobs, self.matcher
         logprobs = None if n_top is None else log_softmax(logits)
-        if is_open := place == len(self.tokens):
-            if self.matcher:
-                self.matcher.restrict(logits)
-            token = self.sampler.choose(logits, self.tokens)
-            self.n_chosen, self.n_left = self.n_chosen + 1, self.n_left - 1
-            if token in self._end_ids:
-                if logprobs is not None:
-                    self.end_logprob = _describe(token, logprobs, n_top or 0)
-                return self._finish("stop")
-            self.tokens.append(token)
-        token = self.tokens[place]
+        if matcher:
+            matcher.restrict(logits)
+        token = self.sampler.choose(logits, self.tokens)
+        self.n_chosen, self.n_left = self.n_chosen + 1, self.n_left - 1
         logprob = None if logprobs is None else _describe(token, logprobs, n_top or 0)
-        if logprob and place < len(self.prompt_ids):
-            self.prompt_logprobs.append(logprob)
-        else:
-            self.pieces.append(piece := self._reader.add(token))
-            piece.logprob = logprob
+        if token in self._end_ids:
+            self.end_logprob = logprob
+            return self._finish("stop")
+        self.first_wanted += 1
+        self.tokens.append(token)
+        self.pieces.append(self._reader.add(token, logprob))
         if self._reader.has_stopped:
             self._finish("stop")
-        elif is_open:
-            if self.matcher:
-                self.matcher.add([token])
-            self._look_past_last_token()
-        elif self._ending and place + 1 == len(self.tokens):
+        elif matcher or not self.n_left:
+            self._look_past_last_token(token)
+
+    def _score(self, logits: np.ndarray) -> None:
+        """The next token is known already."""
+        self.first_wanted = place = self.first_wanted + 1
+        logprob = _describe(self.tokens[place], log_softmax(logits), self.options.logprobs or 0)
+        if place < len(self.prompt_ids):
+            self.prompt_logprobs.append(logprob)
+        else:
+            self.pieces.append(self._reader.add(self.tokens[place], logprob))
+        if self._ending and place + 1 == len(self.tokens):
             self._finish(self._ending)
 
-    def _look_past_last_token(self) -> None:
+    def _look_past_last_token(self, *chosen: int) -> None:
         """Takes the tokens that are forced, and ends if no more logits are needed."""
         if matcher := self.matcher:
+            matcher.add(list(chosen))
             self.tokens += (forced := matcher.add_forced(self.n_left))
             self.n_forced, self.n_left = self.n_forced + len(forced), self.n_left - len(forced)
             self.sampler.rng.skip(len(forced))

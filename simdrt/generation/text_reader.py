@@ -5,17 +5,15 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from simdrt.errors import SimdrtError
-from simdrt.generation.results import FinishReason, Piece
+from simdrt.generation.results import FinishReason, Piece, TokenLogprob
 from simdrt.generation.stop_text import StopText
 from simdrt.tokenizer.base import StreamDecoder
 
 
 class Reader(Protocol):
-    @property
-    def has_stopped(self) -> bool:
-        """Whether it has met a stop text."""
+    has_stopped: bool  # at a stop text
 
-    def add(self, token: int) -> Piece: ...
+    def add(self, token: int, logprob: TokenLogprob | None = None) -> Piece: ...
 
     def finish(self, reason: FinishReason) -> Piece:
         """The last piece, with all that was held back."""
@@ -24,17 +22,17 @@ class Reader(Protocol):
 class TextReader:
     def __init__(self, decoder: StreamDecoder, stops: Sequence[str], schema: str | None) -> None:
         self._decoder, self._stop = decoder, StopText(stops)
+        self._has_stops, self.has_stopped = bool(stops), False
         self._schema, self._text = schema, ""
 
-    @property
-    def has_stopped(self) -> bool:
-        return self._stop.found
-
-    def add(self, token: int) -> Piece:
-        text = self._stop.add(self._decoder.add(token))
-        if self._schema:
+    def add(self, token: int, logprob: TokenLogprob | None = None) -> Piece:
+        text = self._decoder.add(token)
+        if self._has_stops:
+            text = self._stop.add(text)
+            self.has_stopped = self._stop.found
+        elif self._schema:  # which has no stop texts
             self._text += text
-        return Piece(text, token)
+        return Piece(text, token, logprob)
 
     def finish(self, reason: FinishReason) -> Piece:
         stop = self._stop  # the last character may complete a stop text

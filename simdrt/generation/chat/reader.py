@@ -6,7 +6,7 @@ from simdrt.errors import SimdrtError
 from simdrt.generation.chat.calls import CallParser, in_openai_form
 from simdrt.generation.chat.dialect import Message
 from simdrt.generation.chat.plan import ReplyPlan
-from simdrt.generation.results import FinishReason, Piece
+from simdrt.generation.results import FinishReason, Piece, TokenLogprob
 from simdrt.generation.stop_text import StopText
 from simdrt.generation.text_reader import require_fit
 from simdrt.tokenizer.base import StreamDecoder, Tokenizer
@@ -41,6 +41,7 @@ class ReplyReader:
         is_new_text = plan.earlier_text is None and not plan.form
         self._decoder = StreamDecoder(tokenizer, special=True, is_at_start=is_new_text)
         self._stop = StopText(() if plan.form else stops)
+        self.has_stopped = False
         self._text = self._reasoning = ""
 
         tags = plan.reasoning.tags if plan.reasoning else (None, None)
@@ -54,12 +55,8 @@ class ReplyReader:
         self._calls_text = StopText([plan.style.opening or "{"] if is_spelled else [])
         self._gap = ""  # the answer's last spaces, which a call would end it without
 
-    @property
-    def has_stopped(self) -> bool:
-        return self._stop.found
-
-    def add(self, token: int) -> Piece:
-        piece, text = Piece("", token), self._decoder.add(token)
+    def add(self, token: int, logprob: TokenLogprob | None = None) -> Piece:
+        piece, text = Piece("", token, logprob), self._decoder.add(token)
         if self._is_calling or token == self._calls_id:
             self._is_calling, piece.tool_calls = True, self._parser.add(text)
         elif token == self._opening_id and not (self._text.strip() or self._follows_reasoning):
@@ -108,7 +105,7 @@ class ReplyReader:
             spaced = self._gap + text
             text, self._gap = spaced.rstrip(), spaced[len(spaced.rstrip()) :]
         piece.text = self._stop.add(text)
-        self._text += piece.text
+        self._text, self.has_stopped = self._text + piece.text, self._stop.found
 
     def _message(self) -> Message:
         content = (self._plan.earlier_text or "") + self._text
