@@ -118,6 +118,9 @@ def test_forms(case, eager):
     """Forced rows, drafts and the classifier's shortlist, against passes that have every logit."""
     model, prompts = eager(case.load(threads=2)), [TOKENS[:280], TOKENS[:9]]
     options = {"regex": "([ab]{3}, then w[0-9]{3}[.!] ){4}", "seed": 1}
+    options["logit_bias"] = {
+        case.model.tokenizer.encode("a")[-1]: 12.0
+    }  # so a draft is often right
     results = model.generate_batch(prompts, draft=case.model, **options)
     for prompt, done in zip(prompts, results, strict=True):
         expected = case.model.generate(prompt, speculate="off", logprobs=0, **options).token_ids

@@ -21,9 +21,9 @@ def count_rows(model, monkeypatch):
     """A list that gets the number of rows of every later pass."""
     counts, run_pass = [], model._engine.run_pass
 
-    def counted(feeds):
+    def counted(feeds, *more):
         counts.append(sum(len(feed.tokens) for feed in feeds))
-        return run_pass(feeds)
+        return run_pass(feeds, *more)
 
     monkeypatch.setattr(model._engine, "run_pass", counted)
     return counts

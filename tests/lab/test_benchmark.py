@@ -122,7 +122,7 @@ def test_simdrt_does_the_stated_work_at_the_stated_depth(tiny, monkeypatch):
 
     monkeypatch.setattr(engine, "_stage", watched)
     monkeypatch.setattr(
-        engine, "step", lambda c, token: calls.append(len(c.tokens)) or step(c, token)
+        engine, "step", lambda c, *more: calls.append(len(c.tokens)) or step(c, *more)
     )
     runner.run("", Work({"prefill": 20, "decode": 3}, 70), {"prefill": 2, "decode": 1})
     assert calls == [(0, 70), (70, 20), (70, 20), 70, 71, 72]
