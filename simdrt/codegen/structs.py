@@ -31,6 +31,7 @@ F32 = Scalar("f32", np.dtype(np.float32))
 F16 = Scalar("f16", np.dtype(np.float16))
 BF16 = Scalar("bf16", np.dtype(np.uint16))  # NumPy has no bfloat16, so it holds the raw bits
 BYTE = Scalar("byte", np.dtype(np.uint8))
+I8 = Scalar("i8", np.dtype(np.int8))
 I32 = Scalar("i32", np.dtype(np.int32))
 I64 = Scalar("i64", np.dtype(np.int64))
 

@@ -3,22 +3,25 @@
 A vector has WIDTH lanes of float32 or int32, whatever the CPU's registers hold. Operators work lane
 by lane, and a number beside a vector fills every lane:
 
-    + - *  on either    /  on floats    & | << >>  on integers
-    < <= == != >= >  give masks, which & and | combine and `select` takes
+    + - * abs  on either    /  on floats    & | ^ << >>  on integers    x[i]  is one lane
+    < <= == != >= >  give masks, which & | ^ combine and `select` takes
 """
 
 from simdrt.codegen.structs import LANES as WIDTH
-from simdrt.simd import boxing  # noqa: F401 (importing it teaches Numba)
-from simdrt.simd.arrays import load, store
+from simdrt.simd import boxing, mistakes  # noqa: F401 (importing them teaches Numba)
+from simdrt.simd.arrays import load, prefetch, store
 from simdrt.simd.loops import unroll, vectorize
 from simdrt.simd.parallel import parallelize
 from simdrt.simd.vectors import (
+    byte_dot,
     exp,
     fma,
+    lane_ids,
     maximum,
     minimum,
     reduce_add,
     reduce_max,
+    round_to_int,
     select,
     splat,
     sqrt,
@@ -27,14 +30,18 @@ from simdrt.simd.vectors import (
 
 __all__ = [
     "WIDTH",
+    "byte_dot",
     "exp",
     "fma",
+    "lane_ids",
     "load",
     "maximum",
     "minimum",
     "parallelize",
+    "prefetch",
     "reduce_add",
     "reduce_max",
+    "round_to_int",
     "select",
     "splat",
     "sqrt",

@@ -1,59 +1,165 @@
-"""Between vectors and NumPy arrays. Neither direction goes past an array's ends."""
+"""Between vectors and NumPy arrays. Neither direction goes past an array's ends.
 
+One comparison tells a vector that is wholly inside. All else is on a path that LLVM moves out of
+the loop, and it drops the comparison too where the loop's range proves it.
+"""
+
+import os
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numba.core import errors, types
-from numba.extending import intrinsic
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import lower_builtin, type_callable
 
 from simdrt.codegen import operations
+from simdrt.codegen.operations.memory import masked_load, masked_store
 from simdrt.codegen.operations.pointers import ADDRESS, Pointers
-from simdrt.codegen.structs import BYTE, F32, I32, LANES, Tile
-from simdrt.simd.native_only import native_only
+from simdrt.codegen.operations.tiles import INT64, SIMD, Mistake, convert, intrinsic, splat
+from simdrt.codegen.structs import BYTE, F32, I8, I32, LANES, Tile
+from simdrt.simd.native_only import python_stub
 
-ELEMENTS = {types.float32: F32, types.int32: I32, types.uint8: BYTE}
-_signed: Any = np.int64
-
-
-def _pointer_getter(writes: bool) -> Any:
-    @intrinsic
-    def first_element(typing_context: Any, array: types.Type) -> Any:
-        is_row = isinstance(array, types.Array) and (array.ndim, array.layout) == (1, "C")
-        if not is_row or array.dtype not in ELEMENTS:
-            raise errors.TypingError(
-                f"expected a contiguous 1-D array of float32, int32 or uint8, not {array}"
-            )
-        if writes and not array.mutable:
-            raise errors.TypingError("cannot store into a read-only array")
-        out = Pointers(ELEMENTS[array.dtype])
-
-        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            data = context.make_array(array)(context, builder, args[0]).data
-            return out.build(builder, lambda n, t: builder.bitcast(data, ADDRESS))
-
-        return out(array), emit
-
-    return first_element
+ELEMENTS = {types.float32: F32, types.int32: I32, types.int8: I8, types.uint8: BYTE}
+MASK = SIMD(types.boolean)
+LANE_IDS = ir.VectorType(INT64, LANES)(list(range(LANES)))
 
 
-_source, _destination = _pointer_getter(writes=False), _pointer_getter(writes=True)
+@python_stub
+def load(array: np.ndarray, index: int, fill: float = 0) -> Tile:
+    """out[i] = array[index + i], or `fill` outside the array: no index wraps. Bytes widen."""
 
 
-@native_only
-def _lanes_inside(array: np.ndarray, index: int) -> tuple[int, int]:
-    first = min(max(index, -LANES), len(array))
-    return max(-first, 0), min(len(array) - first, LANES)
-
-
-@native_only
-def load(array: np.ndarray, index: int) -> Tile:
-    """out[i] = array[index + i], or 0 outside the array: no index wraps. Bytes widen to int32."""
-    start, stop = _lanes_inside(array, _signed(index))
-    return operations.load_some(_source(array) + index, start, stop)
-
-
-@native_only
+@python_stub
 def store(array: np.ndarray, index: int, x: Tile) -> None:
     """array[index + i] = x[i], where that is inside the array. A byte takes an int32's low bits."""
-    start, stop = _lanes_inside(array, _signed(index))
-    operations.store_some(_destination(array) + index, x, start, stop)
+
+
+@python_stub
+def prefetch(array: np.ndarray, index: int) -> None:
+    """Starts to bring array[index] into the cache, and does not wait. Any index is safe."""
+
+
+def has_checks() -> bool:
+    """Asked as each function compiles."""
+    return os.environ.get("SIMDRT_SIMD_CHECKS", "") not in ("", "0")
+
+
+def _pointer_type(name: str, array: Any, index: types.Type) -> Pointers:
+    if not isinstance(array, types.Array) or array.ndim != 1:
+        raise Mistake(f"{name} takes a 1-D array first, such as a row `w[row]`, not {array}")
+    if array.layout != "C":
+        raise Mistake(f"{name} needs a contiguous array, not a column or a slice with a step")
+    if array.dtype not in ELEMENTS:
+        raise Mistake(
+            f"{name} takes an array of int8, float32, int32 or uint8, not {array.dtype}: "
+            "convert it with .astype, or give it a dtype"
+        )
+    if not isinstance(index, types.Integer):
+        raise Mistake(f"{name} takes one integer as its index, not {index}")
+    return Pointers(ELEMENTS[array.dtype])
+
+
+@type_callable(load)
+def _load_type(context: Any) -> Callable[..., types.Type]:
+    def typer(array: Any, index: Any, fill: Any = None) -> types.Type:
+        out, _ = operations.load(_pointer_type("load", array, index))
+        return out if fill is None else operations.select(MASK, out, fill)[0]
+
+    return typer
+
+
+@type_callable(store)
+def _store_type(context: Any) -> Callable[..., types.Type]:
+    def typer(array: Any, index: Any, x: Any) -> types.Type:
+        pointer = _pointer_type("store", array, index)
+        if not array.mutable:
+            raise Mistake("cannot store into a read-only array, such as a global one")
+        if isinstance(x, SIMD) and x != operations.load(pointer)[0]:
+            raise Mistake(f"cannot store {x} in an array of {array.dtype}: convert it first")
+        return operations.store(pointer, x)[0]
+
+    return typer
+
+
+@type_callable(prefetch)
+def _prefetch_type(context: Any) -> Callable[..., types.Type]:
+    return lambda array, index: operations.prefetch(_pointer_type("prefetch", array, index))[0]
+
+
+class _Access:
+    """Emits the code for the vector at `array[index]`."""
+
+    def __init__(self, name: str, context: Any, builder: Any, signature: Any, args: Any) -> None:
+        self._name, self._context, self._builder = name, context, builder
+        self.kind = _pointer_type(name, *signature.args[:2])
+        array = context.make_array(signature.args[0])(context, builder, args[0])
+        self._index = convert(builder, args[1], signature.args[1], types.int64)
+        self._data, self._length = array.data, builder.extract_value(array.shape, 0)
+
+    def pointer(self) -> ir.Value:
+        builder = self._builder
+        address = builder.bitcast(builder.gep(self._data, [self._index]), ADDRESS)
+        return self.kind.build(builder, lambda n, t: address)
+
+    def is_whole(self) -> ir.Value:
+        """Unsigned, so that a negative index is a huge one."""
+        builder = self._builder
+        n_starts = intrinsic(builder, "llvm.usub.sat.i64", INT64, self._length, INT64(LANES - 1))
+        return builder.icmp_unsigned("<", self._index, n_starts)
+
+    def edge(self) -> tuple[ir.Value, ir.Value]:
+        """For a vector that is not whole: its pointer, and the mask of its lanes inside."""
+        builder = self._builder
+        if has_checks():
+            self._check_start()
+        # Empty assembly, or LLVM would prepare for this path in every turn of the loop.
+        self._index = builder.asm(ir.FunctionType(INT64, [INT64]), "", "=r,0", [self._index], False)
+        self._index.attributes.add("readnone")
+        indices = builder.add(splat(builder, self._index), LANE_IDS)
+        return self.pointer(), builder.icmp_unsigned("<", indices, splat(builder, self._length))
+
+    def _check_start(self) -> None:
+        builder = self._builder
+        message = (
+            f"simd.{self._name} starts outside its array. An index counts elements, from 0 to "
+            "len(array) - 1, and does not wrap"
+        )
+        with cgutils.if_unlikely(builder, builder.icmp_unsigned(">=", self._index, self._length)):
+            self._context.call_conv.return_user_exc(builder, IndexError, (message,))
+
+
+@lower_builtin(load, types.VarArg(types.Any))
+def _load(context: Any, builder: Any, signature: Any, args: Any) -> ir.Value:
+    access = _Access("load", context, builder, signature, args)
+    out, load_whole = operations.load(access.kind)
+    slot = cgutils.alloca_once(builder, out.llvm_type)
+    with builder.if_else(access.is_whole(), likely=True) as (whole, partly):
+        with whole:
+            builder.store(load_whole(builder, access.pointer()), slot)
+        with partly:
+            pointer, mask = access.edge()
+            x = out.build(builder, lambda n, t: masked_load(builder, access.kind, pointer, mask))
+            if len(args) > 2:
+                inside = MASK.build(builder, lambda n, t: mask)
+                x = operations.select(MASK, out, signature.args[2])[1](builder, inside, x, args[2])
+            builder.store(x, slot)
+    return builder.load(slot)
+
+
+@lower_builtin(store, types.VarArg(types.Any))
+def _store(context: Any, builder: Any, signature: Any, args: Any) -> ir.Value:
+    access, x = _Access("store", context, builder, signature, args), signature.args[2]
+    with builder.if_else(access.is_whole(), likely=True) as (whole, partly):
+        with whole:
+            operations.store(access.kind, x)[1](builder, access.pointer(), args[2])
+        with partly:
+            masked_store(builder, access.kind, *access.edge(), x.cell(builder, args[2]))
+    return context.get_dummy_value()
+
+
+@lower_builtin(prefetch, types.VarArg(types.Any))
+def _prefetch(context: Any, builder: Any, signature: Any, args: Any) -> ir.Value:
+    access = _Access("prefetch", context, builder, signature, args)
+    operations.prefetch(access.kind)[1](builder, access.pointer())
+    return context.get_dummy_value()

@@ -1,11 +1,13 @@
 """Mojo's `vectorize` and `unroll`."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
-from numba.core import errors, types
+from numba.core import types
 from numba.extending import overload
 
+from simdrt.codegen.operations.tiles import Mistake
 from simdrt.codegen.structs import LANES
 from simdrt.simd.native_only import native_only, python_stub
 
@@ -29,19 +31,35 @@ def unroll(body: Callable[..., Any], count: int, *args: Any) -> Any:
     """
 
 
+def _count(args: tuple[Any, ...]) -> int:
+    """Numba gives an overload its starred arguments one by one at first, and later as a tuple."""
+    is_packed = len(args) == 1 and isinstance(args[0], types.StarArgTuple | types.StarArgUniTuple)
+    return len(args[0] if is_packed else args)
+
+
+def require_body(loop: str, body: Any, args: tuple[Any, ...]) -> None:
+    if not isinstance(body, types.Dispatcher):
+        raise Mistake(f"{loop} takes an njit function or a lambda first, not {body}")
+    function = body.dispatcher.py_func
+    try:
+        inspect.signature(function).bind(*range(1 + _count(args)))
+    except TypeError:
+        raise Mistake(
+            f"{loop} gives its body the index and {_count(args)} more arguments, which do not fit "
+            f"{function.__name__}{inspect.signature(function)}"
+        ) from None
+
+
 @overload(unroll, prefer_literal=True, strict=False, jit_options={"forceinline": True})
 def _unroll(body: types.Type, count: types.Type, *args: types.Type) -> Callable[..., Any]:
     n = len(count) if isinstance(count, types.BaseTuple) else getattr(count, "literal_value", None)
     if not (isinstance(n, int) and 0 <= n <= MAX_UNROLLED):
-        raise errors.TypingError(
-            f"unroll needs a constant up to {MAX_UNROLLED} or a tuple, not {count}"
+        raise Mistake(
+            f"unroll needs a constant up to {MAX_UNROLLED} or a tuple as its count, which it must "
+            f"know as it compiles, not {count}"
         )
+    require_body("unroll", body, args)
     # With no starred call in it, each index stays a constant, and may pick from a mixed tuple.
-    n_args = (
-        len(args[0])
-        if len(args) == 1 and isinstance(args[0], types.StarArgTuple | types.StarArgUniTuple)
-        else len(args)
-    )
-    passed = "".join(f", args[{j}]" for j in range(n_args))
+    passed = "".join(f", args[{j}]" for j in range(_count(args)))
     calls = "".join(f"body({k}{passed}), " for k in range(n))
     return eval(f"lambda body, count, *args: ({calls})")

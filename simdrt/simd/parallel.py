@@ -1,29 +1,41 @@
 """Mojo's `parallelize`, on simdrt's persistent team."""
 
+import contextlib
+import ctypes
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numba
 import numpy as np
 from llvmlite import ir
-from numba.core import cgutils, errors, types
+from numba.core import cgutils, types
+from numba.core.imputils import impl_ret_borrowed
 from numba.extending import intrinsic, overload
 
 from simdrt.codegen import operations
-from simdrt.codegen.operations.tiles import INT64
+from simdrt.codegen.operations.tiles import INT64, Mistake
 from simdrt.codegen.operations.tiles import intrinsic as call_by_name
-from simdrt.codegen.structs import I64, address_of
+from simdrt.codegen.structs import I64, Struct, address_of, scalar
 from simdrt.codegen.targets import choose_target
 from simdrt.runtime import linker
 from simdrt.runtime.protocol import CALLER, share
 from simdrt.runtime.shared_state import StepEntry, TaskEntry
 from simdrt.runtime.team import TEAM_KERNEL, Team
 from simdrt.runtime.threads import machine_threads
+from simdrt.simd.loops import require_body
 from simdrt.simd.native_only import python_stub
 
 CHUNKS_PER_THREAD = 4  # so that a thread which falls behind can be helped out
 KERNEL_TYPE = ir.FunctionType(ir.VoidType(), [INT64] * 4)
+
+
+class Seat(Struct):
+    """A team, as `parallelize` finds it."""
+
+    is_taken = scalar(I64)  # first, so that its address is the struct's
+    shared = scalar(I64)
+    n_threads = scalar(I64)
 
 
 @python_stub
@@ -36,10 +48,9 @@ def parallelize(body: Callable[..., Any], count: int, *args: Any) -> None:
 
 @overload(parallelize, strict=False)
 def _parallelize(body: types.Type, count: types.Type, *args: types.Type) -> Callable[..., None]:
-    if not (isinstance(body, types.Dispatcher) and isinstance(count, types.Integer)):
-        raise errors.TypingError(
-            f"expected an njit function and an integer, not {body} and {count}"
-        )
+    require_body("parallelize", body, args)
+    if not isinstance(count, types.Integer):
+        raise Mistake(f"parallelize takes an integer as its count, not {count}")
     function = body.dispatcher
 
     @numba.njit
@@ -49,8 +60,13 @@ def _parallelize(body: types.Type, count: types.Type, *args: types.Type) -> Call
             function(i, *args)
 
     def run(body: Any, count: int, *args: Any) -> None:
-        serve, shared, busy, n_threads = _team()
-        job, n_chunks = (np.int64(count), args), min(np.int64(count), n_threads * CHUNKS_PER_THREAD)
+        serve, address = _team()
+        seat = operations.at(address, Seat)
+        shared, busy, n_threads = seat.shared, address, seat.n_threads
+        job, n_chunks = (
+            (np.int64(count), _borrowed(args)),
+            min(np.int64(count), n_threads * CHUNKS_PER_THREAD),
+        )
         if n_chunks < 2 or not operations.compare_and_swap(operations.at(busy, I64), 0, 1):
             run_chunk(job, 0, 1)
             return
@@ -63,26 +79,83 @@ def _parallelize(body: types.Type, count: types.Type, *args: types.Type) -> Call
     return run
 
 
+def _is_plain(kind: types.Type) -> bool:
+    """Whether it has no place in which a body could keep an array."""
+    if isinstance(kind, types.BaseTuple):
+        return all(map(_is_plain, kind))
+    return isinstance(kind, types.Array | types.Number | types.Boolean)
+
+
+@intrinsic
+def _borrowed(typing_context: Any, args: types.Type) -> Any:
+    """The arrays, without their reference counts. The caller keeps them alive.
+
+    Each `w[row]` would otherwise write to a count that all the threads share.
+    """
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        def uncounted(kind: types.Type, value: ir.Value) -> ir.Value:
+            if isinstance(kind, types.BaseTuple):
+                items = map(uncounted, kind, cgutils.unpack_tuple(builder, value))
+                return context.make_tuple(builder, kind, list(items))
+            if not isinstance(kind, types.Array):
+                return value
+            array = context.make_array(kind)(context, builder, value)
+            array.meminfo = array.meminfo.type(None)
+            return array._getvalue()
+
+        result = uncounted(args, values[0]) if _is_plain(args) else values[0]
+        return impl_ret_borrowed(context, builder, args, result)
+
+    return args(args), emit
+
+
 @functools.cache
-def _started_team() -> tuple[tuple[int, ...], object]:
-    """What `_team` gives, and the objects behind those addresses, which are kept for good.
+def _own_team() -> tuple[int, Seat, object]:
+    """The team's loop, its seat, and what is behind their addresses, which is kept for good.
 
     A forked child has no helpers, so its caller takes every chunk.
     """
-    target, busy = choose_target(), np.zeros(1, np.int64)
-    n_threads = min(machine_threads().count, numba.config.NUMBA_NUM_THREADS)
-    team, serve = Team(n_threads, target), linker.entry_address(TEAM_KERNEL, target)
-    return (serve, team.start(), address_of(busy), team.n_threads), (team, team.shared, busy)
+    target = choose_target()
+    team = Team(min(machine_threads().count, numba.config.NUMBA_NUM_THREADS), target)
+    seat = Seat(shared=team.start(), n_threads=team.n_threads)
+    return linker.entry_address(TEAM_KERNEL, target), seat, (team, team.shared)
+
+
+def _python_api(name: str, n_args: int) -> Any:
+    return ctypes.PYFUNCTYPE(*[ctypes.c_ssize_t] * (1 + n_args))((name, ctypes.pythonapi))
+
+
+# A thread-local word that native code can read without the GIL: the seat of a lent team, or 0.
+_LENT, _set_for_thread = _python_api("PyThread_tss_alloc", 0)(), _python_api("PyThread_tss_set", 2)
+_python_api("PyThread_tss_create", 1)(_LENT)
+
+
+@contextlib.contextmanager
+def lent(seat_address: int) -> Iterator[None]:
+    """This thread's calls use another team. Two teams would spin on each other's cores."""
+    try:
+        _set_for_thread(_LENT, seat_address)
+        yield
+    finally:
+        _set_for_thread(_LENT, 0)
 
 
 @intrinsic
 def _team(typing_context: Any) -> Any:
-    out = types.UniTuple(types.int64, 4)
+    """The addresses of the team's loop, and of this thread's seat."""
+    out = types.UniTuple(types.int64, 2)
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        loop, seat, _ = _own_team()
         # These hold in this process only, and marking them so stops Numba from caching the code.
-        facts = [context.add_dynamic_addr(builder, fact, "simdrt") for fact in _started_team()[0]]
-        return context.make_tuple(builder, out, [builder.ptrtoint(fact, INT64) for fact in facts])
+        serve, own, key = (
+            builder.ptrtoint(context.add_dynamic_addr(builder, address, "simdrt"), INT64)
+            for address in (loop, address_of(seat), _LENT)
+        )
+        borrowed = call_by_name(builder, "PyThread_tss_get", INT64, key)
+        chosen = builder.select(cgutils.is_null(builder, borrowed), own, borrowed)
+        return context.make_tuple(builder, out, [serve, chosen])
 
     return out(), emit
 

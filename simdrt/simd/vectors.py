@@ -1,8 +1,17 @@
 """Making vectors, arithmetic beyond the operators, and reductions."""
 
+import operator
+from typing import Any
+
+from numba.core import types
+from numba.extending import overload
+
 from simdrt.codegen import operations
-from simdrt.codegen.structs import Tile
+from simdrt.codegen.operations.tiles import SIMD
+from simdrt.codegen.structs import LANES, Tile
 from simdrt.simd.native_only import native_only
+
+LEAST_INT, MOST_INT = -(2.0**31), 2.0**31 - 128  # that a float32 and an int32 both hold
 
 
 @native_only
@@ -12,9 +21,31 @@ def splat(number: float) -> Tile:
 
 
 @native_only
+def lane_ids() -> Tile:
+    """out[i] = i"""
+    return operations.lane_ids(1)
+
+
+@overload(operator.getitem, jit_options={"forceinline": True}, strict=False)
+def _one_lane(x: types.Type, index: types.Type) -> Any:
+    def lane(x: Tile, index: int) -> float:
+        if not 0 <= index < LANES:
+            raise IndexError("a vector's lanes are 0 to 15")
+        return operations.lane(x, index)
+
+    return lane if isinstance(x, SIMD) and isinstance(index, types.Integer) else None
+
+
+@native_only
 def fma(x: Tile, y: Tile, z: Tile) -> Tile:
     """out[i] = x[i] * y[i] + z[i], rounded once"""
     return operations.fma(x, y, z)
+
+
+@native_only
+def byte_dot(x: Tile, y: Tile, z: Tile) -> Tile:
+    """out[i] = z[i] + the four products of x[i]'s bytes, unsigned, and y[i]'s bytes, signed"""
+    return operations.dot_any_bytes(z, x, y)
 
 
 @native_only
@@ -51,6 +82,13 @@ def exp(x: Tile) -> Tile:
 def to_float(x: Tile) -> Tile:
     """out[i] = float32(x[i]), for integers"""
     return operations.to_float(x)
+
+
+@native_only
+def round_to_int(x: Tile) -> Tile:
+    """out[i] = the int32 nearest to x[i], ties to even. It stops at int32's ends; NaN is the low"""
+    whole = operations.maximum(operations.nearest_whole(x), LEAST_INT)
+    return operations.to_int(operations.minimum(whole, MOST_INT))
 
 
 @native_only

@@ -6,6 +6,7 @@ from simdrt.codegen.operations.arithmetic import (
     fma,
     maximum,
     minimum,
+    nearest_whole,
     select,
     sqrt,
     to_float,
@@ -19,11 +20,18 @@ from simdrt.codegen.operations.atomics import (
     compare_and_swap,
     pause,
 )
-from simdrt.codegen.operations.byte_dot import dot_add, dot_begin, dot_end, look_up_bytes
+from simdrt.codegen.operations.byte_dot import (
+    dot_add,
+    dot_any_bytes,
+    dot_begin,
+    dot_end,
+    look_up_bytes,
+)
 from simdrt.codegen.operations.elementary import absolute, exp, round, round_to_int, softplus
 from simdrt.codegen.operations.lanes import (
     broadcast,
     first_lane,
+    lane,
     lane_ids,
     lane_mask,
     lowest_bit,
@@ -61,11 +69,13 @@ __all__ = [
     "cast",
     "compare_and_swap",
     "dot_add",
+    "dot_any_bytes",
     "dot_begin",
     "dot_end",
     "exp",
     "first_lane",
     "fma",
+    "lane",
     "lane_ids",
     "lane_mask",
     "load",
@@ -74,6 +84,7 @@ __all__ = [
     "lowest_bit",
     "maximum",
     "minimum",
+    "nearest_whole",
     "part",
     "pause",
     "prefetch",

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite.ir import IRBuilder, Value
-from numba.core import errors, types
+from numba.core import types
 
 from simdrt.codegen.operations.tiles import (
     FLOATS,
@@ -13,6 +13,7 @@ from simdrt.codegen.operations.tiles import (
     SIMD,
     Emitter,
     Lowering,
+    Mistake,
     compile_target,
     define,
     intrinsic,
@@ -23,7 +24,9 @@ from simdrt.codegen.operations.tiles import (
 from simdrt.codegen.structs import LANES
 from simdrt.codegen.targets import is_x86
 
-LOGIC = operator.and_, operator.or_, operator.iand, operator.ior
+LOGIC = operator.and_, operator.or_, operator.xor, operator.iand, operator.ior, operator.ixor
+ON_FLOATS_ONLY = "this takes floats, not integers: convert them with simd.to_float"
+ON_INTEGERS_ONLY = "this takes integers, not floats: convert them with simd.round_to_int"
 
 
 def _define_operator(function: Any, emit: Emitter, result: types.Type | None = None) -> None:
@@ -40,7 +43,7 @@ def _instruction(on_floats: str | None, on_ints: str | None) -> Emitter:
     def emit(builder: IRBuilder, x: Value, y: Value) -> Value:
         name = on_floats if x.type == FLOATS else on_ints
         if name is None:
-            raise errors.TypingError(f"{on_floats or on_ints} does not apply to {x.type}")
+            raise Mistake(ON_FLOATS_ONLY if on_floats else ON_INTEGERS_ONLY)
         return getattr(builder, name)(x, y)
 
     return emit
@@ -63,6 +66,7 @@ for _name, _on_floats, _on_ints in [
     ("truediv", "fdiv", None),
     ("and", None, "and_"),
     ("or", None, "or_"),
+    ("xor", None, "xor"),
     ("lshift", None, "shl"),
     ("rshift", None, "ashr"),
 ]:
@@ -87,15 +91,24 @@ def _negate(builder: IRBuilder, x: Value) -> Value:
 define(operator.neg, lambda x: lane_by_lane(_negate, [x]), SIMD)
 
 
-def _require(vector: Value, kind: Any, what: str) -> None:
+def _absolute(builder: IRBuilder, x: Value) -> Value:
+    if x.type == FLOATS:
+        return intrinsic(builder, f"llvm.fabs.v{LANES}f32", FLOATS, x)
+    return emit_maximum(builder, x, _negate(builder, x))
+
+
+define(abs, lambda x: lane_by_lane(_absolute, [x]), SIMD)
+
+
+def require(kind: Any, vector: Value) -> None:
     if vector.type != kind:
-        raise errors.TypingError(f"expected {what}, not {vector.type}")
+        raise Mistake(ON_FLOATS_ONLY if kind == FLOATS else ON_INTEGERS_ONLY)
 
 
 @lanewise()
 def fma(builder: IRBuilder, x: Value, y: Value, z: Value) -> Value:
     """out[i] = x[i] * y[i] + z[i], rounded once; twice on an old x86 that has no FMA."""
-    _require(x, FLOATS, "floats")
+    require(FLOATS, x)
     if is_x86() and "fma" not in compile_target().features:
         return builder.fadd(builder.fmul(x, y), z)
     return intrinsic(builder, f"llvm.fma.v{LANES}f32", FLOATS, x, y, z)
@@ -104,7 +117,7 @@ def fma(builder: IRBuilder, x: Value, y: Value, z: Value) -> Value:
 @lanewise()
 def sqrt(builder: IRBuilder, x: Value) -> Value:
     """out[i] = the square root of x[i]"""
-    _require(x, FLOATS, "floats")
+    require(FLOATS, x)
     return intrinsic(builder, f"llvm.sqrt.v{LANES}f32", FLOATS, x)
 
 
@@ -131,7 +144,7 @@ def minimum(builder: IRBuilder, x: Value, y: Value) -> Value:
 @lanewise(types.float32)
 def to_float(builder: IRBuilder, x: Value) -> Value:
     """out[i] = float32(x[i])"""
-    _require(x, INTS, "integers")
+    require(INTS, x)
     return builder.sitofp(x, FLOATS)
 
 
@@ -139,6 +152,13 @@ def to_float(builder: IRBuilder, x: Value) -> Value:
 def to_int(builder: IRBuilder, x: Value) -> Value:
     """out[i] = x[i] rounded toward zero, for |x[i]| < 2**31"""
     return builder.fptosi(x, INTS)
+
+
+@lanewise()
+def nearest_whole(builder: IRBuilder, x: Value) -> Value:
+    """out[i] = the whole number nearest to x[i], ties to even. An old x86 calls C for it."""
+    require(FLOATS, x)
+    return intrinsic(builder, f"llvm.rint.v{LANES}f32", FLOATS, x)
 
 
 @lanewise(types.float32)

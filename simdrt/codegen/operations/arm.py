@@ -3,7 +3,14 @@
 from llvmlite import ir
 from llvmlite.ir import IRBuilder, Value
 
-from simdrt.codegen.operations.portable import PortableDot, by_register, constant, repeated, signed
+from simdrt.codegen.operations.portable import (
+    PortableDot,
+    by_register,
+    constant,
+    low_and_top_bits,
+    repeated,
+    signed,
+)
 from simdrt.codegen.operations.tiles import INT8, INT32, INTS, intrinsic
 from simdrt.codegen.targets import Target
 
@@ -20,6 +27,11 @@ class NeonDot(PortableDot):
             return intrinsic(builder, "llvm.aarch64.neon.sdot.v4i32.v16i8", sums.type, sums, *args)
 
         return by_register(builder, REGISTER_BITS, emit, total, weights, inputs)
+
+    def add_any(self, builder: IRBuilder, total: Value, weights: Value, inputs: Value) -> Value:
+        low, top = low_and_top_bits(builder, weights)  # a signed top bit counts -128, not 128
+        from_top = self.add(builder, constant(0), top, inputs)
+        return builder.sub(self.add(builder, total, low, inputs), from_top)
 
     def look_up(self, builder: IRBuilder, table: list[Value], indices: Value) -> Value:
         def emit(*registers: Value) -> Value:

@@ -18,12 +18,15 @@ from llvmlite.ir import IRBuilder, Value
 from numba.core import types
 
 from simdrt.codegen.operations import arm, x86
+from simdrt.codegen.operations.arithmetic import require
 from simdrt.codegen.operations.portable import PortableDot
 from simdrt.codegen.operations.tiles import (
     INT8,
+    INTS,
     Lowering,
     compile_target,
     lane_by_lane,
+    lanewise,
     literal,
     operation,
 )
@@ -45,6 +48,13 @@ def _stage(name: str) -> Any:
 
 
 dot_begin, dot_add, dot_end = map(_stage, ("begin", "add", "end"))
+
+
+@lanewise()
+def dot_any_bytes(builder: IRBuilder, total: Value, weights: Value, inputs: Value) -> Value:
+    """out[i] = total[i] + the four products of unsigned weights and signed inputs in lane i"""
+    require(INTS, total)
+    return _for_target(7).add_any(builder, total, weights, inputs)
 
 
 @operation

@@ -1,7 +1,7 @@
 """Operations that make tiles, take them apart, or work across lanes."""
 
 from llvmlite.ir import IntType, IRBuilder, Value
-from numba.core import errors, types
+from numba.core import types
 
 from simdrt.codegen.operations.arithmetic import emit_maximum
 from simdrt.codegen.operations.tiles import (
@@ -11,6 +11,7 @@ from simdrt.codegen.operations.tiles import (
     SIMD,
     Emitter,
     Lowering,
+    Mistake,
     Tiled,
     broadcast_shape,
     intrinsic,
@@ -57,7 +58,7 @@ def part(x: SIMD, n: types.Type) -> Lowering:
     """The 1 x t slice of x at index n of its first axis."""
     out, index = SIMD(x.dtype, 1, x.t), literal(n)
     if not 0 <= index < x.n:
-        raise errors.TypingError(f"{x} has no part {index}")
+        raise Mistake(f"{x} has no part {index}")
     return out, lambda builder, tile, _: out.build(
         builder, lambda _, t: x.cell(builder, tile, index, t)
     )
@@ -70,10 +71,16 @@ def first_lane(x: SIMD) -> Lowering:
 
 
 @operation
+def lane(x: SIMD, index: types.Type) -> Lowering:
+    """x[index] of the first vector, for an index from 0 to 15."""
+    return x.dtype, lambda builder, tile, i: builder.extract_element(x.cell(builder, tile), i)
+
+
+@operation
 def lane_mask(mask: SIMD) -> Lowering:
     """An integer whose bit 16 * n + i is mask[i] of vector n, for up to 4 x 1 vectors."""
     if mask.n * LANES > 64 or mask.t > 1:
-        raise errors.TypingError(f"{mask} does not fit in 64 bits")
+        raise Mistake(f"{mask} does not fit in 64 bits")
 
     def emit(builder: IRBuilder, tile: Value) -> Value:
         out = INT64(0)
@@ -103,7 +110,7 @@ def swap_pairs(builder: IRBuilder, x: Value) -> Value:
 def transpose(x: SIMD) -> Lowering:
     """Of a 16 x 1 tile: lane i of vector n becomes lane n of vector i."""
     if (x.n, x.t) != (LANES, 1):
-        raise errors.TypingError(f"{x} is not square")
+        raise Mistake(f"{x} is not square")
 
     def emit(builder: IRBuilder, tile: Value) -> Value:
         vectors = [x.cell(builder, tile, n) for n in range(LANES)]

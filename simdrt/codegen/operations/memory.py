@@ -1,10 +1,8 @@
 """Loads and stores. The pointer's element type says how values are widened and narrowed."""
 
-from collections.abc import Sequence
-
 from llvmlite import ir
 from llvmlite.ir import IRBuilder, Value
-from numba.core import cgutils, errors, types
+from numba.core import cgutils, types
 
 from simdrt.codegen.operations import half_floats
 from simdrt.codegen.operations.pointers import ADDRESS, NUMBERS, ElementName, Pointers
@@ -15,6 +13,7 @@ from simdrt.codegen.operations.tiles import (
     SIMD,
     Emitter,
     Lowering,
+    Mistake,
     convert,
     intrinsic,
     literal,
@@ -22,11 +21,15 @@ from simdrt.codegen.operations.tiles import (
     require_numbers,
     splat,
 )
-from simdrt.codegen.structs import BF16, BYTE, F16, F32, I32, LANES, Element
+from simdrt.codegen.structs import BF16, BYTE, F16, F32, I8, I32, LANES, Element
 
 
 def _unchanged(builder: IRBuilder, vector: Value) -> Value:
     return vector
+
+
+def _low_bytes(builder: IRBuilder, vector: Value) -> Value:
+    return builder.trunc(vector, ir.VectorType(INT8, LANES))
 
 
 # element -> its type in registers, how it is widened, how it is narrowed
@@ -35,11 +38,8 @@ CONVERSIONS: dict[Element, tuple[types.Type, Emitter, Emitter]] = {
     F16: (types.float32, half_floats.widen_f16, half_floats.narrow_f16),
     BF16: (types.float32, half_floats.widen_bf16, half_floats.narrow_bf16),
     I32: (types.int32, _unchanged, _unchanged),
-    BYTE: (
-        types.int32,
-        lambda builder, vector: builder.zext(vector, INTS),
-        lambda builder, vector: builder.trunc(vector, ir.VectorType(INT8, LANES)),
-    ),
+    I8: (types.int32, lambda builder, vector: builder.sext(vector, INTS), _low_bytes),
+    BYTE: (types.int32, lambda builder, vector: builder.zext(vector, INTS), _low_bytes),
 }
 
 
@@ -62,7 +62,7 @@ def _narrowing(p: Pointers, x: SIMD) -> Emitter:
     require_numbers(x)
     dtype, _, narrow = CONVERSIONS[p.element]
     if (x.dtype, x.n, x.t) != (dtype, p.n, p.t):
-        raise errors.TypingError(f"cannot store {x} through {p}")
+        raise Mistake(f"cannot store {x} through {p}")
     return narrow
 
 
@@ -79,70 +79,69 @@ def store(p: Pointers, x: SIMD) -> Lowering:
     return types.void, emit
 
 
-def _whole_or_masked(
-    builder: IRBuilder,
-    bounds: Sequence[Value],
-    kinds: Sequence[types.Type],
-    whole: Emitter,
-    masked: Emitter,
-) -> None:
-    """For the lanes of range(*bounds). A masked access is many times slower on AMD's AVX2."""
-    numbers = [convert(builder, *each, types.int32) for each in zip(bounds, kinds, strict=True)]
-    (start, stop), lanes = [INT32(0), *numbers][-2:], INTS(list(range(LANES)))
-    is_whole = builder.and_(
-        builder.icmp_signed("<=", start, INT32(0)), builder.icmp_signed(">=", stop, INT32(LANES))
-    )
-    with builder.if_else(is_whole, likely=True) as (yes, no):
-        with yes:
-            whole()
-        with no:
-            from_start = builder.icmp_signed(">=", lanes, splat(builder, start))
-            masked(builder.and_(from_start, builder.icmp_signed("<", lanes, splat(builder, stop))))
-
-
 def _masked_name(access: str, vector: ir.VectorType) -> str:
     return f"llvm.masked.{access}.v{LANES}{vector.element.intrinsic_name}.p0"
 
 
-@operation
-def load_some(p: Pointers, *bound_types: types.Type) -> Lowering:
-    """out[i] = p[i] for i in range(*bounds), and else 0, of one vector. No other is read."""
-    dtype, widen, _ = CONVERSIONS[p.element]
-    out, stored = SIMD(dtype), _stored_vector(p)
+def masked_load(builder: IRBuilder, p: Pointers, pointer: Value, mask: Value) -> Value:
+    stored, widen = _stored_vector(p), CONVERSIONS[p.element][1]
+    args = p.typed(builder, pointer, stored), INT32(1), mask, stored(None)
+    return widen(builder, intrinsic(builder, _masked_name("load", stored), stored, *args))
 
-    def emit(builder: IRBuilder, pointers: Value, *bounds: Value) -> Value:
-        source, slot = p.typed(builder, pointers, stored), cgutils.alloca_once(builder, stored)
-        name = _masked_name("load", stored)
+
+def masked_store(builder: IRBuilder, p: Pointers, pointer: Value, mask: Value, x: Value) -> None:
+    stored, narrow = _stored_vector(p), CONVERSIONS[p.element][2]
+    args = narrow(builder, x), p.typed(builder, pointer, stored), INT32(1), mask
+    intrinsic(builder, _masked_name("store", stored), ir.VoidType(), *args)
+
+
+def _whole_or_masked(
+    builder: IRBuilder, count: Value, count_type: types.Type, whole: Emitter, masked: Emitter
+) -> None:
+    """For the first `count` lanes. A masked access is many times slower on AMD's AVX2."""
+    count, lanes = convert(builder, count, count_type, types.int32), INTS(list(range(LANES)))
+    with builder.if_else(builder.icmp_signed(">=", count, INT32(LANES)), likely=True) as (yes, no):
+        with yes:
+            whole()
+        with no:
+            masked(builder.icmp_signed("<", lanes, splat(builder, count)))
+
+
+@operation
+def load_some(p: Pointers, count_type: types.Type) -> Lowering:
+    """out[i] = p[i] for i below `count`, and else 0, of one vector. No other is read."""
+    out, load_whole = load(p)
+
+    def emit(builder: IRBuilder, pointer: Value, count: Value) -> Value:
+        slot = cgutils.alloca_once(builder, out.llvm_type)
         _whole_or_masked(
             builder,
-            bounds,
-            bound_types,
-            lambda: builder.store(builder.load(source, align=1), slot),
+            count,
+            count_type,
+            lambda: builder.store(load_whole(builder, pointer), slot),
             lambda mask: builder.store(
-                intrinsic(builder, name, stored, source, INT32(1), mask, stored(None)), slot
+                out.build(builder, lambda n, t: masked_load(builder, p, pointer, mask)), slot
             ),
         )
-        return out.build(builder, lambda n, t: widen(builder, builder.load(slot)))
+        return builder.load(slot)
 
     return out, emit
 
 
 @operation
-def store_some(p: Pointers, x: SIMD, *bound_types: types.Type) -> Lowering:
-    """p[i] = x[i] for i in range(*bounds), of one vector. No other is written."""
-    narrow = _narrowing(p, x)
+def store_some(p: Pointers, x: SIMD, count_type: types.Type) -> Lowering:
+    """p[i] = x[i] for i below `count`, of one vector. No other is written."""
+    _, store_whole = store(p, x)
     if x.n * x.t > 1:
-        raise errors.TypingError(f"cannot store part of {x}")
+        raise Mistake(f"cannot store part of {x}")
 
-    def emit(builder: IRBuilder, pointers: Value, tile: Value, *bounds: Value) -> None:
-        vector = narrow(builder, x.cell(builder, tile))
-        to, name = p.typed(builder, pointers, vector.type), _masked_name("store", vector.type)
+    def emit(builder: IRBuilder, pointer: Value, tile: Value, count: Value) -> None:
         _whole_or_masked(
             builder,
-            bounds,
-            bound_types,
-            lambda: builder.store(vector, to, align=1),
-            lambda mask: intrinsic(builder, name, ir.VoidType(), vector, to, INT32(1), mask),
+            count,
+            count_type,
+            lambda: store_whole(builder, pointer, tile),
+            lambda mask: masked_store(builder, p, pointer, mask, x.cell(builder, tile)),
         )
 
     return types.void, emit

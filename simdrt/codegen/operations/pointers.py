@@ -10,7 +10,7 @@ from typing import Any
 
 from llvmlite import ir
 from llvmlite.ir import IRBuilder, Value
-from numba.core import errors, types
+from numba.core import types
 from numba.core.typing.templates import AttributeTemplate, infer_getattr
 from numba.extending import (
     lower_getattr_generic,
@@ -26,6 +26,7 @@ from simdrt.codegen.operations.tiles import (
     INT64,
     SIMD,
     Lowering,
+    Mistake,
     Tiled,
     TiledModel,
     convert,
@@ -34,7 +35,7 @@ from simdrt.codegen.operations.tiles import (
     operation,
     splat,
 )
-from simdrt.codegen.structs import BF16, BYTE, F16, F32, I32, I64, Element, Scalar, StructClass
+from simdrt.codegen.structs import BF16, BYTE, F16, F32, I8, I32, I64, Element, Scalar, StructClass
 
 ADDRESS = INT8.as_pointer()
 
@@ -44,6 +45,7 @@ NUMBERS = {
     F16: (types.uint16, ir.IntType(16)),
     BF16: (types.uint16, ir.IntType(16)),
     BYTE: (types.uint8, INT8),
+    I8: (types.int8, INT8),
     I32: (types.int32, INT32),
     I64: (types.int64, INT64),
 }
@@ -112,7 +114,7 @@ def _get_item(p: Pointers, index: types.Type) -> Lowering:
 def _set_item(p: Pointers, index: types.Type, number: types.Type) -> Lowering:
     (_, add), (dtype, stored) = _add(p, index), NUMBERS[p.element]  # type: ignore[index]
     if p.n * p.t > 1:
-        raise errors.TypingError("write a number through one pointer, or a tile with store()")
+        raise Mistake("write a number through one pointer, or a tile with store()")
     return types.void, lambda builder, tile, i, value: builder.store(
         convert(builder, value, number, dtype), p.typed(builder, add(builder, tile, i), stored)
     )
@@ -161,7 +163,7 @@ def _lower_field(context: Any, builder: IRBuilder, p: Pointers, tile: Value, nam
 def _set_field(context: Any, builder: IRBuilder, signature: Any, args: Any, name: str) -> None:
     (p, given), (tile, value) = signature.args, args
     if p.n * p.t > 1 or p.element.fields[name].count is not None:
-        raise errors.TypingError(f"cannot set {name} through {p}")
+        raise Mistake(f"cannot set {name} through {p}")
     value = convert(builder, value, given, _get_field(p, name)[0])
     slot = p.moved(builder, tile, INT64(p.element.dtype.fields[name][1]))
     builder.store(value, p.typed(builder, slot, value.type), align=1)

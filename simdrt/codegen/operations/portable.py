@@ -8,6 +8,7 @@ from simdrt.codegen.structs import LANES
 
 BYTES = ir.VectorType(INT8, 4 * LANES)
 SHORTS = ir.VectorType(INT16, 2 * LANES)  # a vector's bits, as twice as many 16-bit lanes
+TOP_BITS = -0x7F7F7F80  # 0x80 in every byte
 
 
 def constant(value: int) -> Value:
@@ -24,7 +25,12 @@ def repeated(builder: IRBuilder, values: list[Value]) -> Value:
 
 def signed(builder: IRBuilder, weights: Value) -> Value:
     """Each byte less 128."""
-    return builder.xor(weights, constant(-0x7F7F7F80))  # 0x80 in every byte
+    return builder.xor(weights, constant(TOP_BITS))
+
+
+def low_and_top_bits(builder: IRBuilder, weights: Value) -> list[Value]:
+    """For instructions that would overflow. Where LLVM knows the top bits are 0, they are free."""
+    return [builder.and_(weights, constant(mask)) for mask in (~TOP_BITS, TOP_BITS)]
 
 
 def by_register(builder: IRBuilder, register_bits: int, emit: Emitter, *operands: Value) -> Value:
@@ -65,6 +71,10 @@ class PortableDot:
             products = builder.mul(builder.lshr(w, eight), builder.ashr(x, eight))
             total = builder.add(total, _add_halves(builder, builder.bitcast(products, INTS)))
         return total
+
+    def add_any(self, builder: IRBuilder, total: Value, weights: Value, inputs: Value) -> Value:
+        """As `add`, for bytes of any value and with no offset."""
+        return self.add(builder, total, weights, inputs)
 
     def end(self, builder: IRBuilder, total: Value, start: Value) -> Value:
         return total

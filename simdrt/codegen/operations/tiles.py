@@ -26,6 +26,15 @@ VECTOR_OF = {
 }
 
 
+class Mistake(errors.TypingError):
+    """A misuse of an operation. The prefix finds it again inside Numba's long reports."""
+
+    PREFIX = "simd: "
+
+    def __init__(self, message: str, *args: Any, **options: Any) -> None:
+        super().__init__(self.PREFIX + message.removeprefix(self.PREFIX), *args, **options)
+
+
 class Tiled(types.Type):
     """An n x t grid of LLVM values of the type `cell_type`."""
 
@@ -82,7 +91,7 @@ def is_mask(operand: types.Type) -> bool:
 
 def require_numbers(operand: types.Type) -> None:
     if not isinstance(operand, SIMD) or is_mask(operand):
-        raise errors.TypingError(f"expected a vector of numbers, not {operand}")
+        raise Mistake(f"expected a vector of numbers, not {operand}")
 
 
 # A definition takes the Numba types of an operation's arguments. It returns the result's type,
@@ -125,7 +134,7 @@ def broadcast_shape(*operands: types.Type) -> tuple[int, int]:
     tiles = [operand for operand in operands if isinstance(operand, Tiled)]
     n, t = max((tile.n for tile in tiles), default=1), max((tile.t for tile in tiles), default=1)
     if any(tile.n not in (1, n) or tile.t not in (1, t) for tile in tiles):
-        raise errors.TypingError(f"the shapes of {tiles} do not broadcast")
+        raise Mistake(f"the shapes of {tiles} do not broadcast")
     return n, t
 
 
@@ -145,10 +154,13 @@ def lane_by_lane(
     for index, x in enumerate(operands):
         if is_mask(x) != (index < n_masks) or not isinstance(x, SIMD | types.Number):
             kind = "a mask from a comparison" if index < n_masks else "numbers"
-            raise errors.TypingError(f"expected {kind}, not {x}")
+            raise Mistake(f"expected {kind}, not {x}")
     dtype = lane_type(*operands)
     if any(isinstance(x, SIMD) and x.dtype not in (dtype, types.boolean) for x in operands):
-        raise errors.TypingError(f"{operands} mix integers and floats: convert one side")
+        raise Mistake(
+            f"integers and floats do not mix, as in ({', '.join(map(str, operands[n_masks:]))}): "
+            "convert one side, with simd.to_float or simd.round_to_int"
+        )
     out = SIMD(result or dtype, *broadcast_shape(*operands))
 
     def emit_tile(builder: ir.IRBuilder, *values: ir.Value) -> ir.Value:
@@ -170,7 +182,7 @@ def lanewise(result: types.Type | None = None, n_masks: int = 0) -> Callable[[Em
 
 def literal(operand: types.Type) -> int:
     if not isinstance(operand, types.IntegerLiteral):
-        raise errors.TypingError(f"expected an integer known at compile time, not {operand}")
+        raise Mistake(f"expected an integer known at compile time, not {operand}")
     return int(operand.literal_value)
 
 

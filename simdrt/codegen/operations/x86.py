@@ -9,6 +9,7 @@ from simdrt.codegen.operations.portable import (
     PortableDot,
     by_register,
     constant,
+    low_and_top_bits,
     repeated,
     signed,
 )
@@ -72,6 +73,12 @@ class X86Dot(PortableDot):
         pairs = self.run(builder, "vpmaddubsw", weights, inputs)
         return self.in_order(builder, builder.add(total, self.widen(builder, pairs)))
 
+    def add_any(self, builder: IRBuilder, total: Value, weights: Value, inputs: Value) -> Value:
+        for part in low_and_top_bits(builder, weights):
+            pairs = self.run(builder, "vpmaddubsw", part, inputs)
+            total = builder.add(total, self.widen(builder, pairs))
+        return self.in_order(builder, total)
+
     def look_up(self, builder: IRBuilder, table: list[Value], indices: Value) -> Value:
         return self.run(
             builder, "vpshufb", builder.bitcast(repeated(builder, table), INTS), indices
@@ -83,6 +90,10 @@ class VnniDot(X86Dot):
 
     def add(self, builder: IRBuilder, total: Value, weights: Value, inputs: Value) -> Value:
         return self.run(builder, "vpdpbusd", total, weights, inputs)
+
+    def add_any(self, builder: IRBuilder, total: Value, weights: Value, inputs: Value) -> Value:
+        # Or LLVM sinks every product below the last load's bounds test, and the loads spill.
+        return self.in_order(builder, self.add(builder, total, weights, inputs))
 
 
 class NibbleDot(X86Dot):

@@ -1,0 +1,86 @@
+"""Says what is wrong with a kernel in the first lines of its error, and in its writer's terms.
+
+Numba wraps a cause in a report on every overload that it tried, again for each function on the way
+out. This listens for a compile that fails over a vector, and keeps only the cause and its line.
+"""
+
+import linecache
+import os
+import re
+import sys
+from pathlib import Path
+
+import numba
+from numba.core import errors, event
+
+from simdrt.codegen.operations.tiles import Mistake
+
+LIBRARIES = f"{Path(numba.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}"
+COLOUR = re.compile(r"\x1b\[[\d;]*m")
+PLACE = re.compile(r'File "(.+)", line (\d+)|During: .* at (.+) \((\d+)\)')
+WITH_VECTOR = r"\(.*SIMD\[.*\)"
+IN_A_BODY = r">>> (?:unroll|parallelize)\((?s:.*?)"
+NO_OTHERS = "vectors have only the operators and functions of simdrt.simd"
+
+# Numba's own complaints, and what they mean. The first that is found wins.
+CAUSES = {
+    rf"{Mistake.PREFIX}(?!unroll needs)(.*(\n\s*in .*)?)": r"\1",
+    r"Cannot unify (?=.*SIMD\[)(.+) and (.+) for '(\w+)": r"`\3` is \1 in one place and \2 in "
+    "another: start a sum of vectors with simd.splat(0.0), or simd.splat(0) for integers",
+    rf">>> (?:static_)?setitem{WITH_VECTOR}": "`=` cannot put a vector in an array, or change one "
+    "of its lanes: use simd.store(array, index, x), or simd.select",
+    rf">>> bool{WITH_VECTOR}": "`if`, `and` and `or` need one truth, and a vector has 16: use "
+    "simd.select(mask, x, y), & and |",
+    r">>> vectorize\((.*)\)": r"vectorize takes a size, such as len(x), not \1",
+    rf"<function (?!unroll|parallelize)(\w+) at .*\s*>>> \1({WITH_VECTOR})": r"\1 cannot be "
+    r"called with \2: check the number and the order of its arguments",
+    rf">>> (?!unroll|parallelize)(\w+)({WITH_VECTOR})": rf"there is no \1\2: {NO_OTHERS}",
+    r"Unknown attribute '(\w+)' of type SIMD": rf"there is no `.\1`: {NO_OTHERS}",
+    r"Cannot capture the non-constant value associated with variable '(\w+)": r"a lambda cannot "
+    r"capture `\1`: pass it as one of the further arguments of unroll or parallelize",
+    rf"{IN_A_BODY}>>> (?!unroll|parallelize)(.*)": r"Numba has no \1",
+    rf"{IN_A_BODY}Error: Failed in nopython.*\s*(?!No impl|Failed|{Mistake.PREFIX})(\S.*)": r"\1",
+    # Last, since a body's own failure makes Numba try again with a count that is no constant.
+    rf"{Mistake.PREFIX}(.*(\n\s*in .*)?)": r"\1",
+}
+WORDS = {
+    r"SIMD\[bool, \d+\]\[1x1\]": "a mask",
+    r"SIMD\[(\w+), \d+\]\[1x1\]": r"a vector of \1",
+    r"(readonly )?array\((\w+), (\d)d, \w\)": r"a \3-D array of \2",
+    r"Literal\[int\]\((-?\d+)\)": r"\1",
+}
+
+
+def explain(report: str) -> str | None:
+    """None for a failure that has nothing to do with vectors."""
+    report = COLOUR.sub("", report)
+    for pattern, template in CAUSES.items():
+        if found := re.search(pattern, report):
+            cause = re.sub(r"\n\s*", "\n  ", found.expand(template))
+            for name, words in WORDS.items():
+                cause = re.sub(name, words, cause)
+            return Mistake.PREFIX + cause + ("" if "\n" in cause else _place(report[found.end() :]))
+    return None
+
+
+def _place(report: str) -> str:
+    for found in PLACE.finditer(report):
+        file, line = filter(None, found.groups())
+        if not os.path.abspath(file).startswith(LIBRARIES) and file != "<string>":
+            source = linecache.getline(file, int(line)).strip()
+            return f"\n  in {os.path.basename(file)}, line {line}: {source}"
+    return ""
+
+
+class _Explainer(event.Listener):
+    def on_start(self, compiling: event.Event) -> None:
+        pass
+
+    def on_end(self, compiling: event.Event) -> None:
+        error, function = sys.exception(), compiling.data["dispatcher"].py_func
+        is_ours = "simd" in function.__code__.co_names or re.search(r"SIMD\[|simd: ", str(error))
+        if isinstance(error, errors.NumbaError) and is_ours and (cause := explain(str(error))):
+            error.patch_message(cause)
+
+
+event.register("numba:compile", _Explainer())
