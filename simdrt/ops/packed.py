@@ -1,5 +1,6 @@
 """Matrices in the layout that the kernels read."""
 
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 from typing import NoReturn
 
@@ -24,6 +25,10 @@ from simdrt.system.memory import allocate, require_memory
 
 MAX_SIDE = 2**30  # a panel's first output is a 32-bit number
 SLAB_WEIGHTS = 2**18  # converted and packed at a time, while they are in cache
+
+# Zen's L1 cache cannot tell apart addresses that are a multiple of 256 MB apart, as large mappings
+# easily are. Fusing such matrices loses up to 27%, so each starts a page and a bit further on.
+_offsets = itertools.cycle(range(0, 16 * 4352, 4352))
 
 
 class Packed:
@@ -84,7 +89,9 @@ def pack(weights: ArrayLike, format: str = "f32", *, threads: int | None = None)
     width = chosen.n_blocks(n_columns) * chosen.columns
     n_bytes = chosen.matrix_bytes(n_rows, width)
     require_memory(n_bytes, "the packed matrix", "use a smaller format")
-    matrix = Matrix.inside(allocate(n_bytes, huge_pages=True), chosen, n_rows, width)
+    offset = next(_offsets)
+    memory = allocate(offset + n_bytes, huge_pages=True)[offset:]
+    matrix = Matrix.inside(memory, chosen, n_rows, width)
     linker.load_kernels([pack_kernel(chosen, np.dtype(np.float32))], target)
 
     def pack_slab(start: int) -> None:
