@@ -1,4 +1,4 @@
-"""The fusion figures: kernels at 288 and 4096, and random models of llama2.c's three shapes."""
+"""The fusion figures: kernels beside their predictions, and models of llama2.c's shapes."""
 
 import argparse
 import time
@@ -9,6 +9,7 @@ from common import STORIES_SHAPES, print_header, print_row, stories_shape
 from simdrt import lab
 from simdrt.lab.comparison import median_ratio
 from simdrt.lab.lessons.ladder import rungs
+from simdrt.lab.lessons.ladder.prediction import PREDICTED, measured_gain, predicted_gain
 from simdrt.lab.plots import save_plot
 from simdrt.lab.tables import figure
 
@@ -21,23 +22,25 @@ def shown(above: list[float], below: list[float]) -> str:
 
 def kernels(plot) -> None:
     start, ladder = time.perf_counter(), lab.fusion(progress=False)
-    print(ladder, f"\n\nThat took {time.perf_counter() - start:.0f} s.\n")
+    print(
+        f"That took {time.perf_counter() - start:.0f} s. The machine was busy: {ladder.is_busy}\n"
+    )
     if plot:
         save_plot(ladder.plot(), plot)
-    rows = {
-        (r.layer, r.n_rows, r.n_matrices, r.variant): r for r in ladder.rows if r.format == "f32"
-    }
-    on_prange = rungs.SEPARATE, rungs.ONE_LAUNCH, rungs.EMPTY_LAUNCH
-    on_team = rungs.TEAM_SEPARATE, rungs.TEAM_FUSED, rungs.EMPTY_STEP
-    print_header("Side", "Launcher", "Launch, µs", "N = 2", "Predicted", "N = 3", "Predicted")
-    for layer, side in dict.fromkeys(key[:2] for key in rows if key[1] in (288, 4096)):
-        for name, variants in (layer, on_prange), ("team", on_team):
-            cells = []
-            for n in 2, 3:
-                separate, fused, empty = (rows[layer, side, n, variant] for variant in variants)
-                predicted = 1 + (n - 1) * empty.median_us / fused.median_us
-                cells += shown(separate.samples_us, fused.samples_us), f"{predicted:.2f}"
-            print_row(side, name, figure(empty.median_us), *cells)
+    print_header("Format", "Side", "prange on", "Gain", "Predicted", "Team's gain", "Predicted")
+    misses = []
+    for (layer, format, side, _), case in ladder._cases().items():
+        cells = []
+        for variant in PREDICTED:
+            (gain, low, high), predicted = (
+                measured_gain(case, variant),
+                predicted_gain(case, variant),
+            )
+            cells += f"{gain:.2f} ± {(high - low) / 2:.2f}", f"{predicted:.2f}"
+            misses.append(abs(predicted / gain - 1))
+        launch = figure(case[rungs.EMPTY_LAUNCH][rungs.N_EXPLAINED].median_us)
+        print_row(format, side, f"{layer}, {launch} µs", *cells)
+    print("\nThe largest misses:", *(f"{miss:.0%}" for miss in sorted(misses)[:-4:-1]), "\n")
 
 
 def models() -> None:
@@ -52,5 +55,8 @@ def models() -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--plot", type=Path, help="of the kernel experiment")
-    kernels(parser.parse_args().plot)
-    models()
+    parser.add_argument("--no-models", action="store_true")
+    args = parser.parse_args()
+    kernels(args.plot)
+    if not args.no_models:
+        models()

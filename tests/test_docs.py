@@ -11,44 +11,23 @@ import simdrt
 from simdrt import families
 from tests.families.configs import BASE, GEMMA
 from tests.families.random_models import save_model
+from tests.notebooks import COURSE, check_lesson
 
 DOCS = Path(__file__).parents[1] / "docs"
-
-# As a notebook would: a cell at a time, with no file behind the functions.
-IN_CELLS = """
-import sys
-from IPython.core.interactiveshell import InteractiveShell
-for cell in sys.argv[1:]:
-    InteractiveShell.instance().run_cell(cell).raise_error()
-"""
-QUICKLY = """
-from simdrt.lab.lessons import ablation
-from simdrt.lab.lessons.ladder import experiment
-experiment.N_ROUNDS, ablation.SECONDS = 1, dict.fromkeys(ablation.SECONDS, 0)
-"""
 
 
 def blocks(page):
     return re.findall(r"```python\n(.*?)```", (DOCS / page).read_text("utf-8"), re.DOTALL)
 
 
-def test_lesson_1_in_a_notebooks_cells(python, tmp_path):
-    result = python(
-        "-c",
-        IN_CELLS,
-        *blocks("lesson-matvec.md"),
-        env={"IPYTHONDIR": str(tmp_path), "PYTHONUTF8": "1"},
-    )
-    assert (result.returncode, result.stdout.count(" µs\n")) == (0, 7), (
-        result.stdout + result.stderr
-    )
+@pytest.mark.parametrize("lesson", sorted(page.name for page in COURSE.glob("[1-4]-*.md")))
+def test_a_lesson_runs_and_only_right_answers_pass_its_checks(lesson, python, tmp_path):
+    assert " µs " in check_lesson(lesson, python, tmp_path)
 
 
 @pytest.mark.parametrize(
     ("page", "printed"),
     [
-        ("lesson-matvec.md", "ops.fused_matvec"),
-        ("lesson-fusion.md", "predicted"),
         ("kernels.md", ""),
         ("python.md", ""),
         ("one-token.md", "' time'"),
@@ -57,13 +36,13 @@ def test_lesson_1_in_a_notebooks_cells(python, tmp_path):
 def test_a_page_as_a_script(page, printed, llama2c_data, python, tmp_path):
     shutil.copy(llama2c_data / "stories260K.bin", tmp_path / "stories260K")
     shutil.copy(llama2c_data / "tok512.bin", tmp_path)
-    (tmp_path / "page.py").write_text("\n".join([QUICKLY, *blocks(page)]), "utf-8")
+    (tmp_path / "page.py").write_text("\n".join(blocks(page)), "utf-8")
     result = python("page.py", cwd=tmp_path, env={"PYTHONUTF8": "1"})
     assert blocks(page) and result.returncode == 0 and printed in result.stdout, result.stderr
 
 
 def test_links_lead_somewhere():
-    for page in [*DOCS.glob("*.md"), DOCS.with_name("README.md")]:
+    for page in [*DOCS.rglob("*.md"), DOCS.with_name("README.md")]:
         prose = re.sub(r"(`+).*?\1", "", page.read_text("utf-8"), flags=re.DOTALL)
         for link in re.findall(r"\]\((?!http)([^)#]+)", prose):
             assert (page.parent / link).exists(), f"{page.name}: {link}"

@@ -12,7 +12,8 @@ from simdrt import lab, ops, simd
 from simdrt.cli.main import main
 from simdrt.cli.parser import build_parser
 from simdrt.lab.lessons.ablation import Ablation, Variant
-from simdrt.lab.lessons.ladder.report import Ladder, Timing
+from simdrt.lab.lessons.ladder.prediction import Timing
+from simdrt.lab.lessons.ladder.report import Ladder
 from simdrt.lab.lessons.profile_report import KernelTime, Profile
 from simdrt.lab.quantization.quality import Perplexity
 from simdrt.lab.speed.benchmark import Speed

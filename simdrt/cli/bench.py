@@ -44,5 +44,6 @@ def run(args: argparse.Namespace) -> None:
     finally:  # what has been timed is kept, whatever happens to a later model
         if rows and args.json:
             print(json.dumps([dataclasses.asdict(row) for row in rows]))
+            reports.warn_if_busy(any(row.is_busy for row in rows))
         if rows and args.plot:
             save_plot(Bench(rows).plot(), args.plot)

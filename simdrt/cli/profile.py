@@ -33,7 +33,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _print_assembly(args: argparse.Namespace) -> None:
-    from simdrt.lab.lessons.assembly import inner_loops_of
+    from simdrt.lab.lessons.listing import inner_loops_of
 
     if args.trace or args.plot:
         raise ValueError("--asm runs nothing, so there is nothing to trace or plot")

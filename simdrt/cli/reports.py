@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import json
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -21,11 +22,21 @@ def check_output(args: argparse.Namespace) -> None:
         check_plot_file(args.plot)
 
 
+def warn_if_busy(is_busy: bool) -> None:
+    """Beside JSON. A table has the warning in it."""
+    from simdrt.lab.tables import BUSY
+
+    if is_busy:
+        logging.getLogger(__name__).warning(BUSY)
+
+
 def show(report: Any, args: argparse.Namespace) -> None:
     from simdrt.lab.plots import save_plot
 
     names = [field.name for field in dataclasses.fields(report) if not field.name.startswith("_")]
     facts = {name: getattr(report, name) for name in names}
     print(json.dumps(facts, default=dataclasses.asdict) if args.json else printable(str(report)))
+    if args.json:
+        warn_if_busy(facts.get("is_busy", False))
     if args.plot:
         save_plot(report.plot(), args.plot)

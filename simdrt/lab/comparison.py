@@ -7,6 +7,7 @@ from time import perf_counter
 import numpy as np
 
 from simdrt.errors import SimdrtError
+from simdrt.lab.tables import figure
 from simdrt.lab.timing import take_turns
 from simdrt.lab.work import DECODE, Phase, random_tokens
 from simdrt.transformer.engine import Engine
@@ -17,7 +18,11 @@ MIN_ROUNDS = 5
 N_READ, N_DECODED = 96, 6
 
 SMALLEST_DIFFERENCE = 0.01  # where the same code lies in memory moves its speed by this much
-NO_DIFFERENCE = "no measurable difference"
+NO_DIFFERENCE, NO_VERDICT = "no measurable difference", "no verdict"
+PAIRED = (
+    "A gain is the median ratio of turns taken in pairs, ± half its 95% interval. "
+    "So it need not be the ratio of two medians."
+)
 
 
 class Candidate:
@@ -64,6 +69,15 @@ def median_ratio(above: Sequence[float], below: Sequence[float]) -> tuple[float,
 
 
 def measurable_ratio(above: Sequence[float], below: Sequence[float]) -> float | None:
-    """The median ratio, unless it might be 1."""
+    """The median ratio, unless it might be 1, or the sides' medians stand the other way round."""
     ratio, low, high = median_ratio(above, below)
-    return None if low <= 1 <= high or abs(ratio - 1) < SMALLEST_DIFFERENCE else ratio
+    is_contradicted = (ratio > 1) != (np.median(above) > np.median(below))
+    is_unclear = low <= 1 <= high or abs(ratio - 1) < SMALLEST_DIFFERENCE or is_contradicted
+    return None if is_unclear else ratio
+
+
+def verdict(times_before: Sequence[float], times_after: Sequence[float], is_busy: bool) -> str:
+    if is_busy or measurable_ratio(times_before, times_after) is None:
+        return NO_VERDICT if is_busy else NO_DIFFERENCE
+    ratio, low, high = median_ratio(times_before, times_after)
+    return f"{figure(ratio)}x ±{(high - low) / 2:.2f}, {'a gain' if ratio > 1 else 'a loss'}"

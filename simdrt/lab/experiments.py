@@ -65,8 +65,8 @@ def bench(
 def fusion(
     model: PathLike | None = None,
     *,
-    rows: int | None = None,
-    cols: int | None = None,
+    rows: int | Iterable[int] | None = None,
+    cols: int | Iterable[int] | None = None,
     quantize: str | None = None,
     pure: bool = False,
     threads: int | None = None,

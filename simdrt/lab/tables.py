@@ -6,6 +6,12 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+BUSY = (
+    "THE MACHINE WAS BUSY: other programs used its cores, so these times get no verdict. "
+    "Close them, and run this again."
+)
+BUSY_PLOT = "THE MACHINE WAS BUSY: do not trust these times"
+
 
 @dataclass(frozen=True)
 class Table:
@@ -41,21 +47,38 @@ class Table:
         return f"<b>{paragraph(self.title)}</b><table>{body}</table>{notes}"
 
 
-class Report(ABC):
-    """What an experiment gives."""
-
+class Tabular(ABC):
     @abstractmethod
     def _tables(self) -> list[Table]: ...
-
-    @abstractmethod
-    def plot(self) -> Any:
-        """A matplotlib figure, which a notebook shows and `savefig` writes."""
 
     def __repr__(self) -> str:
         return "\n\n".join(table.as_text() for table in self._tables())
 
     def _repr_html_(self) -> str:
         return "".join(table.as_html() for table in self._tables())
+
+
+class Report(Tabular):
+    """What an experiment gives."""
+
+    @abstractmethod
+    def plot(self) -> Any:
+        """A matplotlib figure, which a notebook shows and `savefig` writes."""
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class TimedReport(Report):
+    is_busy: bool = False  # whether other programs used the cores meanwhile
+
+    def __repr__(self) -> str:
+        return super().__repr__() + f"\n\n{BUSY}" * self.is_busy
+
+    def _repr_html_(self) -> str:
+        return super()._repr_html_() + f"<p><b>{BUSY}</b></p>" * self.is_busy
+
+    def _title(self, text: str) -> str:
+        """Of a plot."""
+        return text + f"\n{BUSY_PLOT}" * self.is_busy
 
 
 def figure(value: float) -> str:

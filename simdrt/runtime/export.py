@@ -79,6 +79,7 @@ def export(kernel: Kernel, symbol: str, target: Target, as_assembly: bool) -> by
     module, machine = build_module(kernel, symbol), target_machine(target)
     optimise(module, machine)
     if as_assembly:
+        machine.set_asm_verbosity(True)  # its comments mark the loops
         return machine.emit_assembly(module).encode()
     code = machine.emit_object(module)
     # The loader would leave such a symbol unresolved, in silence, and its first call would crash.

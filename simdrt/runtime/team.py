@@ -64,22 +64,23 @@ class Team:
         """Runs every step. Python, and so Ctrl-C, gets a turn after each `steps_per_call`."""
         n_steps = len(plan.steps)
         if steps_per_call is None:
-            self._serve(self._ready_shared(), CALLER, plan.address, n_steps)
+            self._serve(self.ready(), CALLER, plan.address, n_steps)
             return
         for first in range(0, n_steps, steps_per_call):
             steps = plan.address + first * StepEntry.dtype.itemsize
-            self._serve(self._ready_shared(), CALLER, steps, min(steps_per_call, n_steps - first))
+            self._serve(self.ready(), CALLER, steps, min(steps_per_call, n_steps - first))
 
     def run_beside(self, plan: Plan, work: Callable[[], Result]) -> Result:
         """The helpers start on the plan while the caller does `work`, and take its chunks."""
-        shared = self._ready_shared()
+        shared = self.ready()
         try:
             self._serve(shared, OPENER, plan.address, len(plan.steps))
             return work()
         finally:
             self._serve(shared, JOINER, *NO_STEPS)
 
-    def _ready_shared(self) -> int:
+    def ready(self) -> int:
+        """Gives the shared state's address, for the next run only."""
         if not self._shared_address:
             return self.start()
         if self._contention and (now := perf_counter()) > self._contention.next_poll:

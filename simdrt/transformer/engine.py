@@ -21,7 +21,7 @@ from simdrt.transformer.fusion import fuse
 from simdrt.transformer.graph import Checkpoint
 from simdrt.transformer.kv_cache import KVCache
 from simdrt.transformer.lowering import lower
-from simdrt.transformer.operations import Project
+from simdrt.transformer.operations import Operation, Project
 from simdrt.transformer.shortlist import Shortlist, ShortlistedPlan
 from simdrt.transformer.state import Layout
 from simdrt.transformer.weights import Weights, packed_bytes
@@ -91,7 +91,7 @@ class Engine:
         """
         self._gives_way, self.weights = gives_way, weights
         self.config, self.target, self.no_fuse = checkpoint.config, target, no_fuse
-        self._unfused, self._formats = checkpoint.operations, weights.formats
+        self.checkpoint = checkpoint
         self.layout = layout_of(checkpoint, cache_type)
         self.bytes_per_token = bytes_per_token(checkpoint, weights.formats)
         sizes = [MAX_ROWS] if quick_start else PLAN_SIZES
@@ -138,10 +138,10 @@ class Engine:
             ahead_of_need(lambda: self._link(steps, kernels, progress=False))
 
     def _lower(self, sizes: Iterable[int]) -> tuple[dict[int, list[Step]], list[Kernel]]:
-        for_one, for_many = fuse(self._unfused, self._formats, self.no_fuse)
+        for_one, for_many = self.operations(self.no_fuse)
         steps = {}
         for size in sizes:
-            lowered = lower(for_one if size == 1 else for_many, self._frame(size))
+            lowered = lower(for_one if size == 1 else for_many, self.frame(size))
             steps[size] = [step for _, each in lowered for step in each]
         return steps, [kernel for each in steps.values() for kernel in kernels_of(each)]
 
@@ -149,7 +149,7 @@ class Engine:
         linker.load_kernels(kernels, self.target, progress=progress)
         self.plans |= {size: Plan(each, self.target) for size, each in steps.items()}
 
-    def _frame(self, max_rows: int) -> Frame:
+    def frame(self, max_rows: int) -> Frame:
         tuning, is_token = self.tuning, max_rows == 1
         n_threads = tuning.decode_threads if is_token else tuning.prefill_threads
         launch = Launch(self.target, n_threads, max_rows, self.bytes_per_token, tuning)
@@ -160,9 +160,9 @@ class Engine:
         steps = [step for plan in self.plans.values() for step in plan.steps]
         return list(dict.fromkeys(kernels_of(steps)))
 
-    def n_operations(self, no_fuse: Collection[str]) -> int:
-        """For one row, if those fusions were off."""
-        return len(fuse(self._unfused, self._formats, no_fuse)[0])
+    def operations(self, no_fuse: Collection[str]) -> tuple[list[Operation], list[Operation]]:
+        """For one row and for many, if those fusions were off."""
+        return fuse(self.checkpoint.operations, self.weights.formats, no_fuse)
 
     def plan_for(self, n_rows: int) -> Plan:
         return self.plans[max_rows_for(n_rows) if self.has_all_plans else MAX_ROWS]
@@ -199,6 +199,9 @@ class Engine:
             self._shortlisted(plan, steps_per_call).run(self._rows_team, shortlist)
         else:
             self._rows_team.run(plan, steps_per_call)
+        return self._finish(feeds, n_rows)
+
+    def _finish(self, feeds: Sequence[Feed], n_rows: int) -> list[np.ndarray]:
         for feed in feeds:
             feed.cache.tokens += feed.tokens
         return self._logits[n_rows - sum(feed.n_wanted for feed in feeds) : n_rows]

@@ -117,8 +117,8 @@ class Project(NamedTuple):
         return tuple(each.result for each in self.outputs)
 
     def steps(self, frame: Frame) -> list[Step]:
-        products = [each.product(frame) for each in self.outputs]
         norm = frame.weights.norm(self.norm) if self.norm else None
+        products = [each.product(frame) for each in self.outputs]
         common = frame.launch, self.name, frame[self.x], norm, products, frame.span_of(self.x)
         if choices := self.outputs[0].value.choices:
             return expert_steps(*common, frame[choices])

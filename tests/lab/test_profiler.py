@@ -3,10 +3,10 @@ import json
 
 import numpy as np
 import pytest
+from simdrt.lab.lessons.assembly import busiest_loops
 
 from simdrt import lab
 from simdrt.cli.main import main
-from simdrt.lab.lessons.assembly import busiest_loops
 from simdrt.lab.lessons.profiler import _Recorder, _Watched
 from simdrt.lab.lessons.stopwatch import Lap
 from simdrt.system import libc

@@ -2,19 +2,36 @@
 
 import statistics
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from simdrt.lab.comparison import NO_DIFFERENCE, Candidate, compare, measurable_ratio, median_ratio
+import numpy as np
+
+from simdrt.lab.bandwidth import read_task
+from simdrt.lab.busy import OtherWork
+from simdrt.lab.comparison import (
+    NO_DIFFERENCE,
+    NO_VERDICT,
+    PAIRED,
+    Candidate,
+    compare,
+    measurable_ratio,
+    median_ratio,
+)
+from simdrt.lab.lessons.ladder.noop import noop_task
 from simdrt.lab.lessons.traffic import bytes_moved
 from simdrt.lab.plots import COLOURS, new_figure
-from simdrt.lab.tables import Report, Table, figure
+from simdrt.lab.tables import Table, TimedReport, byte_size, figure
+from simdrt.lab.timing import short_turn, take_turns
 from simdrt.lab.work import DECODE, PREFILL
 from simdrt.progress import progress_bar
+from simdrt.runtime.plan import Plan, Step, Task
 from simdrt.system import cpus
 from simdrt.transformer.engine import Engine
 from simdrt.transformer.fusion import FUSIONS, fusion_names
 
 SECONDS = {DECODE: 12.0, PREFILL: 8.0}
+N_PROBES = 9
 CHOICES = *FUSIONS, "qkv,gate_up", "all"  # that pair is what llama2.mojo fuses
 
 
@@ -30,37 +47,47 @@ class Variant:
 
 
 @dataclass(frozen=True, repr=False)
-class Ablation(Report):
+class Ablation(TimedReport):
     model: str
     cpu: str
     n_threads: int
     n_prefill_threads: int
     rows: list[Variant]  # the others turn off more than the first
+    step_us: float  # an empty step on the team
+    read_gbps: float  # a plain read of the weights
 
     def _tables(self) -> list[Table]:
-        fused = self.rows[0]
-        rows = [
-            ["turned off", "steps", "MB moved", "decode", "the fusion", "prefill", "the fusion"]
-        ]
-        for row in self.rows:
-            cells = [row.turned_off or "nothing", str(row.n_steps), f"{row.bytes_moved / 1e6:,.3f}"]
-            for ours, theirs in _pairs(fused, row):
-                cells += [
-                    figure(statistics.median(theirs)),
-                    "" if row is fused else _verdict(ours, theirs),
-                ]
-            rows.append(cells)
-        unfused = self.rows[-1]
+        fused, *others = self.rows
+        rates = ["tokens/s without it", "with it", "the fusion"]
+        decode = [["fusion", "steps saved", "kB saved", "predicted", *rates]]
+        prefill = [["fusion", *rates]]
+        for row in others:
+            saved = (
+                str(row.n_steps - fused.n_steps),
+                f"{(row.bytes_moved - fused.bytes_moved) / 1e3:,.1f}",
+            )
+            predicted = f"{self._predicted_us(row) / self._predicted_us(fused) - 1:+.1%}"
+            on_decode, on_prefill = (self._cells(*pair) for pair in _pairs(fused, row))
+            decode.append([row.turned_off, *saved, predicted, *on_decode])
+            prefill.append([row.turned_off, *on_prefill])
         notes = [
-            "Steps and bytes are a decoded token's; rates are medians in tokens/s. "
-            "Every row gave the same bits.",
-            f"All the fusions together save {unfused.n_steps - fused.n_steps} steps and "
-            f"{1 - fused.bytes_moved / unfused.bytes_moved:.1%} of the bytes: "
-            "no fusion makes the weights smaller.",
+            f"With every fusion, a token has {fused.n_steps} steps and moves "
+            f"{byte_size(fused.bytes_moved)}. No fusion makes the weights smaller.",
+            f"The prediction knows only that an empty step takes {figure(self.step_us)} µs, and "
+            f"that a plain read makes {figure(self.read_gbps)} GB/s.",
         ]
+        title = f"Decode: {self.model} on {self.cpu}, threads: {self.n_threads}"
         return [
-            Table(f"{self.model} on {self.cpu}, threads: {self.n_threads}", rows, notes, (0, 4, 6))
+            Table(title, decode, notes, left=(0, 6)),
+            Table("Prefill", prefill, ["Every variant gave the same bits.", PAIRED], left=(0, 3)),
         ]
+
+    def _predicted_us(self, row: Variant) -> float:
+        return row.n_steps * self.step_us + row.bytes_moved / self.read_gbps / 1e3
+
+    def _cells(self, fused: list[float], unfused: list[float]) -> list[str]:
+        words = NO_VERDICT if self.is_busy else _verdict(fused, unfused)
+        return [figure(statistics.median(unfused)), figure(statistics.median(fused)), words]
 
     def plot(self) -> Any:
         plot = new_figure(width=9, height=3.8)
@@ -70,11 +97,11 @@ class Ablation(Report):
             gains = [100 * (ratio - 1) for ratio, _, _ in ratios]
             errors = [[100 * abs(each[0] - each[end]) for each in ratios] for end in (1, 2)]
             colours = [COLOURS[0] if gain > 0 else COLOURS[5] for gain in gains]
-            axes.barh(names, gains, xerr=errors, color=colours)
+            axes.barh(names, gains, xerr=errors, color="grey" if self.is_busy else colours)
             axes.axvline(0, color="grey", linewidth=0.8)
             axes.set(title=("Decode", "Prefill")[index], ylim=(len(names) - 0.5, -0.5))
             axes.set_xlabel("tokens/s gained by the fusion, %")
-        plot.suptitle(f"{self.model} on {self.cpu}: medians, with 95% intervals")
+        plot.suptitle(self._title(f"{self.model} on {self.cpu}: medians, with 95% intervals"))
         return plot
 
 
@@ -94,20 +121,24 @@ def _verdict(fused: list[float], unfused: list[float]) -> str:
 
 def ablate(name: str, engine: Engine, progress: bool) -> Ablation:
     choices = {frozenset(engine.no_fuse): ",".join(sorted(engine.no_fuse))}
+    n_fused = len(engine.operations(engine.no_fuse)[0])
     for choice in CHOICES:
         names = fusion_names(choice).union(engine.no_fuse)
-        if engine.n_operations(names) > engine.n_operations(engine.no_fuse):  # else it has none
+        if len(engine.operations(names)[0]) > n_fused:  # else it has none
             choices.setdefault(names, choice)
     if len(choices) == 1:
         raise ValueError("every fusion is off already, so there is none to turn off")
     candidates, rates = [Candidate(engine.retuned(engine.tuning))], {}
+    tuning = engine.tuning
+    others = {DECODE: OtherWork(tuning.decode_threads), PREFILL: OtherWork(tuning.prefill_threads)}
     with progress_bar("Timing fusions", len(choices) + 1, shown=progress) as advance:
         for names in list(choices)[1:]:
             variant = engine.retuned(engine.tuning, no_fuse=names)
             candidates.append(Candidate(variant, like=candidates[0]))
             advance(1)
         for phase, seconds in SECONDS.items():
-            rates[phase] = compare(candidates, phase, seconds).tolist()
+            with others[phase].watch():
+                rates[phase] = compare(candidates, phase, seconds).tolist()
             advance(1)
     rows = []
     for index, (choice, candidate) in enumerate(zip(choices.values(), candidates, strict=True)):
@@ -125,5 +156,24 @@ def ablate(name: str, engine: Engine, progress: bool) -> Ablation:
             )
         )
     return Ablation(
-        name, cpus.cpu_name(), engine.team.n_threads, engine.tuning.prefill_threads, rows
+        name,
+        cpus.cpu_name(),
+        tuning.decode_threads,
+        tuning.prefill_threads,
+        rows,
+        *_step_us_and_gbps(candidates[0].engine),
+        is_busy=any(each.is_busy for each in others.values()),
     )
+
+
+def _step_us_and_gbps(engine: Engine) -> tuple[float, float]:
+    team, weights = engine.team, engine.weights
+
+    def turn(task: Task) -> Any:
+        step = Step("", [task])
+        return short_turn(lambda count: partial(team.run, Plan([step] * count, engine.target)))
+
+    read = read_task(weights.memory.view(np.int32), 4, 0, np.zeros(team.n_threads, np.int32))
+    turns = {"step": turn(noop_task(team.n_threads, waits=True)), "read": turn(read)}
+    step_us, read_us = map(statistics.median, take_turns(turns, N_PROBES).values())
+    return step_us, weights.n_bytes / read_us / 1e3

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from simdrt.codegen.targets import Target
 from simdrt.generation.loading import PathLike
-from simdrt.lab.lessons.assembly import inner_loops_of
+from simdrt.lab.lessons.listing import inner_loops_of, legend
 from simdrt.lab.plots import COLOURS, new_figure
-from simdrt.lab.tables import Report, Table, figure
+from simdrt.lab.tables import Table, TimedReport, figure
 from simdrt.lab.work import Phase
 from simdrt.runtime.kernel import Kernel
 from simdrt.system.files import atomic_output
@@ -39,7 +39,7 @@ class Event(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class Profile(Report):
+class Profile(TimedReport):
     model: str
     cpu: str
     n_threads: int
@@ -62,7 +62,8 @@ class Profile(Report):
             count, total = self.n_tokens[phase], sum(row.share for row in self._rows_of(phase))
             title = f"{self.model}, {phase}: {count} tokens in {figure(wall * 1e3)} ms"
             note = f"The rows add up to {total:.1%} of the wall time; the rest is Python."
-            tables.append(Table(f"{title}, {figure(count / wall)} tokens/s", rows, [note], (0, 1)))
+            notes = [note, *legend(self._kernels) * (phase == list(self.wall_seconds)[-1])]
+            tables.append(Table(f"{title}, {figure(count / wall)} tokens/s", rows, notes, (0, 1)))
         return tables
 
     def plot(self) -> Any:
@@ -79,7 +80,8 @@ class Profile(Report):
             axes.set_yticks(places, [f"{r.step} ({r.kernel.partition('[')[0]})" for r in rows])
             axes.set(title=phase.capitalize(), xlabel="µs a token", ylim=(len(rows) - 0.5, -0.5))
         panels[0].legend()
-        plot.suptitle(f"{self.model} on {self.cpu}: means, with the fastest and slowest run")
+        title = f"{self.model} on {self.cpu}: means, with the fastest and slowest run"
+        plot.suptitle(self._title(title))
         return plot
 
     def save_trace(self, path: PathLike) -> None:

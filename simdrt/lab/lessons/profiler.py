@@ -11,6 +11,7 @@ import numpy as np
 from simdrt.generation.options import Options
 from simdrt.generation.sampler import Sampler
 from simdrt.kernels.launch import FEW_ROWS, MAX_ROWS
+from simdrt.lab.busy import OtherWork
 from simdrt.lab.lessons.profile_report import Event, KernelTime, Profile
 from simdrt.lab.lessons.stopwatch import Lap, timed
 from simdrt.lab.lessons.traffic import FLOAT, bytes_moved
@@ -140,14 +141,15 @@ def record(name: str, engine: Engine, work: Work) -> Profile:
     if work.depth:
         engine.feed(recorder.cache, tokens[: work.depth])
         recorder.cache.snapshot(work.depth)
-    for phase, count in work.n_tokens.items():
-        for run in range(N_RUNS):
-            recorder.cache.truncate(work.depth)
-            recorder.timed(
-                tokens[work.depth :][: min(count, FEW_ROWS + 1) if phase == PREFILL else 1], True
-            )
-            recorder.cache.truncate(work.depth)  # that was a warm-up
-            recorder.run(phase, tokens[work.depth :][:count], run)
+    others = OtherWork(max(engine.tuning.decode_threads, engine.tuning.prefill_threads))
+    with others.watch():
+        for phase, count in work.n_tokens.items():
+            n_warm_up = min(count, FEW_ROWS + 1) if phase == PREFILL else 1
+            for run in range(N_RUNS):
+                recorder.cache.truncate(work.depth)
+                recorder.timed(tokens[work.depth :][:n_warm_up], True)
+                recorder.cache.truncate(work.depth)
+                recorder.run(phase, tokens[work.depth :][:count], run)
     rows = [
         KernelTime(
             phase=phase,
@@ -169,6 +171,7 @@ def record(name: str, engine: Engine, work: Work) -> Profile:
         n_tokens=work.n_tokens,
         wall_seconds=dict(recorder.wall_seconds),
         rows=rows,
+        is_busy=others.is_busy,
         _events=recorder.events,
         _kernels=engine.kernels,
         _target=engine.target,

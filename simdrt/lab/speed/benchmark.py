@@ -48,6 +48,7 @@ class Speed:
     decode_settings: str
     decode_gbps: float | None  # weights and KV cache, at the size that simdrt stores them
     read_gbps: float | None  # the best plain read of the weights
+    is_busy: bool = False  # whether other programs used the cores meanwhile
 
 
 def bench(
@@ -91,7 +92,8 @@ def bench(
     with contextlib.ExitStack() as cleanup:
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="simdrt-")))
         subject = Subject(blueprint, loaded.tokenizer, work, folder, cleanup, progress)
-        engines: list[Runner] = [Simdrt(loaded), *(start(subject) for start in starters)]
+        ours = Simdrt(loaded)
+        engines: list[Runner] = [ours, *(start(subject) for start in starters)]
         memory = Memory(loaded.engine, progress)
         with progress_bar("Timing rounds", repeats, shown=progress) as advance:
             entries = race([*engines, memory], work, repeats, advance)
@@ -113,6 +115,7 @@ def bench(
             depth=work.depth,
             n_prompt_tokens=work.n_tokens.get(PREFILL, 0),
             n_decoded_tokens=work.n_tokens.get(DECODE, 0),
+            is_busy=ours.other_work.is_busy,
             read_gbps=reads[0] if reads else None,
             **_figures({e.phase: e for e in entries if e.runner is engine}, token_bytes),
         )

@@ -6,7 +6,7 @@ from typing import Any
 
 from simdrt.lab.plots import COLOURS, new_figure
 from simdrt.lab.speed.benchmark import Speed
-from simdrt.lab.tables import Report, Table, figure
+from simdrt.lab.tables import BUSY, BUSY_PLOT, Report, Table, figure
 from simdrt.lab.work import DECODE, PREFILL, Phase
 
 PHASES = DECODE, PREFILL
@@ -45,13 +45,13 @@ def _table(rows: Sequence[Speed]) -> Table:
         f"{ours.n_decoded_tokens} tokens decoded and {ours.n_prompt_tokens} read, "
         f"after {ours.depth}; medians in tokens/s, with the lowest and highest turn",
     ]
-    ratio = ["simdrt/it"] * (len(rows) > 1)
+    ratio = ["simdrt/it"] * (len(rows) > 1 and not ours.is_busy)
     table = [["engine", "decode", "", *ratio, "prefill", "", *ratio]]
     for row in rows:
         cells = [_cells(row, ours, phase)[: 2 + len(ratio)] for phase in PHASES]
         table.append([row.engine, *cells[0], *cells[1]])
     notes = []
-    if ours.decode_gbps and ours.read_gbps:
+    if ours.decode_gbps and ours.read_gbps and not ours.is_busy:
         notes.append(
             f"simdrt decodes at {ours.decode_gbps:.1f} GB/s, and a plain read of its weights "
             f"reaches {ours.read_gbps:.1f}: {ours.decode_gbps / ours.read_gbps:.0%}"
@@ -60,7 +60,7 @@ def _table(rows: Sequence[Speed]) -> Table:
         best = {DECODE: row.decode_settings, PREFILL: row.prefill_settings}
         settings = [f"{phase} with {flags}" for phase, flags in best.items() if flags]
         notes.append("; ".join([f"{row.engine} {row.version}", *settings]))
-    return Table("\n".join(title), table, notes)
+    return Table("\n".join(title), table, notes + [BUSY] * ours.is_busy)
 
 
 def _threads(row: Speed) -> str:
@@ -100,7 +100,8 @@ def _plot(groups: Sequence[Sequence[Speed]]) -> Any:
     bars = {bar.get_label(): bar for axes in plot.axes for bar in axes.containers}
     shown = [name for name in engines if name in bars]
     plot.legend([bars[name] for name in shown], shown, loc="outside lower center", ncols=6)
-    plot.suptitle(f"{groups[0][0].cpu}: medians, with the lowest and highest turn")
+    warning = f"\n{BUSY_PLOT}" * any(group[0].is_busy for group in groups)
+    plot.suptitle(f"{groups[0][0].cpu}: medians, with the lowest and highest turn{warning}")
     return plot
 
 

@@ -10,6 +10,7 @@ from simdrt.generation.loaded_model import LoadedModel
 from simdrt.generation.options import Options
 from simdrt.kernels.tuning import CHUNK_BYTES
 from simdrt.lab.bandwidth import read_task
+from simdrt.lab.busy import OtherWork
 from simdrt.lab.speed.race import Runner
 from simdrt.lab.timing import seconds_of
 from simdrt.lab.work import DECODE, PREFILL, Phase, Work, random_tokens
@@ -28,14 +29,18 @@ class Simdrt(Runner):
 
     def __init__(self, model: LoadedModel) -> None:
         self._model, self._cache = model, model.engine.new_cache()
+        tuning = model.engine.tuning
+        # Only these turns are watched, since a peer is another program too.
+        self.other_work = OtherWork(max(tuning.decode_threads, tuning.prefill_threads))
         for phase in self.phases:  # starts the threads, and touches the buffers
             self._rate(phase, min(WARM_UP_TOKENS, model.config.context_length), depth=0)
 
     def run(self, setting: str, work: Work, n_runs: dict[Phase, int]) -> dict[Phase, list[float]]:
-        return {
-            phase: [self._rate(phase, n_tokens, work.depth) for _ in range(n_runs[phase])]
-            for phase, n_tokens in work.n_tokens.items()
-        }
+        with self.other_work.watch():
+            return {
+                phase: [self._rate(phase, n_tokens, work.depth) for _ in range(n_runs[phase])]
+                for phase, n_tokens in work.n_tokens.items()
+            }
 
     def _rate(self, phase: Phase, n_tokens: int, depth: int) -> float:
         model, cache = self._model, self._cache

@@ -6,14 +6,16 @@ from typing import Any
 
 import numpy as np
 
+from simdrt.errors import SimdrtError
 from simdrt.formats import FORMATS
 from simdrt.generation import tuning_file
 from simdrt.generation.loading import Blueprint, PathLike, build
 from simdrt.kernels.launch import Tuning
+from simdrt.lab.busy import OtherWork
 from simdrt.lab.comparison import Candidate, compare, measurable_ratio
 from simdrt.lab.work import DECODE, PREFILL, Phase
 from simdrt.progress import progress_bar
-from simdrt.runtime.threads import usable_cpus
+from simdrt.runtime.threads import machine_threads, usable_cpus
 from simdrt.system import cpus
 
 COMPARISON_SECONDS = 7.0
@@ -51,7 +53,7 @@ def tune(blueprint: Blueprint, tokenizer: PathLike | None, progress: bool) -> Tu
         for phase in DECODE, PREFILL:
             names = [name for of, name, _ in knobs if of == phase]
             untuned = {name: getattr(blueprint.tuning, name) for name in names}
-            samples = compare([default, best], phase, COMPARISON_SECONDS)
+            samples = _compare([default, best], phase)
             before, after = np.median(samples, axis=1).tolist()
             is_changed = best.engine.tuning != replace(best.engine.tuning, **untuned)
             if not is_changed or after <= before or _gain(samples[1], samples[0]) < MIN_GAIN:
@@ -93,11 +95,23 @@ def _differs(a: Candidate, b: Candidate) -> bool:
     return first.kernels != second.kernels or threads[0] != threads[1]
 
 
+def _compare(candidates: list[Candidate], phase: Phase) -> np.ndarray:
+    others = OtherWork(machine_threads().count)
+    with others.watch():
+        rates = compare(candidates, phase, COMPARISON_SECONDS)
+    if others.is_busy:
+        raise SimdrtError(
+            "the machine is busy: other programs are using its cores, so nothing was tuned. "
+            "Close them, and run this again"
+        )
+    return rates
+
+
 def _gain(rates: Sequence[float], over: Sequence[float]) -> float:
     return measurable_ratio(rates, over) or 1
 
 
 def _winner(holder: Candidate, rivals: list[Candidate], phase: Phase) -> Candidate:
-    held, *others = compare([holder, *rivals], phase, COMPARISON_SECONDS)
+    held, *others = _compare([holder, *rivals], phase)
     gains = [_gain(rates, held) for rates in others]
     return rivals[np.argmax(gains)] if max(gains) >= MIN_GAIN else holder

@@ -2,8 +2,7 @@
 
 import json
 import sys
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -18,28 +17,26 @@ from simdrt.kernels.buffers import Activations
 from simdrt.kernels.launch import Launch
 from simdrt.kernels.projection import Product
 from simdrt.lab.bandwidth import read_task
+from simdrt.lab.busy import OtherWork
 from simdrt.lab.lessons.ladder import rungs
 from simdrt.lab.lessons.ladder.noop import noop_task
 from simdrt.lab.lessons.ladder.on_prange import run_on_prange
-from simdrt.lab.timing import seconds_of, take_turns
+from simdrt.lab.timing import Repeater, short_turn, take_turns
 from simdrt.runtime import linker
 from simdrt.runtime.plan import Plan, Step, kernels_of
 from simdrt.runtime.team import Team
 
 MAX_MATRICES = 4
-TURN_SECONDS, MAX_REPEATS = 1e-3, 200
-SETTLE_SECONDS = 1e-3  # the last turn's threads go to sleep within this
 TOLERANCE = 0.01  # times the root of the width; rounding the input to bytes costs about 0.002
-
-Runner = Callable[[int], Callable[[], object]]  # from a count, a job that does the work that often
 
 
 class Bench:
     def __init__(self, n_threads: int, n_rounds: int) -> None:
         self._target, self._n_threads, self._n_rounds = choose_target(), n_threads, n_rounds
         self._team, self._rng = Team(n_threads, self._target), np.random.default_rng(0)
+        self.is_busy = False  # in any case so far
 
-    def _empty_runners(self) -> dict[str, Runner]:
+    def _empty_runners(self) -> dict[str, Repeater]:
         """Of a step that gives each thread a chunk with nothing in it."""
         return {
             name: self._runner([Step("", [noop_task(self._n_threads, not on_prange)])], on_prange)
@@ -55,6 +52,7 @@ class Bench:
         tolerance = TOLERANCE * n_columns**0.5
         padded_x = Activations(1, packed[0]._matrix.n_columns)
         padded_x.array[:, :n_columns] = x.array
+        others = OtherWork(self._n_threads)
         for n in range(1, MAX_MATRICES + 1):
             products = [Product(matrix._matrix, Activations(1, n_rows)) for matrix in packed[:n]]
             n_bytes = sum(matrix.nbytes for matrix in packed[:n])
@@ -78,8 +76,12 @@ class Bench:
             ]
             runners[rungs.READ] = self._runner([Step("", reads)], on_prange=False)
             runners |= self._empty_runners()
+            for name, each in rungs.probes(launch, padded_x, products).items():
+                runners[name] = self._runner(each, on_prange=False)
             case = {"format": format, "n_rows": n_rows, "n_columns": n_columns, "n_matrices": n}
-            for variant, samples in self._time(runners).items():
+            with others.watch():
+                times = self._time(runners, self._n_rounds * (3 if n == rungs.N_EXPLAINED else 1))
+            for variant, samples in times.items():
                 size = stacked[:n].nbytes if variant in rungs.BLAS else n_bytes
                 yield case | {
                     "layer": numba.threading_layer(),
@@ -87,30 +89,19 @@ class Bench:
                     "variant": variant,
                     "samples_us": samples,
                 }
+        self.is_busy |= others.is_busy
 
-    def _runner(self, steps: list[Step], on_prange: bool) -> Runner:
+    def _runner(self, steps: list[Step], on_prange: bool) -> Repeater:
         run = run_on_prange if on_prange else self._team.run
         return lambda count: partial(run, Plan(steps * count, self._target))
 
-    def _time(self, runners: dict[str, Runner]) -> dict[str, list[float]]:
-        turns = {}
-        for name, runner in runners.items():
-            once = runner(1)
-            seconds = min(seconds_of(once), seconds_of(once))
-            count = min(max(1, round(TURN_SECONDS / seconds)), MAX_REPEATS)
-            turns[name] = partial(_microseconds, runner(count), count)
-        return take_turns(turns, self._n_rounds, rng=self._rng)
+    def _time(self, runners: dict[str, Repeater], n_rounds: int) -> dict[str, list[float]]:
+        turns = {name: short_turn(runner) for name, runner in runners.items()}
+        return take_turns(turns, n_rounds, rng=self._rng)
 
 
-def _microseconds(job: Callable[[], object], count: int) -> float:
-    """Each turn follows an untimed one, which wakes threads and fills caches."""
-    time.sleep(SETTLE_SECONDS)
-    job()
-    return seconds_of(job) / count * 1e6
-
-
-def _blas_runners(matrices: np.ndarray, x: np.ndarray, outs: np.ndarray) -> dict[str, Runner]:
-    def runner(pairs: list[tuple[np.ndarray, np.ndarray]]) -> Runner:
+def _blas_runners(matrices: np.ndarray, x: np.ndarray, outs: np.ndarray) -> dict[str, Repeater]:
+    def runner(pairs: list[tuple[np.ndarray, np.ndarray]]) -> Repeater:
         return lambda count: lambda: [np.dot(matrix, x, out) for matrix, out in pairs * count]
 
     return {
@@ -120,7 +111,7 @@ def _blas_runners(matrices: np.ndarray, x: np.ndarray, outs: np.ndarray) -> dict
 
 
 def _check(
-    runners: dict[str, Runner],
+    runners: dict[str, Repeater],
     outs: list[np.ndarray],
     expected: np.ndarray,
     tolerance: float,
@@ -144,7 +135,7 @@ def main() -> None:
     bench = Bench(n_threads, n_rounds)
     with threadpool_limits(n_threads, "blas"):
         for case in cases:
-            print(json.dumps(list(bench.timings(*case))), flush=True)
+            print(json.dumps([list(bench.timings(*case)), bench.is_busy]), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,1 @@
+"""Your own kernels: in a model, against each other, and as instructions."""
