@@ -16,6 +16,7 @@ from simdrt.codegen.targets import host_targets
 from simdrt.generation import speculation
 from simdrt.generation.drafting import DraftModel
 from simdrt.generation.speculation import Speculator
+from simdrt.lab import busy
 from simdrt.loaders.downloads import hub_model
 from simdrt.loaders.sources import DEFAULT_MODEL
 from simdrt.runtime import compiler
@@ -56,6 +57,13 @@ def restore_logging():
     yield
     logging.getLogger("simdrt").handlers = []
     logging.getLogger("simdrt").setLevel(logging.NOTSET)
+
+
+@pytest.fixture(autouse=True)
+def idle_machine(monkeypatch):
+    """Tests run side by side, and the lab would give no verdict."""
+    monkeypatch.setattr(busy, "_seconds_of_work", lambda: (0, 1))
+    monkeypatch.setattr(busy, "MIN_SECONDS", 0)
 
 
 @pytest.fixture

@@ -16,10 +16,10 @@ SLIPS = {
     "2.1": ("xs[k][i]", "xs[0][i]"),
     "2.2": ("n * side * side", "side * side"),
     "3.1": ("silu(gate) * up", "silu(up) * gate"),
-    "3.2": (" / len(x)", ""),
+    "3.2": ("simd.reduce_add(squares) / len(x)", "np.mean(x * x)"),  # right, with a temporary
     "4.1": ("(v >> 4) - 8", "v >> 4"),
     "4.2": ("-128 *", "-8 *"),
-    "5.1": (" * simd.load(gain, i)", ""),
+    "5.1": (" * simd.load(gamma, i)", ""),
     "5.2": ("gate, up = ", "up, gate = "),
 }
 QUICKLY = """

@@ -17,6 +17,8 @@ from simdrt.lab.lessons.ladder.report import Ladder
 from simdrt.lab.lessons.profile_report import KernelTime, Profile
 from simdrt.lab.quantization.quality import Perplexity
 from simdrt.lab.speed.benchmark import Speed
+from simdrt.lab.workbench.recording import Recorded
+from simdrt.lab.workbench.side_by_side import Comparison
 from simdrt.server.app import build_app
 from simdrt.server.worker import Worker
 
@@ -116,10 +118,24 @@ SIMD_FUNCTIONS = {
     "vectorize": "size",
     "unroll": "body count args",
     "parallelize": "body count args",
+    "prefetch": "array index",
+    "lane_ids": "",
+    "byte_dot": "x y z",
+    "round_to_int": "x",
 }
 FUNCTIONS |= {
     getattr(simd, name): (dict.fromkeys(parameters.split(), REQUIRED), {})
     for name, parameters in SIMD_FUNCTIONS.items()
+}
+FUNCTIONS |= {
+    simd.load: ({"array": REQUIRED, "index": REQUIRED, "fill": 0}, {}),
+    lab.compare: ({"sides": REQUIRED}, {"seconds": 1.0}),
+    lab.hot_loop: ({"function": REQUIRED}, {}),
+    lab.steps: ({"model": REQUIRED, "prompt": "Once upon a time"}, {}),
+    lab.replace: (
+        dict.fromkeys(["model", "steps", "function"], REQUIRED),
+        {"pack": None, "tolerance": 0.05},
+    ),
 }
 
 FIELDS = {
@@ -135,13 +151,15 @@ FIELDS = {
     "context_length norm_epsilon rope_theta sliding_window",
     Speed: "engine version model format bits_per_weight cpu target n_threads n_prefill_threads "
     "is_tuned depth n_prompt_tokens n_decoded_tokens prefill_tps decode_tps prefill_samples "
-    "decode_samples prefill_settings decode_settings decode_gbps read_gbps kv_cache",
-    Ladder: "cpu target n_threads cache_bytes rows",
+    "decode_samples prefill_settings decode_settings decode_gbps read_gbps kv_cache is_busy",
+    Ladder: "cpu target n_threads cache_bytes rows is_busy",
     Timing: "layer format n_rows n_columns n_matrices n_bytes variant median_us samples_us",
-    Ablation: "model cpu n_threads rows",
+    Ablation: "model cpu n_threads rows step_us read_gbps is_busy",
     Variant: "turned_off n_steps bytes_moved decode_tps prefill_tps decode_samples prefill_samples",
-    Profile: "model cpu n_threads n_tokens wall_seconds rows",
+    Profile: "model cpu n_threads n_tokens wall_seconds rows is_busy",
     KernelTime: "phase step kernel seconds samples share gbps waiting_seconds",
+    Comparison: "cpu median_us samples_us is_busy",
+    Recorded: "name inputs outputs",
     Perplexity: "perplexity bits_per_byte n_tokens kl top1_agreement window_perplexities",
 }
 
@@ -186,6 +204,7 @@ COMMAND_LINES = [
         )
     ),
     *(f"{command} --special" for command in ("generate", "batch m i o", "serve")),
+    "fusion --rows 1,2 --cols 3,4",
     "serve --cors * --split-reasoning --no-think --chat-template t",
 ]
 

@@ -5,7 +5,8 @@ import threading
 import numpy as np
 import pytest
 from numba import njit, prange
-from numba.core.errors import TypingError
+from numba.core.errors import NumbaError, TypingError
+from numba.typed import List
 
 from simdrt import simd
 
@@ -40,6 +41,56 @@ def test_bytes_widen_and_narrow():
     out = np.zeros(20, np.uint8)
     apply(njit(lambda x, y: (x >> 4) * 30 + (x & 15) - y), x, y, out)
     assert np.array_equal(out, ((np.int32(x) >> 4) * 30 + (x & 15) - y).astype(np.uint8))
+
+
+def test_a_softmax_of_20_fills_its_tail():
+    @njit
+    def total(x):
+        return simd.reduce_add(simd.exp(simd.load(x, 0)) + simd.exp(simd.load(x, 16, fill=-np.inf)))
+
+    x = np.linspace(-5, -1, 20, dtype=np.float32)
+    assert total(x) == pytest.approx(np.exp(x).sum())
+    before = njit(lambda x: simd.load(x, -14, 7))(np.array([-128, 127, 1], np.int8))
+    assert before == (7,) * 14 + (-128, 127)
+
+
+def test_rounding_bits_and_lanes():
+    @njit
+    def each(x, lane):
+        simd.prefetch(x, 2**40)
+        v, ids = simd.load(x, 0), simd.lane_ids()
+        return simd.round_to_int(v), abs(v), abs(ids - 8) ^ 1, (ids < 3) ^ (ids < 1), v[lane]
+
+    x = np.float32([0.5, 1.5, -2.5, -0.0, 2**23 + 1, 1e10, -np.inf, np.nan])
+    rounded, sizes, bits, mask, one = each(x, 2)
+    assert rounded[:8] == (0, 2, -2, 0, 2**23 + 1, 2**31 - 128, -(2**31), -(2**31))
+    assert np.float32(sizes[:8]).tobytes() == np.abs(x).tobytes()
+    assert bits == tuple(abs(i - 8) ^ 1 for i in range(16))
+    assert (mask[:4], one) == ((False, True, True, False), -2.5)
+    for lane in -1, 16:
+        with pytest.raises(IndexError, match="lanes are 0 to 15"):
+            each(x, lane)
+
+
+def test_the_byte_dot_product_on_int8_that_was_stored():
+    rng = np.random.default_rng(0)
+    weights, numbers = rng.integers(256, size=80, dtype="u1"), rng.integers(-128, 128, 80, "i4")
+    inputs, out = np.zeros(80, np.int8), np.zeros(20, np.int32)
+    apply(njit(lambda x, _: x), numbers, numbers, inputs)
+    apply(njit(lambda w, x: simd.byte_dot(w, x, 5)), weights.view("i4"), inputs.view("i4"), out)
+    assert np.array_equal(out, (weights * numbers).reshape(20, 4).sum(1) + 5)
+
+
+def test_with_checks_an_access_must_start_inside_its_array(monkeypatch):
+    monkeypatch.setenv("SIMDRT_SIMD_CHECKS", "1")
+    x = np.ones(20, np.float32)
+    copy = njit(lambda x, source, to: simd.store(x, to, simd.load(x, source)))
+    copy(x, 19, 19)
+    for source, to, name in (20, 0, "load"), (-1, 0, "load"), (0, 20, "store"):
+        with pytest.raises(IndexError, match=f"simd.{name} starts outside.*, of 20"):
+            copy(x, source, to)
+    with pytest.raises(IndexError, match="load starts outside its array: at index 32"):
+        njit(lambda x: simd.parallelize(lambda i, x: simd.load(x, 16 * i), 3, x))(x)
 
 
 def test_reductions_and_indices_outside_the_array():
@@ -106,6 +157,20 @@ def test_parallelize_calls_each_index_once_nested_and_from_several_threads():
     assert all((table == 200).all() for table in tables)
 
 
+def test_a_body_may_keep_an_array_in_a_list():
+    @njit
+    def keep(i, kept, table):
+        kept[i] = table[i]
+
+    @njit
+    def rows():
+        kept = List([np.zeros(1)] * 4)
+        simd.parallelize(keep, 1, kept, np.full((4, 2**17), 7.0))
+        return kept[0]
+
+    assert (rows() == 7).all()
+
+
 def test_an_exception_in_a_body_reaches_the_caller():
     @njit
     def body(i, bad):
@@ -135,8 +200,69 @@ def test_an_exception_in_a_body_reaches_the_caller():
     ],
 )
 def test_misuse_does_not_compile(function, array, message):
-    with pytest.raises(TypingError, match=message):
+    with pytest.raises(TypingError) as error:
         njit(function)(array)
+    cause, place = str(error.value).splitlines()
+    assert message in cause and "SIMD[" not in cause and place.startswith("  in test_simd.py, line")
+
+
+def sums_into_a_number(x):
+    total = 0.0
+    for i in simd.vectorize(len(x)):
+        total += simd.load(x, i)
+    return total
+
+
+def assigns(x):
+    x[:16] = simd.load(x, 0)
+
+
+def changes_a_tuple(x):
+    totals = simd.unroll(lambda k: simd.splat(0.0), 2)
+    totals[0] = simd.load(x, 0)
+
+
+def captures(x):
+    return simd.unroll(lambda k: x[k], 2)
+
+
+@njit
+def mixes(k, x):
+    return simd.load(x, k) + simd.lane_ids()
+
+
+@pytest.mark.parametrize(
+    ("function", "message", "line"),
+    [
+        (sums_into_a_number, "`total` is float64 in one place", "vectorize"),
+        (assigns, "use simd.store", "x[:16] ="),
+        (captures, "cannot capture `x`", "unroll"),
+        (lambda x: np.exp(simd.load(x, 0)), "there is no exp(a vector of float32)", "np.exp"),
+        (lambda x: 1 if simd.load(x, 0) > 0 else 2, "use simd.select", "if"),
+        (lambda x: simd.fma(simd.load(x, 0), 1.0), "number and the order", "fma"),
+        (lambda x: simd.load(x), "an array and an index", "load"),
+        (lambda x: simd.exp(x), "simd.load takes a vector from an array", "exp"),
+        (changes_a_tuple, "a tuple cannot change", "totals[0] ="),
+        (lambda x: simd.unroll(mixes, 2), "do not fit mixes(k, x)", "unroll"),
+        (lambda x: simd.unroll(lambda k, x: x.foo, 2, x), "Unknown attribute 'foo'", "foo"),
+        (lambda x: simd.parallelize(lambda i, x: x[i, i], 2, x), "no getitem", "x[i, i]"),
+        (
+            lambda x: simd.parallelize(lambda i, x: simd.unroll(mixes, 2, x), 2, x),
+            "integers and floats do not mix",
+            "simd.lane_ids()",
+        ),
+    ],
+)
+def test_a_mistake_is_two_lines_however_deep_it_lies(function, message, line):
+    with pytest.raises(NumbaError) as error:
+        njit(function)(np.ones(20, np.float32))
+    cause, place = str(error.value).splitlines()
+    assert message in cause and line in place
+
+
+def test_other_code_keeps_numbas_own_errors():
+    with pytest.raises(TypingError, match="Failed in nopython mode"):
+        njit(lambda x: x[0, 0])(np.ones(2))
 
 
 def test_outside_compiled_code():

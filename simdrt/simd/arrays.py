@@ -40,6 +40,11 @@ def prefetch(array: np.ndarray, index: int) -> None:
     """Starts to bring array[index] into the cache, and does not wait. Any index is safe."""
 
 
+class OutsideArray(IndexError):
+    def __str__(self) -> str:
+        return "simd.{} starts outside its array: at index {}, of {} elements".format(*self.args)
+
+
 def has_checks() -> bool:
     """Asked as each function compiles."""
     return os.environ.get("SIMDRT_SIMD_CHECKS", "") not in ("", "0")
@@ -120,13 +125,11 @@ class _Access:
         return self.pointer(), builder.icmp_unsigned("<", indices, splat(builder, self._length))
 
     def _check_start(self) -> None:
-        builder = self._builder
-        message = (
-            f"simd.{self._name} starts outside its array. An index counts elements, from 0 to "
-            "len(array) - 1, and does not wrap"
-        )
-        with cgutils.if_unlikely(builder, builder.icmp_unsigned(">=", self._index, self._length)):
-            self._context.call_conv.return_user_exc(builder, IndexError, (message,))
+        builder, numbers = self._builder, [self._index, self._length]
+        with cgutils.if_unlikely(builder, builder.icmp_unsigned(">=", *numbers)):
+            self._context.call_conv.return_dynamic_user_exc(
+                builder, OutsideArray, (self._name, *numbers), [types.int64] * 2
+            )
 
 
 @lower_builtin(load, types.VarArg(types.Any))

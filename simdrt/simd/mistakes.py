@@ -20,13 +20,16 @@ COLOUR = re.compile(r"\x1b\[[\d;]*m")
 PLACE = re.compile(r'File "(.+)", line (\d+)|During: .* at (.+) \((\d+)\)')
 WITH_VECTOR = r"\(.*SIMD\[.*\)"
 IN_A_BODY = r">>> (?:unroll|parallelize)\((?s:.*?)"
-NO_OTHERS = "vectors have only the operators and functions of simdrt.simd"
+NO_OTHERS = "use the operators and functions of simdrt.simd, such as simd.exp and simd.reduce_add"
 
 # Numba's own complaints, and what they mean. The first that is found wins.
 CAUSES = {
     rf"{Mistake.PREFIX}(?!unroll needs)(.*(\n\s*in .*)?)": r"\1",
     r"Cannot unify (?=.*SIMD\[)(.+) and (.+) for '(\w+)": r"`\3` is \1 in one place and \2 in "
     "another: start a sum of vectors with simd.splat(0.0), or simd.splat(0) for integers",
+    r">>> (?:static_)?setitem\((?:Uni)?Tuple\(SIMD": "a tuple cannot change: make a new one, with "
+    "simd.unroll",
+    r">>> (load|prefetch)\(": r"\1 takes an array and an index, as in simd.\1(x, i)",
     rf">>> (?:static_)?setitem{WITH_VECTOR}": "`=` cannot put a vector in an array, or change one "
     "of its lanes: use simd.store(array, index, x), or simd.select",
     rf">>> bool{WITH_VECTOR}": "`if`, `and` and `or` need one truth, and a vector has 16: use "
@@ -39,7 +42,7 @@ CAUSES = {
     r"Cannot capture the non-constant value associated with variable '(\w+)": r"a lambda cannot "
     r"capture `\1`: pass it as one of the further arguments of unroll or parallelize",
     rf"{IN_A_BODY}>>> (?!unroll|parallelize)(.*)": r"Numba has no \1",
-    rf"{IN_A_BODY}Error: Failed in nopython.*\s*(?!No impl|Failed|{Mistake.PREFIX})(\S.*)": r"\1",
+    rf"{IN_A_BODY}Failed in nopython.*\n\s*(?!No impl|Failed|{Mistake.PREFIX})(\S.*)": r"\1",
     # Last, since a body's own failure makes Numba try again with a count that is no constant.
     rf"{Mistake.PREFIX}(.*(\n\s*in .*)?)": r"\1",
 }
@@ -47,6 +50,7 @@ WORDS = {
     r"SIMD\[bool, \d+\]\[1x1\]": "a mask",
     r"SIMD\[(\w+), \d+\]\[1x1\]": r"a vector of \1",
     r"(readonly )?array\((\w+), (\d)d, \w\)": r"a \3-D array of \2",
+    r"(expected .*, not a 1-D array of \w+)$": r"\1: simd.load takes a vector from an array",
     r"Literal\[int\]\((-?\d+)\)": r"\1",
 }
 
@@ -58,7 +62,7 @@ def explain(report: str) -> str | None:
         if found := re.search(pattern, report):
             cause = re.sub(r"\n\s*", "\n  ", found.expand(template))
             for name, words in WORDS.items():
-                cause = re.sub(name, words, cause)
+                cause = re.sub(name, words, cause, flags=re.MULTILINE)
             return Mistake.PREFIX + cause + ("" if "\n" in cause else _place(report[found.end() :]))
     return None
 

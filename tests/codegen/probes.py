@@ -89,6 +89,20 @@ def byte_dot(bits, emulated_target):
     return kernel
 
 
+def any_bytes(emulated_target):
+    if emulated_target:
+        _emulate(next(target for target in VECTOR_TARGETS if target.name == emulated_target))
+
+    @native
+    def kernel(args: Arrays):
+        x, y, out = simd.cast(args.x, I32), simd.cast(args.y, I32), simd.cast(args.out, I32)
+        for i in range(0, args.size, LANES):
+            total = simd.dot_any_bytes(simd.load(out + i), simd.load(x + i), simd.load(y + i))
+            simd.store(out + i, total)
+
+    return kernel
+
+
 def _emulate(target):
     """Makes the dot product use a target's code, with each instruction spelled out in plain IR."""
     from llvmlite import ir

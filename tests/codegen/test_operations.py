@@ -94,3 +94,21 @@ def test_the_byte_dot_product_is_exact(bits, target):
 @pytest.mark.parametrize("emulated", [target.name for target in VECTOR_TARGETS])
 def test_each_override_is_exact_with_its_instructions_emulated(bits, emulated):
     check_byte_dot(bits, host_targets()[-1], emulated)
+
+
+def check_any_bytes(target, emulated_target=""):
+    rng = np.random.default_rng(0)
+    weights = rng.choice([0, 1, 15, 127, 128, 200, 255], (4096, 4))
+    inputs, out = rng.choice([-128, -127, -1, 0, 77, 127], (4096, 4)), np.full(4096, 9, np.int32)
+    kernel = Kernel(probes.any_bytes, (emulated_target,))
+    apply(kernel, target, out, weights.astype(np.uint8), inputs.astype(np.int8))
+    assert np.array_equal(out, (weights * inputs).sum(1) + 9)
+
+
+def test_bytes_of_any_value_never_saturate(target):
+    check_any_bytes(target)
+
+
+@pytest.mark.parametrize("emulated", ["avxvnni", "avx2", "neon_dot"])
+def test_nor_with_each_overrides_instructions_emulated(emulated):
+    check_any_bytes(host_targets()[-1], emulated)

@@ -11,6 +11,7 @@ from simdrt.cli.main import main
 from simdrt.lab.comparison import measurable_ratio
 from simdrt.lab.lessons import ablation
 from simdrt.lab.lessons.ladder import experiment, rungs, worker
+from simdrt.lab.lessons.ladder.plot import crossover
 from simdrt.lab.tables import Table
 
 
@@ -18,7 +19,8 @@ from simdrt.lab.tables import Table
 def ladder():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(experiment, "N_ROUNDS", 3)
-        return lab.fusion(rows=50, cols=33, quantize="f32", threads=2, progress=False)
+        result = lab.fusion(rows=[50, 20], cols=33, quantize="f32", threads=2, progress=False)
+    return replace(result, is_busy=False)
 
 
 def line_of(report, start):
@@ -31,28 +33,58 @@ def test_noise_is_seldom_called_a_difference_and_a_real_one_nearly_always():
     assert sum(measurable_ratio(a * 1.15, b) is not None for a, b in noise) >= 495
 
 
+def test_no_verdict_contradicts_the_medians_beside_it():
+    before = np.array([10] * 8 + [14] + [20] * 12)
+    after = np.array([9] * 8 + [21] + [18] * 12)
+    assert measurable_ratio(before, after) == pytest.approx(10 / 9)
+    assert measurable_ratio(before[:17], after[:17]) is None  # medians of 14 and 18
+
+
 def test_every_variant_is_timed_for_one_to_four_matrices(ladder):
     assert {row.layer for row in ladder.rows} >= {"workqueue"}
-    first = [row for row in ladder.rows if row.layer == ladder.rows[0].layer]
+    first = [row for row in ladder.rows if (row.layer, row.n_rows) == (ladder.rows[0].layer, 50)]
     for variant in *rungs.RUNGS, rungs.BLAS_SEPARATE, rungs.BLAS_STACKED, rungs.TEAM_FUSED:
         assert [row.n_matrices for row in first if row.variant == variant] == [1, 2, 3, 4]
-    assert all(len(row.samples_us) == 3 and min(row.samples_us) > 0 for row in ladder.rows)
-    axes = ladder.plot().axes[0]
-    assert "GB/s" in axes.get_ylabel() and len(axes.containers) == 10
+    assert all(len(row.samples_us) >= 3 and min(row.samples_us) > 0 for row in ladder.rows)
+    speeds, gains = ladder.plot().axes
+    assert "GB/s" in speeds.get_ylabel() and len(speeds.containers) == 10
+    assert ["predicted" in each.get_label() for each in gains.containers] == [False, True] * 2
+
+
+def test_one_size_is_drawn_as_bars_with_their_numbers(ladder):
+    speeds, gains = replace(ladder, rows=[r for r in ladder.rows if r.n_rows == 50]).plot().axes
+    assert (len(speeds.patches), len(speeds.texts), len(gains.texts)) == (10, 10, 4)
+
+
+def test_the_crossover_lies_on_the_drawn_curve():
+    assert crossover([10, 1000, 10**5], [2, 1.2, 1.0]) == pytest.approx(10**4)
+    assert crossover([10, 1000], [3, 2]) is None
+
+
+def test_lists_of_sizes(capsys):
+    with pytest.raises(SystemExit):
+        main(["fusion", "--rows", "4,096"])
+    assert "expected sizes" in capsys.readouterr().err
+    assert experiment._shapes([96, 32, 32], None) == [(32, 32), (96, 96)]
+    assert experiment._shapes(np.array([8, 16]), 5) == [(8, 5), (16, 5)]
+    assert experiment._shapes((8, 16), range(1, 3)) == [(8, 1), (16, 2)]
 
 
 def test_gains_losses_and_ties_are_named_with_their_reasons(ladder):
     times = {rungs.SEPARATE: 30, rungs.ONE_LAUNCH: 10, rungs.EMPTY_LAUNCH: 9, rungs.EMPTY_STEP: 1}
-    times |= {rungs.ACCUMULATORS: 4}
+    times |= {rungs.ACCUMULATORS: 4, rungs.READ: 3.5, rungs.WITH_ONE_SUM: 1.5}
     rows = [
         replace(r, median_us=times.get(r.variant, 2), samples_us=[times.get(r.variant, 2)] * 3)
         for r in ladder.rows
     ]
     made_up = replace(ladder, rows=rows)
-    assert line_of(made_up, "one launch").endswith("3.00x; 2 launches fewer predict 2.80x")
-    assert line_of(made_up, "persistent").endswith("5.00x; the cheaper launch predicts 5.00x")
+    assert line_of(made_up, "one launch").endswith(
+        "3.00x ±0.00, a gain; 2 launches fewer predict 2.71x"
+    )
+    assert line_of(made_up, "persistent").endswith("a gain; a launch takes 1.00 µs, not 9.00")
     assert "no measurable difference; floats" in line_of(made_up, "input prepared")
-    assert "0.50x, a loss" in line_of(made_up, "N accumulators")
+    assert "0.50x ±0.00, a loss" in line_of(made_up, "N accumulators")
+    assert line_of(replace(made_up, is_busy=True), "N accumulators").endswith("no verdict")
 
 
 @pytest.mark.parametrize("format", ["f32", "q4_k"])
@@ -86,7 +118,8 @@ def test_each_of_a_models_fusions_is_turned_off(tiny_path, tmp_path, monkeypatch
         replace(row, decode_samples=[100 + 5 * (row.turned_off == "rope")] * 9)
         for row in result.rows
     ]
-    assert "LOSES 4.8%" in line_of(replace(result, rows=rows), "rope")
+    without, with_it, *words = line_of(replace(result, rows=rows), "rope").split()[4:]
+    assert (without, with_it, words[:2]) == ("105", "100", ["LOSES", "4.8%"])
 
 
 @pytest.mark.parametrize(
@@ -94,6 +127,7 @@ def test_each_of_a_models_fusions_is_turned_off(tiny_path, tmp_path, monkeypatch
     [
         ("--rows 0", "rows must be from 1"),
         ("--rows 100000", "at most 268,435,456"),
+        ("--rows 8,16 --cols 1,2,3", "lists of one length"),
         ("--no-fuse all", "for a model"),
         ("model.bin --cols 5", "takes no model"),
     ],

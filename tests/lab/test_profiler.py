@@ -1,12 +1,15 @@
+import inspect
 import itertools
 import json
 
 import numpy as np
 import pytest
-from simdrt.lab.lessons.assembly import busiest_loops
 
 from simdrt import lab
 from simdrt.cli.main import main
+from simdrt.kernels import attention, delta_rule, embed, matmul, prepare, rope
+from simdrt.lab.assembly import annotated, busiest_loops
+from simdrt.lab.lessons import listing
 from simdrt.lab.lessons.profiler import _Recorder, _Watched
 from simdrt.lab.lessons.stopwatch import Lap
 from simdrt.system import libc
@@ -68,21 +71,53 @@ def test_the_command(tiny_path, capsys):
     assert main(["profile", str(tiny_path), "--prompt-tokens", "0", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["n_tokens"] == {"decode": 128}
     assert main(["profile", str(tiny_path), "--asm", "matmul[f32,"]) == 0
-    assert "# matmul[f32, " in capsys.readouterr().out
+    brief = capsys.readouterr().out
+    assert "# matmul[f32, " in brief and "input rows at once: 1;" in brief
+    assert len(brief.splitlines()) < 25 * brief.count("# matmul[")
+    assert main(["profile", str(tiny_path), "--asm", brief.split("'")[-2]]) == 0
+    assert "  # multiply" in capsys.readouterr().out
     assert main(["profile", str(tiny_path), "--asm", "matvec"]) == 2
     assert "there are embed[f32]" in capsys.readouterr().err
 
 
-def test_the_inner_loop_is_the_one_with_the_multiplies():
-    inner = ".LBB0_2:\n\tvfmadd231ps\ta\n\tvfmadd231ps\tb\n\tvmulps\tc\n\tjne\t.LBB0_2"
-    assembly = f"""
-.LBB0_1:
+def test_every_constant_in_a_kernels_name_has_words(profile):
+    factories = [attention.attention_by_pages, attention.attention_by_rows, delta_rule.delta_rule]
+    for factory in *factories, embed.embed, matmul.matmul, prepare.prepare, rope.rope:
+        assert set(inspect.signature(factory).parameters) <= set(listing.CONSTANTS)
+    assert "  matmul[weights' format; " in str(profile)
+
+
+def test_the_inner_loop_is_the_one_with_the_multiplies_and_leaves_out_its_edges():
+    assembly = """
+.LBB0_1:                 # =>This Loop Header: Depth=1
 \tvmulps\td
 \t.p2align\t4
-{inner}
-.LBB0_3:
-\tvmulps\te
-\tjne\t.LBB0_3
+.LBB0_2:                 #   Parent Loop BB0_1 Depth=1
+                         # =>  This Inner Loop Header: Depth=2
+\tjae\t.LBB0_5
+# %bb.3:                 #   in Loop: Header=BB0_2 Depth=2
+\tvmovups\t(%rax), %ymm1
+.LBB0_4:                 #   in Loop: Header=BB0_2 Depth=2
+\tvfmadd231ps\t%ymm1, %ymm1, %ymm0 # ymm0 = (ymm1 * ymm1) + ymm0
+\tvmovups\t%ymm0, 32(%rsp)
+\tjne\t.LBB0_2
+\tjmp\t.LBB0_6
+.LBB0_5:                 #   in Loop: Header=BB0_2 Depth=2
+\tvpcmpgtd\tmask
+\tvmaskmovps\tedge
+\tjmp\t.LBB0_4
+.LBB0_6:                 # =>  This Inner Loop Header: Depth=2
+\tvaddps\te
+\tjne\t.LBB0_6
+# %bb.7:                 #   in Loop: Header=BB0_1 Depth=1
 \tjne\t.LBB0_1
 """
-    assert busiest_loops(assembly) == [inner.splitlines()]
+    (loop,) = busiest_loops(assembly)
+    assert [line.partition("# ")[2].partition(":")[0] for line in annotated(loop).splitlines()] == [
+        "test and jump",
+        "load (8 lanes)",
+        "multiply and add (8 lanes)",
+        "use the stack",
+        "test and jump",
+    ]
+    assert "  12 x jae, jne" in annotated(loop * 6)

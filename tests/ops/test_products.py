@@ -107,3 +107,9 @@ def test_a_dropped_matrix_is_freed_and_its_plan_is_not_reused():
 def test_bad_arguments(call, error, message):
     with pytest.raises(error, match=message):
         call(ops.pack(ONES))
+
+
+def test_matrices_packed_in_turn_start_at_different_places_in_their_mappings():
+    packed = [ops.pack(np.ones((16, 32))) for _ in range(4)]
+    places = {each._matrix.panels.ctypes.data % 4096 for each in packed}
+    assert len(places) == 4 and not any(place % 64 for place in places)

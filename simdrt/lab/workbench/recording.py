@@ -55,7 +55,7 @@ class Steps(Tabular, list[Recorded]):
         for index, step in enumerate(self):
             places.setdefault((step.name, *step._shapes()), []).append(index)
         rows = [[str(indices[0]), str(len(indices)), *cells] for cells, indices in places.items()]
-        header = ["first", "times", "name", "inputs", "weights", "outputs"]
+        header = ["first index", "times", "name", "inputs", "weights", "outputs"]
         return [Table(f"The {len(self)} steps of one token", [header, *rows], left=range(2, 6))]
 
 

@@ -81,7 +81,7 @@ class ReplacedEngine(Engine):
     def __init__(self, original: Engine, token_operations: list[Any]) -> None:
         vars(self).update(vars(Engine.retuned(original, original.tuning)))
         self.token_operations, frame = token_operations, self.frame(1)
-        steps, calls = [list[Step]()], []
+        steps, calls = [list[Step]()], list[tuple[int, int]]()
         tables: dict[tuple[Any, Any], Any] = {}
         for operation, own_steps in lower(token_operations, frame):
             steps[-1] += own_steps

@@ -122,8 +122,10 @@ def _check(replacement: Replacement, values: dict[Any, Any], tolerance: float, w
     try:
         function(*arguments)
     except NumbaError as error:
+        has_matrix = any(getattr(weight, "ndim", 0) == 2 for weight in weights.values())
+        hint = "\nA matrix comes as a 2-D array, unless `pack` makes something else of it."
         raise TypeError(
-            f"{name} does not compile for {where}, with {convention}:\n{error}"
+            f"{name} does not compile for {where}, with {convention}:\n{error}{hint * has_matrix}"
         ) from None
     except Exception as error:
         raise SimdrtError(f"{name} raised {type(error).__name__} at {where}: {error}") from error
@@ -147,6 +149,6 @@ def _fault(actual: np.ndarray, expected: np.ndarray, tolerance: float) -> str | 
         return None
     worst = errors.argmax()
     return (
-        f"is off by {np.linalg.norm(errors) / max(size, 1e-30):.1%}, and the tolerance is "
-        f"{tolerance:.1%}. At index {worst} it has {actual[worst]:g}, not {expected[worst]:g}"
+        f"is off by {np.linalg.norm(errors) / (size or 1):.2%}, and the tolerance is "
+        f"{100 * tolerance:g}%. At index {worst} it has {actual[worst]:g}, not {expected[worst]:g}"
     )

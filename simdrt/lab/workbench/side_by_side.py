@@ -1,5 +1,6 @@
 """Times functions, or models, against each other."""
 
+import inspect
 import statistics
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -33,11 +34,11 @@ class Comparison(TimedReport):
 
     def _tables(self) -> list[Table]:
         first = next(iter(self.samples_us))
-        rows = [["", "µs", "a second", f"beside {first}"]]
+        rows = [["", "µs", "times a second", f"speed against {first}"]]
         for name, us in self.median_us.items():
             words = verdict(self.samples_us[first], self.samples_us[name], self.is_busy)
             rows.append([name, figure(us), figure(1e6 / us), "" if name == first else words])
-        notes = [PAIRED] * (len(rows) > 2) + [CHECKS] * self.has_simd_checks
+        notes = [PAIRED] * (len(rows) > 2 and not self.is_busy) + [CHECKS] * self.has_simd_checks
         return [Table(f"Median times on {self.cpu}", rows, notes, left=(0, 3))]
 
     def plot(self) -> Any:
@@ -75,15 +76,23 @@ def compare(
     )
 
 
+def _needs_arguments(function: Callable[..., object]) -> bool:
+    try:
+        inspect.signature(function).bind()
+    except (TypeError, ValueError) as error:  # the second is for a built-in with no signature
+        return isinstance(error, TypeError)
+    return False
+
+
 def _turn(name: str, side: object) -> Callable[[], float]:
     if isinstance(side, Model):
         engine = side._engine
         candidate = Candidate(engine.retuned(engine.tuning))
         return lambda: 1e6 / candidate.rate(DECODE)
-    if not callable(side):
+    if not callable(side) or _needs_arguments(side):
         raise TypeError(
-            f"{name!r} must be a function or a model, not {type(side).__name__}: "
-            "write `lambda: dot(w, x)`, not `dot(w, x)`"
+            f"{name!r} must be a model, or a function with no arguments: "
+            "write `lambda: dot(w, x)`, not `dot` or `dot(w, x)`"
         )
 
     def repeat(count: int) -> None:

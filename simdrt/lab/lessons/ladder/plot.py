@@ -112,7 +112,7 @@ def _gain_curves(axes: Any, sizes: list[int], cases: Sequence[Case], is_busy: bo
             axes.errorbar(sizes, gains, bars, fmt=style, color=colour, capsize=2, label=label)
     axes.axhline(1, color="grey", linewidth=0.8)
     axes.axhline(WORTHWHILE, color="grey", linewidth=0.8, linestyle=":", label="a gain of 10%")
-    axes.set(ylabel="speed fused / separate", ylim=(0.5, N_EXPLAINED + 0.5))
+    axes.set(ylabel="speed fused / separate", ylim=(0.5, N_EXPLAINED + 1))
     axes.legend(fontsize=8, loc="upper right")
 
 

@@ -1,0 +1,218 @@
+"""A user's own functions: inside a model, against each other, and as instructions."""
+
+import threading
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from numba import njit
+
+import simdrt
+from simdrt import SimdrtError, lab, simd
+from tests.families.configs import CONFIGS
+from tests.families.random_models import random_tokens, save_model
+
+TOKENS = random_tokens(70)
+
+
+@pytest.fixture(scope="module")
+def unfused(tiny_path):
+    return simdrt.load(tiny_path, no_fuse="all", threads=2, progress=False)
+
+
+@njit
+def add(x, delta, out):
+    for i in simd.vectorize(len(out)):
+        simd.store(out, i, simd.load(x, i) + simd.load(delta, i))
+
+
+@njit
+def gated_row(row, x, gate, up, out):
+    g = (gate[row] * x).sum()
+    out[row] = g / (1 + np.exp(-g)) * (up[row] * x).sum()
+
+
+@njit
+def gated(x, gate, up, out):
+    simd.parallelize(gated_row, len(out), x, gate, up, out)
+
+
+def test_each_steps_outputs_follow_from_its_inputs_and_weights(unfused, tiny):
+    steps = lab.steps(unfused, TOKENS)
+    assert np.array_equal(steps[-1].outputs["classifier"], tiny.logits(TOKENS)[-1])
+    products = [step for step in steps if step.name in ("q", "k", "output", "down", "classifier")]
+    for step in products:
+        (x,), (w,), (out,) = step.inputs.values(), step.weights.values(), step.outputs.values()
+        np.testing.assert_allclose(out, w @ x, atol=1e-4)
+    (x,), (gain,) = steps[1].inputs.values(), steps[1].weights.values()
+    expected = x * gain / np.sqrt(np.mean(x * x) + 1e-5)
+    np.testing.assert_allclose(steps[1].outputs["normed"], expected, rtol=1e-5)
+    assert len(products) == 9 and "<td" in steps._repr_html_()
+    fused = lab.steps(tiny)[1]
+    assert (fused.name, list(fused.weights)) == ("norm + q + k + v", ["attn_norm", "q", "k", "v"])
+
+
+@pytest.mark.parametrize("family", ["gemma 3", "granite moe", "qwen3.5"])
+def test_an_exact_replacement_keeps_every_bit_in_any_family(family, tmp_path, eager):
+    config = CONFIGS[family] | ({"residual_multiplier": 1.0} if "granite" in family else {})
+    model = simdrt.load(save_model(tmp_path, config), no_fuse="residual", progress=False)
+    mine = eager(lab.replace(model, "residual", add, tolerance=0))
+    assert np.array_equal(mine.logits(TOKENS), model.logits(TOKENS))
+    for options in {"draft": model, "max_tokens": 20}, {"regex": "[ab]{3}, then [ab]{3}"}:
+        prompts = [TOKENS, TOKENS[:5]]
+        ours, theirs = (each.generate_batch(prompts, seed=1, **options) for each in (mine, model))
+        assert [done.token_ids for done in ours] == [done.token_ids for done in theirs]
+
+
+def test_several_steps_become_one_and_replacements_add_up(unfused):
+    before = unfused.logits(TOKENS)
+    mine = lab.replace(unfused, ["gate", "up", "swiglu"], gated, tolerance=1e-5)
+    both = lab.replace(mine, "residual", add)
+    names = [step.name for step in lab.steps(both)]
+    assert (names.count("gated"), names.count("add"), "up" in names) == (2, 4, False)
+    logits = both.logits(TOKENS)
+    np.testing.assert_allclose(logits, before, atol=1e-3)
+    assert not np.array_equal(logits, before) and np.array_equal(unfused.logits(TOKENS), before)
+
+    session, results = both.session(), []
+    assert np.array_equal([session.feed([token]) for token in TOKENS], logits)
+    threads = [
+        threading.Thread(target=lambda m=m: results.append(m.logits(TOKENS)))
+        for m in (mine, both, both)
+    ]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert np.array_equal(results, [logits] * 3)
+
+
+def test_one_place_by_index_with_packed_weights(unfused):
+    @njit
+    def from_columns(x, columns, out):
+        out[:] = (columns * x.reshape(-1, 1)).sum(axis=0)
+
+    mine = lab.replace(unfused, 2, from_columns, pack=lambda w: w.T.copy())
+    names = [step.name for step in lab.steps(mine)]
+    assert (names[2], names.count("q")) == ("from_columns", 1)
+    result = lab.compare({"original": unfused, "mine": mine}, seconds=0)
+    assert list(result.median_us) == ["original", "mine"]
+
+
+def too_few(x, out): ...
+def untyped(x, delta, out):
+    simd.store(out, 0, simd.load(x, 0) + simd.lane_ids())
+
+
+def subtracts(x, delta, out):
+    out[:] = x - delta
+
+
+def accumulates(x, delta, out):
+    out += x + delta
+
+
+def returns(x, delta, out):
+    return x + delta
+
+
+def overwrites(x, delta, out):
+    for i in range(len(x)):
+        out[i] = x[i] = x[i] + delta[i]
+
+
+def overruns(x, delta, out):
+    for i in range(len(x) + 1):
+        out[i] = x[i % len(x)] + delta[i % len(x)]
+
+
+def raises(x, delta, out):
+    raise KeyError("no")
+
+
+@pytest.mark.parametrize(
+    ("function", "error", "message"),
+    [
+        (too_few, TypeError, r"too_few\(x, out\) must take 3 arguments .*inputs embedding, output"),
+        (untyped, TypeError, "does not compile for step 8.*\nsimd: integers and floats"),
+        (subtracts, SimdrtError, r"gave other values at step 8 \(residual\): its `x` is off by"),
+        (accumulates, SimdrtError, "64 of 64 numbers unwritten"),
+        (returns, SimdrtError, "64 of 64 numbers unwritten"),
+        (overwrites, SimdrtError, "changed its input `embedding`"),
+        (overruns, SimdrtError, "wrote outside `x`"),
+        (raises, SimdrtError, "raises raised KeyError at step 8"),
+    ],
+)
+def test_a_wrong_function_is_refused_and_the_model_still_works(
+    function, error, message, unfused, tiny
+):
+    with pytest.raises(error, match=message):
+        lab.replace(unfused, "residual", njit(function))
+    assert np.array_equal(unfused.logits(TOKENS), tiny.logits(TOKENS))
+
+
+@pytest.mark.parametrize(
+    ("steps", "function", "error", "message"),
+    [
+        ("residual", subtracts, TypeError, "njit function"),
+        ("qkv", add, ValueError, "no 'qkv'; it has 'embed', 'norm'"),
+        (["up", "gate"], add, ValueError, "no 'up' followed by 'gate'"),
+        ([1, 3], add, ValueError, "follow one another"),
+        (99, add, ValueError, "from 0 to 30"),
+        ([], add, TypeError, "name or index"),
+        ("attention", add, ValueError, "cannot be replaced"),
+        ("embed", add, ValueError, "cannot be replaced"),
+    ],
+)
+def test_what_cannot_be_replaced(steps, function, error, message, unfused):
+    with pytest.raises(error, match=message):
+        lab.replace(unfused, steps, function)
+
+
+def test_a_function_that_raises_later_spoils_only_that_call(unfused):
+    @njit
+    def fussy(x, w, out):
+        out[:] = (w[0] * x).sum(axis=1)
+        if w[1][0]:
+            raise ValueError("not now")
+
+    switch = np.zeros(1)
+    mine = lab.replace(unfused, "down", fussy, pack=lambda w: (w, switch))
+    session, expected = mine.session(), mine.logits(TOKENS[:9])
+    session.feed(TOKENS[:4])
+    switch[0] = 1
+    for call in lambda: mine.generate("a"), lambda: session.feed(TOKENS[4:9]):
+        with pytest.raises(ValueError, match="not now"):
+            call()
+    switch[0] = 0
+    assert np.array_equal(session.feed(TOKENS[4:9]), expected[-1])
+
+
+def test_sides_take_turns_and_a_busy_machine_gets_no_verdict():
+    calls = []
+    result = lab.compare({name: lambda name=name: calls.append(name) for name in "ab"}, seconds=0)
+    assert "".join(calls).count("ab") > 3 and [*map(len, result.samples_us.values())] == [9, 9]
+    made_up = replace(result, samples_us={"a": [3.0] * 9, "b": [2.0] * 9})
+    assert "1.50x ±0.00, a gain" in str(made_up) and "BUSY" not in str(made_up)
+    busy = replace(made_up, is_busy=True)
+    assert "a gain" not in str(busy) and "BUSY" in busy._repr_html_() + busy.plot().get_suptitle()
+    for side in np.ones(3), add:
+        with pytest.raises(TypeError, match="write `lambda"):
+            lab.compare({"wrong": side})
+
+
+def test_a_dot_products_loop_has_no_handling_of_edges():
+    @njit
+    def dot(w, x):
+        total = simd.splat(0.0)
+        for i in simd.vectorize(len(x)):
+            total = simd.fma(simd.load(w, i), simd.load(x, i), total)
+        return simd.reduce_add(total)
+
+    with pytest.raises(ValueError, match="call it once"):
+        lab.hot_loop(dot)
+    dot(*np.ones((2, 20), np.float32))
+    meanings = [line.partition("# ")[2] for line in lab.hot_loop(dot).splitlines()[1:]]
+    n_registers = sum(words.startswith("multiply") for words in meanings)
+    assert 1 <= n_registers <= 4 and len(meanings) <= 8 + 3 * n_registers
+    assert not any("select" in words or "every lane" in words for words in meanings)
