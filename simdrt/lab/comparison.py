@@ -60,20 +60,24 @@ def compare(candidates: Sequence[Candidate], phase: Phase, seconds: float) -> np
     return np.array(list(rates.values()))
 
 
-def median_ratio(above: Sequence[float], below: Sequence[float]) -> tuple[float, float, float]:
-    """Of samples taken in pairs: the median ratio, and the ends of its 95% confidence interval."""
+def median_ratio(
+    above: Sequence[float], below: Sequence[float], sigmas: float = 2
+) -> tuple[float, float, float]:
+    """Of samples taken in pairs: the median ratio, and the ends of an interval; 95% by default."""
     ratios = np.sort(np.divide(above, below))
     # Each ratio is above the true median on the toss of a coin, and n tosses vary by sqrt(n) / 2.
-    n_left_out = max(0, int(len(ratios) / 2 - len(ratios) ** 0.5))
+    n_left_out = max(0, int((len(ratios) - sigmas * len(ratios) ** 0.5) / 2))
     return float(np.median(ratios)), float(ratios[n_left_out]), float(ratios[-1 - n_left_out])
 
 
-def measurable_ratio(above: Sequence[float], below: Sequence[float]) -> float | None:
+def measurable_ratio(
+    above: Sequence[float], below: Sequence[float], sigmas: float = 2
+) -> float | None:
     """The median ratio, unless it might be 1, or the sides' medians stand the other way round."""
-    ratio, low, high = median_ratio(above, below)
+    ratio, low, high = median_ratio(above, below, sigmas)
     is_contradicted = (ratio > 1) != (np.median(above) > np.median(below))
-    is_unclear = low <= 1 <= high or abs(ratio - 1) < SMALLEST_DIFFERENCE or is_contradicted
-    return None if is_unclear else ratio
+    is_small = abs(ratio - 1) < max(SMALLEST_DIFFERENCE, (high - low) / 2)
+    return None if low <= 1 <= high or is_small or is_contradicted else ratio
 
 
 def verdict(times_before: Sequence[float], times_after: Sequence[float], is_busy: bool) -> str:

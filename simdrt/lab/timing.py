@@ -14,6 +14,7 @@ Repeater = Callable[
 
 TURN_SECONDS, MAX_REPEATS = 1e-3, 200
 SETTLE_SECONDS = 1e-3  # the last turn's threads go to sleep within this
+WARM_UP_SECONDS = 5e-4  # and this turn's wake up, which a virtual machine takes 0.1 ms over
 
 
 def seconds_of(job: Callable[[], object]) -> float:
@@ -24,16 +25,22 @@ def seconds_of(job: Callable[[], object]) -> float:
 
 def short_turn(repeater: Repeater) -> Callable[[], float]:
     """Gives the microseconds that the work takes once, from about a millisecond of it."""
-    once = repeater(1)
-    seconds = min(seconds_of(once), seconds_of(once))
-    count = min(max(1, round(TURN_SECONDS / seconds)), MAX_REPEATS)
-    job = repeater(count)
+    count, job = 1, repeater(1)
 
     def turn() -> float:
+        nonlocal count, job
         sleep(SETTLE_SECONDS)
-        job()  # wakes threads and fills caches
-        return seconds_of(job) / count * 1e6
+        deadline = perf_counter() + WARM_UP_SECONDS
+        job()
+        while perf_counter() < deadline:
+            job()
+        seconds = seconds_of(job) / count
+        # Asked at every turn: one stall would leave it so short that Python's own time shows.
+        if (wanted := min(round(TURN_SECONDS / seconds), MAX_REPEATS)) >= 2 * count:
+            count, job = wanted, repeater(wanted)
+        return seconds * 1e6
 
+    turn()
     return turn
 
 

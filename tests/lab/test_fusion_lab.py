@@ -72,7 +72,7 @@ def test_lists_of_sizes(capsys):
 
 def test_gains_losses_and_ties_are_named_with_their_reasons(ladder):
     times = {rungs.SEPARATE: 30, rungs.ONE_LAUNCH: 10, rungs.EMPTY_LAUNCH: 9, rungs.EMPTY_STEP: 1}
-    times |= {rungs.ACCUMULATORS: 4, rungs.READ: 3.5, rungs.WITH_ONE_SUM: 1.5}
+    times |= {rungs.ACCUMULATORS: 4, rungs.READ: 3.5, rungs.WITH_ONE_SUM: 0.9, rungs.PREPARING: 0.1}
     rows = [
         replace(r, median_us=times.get(r.variant, 2), samples_us=[times.get(r.variant, 2)] * 3)
         for r in ladder.rows

@@ -31,7 +31,9 @@ from simdrt.transformer.engine import Engine
 from simdrt.transformer.fusion import FUSIONS, fusion_names
 
 SECONDS = {DECODE: 12.0, PREFILL: 8.0}
+SIGMAS = 3  # at the usual 2, every other run would have a false verdict among its 16
 N_PROBES = 9
+COLOUR_OF = {"gains": COLOURS[0], "LOSES": COLOURS[5]}
 CHOICES = *FUSIONS, "qkv,gate_up", "all"  # that pair is what llama2.mojo fuses
 
 
@@ -93,15 +95,20 @@ class Ablation(TimedReport):
         plot = new_figure(width=9, height=3.8)
         others, names = self.rows[1:], [row.turned_off for row in self.rows[1:]]
         for index, axes in enumerate(plot.subplots(1, 2, sharex=True, sharey=True)):
-            ratios = [median_ratio(*_pairs(self.rows[0], row)[index]) for row in others]
+            pairs = [_pairs(self.rows[0], row)[index] for row in others]
+            ratios = [median_ratio(*pair) for pair in pairs]
             gains = [100 * (ratio - 1) for ratio, _, _ in ratios]
             errors = [[100 * abs(each[0] - each[end]) for each in ratios] for end in (1, 2)]
-            colours = [COLOURS[0] if gain > 0 else COLOURS[5] for gain in gains]
-            axes.barh(names, gains, xerr=errors, color="grey" if self.is_busy else colours)
+            colours = [COLOUR_OF.get(self._cells(*pair)[-1].split()[0], "silver") for pair in pairs]
+            axes.barh(names, gains, xerr=errors, color=colours)
             axes.axvline(0, color="grey", linewidth=0.8)
             axes.set(title=("Decode", "Prefill")[index], ylim=(len(names) - 0.5, -0.5))
             axes.set_xlabel("tokens/s gained by the fusion, %")
-        plot.suptitle(self._title(f"{self.model} on {self.cpu}: medians, with 95% intervals"))
+        plot.suptitle(
+            self._title(
+                f"{self.model} on {self.cpu}: medians, with 95% intervals; grey has no verdict"
+            )
+        )
         return plot
 
 
@@ -113,7 +120,7 @@ def _pairs(fused: Variant, row: Variant) -> list[tuple[list[float], list[float]]
 
 
 def _verdict(fused: list[float], unfused: list[float]) -> str:
-    if (ratio := measurable_ratio(fused, unfused)) is None:
+    if (ratio := measurable_ratio(fused, unfused, SIGMAS)) is None:
         return NO_DIFFERENCE
     _, low, high = median_ratio(fused, unfused)
     return f"{'gains' if ratio > 1 else 'LOSES'} {abs(ratio - 1):.1%} ±{(high - low) / 2:.1%}"

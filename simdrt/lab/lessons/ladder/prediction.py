@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from simdrt.codegen.structs import LANES
+from simdrt.formats.format import round_up
 from simdrt.lab.comparison import median_ratio
 from simdrt.lab.lessons.ladder import rungs
 from simdrt.lab.lessons.ladder.rungs import N_EXPLAINED
@@ -18,6 +20,7 @@ class Timing:
     n_rows: int
     n_columns: int
     n_matrices: int
+    n_threads: int
     n_bytes: int  # of all the matrices
     variant: str
     median_us: float
@@ -43,12 +46,14 @@ def measured_gain(case: Case, variant: str) -> tuple[float, float, float]:
 def predicted_gain(case: Case, variant: str) -> float:
     """It reads no time of either side. Each round has its own, since the machine's moods change."""
     us = {name: np.array(samples(case, name)) for name in (*rungs.PROBES, rungs.READ)}
-    step = us[rungs.EMPTY_STEP]
+    step, preparing = us[rungs.EMPTY_STEP], us[rungs.PREPARING]
+    n_threads, n_rows = case[variant][N_EXPLAINED].n_threads, case[variant][N_EXPLAINED].n_rows
     if variant == rungs.ONE_LAUNCH:
-        launch, one_matrix = us[rungs.EMPTY_LAUNCH], us[rungs.WITH_ONE_SUM] - step
+        launch = us[rungs.EMPTY_LAUNCH]
+        one_matrix = preparing + (us[rungs.WITH_ONE_SUM] - preparing) / n_threads
     else:  # this fusion also prepares x once, so that counts as part of the launch
-        launch = np.maximum(step, us[rungs.NO_WEIGHTS])
-        one_matrix = us[rungs.WITH_N_SUMS] - launch
+        launch, one_matrix = step + preparing, (us[rungs.WITH_N_SUMS] - preparing) / n_threads
+        one_matrix *= round_up(n_rows, LANES) / round_up(n_rows, N_EXPLAINED * LANES)  # less filler
     # As on a roofline, the work waits for memory or for the kernel's arithmetic.
     reading = us[rungs.READ] - N_EXPLAINED * step  # each matrix's chunks are handed out too
     work = max(reading, N_EXPLAINED * one_matrix, key=np.median).clip(0)

@@ -38,8 +38,8 @@ class Ladder(TimedReport):
             "Each of the first five rows changes one thing, and its gain is over the row above.",
             'The "N sums" rows show fusion alone: one matrix can fill N accumulators too.',
             PAIRED,
-            "A prediction is (W + N x L) / (W + L). L is a launch with no weights. W is the bytes "
-            "over the bandwidth: of a plain read, or of one matrix alone if that is lower.",
+            "A prediction is (W + N x L) / (W + L), where L is an empty launch. W is the bytes",
+            "over the bandwidth: a plain read's or, if lower, one thread's times the threads.",
         ]
         title = (
             f"N matrices times one vector, on {self.cpu}, {self.target}, threads: {self.n_threads}"

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -27,6 +27,7 @@ from simdrt.runtime.plan import Plan, Step, kernels_of
 from simdrt.runtime.team import Team
 
 MAX_MATRICES = 4
+ROUNDS_PER_RETRY = 5  # a passing process should not spoil a long sweep
 TOLERANCE = 0.01  # times the root of the width; rounding the input to bytes costs about 0.002
 
 
@@ -34,7 +35,8 @@ class Bench:
     def __init__(self, n_threads: int, n_rounds: int) -> None:
         self._target, self._n_threads, self._n_rounds = choose_target(), n_threads, n_rounds
         self._team, self._rng = Team(n_threads, self._target), np.random.default_rng(0)
-        self.is_busy = False  # in any case so far
+        self._alone = Team(1, self._target)
+        self.is_busy = False  # during the last case
 
     def _empty_runners(self) -> dict[str, Repeater]:
         """Of a step that gives each thread a chunk with nothing in it."""
@@ -77,7 +79,7 @@ class Bench:
             runners[rungs.READ] = self._runner([Step("", reads)], on_prange=False)
             runners |= self._empty_runners()
             for name, each in rungs.probes(launch, padded_x, products).items():
-                runners[name] = self._runner(each, on_prange=False)
+                runners[name] = self._repeater(self._alone.run, each)
             case = {"format": format, "n_rows": n_rows, "n_columns": n_columns, "n_matrices": n}
             with others.watch():
                 times = self._time(runners, self._n_rounds * (3 if n == rungs.N_EXPLAINED else 1))
@@ -85,14 +87,17 @@ class Bench:
                 size = stacked[:n].nbytes if variant in rungs.BLAS else n_bytes
                 yield case | {
                     "layer": numba.threading_layer(),
+                    "n_threads": self._n_threads,
                     "n_bytes": size,
                     "variant": variant,
                     "samples_us": samples,
                 }
-        self.is_busy |= others.is_busy
+        self.is_busy = others.is_busy
 
     def _runner(self, steps: list[Step], on_prange: bool) -> Repeater:
-        run = run_on_prange if on_prange else self._team.run
+        return self._repeater(run_on_prange if on_prange else self._team.run, steps)
+
+    def _repeater(self, run: Callable[[Plan], None], steps: list[Step]) -> Repeater:
         return lambda count: partial(run, Plan(steps * count, self._target))
 
     def _time(self, runners: dict[str, Repeater], n_rounds: int) -> dict[str, list[float]]:
@@ -132,10 +137,13 @@ def _check(
 
 def main() -> None:
     n_threads, n_rounds, cases = json.loads(sys.argv[1])
-    bench = Bench(n_threads, n_rounds)
+    bench, n_retries = Bench(n_threads, n_rounds), n_rounds // ROUNDS_PER_RETRY
     with threadpool_limits(n_threads, "blas"):
         for case in cases:
-            print(json.dumps([list(bench.timings(*case)), bench.is_busy]), flush=True)
+            timings = list(bench.timings(*case))
+            while bench.is_busy and n_retries:
+                timings, n_retries = list(bench.timings(*case)), n_retries - 1
+            print(json.dumps([timings, bench.is_busy]), flush=True)
 
 
 if __name__ == "__main__":
