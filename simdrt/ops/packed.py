@@ -26,8 +26,8 @@ from simdrt.system.memory import allocate, require_memory
 MAX_SIDE = 2**30  # a panel's first output is a 32-bit number
 SLAB_WEIGHTS = 2**18  # converted and packed at a time, while they are in cache
 
-# Zen's L1 cache cannot tell apart addresses that are a multiple of 256 MB apart, as large mappings
-# easily are. Fusing such matrices loses up to 27%, so each starts a page and a bit further on.
+# On Zen 4, streams that are a multiple of 256 MB apart collide, and large mappings easily are.
+# Fusing such matrices loses up to 27%, so each starts a page and a bit further on than the last.
 _offsets = itertools.cycle(range(0, 16 * 4352, 4352))
 
 
