@@ -4,7 +4,7 @@ import threading
 
 import numpy as np
 import pytest
-from numba import njit, prange
+from numba import njit, objmode, prange
 from numba.core.errors import NumbaError, TypingError
 from numba.typed import List
 
@@ -86,6 +86,7 @@ def test_with_checks_an_access_must_start_inside_its_array(monkeypatch):
     x = np.ones(20, np.float32)
     copy = njit(lambda x, source, to: simd.store(x, to, simd.load(x, source)))
     copy(x, 19, 19)
+    assert copy.overloads[copy.signatures[0]].library.has_dynamic_globals  # so it is never cached
     for source, to, name in (20, 0, "load"), (-1, 0, "load"), (0, 20, "store"):
         with pytest.raises(IndexError, match=f"simd.{name} starts outside.*, of 20"):
             copy(x, source, to)
@@ -171,6 +172,23 @@ def test_a_body_may_keep_an_array_in_a_list():
     assert (rows() == 7).all()
 
 
+KEPT = []
+
+
+def test_or_give_it_to_python():
+    @njit
+    def keep(i, x):
+        with objmode():
+            KEPT.append(x)
+
+    njit(lambda: simd.parallelize(keep, 1, np.full(2**23, 7.0)))()
+    assert (KEPT.pop() == 7).all()
+
+
+def test_unroll_takes_any_function_that_numba_can_call():
+    assert njit(lambda: simd.unroll(float, 2))() == (0.0, 1.0)
+
+
 def test_an_exception_in_a_body_reaches_the_caller():
     @njit
     def body(i, bad):
@@ -240,6 +258,7 @@ def mixes(k, x):
         (lambda x: np.exp(simd.load(x, 0)), "there is no exp(a vector of float32)", "np.exp"),
         (lambda x: 1 if simd.load(x, 0) > 0 else 2, "use simd.select", "if"),
         (lambda x: simd.fma(simd.load(x, 0), 1.0), "number and the order", "fma"),
+        (lambda x: np.linalg.norm(simd.load(x, 0)), "there is no norm(a vector", "norm"),
         (lambda x: simd.load(x), "an array and an index", "load"),
         (lambda x: simd.exp(x), "simd.load takes a vector from an array", "exp"),
         (changes_a_tuple, "a tuple cannot change", "totals[0] ="),

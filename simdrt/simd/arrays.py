@@ -125,9 +125,12 @@ class _Access:
         return self.pointer(), builder.icmp_unsigned("<", indices, splat(builder, self._length))
 
     def _check_start(self) -> None:
-        builder, numbers = self._builder, [self._index, self._length]
+        builder, context = self._builder, self._context
+        # Numba does not cache code that uses a process's own address, even this one.
+        zero = builder.ptrtoint(context.add_dynamic_addr(builder, 0, "simdrt"), INT64)
+        numbers = builder.add(self._index, zero), self._length
         with cgutils.if_unlikely(builder, builder.icmp_unsigned(">=", *numbers)):
-            self._context.call_conv.return_dynamic_user_exc(
+            context.call_conv.return_dynamic_user_exc(
                 builder, OutsideArray, (self._name, *numbers), [types.int64] * 2
             )
 

@@ -37,9 +37,9 @@ def _count(args: tuple[Any, ...]) -> int:
     return len(args[0] if is_packed else args)
 
 
-def require_body(loop: str, body: Any, args: tuple[Any, ...]) -> None:
+def check_arguments(loop: str, body: Any, args: tuple[Any, ...]) -> None:
     if not isinstance(body, types.Dispatcher):
-        raise Mistake(f"{loop} takes an njit function or a lambda first, not {body}")
+        return
     function = body.dispatcher.py_func
     try:
         inspect.signature(function).bind(*range(1 + _count(args)))
@@ -58,7 +58,7 @@ def _unroll(body: types.Type, count: types.Type, *args: types.Type) -> Callable[
             f"unroll needs a constant up to {MAX_UNROLLED} or a tuple as its count, which it must "
             f"know as it compiles, not {count}"
         )
-    require_body("unroll", body, args)
+    check_arguments("unroll", body, args)
     # With no starred call in it, each index stays a constant, and may pick from a mixed tuple.
     passed = "".join(f", args[{j}]" for j in range(_count(args)))
     calls = "".join(f"body({k}{passed}), " for k in range(n))

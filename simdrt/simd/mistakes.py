@@ -14,12 +14,14 @@ import numba
 from numba.core import errors, event
 
 from simdrt.codegen.operations.tiles import Mistake
+from simdrt.simd import vectors
 
 LIBRARIES = f"{Path(numba.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}"
 COLOUR = re.compile(r"\x1b\[[\d;]*m")
 PLACE = re.compile(r'File "(.+)", line (\d+)|During: .* at (.+) \((\d+)\)')
 WITH_VECTOR = r"\(.*SIMD\[.*\)"
 IN_A_BODY = r">>> (?:unroll|parallelize)\((?s:.*?)"
+OWN_NAMES = "|".join(["store", *vars(vectors)])
 NO_OTHERS = "use the operators and functions of simdrt.simd, such as simd.exp and simd.reduce_add"
 
 # Numba's own complaints, and what they mean. The first that is found wins.
@@ -35,7 +37,7 @@ CAUSES = {
     rf">>> bool{WITH_VECTOR}": "`if`, `and` and `or` need one truth, and a vector has 16: use "
     "simd.select(mask, x, y), & and |",
     r">>> vectorize\((.*)\)": r"vectorize takes a size, such as len(x), not \1",
-    rf"<function (?!unroll|parallelize)(\w+) at .*\s*>>> \1({WITH_VECTOR})": r"\1 cannot be "
+    rf"<function ({OWN_NAMES}) at .*\s*>>> \1({WITH_VECTOR})": r"\1 cannot be "
     r"called with \2: check the number and the order of its arguments",
     rf">>> (?!unroll|parallelize)(\w+)({WITH_VECTOR})": rf"there is no \1\2: {NO_OTHERS}",
     r"Unknown attribute '(\w+)' of type SIMD": rf"there is no `.\1`: {NO_OTHERS}",

@@ -10,7 +10,6 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
-from numba.core.imputils import impl_ret_borrowed
 from numba.extending import intrinsic, overload
 
 from simdrt.codegen import operations
@@ -23,7 +22,7 @@ from simdrt.runtime.protocol import CALLER, share
 from simdrt.runtime.shared_state import StepEntry, TaskEntry
 from simdrt.runtime.team import TEAM_KERNEL, Team
 from simdrt.runtime.threads import machine_threads
-from simdrt.simd.loops import require_body
+from simdrt.simd.loops import check_arguments
 from simdrt.simd.native_only import python_stub
 
 CHUNKS_PER_THREAD = 4  # so that a thread which falls behind can be helped out
@@ -48,12 +47,14 @@ def parallelize(body: Callable[..., Any], count: int, *args: Any) -> None:
 
 @overload(parallelize, strict=False)
 def _parallelize(body: types.Type, count: types.Type, *args: types.Type) -> Callable[..., None]:
-    require_body("parallelize", body, args)
+    if not isinstance(body, types.Dispatcher):
+        raise Mistake(f"parallelize takes an njit function or a lambda first, not {body}")
+    check_arguments("parallelize", body, args)
     if not isinstance(count, types.Integer):
         raise Mistake(f"parallelize takes an integer as its count, not {count}")
     function = body.dispatcher
 
-    @numba.njit
+    @numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True)
     def run_chunk(job: Any, chunk: int, n_chunks: int) -> None:
         count, args = job
         for i in range(*share(count, chunk, n_chunks)):
@@ -64,7 +65,7 @@ def _parallelize(body: types.Type, count: types.Type, *args: types.Type) -> Call
         seat = operations.at(address, Seat)
         shared, busy, n_threads = seat.shared, address, seat.n_threads
         job, n_chunks = (
-            (np.int64(count), _borrowed(args)),
+            (np.int64(count), args),
             min(np.int64(count), n_threads * CHUNKS_PER_THREAD),
         )
         if n_chunks < 2 or not operations.compare_and_swap(operations.at(busy, I64), 0, 1):
@@ -77,37 +78,6 @@ def _parallelize(body: types.Type, count: types.Type, *args: types.Type) -> Call
         )
 
     return run
-
-
-def _is_plain(kind: types.Type) -> bool:
-    """Whether it has no place in which a body could keep an array."""
-    if isinstance(kind, types.BaseTuple):
-        return all(map(_is_plain, kind))
-    return isinstance(kind, types.Array | types.Number | types.Boolean)
-
-
-@intrinsic
-def _borrowed(typing_context: Any, args: types.Type) -> Any:
-    """The arrays, without their reference counts. The caller keeps them alive.
-
-    Each `w[row]` would otherwise write to a count that all the threads share.
-    """
-
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
-        def uncounted(kind: types.Type, value: ir.Value) -> ir.Value:
-            if isinstance(kind, types.BaseTuple):
-                items = map(uncounted, kind, cgutils.unpack_tuple(builder, value))
-                return context.make_tuple(builder, kind, list(items))
-            if not isinstance(kind, types.Array):
-                return value
-            array = context.make_array(kind)(context, builder, value)
-            array.meminfo = array.meminfo.type(None)
-            return array._getvalue()
-
-        result = uncounted(args, values[0]) if _is_plain(args) else values[0]
-        return impl_ret_borrowed(context, builder, args, result)
-
-    return args(args), emit
 
 
 @functools.cache
@@ -224,6 +194,8 @@ def _chunk_kernel(
     kernel.linkage, builder = "internal", ir.IRBuilder(kernel.append_basic_block())
     frame = builder.inttoptr(kernel.args[0], frame_type.as_pointer())
     args = [builder.load(cgutils.gep_inbounds(builder, frame, 0, 0)), *kernel.args[1:3]]
+    if _is_plain(job) and "numba_gil_ensure" not in compiled.library.get_llvm_str():
+        args[0] = _uncounted(context, builder, job, args[0])  # no list or Python can keep them
     status, _ = context.call_internal_no_propagate(builder, compiled.fndesc, signature, args)
     with cgutils.if_unlikely(builder, status.is_error):
         code = cgutils.gep_inbounds(builder, frame, 0, 1)
@@ -232,3 +204,21 @@ def _chunk_kernel(
             builder.store(status.excinfoptr, cgutils.gep_inbounds(builder, frame, 0, 2))
     builder.ret_void()
     return kernel
+
+
+def _is_plain(kind: types.Type) -> bool:
+    if isinstance(kind, types.BaseTuple):
+        return all(map(_is_plain, kind))
+    return isinstance(kind, types.Array | types.Number | types.Boolean)
+
+
+def _uncounted(context: Any, builder: ir.IRBuilder, kind: types.Type, value: ir.Value) -> ir.Value:
+    """Arrays with no reference counts, or each `w[row]` would write to one that threads share."""
+    if isinstance(kind, types.BaseTuple):
+        items = zip(kind, cgutils.unpack_tuple(builder, value), strict=True)
+        return context.make_tuple(builder, kind, [_uncounted(context, builder, *i) for i in items])
+    if not isinstance(kind, types.Array):
+        return value
+    array = context.make_array(kind)(context, builder, value)
+    array.meminfo = array.meminfo.type(None)
+    return array._getvalue()

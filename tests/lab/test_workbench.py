@@ -169,6 +169,22 @@ def test_what_cannot_be_replaced(steps, function, error, message, unfused):
         lab.replace(unfused, steps, function)
 
 
+def test_a_function_may_not_change_its_weights(unfused):
+    @njit
+    def wipes(x, w, out):
+        out[:] = (w * x).sum(axis=1)
+        w[0, 0] = 0
+
+    with pytest.raises(SimdrtError, match="changed its weight `down`"):
+        lab.replace(unfused, "down", wipes)
+
+
+def test_weights_of_one_name_are_all_listed(tmp_path):
+    model = simdrt.load(save_model(tmp_path, CONFIGS["gemma 4"]), progress=False)
+    step = next(step for step in lab.steps(model) if step.name.startswith("layer_input +"))
+    assert len(step.weights) == len(step.outputs) == model.config.n_layers
+
+
 def test_a_function_that_raises_later_spoils_only_that_call(unfused):
     @njit
     def fussy(x, w, out):

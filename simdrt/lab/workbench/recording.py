@@ -37,11 +37,11 @@ class Recorded:
     @functools.cached_property
     def weights(self) -> dict[str, np.ndarray]:
         """As the kernels multiply by them, in float32. A matrix is shaped (outputs, inputs)."""
-        return {short_name(name): weight_of(self._engine, name) for name in self._weight_names}
+        return _numbered((short_name(n), weight_of(self._engine, n)) for n in self._weight_names)
 
     def _shapes(self) -> list[str]:
         tensors = self._engine.checkpoint.tensors
-        weights = {short_name(name): tensors[name] for name in self._weight_names}
+        weights = _numbered((short_name(name), tensors[name]) for name in self._weight_names)
         groups: list[dict[str, Any]] = [self.inputs, weights, self.outputs]
         return [", ".join(f"{k}{list(v.shape)}" for k, v in each.items()) for each in groups]
 
@@ -92,10 +92,10 @@ def _run_one_by_one(engine: Engine, frame: Frame) -> Iterator[Recorded]:
     def copies(values: Iterable[Value]) -> dict[Value, np.ndarray]:
         return {value: row_of(value, frame).copy() for value in values if is_one_row(value)}
 
-    is_replaced = isinstance(engine, ReplacedEngine)
-    every = (
-        vars(engine)["token_operations"] if is_replaced else engine.operations(engine.no_fuse)[0]
-    )
+    if isinstance(engine, ReplacedEngine):
+        every = engine.token_operations
+    else:
+        every, _ = engine.operations(engine.no_fuse)
     for operation, own_steps in lower(every, frame):
         reads, writes = ends_of([operation])
         inputs = copies(reads)
@@ -105,8 +105,12 @@ def _run_one_by_one(engine: Engine, frame: Frame) -> Iterator[Recorded]:
         else:
             engine.team.run(Plan(own_steps, engine.target))
         outputs, names = copies(writes), [n for n in asked if n in engine.checkpoint.weights]
-        named = _by_name(inputs), _by_name(outputs)
-        yield Recorded(operation.name, *named, inputs | outputs, operation, names, engine)
+        named = [
+            _numbered((v.name, a.copy()) for v, a in each.items()) for each in (inputs, outputs)
+        ]
+        yield Recorded(
+            operation.name, named[0], named[1], inputs | outputs, operation, names, engine
+        )
         asked.clear()
 
 
@@ -121,10 +125,11 @@ def is_one_row(value: Value) -> bool:
     return type(value) is Value and not value.choices
 
 
-def _by_name(arrays: dict[Value, np.ndarray]) -> dict[str, np.ndarray]:
-    named: dict[str, np.ndarray] = {}
-    for value, array in arrays.items():
-        named[f"{value.name} {len(named)}" if value.name in named else value.name] = array.copy()
+def _numbered(items: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """A name that comes again has its place added."""
+    named: dict[str, Any] = {}
+    for name, item in items:
+        named[f"{name} {len(named)}" if name in named else name] = item
     return named
 
 

@@ -112,6 +112,7 @@ def _check(replacement: Replacement, values: dict[Any, Any], tolerance: float, w
     for value in reads:
         arrays[value][:] = values[value]
     arguments = *map(arrays.get, reads), *weights.values(), *map(arrays.get, writes)
+    kept = {key: w.copy() for key, w in weights.items() if isinstance(w, np.ndarray)}
     signature = inspect.signature(function.py_func)
     try:
         signature.bind(*arguments)
@@ -129,6 +130,9 @@ def _check(replacement: Replacement, values: dict[Any, Any], tolerance: float, w
         ) from None
     except Exception as error:
         raise SimdrtError(f"{name} raised {type(error).__name__} at {where}: {error}") from error
+    for weight, before in kept.items():
+        if weights[weight].tobytes() != before.tobytes():
+            raise SimdrtError(f"{name} changed its weight `{short_name(weight)}` at {where}")
     for value, array in arrays.items():
         if not np.isnan(np.delete(rooms[value], slice(margin, -margin))).all():
             raise SimdrtError(f"{name} wrote outside `{value.name}`, of {value.width}, at {where}")
