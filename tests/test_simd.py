@@ -258,7 +258,7 @@ def mixes(k, x):
         (lambda x: np.exp(simd.load(x, 0)), "there is no exp(a vector of float32)", "np.exp"),
         (lambda x: 1 if simd.load(x, 0) > 0 else 2, "use simd.select", "if"),
         (lambda x: simd.fma(simd.load(x, 0), 1.0), "number and the order", "fma"),
-        (lambda x: np.linalg.norm(simd.load(x, 0)), "there is no norm(a vector", "norm"),
+        (lambda x: np.mean(simd.load(x, 0)), "there is no mean(a vector", "mean"),
         (lambda x: simd.load(x), "an array and an index", "load"),
         (lambda x: simd.exp(x), "simd.load takes a vector from an array", "exp"),
         (changes_a_tuple, "a tuple cannot change", "totals[0] ="),
