@@ -1,6 +1,6 @@
 """Tile shapes and sizes of work. None of them can change a bit of any result.
 
-The AVX2 values were measured on Zen 3, and the AVX-512 ones on Zen 4, Skylake and Ice Lake.
+The AVX2 values were measured on Zen 3, and the AVX-512 ones on Zen 4 and 5, Skylake and Ice Lake.
 """
 
 import math
@@ -50,13 +50,15 @@ def matmul_tile(launch: Launch, format: Format, n_matrices: int) -> MatmulTile:
         n, t = launch.tuned.tile or (1, 8)
         return MatmulTile(n, t, prefetch_bytes=4096)  # gains 3%, and 13% for an expert's few rows
     n, t = launch.tuned.tile or _prompt_tile(launch.target, format)
+    if _is_zen_5(launch.target) and (format.name == "q4_0" or _is_in_bytes(format)):
+        return MatmulTile(n, t, prefetch_bytes=2048)  # gains 2 to 4%; q4_0 is faster unexpanded
     return MatmulTile(n, t, 0, expands=not _is_in_bytes(format))
 
 
 def _prompt_tile(target: Target, format: Format) -> tuple[int, int]:
     # Many rows reuse each weight, so arithmetic is the limit and the tile fills the registers.
     # A quantised cell has two sums: the block's integers, and the row's floats.
-    if format.name == "q4_0" and _is_ice_lake(target):
+    if format.name == "q4_0" and (_is_ice_lake(target) or _is_zen_5(target)):
         return 3, 4  # gains 3 to 8%, where the K formats would lose as much
     if target.has_wide_registers:
         return 2, 6 if format.is_quantized else 8
@@ -72,6 +74,8 @@ def _few_rows_tile(target: Target, format: Format) -> MatmulTile:
     if format.name == "q4_0" and _is_ice_lake(target):
         n = 4  # gains 6% at 8 rows
     ahead = 1024 if _is_zen_4(target) and format.n_parts == 1 else 4096 // n  # that gains 3 to 9%
+    if _is_zen_5(target):
+        ahead = 1024 if format.name == "f32" else 4096  # gains 3 to 17%
     return MatmulTile(n, 4, ahead, short_t=2)
 
 
@@ -83,6 +87,10 @@ def _matvec_tile(launch: Launch, format: Format, n_matrices: int) -> MatmulTile:
     target, n_streams = launch.target, 4 if _is_in_bytes(format) or is_long else 2
     if format.is_quantized and _is_ice_lake(target):
         n_streams = 6 if format.n_parts == 1 else 4  # up to 13% faster than two
+    if _is_zen_5(target):
+        n_streams = 2  # more gain nothing
+        if format.n_parts > 1 and not launch.tuned.streams:  # a second stream loses 16 to 30%
+            return MatmulTile(1, 1, _prefetch_bytes(launch, format, 1))
     if _is_zen_4(target) and not launch.tuned.streams:
         # From the cache, one stream of floats would only wait for its own additions.
         is_waiting = not format.is_quantized and launch.weight_bytes < L3_CACHE_BYTES
@@ -99,6 +107,8 @@ def _prefetch_bytes(launch: Launch, format: Format, n_streams: int) -> int:
         return launch.tuned.prefetch_bytes
     if _is_zen_4(launch.target):
         return 0
+    if _is_zen_5(launch.target):
+        return 1024  # gains 1 to 7%
     least = max(1024, format.block.dtype.itemsize)  # a block is not read in order
     if launch.target.has_wide_registers:
         return max(least, 4096 // n_streams)  # these cores read about 4 KB in one miss's time
@@ -111,12 +121,16 @@ def _prefetch_bytes(launch: Launch, format: Format, n_streams: int) -> int:
 
 def _is_zen_4(target: Target) -> bool:
     """There, a prefetch costs a matvec 15 to 30%, and more than two streams 10%."""
-    return target.has_wide_registers and cpus.is_zen()
+    return target.has_wide_registers and cpus.zen_generation() == 4
+
+
+def _is_zen_5(target: Target) -> bool:
+    return target.has_wide_registers and cpus.zen_generation() >= 5
 
 
 def _is_ice_lake(target: Target) -> bool:
     """Or any other Intel core with AVX-512 and VNNI, none of which has been measured."""
-    return target.name == "avx512vnni" and not cpus.is_zen()
+    return target.name == "avx512vnni" and not cpus.zen_generation()
 
 
 def _is_in_bytes(format: Format) -> bool:

@@ -24,8 +24,10 @@ def cpu_name() -> str:
 
 
 @functools.cache
-def is_zen() -> bool:
-    return bool(llvm.get_host_cpu_name().startswith("znver"))
+def zen_generation() -> int:
+    """0 for any other design."""
+    name = llvm.get_host_cpu_name()
+    return int(name.removeprefix("znver")) if name.startswith("znver") else 0
 
 
 CPU_DEVICES = Path("/sys/devices")
