@@ -23,7 +23,7 @@ from simdrt.lab.timing import seconds_of, take_turns
 from simdrt.lab.work import DECODE, PREFILL, Work
 from simdrt.runtime.kernel import Kernel
 from simdrt.runtime.plan import Plan, Step, Task
-from simdrt.transformer.engine import bytes_per_token
+from simdrt.transformer.compiled_pass import bytes_per_token
 from simdrt.transformer.tensors import Role
 
 N_READ, N_DECODED = 256, 32

@@ -36,7 +36,7 @@ def with_threads(model, n_threads: int, is_recorded: bool):
     tuning = replace(engine.tuning, decode_threads=n_threads, prefill_threads=n_threads)
     model.engine = engine = engine.retuned(tuning)
     if is_recorded:
-        engine.team = engine._rows_team = Recorder(n_threads, engine.target)
+        engine.team = engine.rows_team = Recorder(n_threads, engine.target)
     return model
 
 

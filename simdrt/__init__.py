@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING
 from simdrt.errors import SimdrtError as SimdrtError
 
 if TYPE_CHECKING:
+    from simdrt.embedding.encoder import Encoder as Encoder
+    from simdrt.embedding.loading import load_encoder as load_encoder
     from simdrt.generation.loading import load as load
     from simdrt.generation.loading import load_tokenizer as load_tokenizer
     from simdrt.generation.model import Model as Model
@@ -26,6 +28,8 @@ __version__ = "0.1.0"
 _HOMES = {
     "load": "generation.loading",
     "load_tokenizer": "generation.loading",
+    "load_encoder": "embedding.loading",
+    "Encoder": "embedding.encoder",
     "Model": "generation.model",
     "Completion": "generation.results",
     "Piece": "generation.results",

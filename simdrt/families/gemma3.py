@@ -1,4 +1,7 @@
-"""Gemma 3: a norm on both sides of each block, GeGLU, and five windowed layers to each full one."""
+"""Gemma 3: a norm on both sides of each block, GeGLU, and five windowed layers to each full one.
+
+EmbeddingGemma has the same pass, and its rows see both ways.
+"""
 
 from typing import Any
 
@@ -18,7 +21,7 @@ from simdrt.families.blocks.translation import (
     window_settings,
 )
 from simdrt.kernels.epilogues import Epilogue
-from simdrt.settings import Settings, positive
+from simdrt.settings import Settings, positive, typed
 from simdrt.transformer.graph import Graph
 from simdrt.transformer.values import Value
 
@@ -64,7 +67,9 @@ def settings(config: Settings) -> dict[str, Any]:
         SLIDING: {"rope_theta": config.get("rope_local_base_freq", 1e4)},
     }
     scale = {"attention.scale": positive(config, "query_pre_attn_scalar", 256) ** -0.5}
-    return layer_settings(config, kinds) | two_rope_settings(config, thetas) | scale
+    sees_ahead = typed(config, "use_bidirectional_attention", bool)
+    kind = {"architecture": EMBEDDING_GEMMA.architecture if sees_ahead else None}
+    return layer_settings(config, kinds) | two_rope_settings(config, thetas) | scale | kind
 
 
 NORMS = {
@@ -94,4 +99,9 @@ GEMMA_3 = Family(
     activation=("hidden_activation", "gelu_pytorch_tanh", "gelu_new"),
     tensors=USUAL_TENSORS | {ours: Source(theirs, plus_one) for ours, theirs in NORMS.items()},
 )
-FAMILIES = (GEMMA_3,)
+EMBEDDING_GEMMA = GEMMA_3._replace(
+    architecture="gemma-embedding",
+    model_types=(),
+    gguf_defaults={**GEMMA_3.gguf_defaults, "attention.causal": False},
+)
+FAMILIES = GEMMA_3, EMBEDDING_GEMMA

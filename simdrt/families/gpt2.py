@@ -23,7 +23,7 @@ def layer(g: Graph, x: Value) -> Value:
 
 def forward(g: Graph) -> Value:
     n_positions = count(g.settings, "context_length", LIMITS["context_length"])
-    x = g.add(g.embed(), g.embed("position_embd", "positions", n_positions=n_positions))
+    x = g.add(g.embed(), g.embed("position_embd", "positions", by="position", n_rows=n_positions))
     for each in g.layers():
         x = layer(each, x)
     return g.classify(g.layer_norm(x, "output_norm"))

@@ -65,7 +65,8 @@ class Blueprint:
 
     @property
     def cache_type(self) -> CacheFormat:
-        return self.kv_cache or default_cache_type(self.formats)
+        # An encoder keeps one layer's keys for one pass, so a smaller type would save nothing.
+        return self.kv_cache or default_cache_type({} if self.checkpoint.pooling else self.formats)
 
     @property
     def layout(self) -> Layout:
@@ -118,11 +119,12 @@ def draw_up(
     kv_cache: str | None = None,
     chat_template: PathLike | None = None,
     target: str | None = None,
+    encodes: bool | None = False,
     use_tuning: bool = True,
     progress: bool = True,
     while_downloading: Callable[[Blueprint], object] | None = None,
 ) -> Blueprint:
-    """`while_downloading` runs in a thread, on what the model is expected to be."""
+    """`encodes` is `open_model`'s. `while_downloading` runs in a thread, on what is expected."""
     # Arguments first: opening the model may start a long download.
     if quantize is not None:
         require_packable(quantize)
@@ -149,7 +151,7 @@ def draw_up(
         if while_downloading:
             ahead_of_need(lambda: while_downloading(blueprint_of(preview())))
 
-    return blueprint_of(open_model(model, progress, lora, on_download))
+    return blueprint_of(open_model(model, progress, lora, on_download, encodes))
 
 
 def _with_defaults(
@@ -169,7 +171,7 @@ def build(
     progress: bool,
     quick_start: bool = False,
 ) -> LoadedModel:
-    weights = _empty_weights(blueprint)
+    weights = empty_weights(blueprint)
     source, n_threads = blueprint.source, blueprint.tuning.prefill_threads
     with filling(
         weights, source, blueprint.target, n_threads, progress, blueprint.is_first_release
@@ -195,7 +197,7 @@ def build(
     return LoadedModel(engine, vocabulary, end_ids, load_draft, source.sampling)
 
 
-def _empty_weights(blueprint: Blueprint) -> Weights:
+def empty_weights(blueprint: Blueprint) -> Weights:
     is_small = blueprint.main_format in FOUR_BIT_FORMATS
     advice = "use a smaller model" if is_small else "a smaller format needs less (-q q4_0)"
     require_memory(blueprint.weight_bytes + blueprint.layout.most_bytes(1), "the model", advice)
@@ -237,7 +239,7 @@ def load_model(
 
     def compile_for(expected: Blueprint) -> None:
         """An engine that never runs has the same kernels, and its weights take no memory."""
-        weights = _empty_weights(expected)
+        weights = empty_weights(expected)
         engine = _engine(expected, weights, turned_off, quick_start, progress=False)
         engine.add_plans(wait=True)
 

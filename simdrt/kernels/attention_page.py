@@ -65,10 +65,19 @@ def query_maker(cache: CacheFormat) -> Code:
     def begin(query: Query, heads: HeadArgs, row: int, head: int) -> None:
         rotate_query(heads, row, head, query.q)
         encode(query.q, heads.head_stride)
-        query.row, query.head, query.stop = row, head, (heads.rows + row).position + 1
-        query.start = max(0, query.stop - heads.window)
+        position, n_ahead = (heads.rows + row).position, (heads.rows + row).n_ahead
+        query.row, query.head, query.start = row, head, max(0, position + 1 - heads.window)
+        query.stop = position + min(1 + n_ahead, heads.window)
 
     return begin
+
+
+@inline
+def add_distance_bias(query: Query, page_start: int, heads: HeadArgs) -> None:
+    first = (2 * query.head + 1) * heads.reach + page_start - (heads.rows + query.row).position
+    place = simd.along_n(query.weights, PAGE_VECTORS, LANES)
+    bias = simd.load(simd.along_n(heads.distance_bias + first, PAGE_VECTORS, LANES))
+    simd.store(place, simd.load(place) + bias)
 
 
 @inline
@@ -113,6 +122,8 @@ def page_reducer(cache: CacheFormat, t: int, n_keys: int, n_values: int) -> Code
         tile, stride = simd.along_t(queries, t, 1), heads.head_stride
         head, n_used = cached_head(heads, pages + page, kv_head), min(stop - page * PAGE, PAGE)
         score(head, heads.head_dim, n_used, tile.q, tile.weights)
+        for j in range(n_queries if simd.address(heads.distance_bias) != 0 else 0):
+            add_distance_bias(queries + j, page * PAGE, heads)
         # A loop for each stage lets the processor overlap the queries' long chains.
         for j in range(n_queries):
             find_peak(queries + j, page * PAGE, nth(out, j, heads))

@@ -33,6 +33,8 @@ class Row(Struct):
     pages = pointer(Page)  # a table for each kind of attention layer, end to end
     state = pointer(F32)  # of all the recurrent layers, before this row
     next_state = pointer(F32)  # after it: the same memory, unless the old state is to be kept
+    n_ahead = scalar(I64)  # the later positions that it sees: in an encoder, all of its sequence's
+    segment = scalar(I64)  # which text of a pair it belongs to
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +66,7 @@ class Heads:
     head_dim: int
     cache: CacheFormat
     context_length: int
-    window: int | None = None  # the last positions that a query sees, its own included
+    window: int | None = None  # how far a query sees, its own position included
 
     @property
     def group(self) -> int:

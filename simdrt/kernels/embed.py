@@ -21,7 +21,7 @@ class EmbedArgs(Struct):
     table = pointer(BYTE)
     n_blocks = scalar(I64)
     rows = pointer(Row)
-    by_position = scalar(I64)  # or else by token
+    key = scalar(I64)  # which of a row's words says where to look
     out = pointer(Activations)
     span = pointer(Span)
 
@@ -35,8 +35,7 @@ def embed(format_name: str) -> Callable[..., None]:
     def kernel(args: EmbedArgs, chunk: int, n_chunks: int, thread: int) -> None:
         columns = simd.stack(F32, GROUP_FLOATS)
         for row in range(*rows_of_chunk(args.span, chunk, n_chunks)):
-            entry, out = args.rows + row, row_of(args.out, row)
-            index = entry.position if args.by_position else entry.token
+            index, out = simd.cast(args.rows + row, I64)[args.key], row_of(args.out, row)
             panel = simd.cast(args.table, Block) + index // LANES * args.n_blocks
             for part in range(args.n_blocks * n_parts):
                 unpack(panel + part // n_parts, part % n_parts, columns)
@@ -52,8 +51,8 @@ def embed_task(
     rows: np.ndarray,
     out: Activations,
     span: Span,
-    by_position: bool = False,
+    by: str = "token",
 ) -> Task:
     args = EmbedArgs(table=table.panels, n_blocks=table.n_blocks, rows=rows, out=out, span=span)
-    args.by_position = by_position
+    args.key = (Row.dtype.names or ()).index(by)
     return Task(Kernel(embed, (table.format.name,)), args, launch.row_chunks)

@@ -15,6 +15,10 @@ from simdrt.runtime.plan import Task
 GELU_A = 1.5957691216057308  # 2 * sqrt(2 / pi)
 GELU_B = 0.044715 * GELU_A
 
+# The logarithm of the normal distribution's tail past x, highest power first. It is a minimax fit,
+# which keeps the exact GELU within 6e-7, and falls for ever.
+LOG_TAIL = -0.00033798731, 0.0049866988, -0.036134774, -0.31858449, -0.79780007, -0.69315072
+
 
 class Epilogue(IntEnum):
     """Each gives 0 for zeros, so a buffer's padding stays zero."""
@@ -29,6 +33,7 @@ class Epilogue(IntEnum):
     SILU = 7  # silu(new)
     GELU = 8  # gelu(new)
     SOFTCAP = 9  # tanh(new / constant) * constant
+    EXACT_GELU = 10  # new * P(a normal variable < new)
 
 
 class Sink(Struct):
@@ -51,9 +56,19 @@ def gelu(x: Tile) -> Tile:
     return sigmoid_times(x, x * simd.fma(x * x, GELU_B, GELU_A))
 
 
+@inline
+def exact_gelu(x: Tile) -> Tile:
+    size, (a, b, c, d, e, f) = simd.absolute(x), LOG_TAIL
+    log_tail = simd.fma(simd.fma(simd.fma(size, a, b), size, c), size, d)
+    log_tail = simd.fma(simd.fma(log_tail, size, e), size, f)
+    return simd.maximum(0.0, x) - size * simd.exp(log_tail)
+
+
 @native
 def rare_epilogue(epilogue: int, constant: float, other: Tile, new: Tile) -> Tile:
     """Apart from the commonest, so that every matmul need not have a copy of these."""
+    if epilogue == Epilogue.EXACT_GELU:
+        return exact_gelu(new)
     if epilogue == Epilogue.GEGLU:
         return gelu(other) * new
     if epilogue == Epilogue.GLU:

@@ -35,6 +35,7 @@ class Norm:
     gain: np.ndarray  # from `padded_vector`
     epsilon: float
     bias: np.ndarray | None = None  # makes it a LayerNorm, which also takes the mean out
+    out: Activations | None = None  # where others need its result too, as floats
 
 
 class Prepared(Struct):
@@ -51,6 +52,7 @@ class PrepareArgs(Struct):
     gain = pointer(F32)  # null for no norm
     bias = pointer(F32)  # a LayerNorm's
     epsilon = scalar(F32)
+    normed = pointer(Activations)  # or null: a LayerNorm's result also goes there
     span = pointer(Span)
 
 
@@ -110,6 +112,8 @@ def prepare(form_name: str, is_layer_norm: bool = False) -> Callable[..., None]:
                     values = (values - mean) * scale * gains
                 if is_layer_norm:
                     values += simd.load(simd.along_n(args.bias + start, 2, LANES))
+                    if simd.address(args.normed) != 0:
+                        simd.store(simd.along_n(row_of(args.normed, row) + start, 2, LANES), values)
                 write(out, values)
                 out += blocks_per_group
 
@@ -141,6 +145,7 @@ def prepare_task(
     args = PrepareArgs(x=x, out=out, span=span)
     if norm:
         args.gain, args.epsilon, args.bias = norm.gain, norm.epsilon, norm.bias
+        args.normed = norm.out
     constants = (form.name, True) if norm and norm.bias is not None else (form.name,)
     return Task(Kernel(prepare, constants), args, launch.row_chunks)
 

@@ -51,17 +51,18 @@ class HeadArgs(Struct):
     v_gain = pointer(F32)
     epsilon = scalar(F32)
     q_scale = scalar(F32)
+    distance_bias = pointer(F32)  # for scores, as [head][reach + key's position - query's], or null
+    reach = scalar(I64)
 
 
-def head_args(heads: Heads, table: int, layer_start: int, **fields: object) -> HeadArgs:
-    """`table` counts the kinds of layer that come before this one's."""
+def head_args(heads: Heads, table_start: int, layer_start: int, **fields: object) -> HeadArgs:
     return HeadArgs(
         n_kv_heads=heads.n_kv_heads,
         group=heads.group,
         head_dim=heads.head_dim,
         head_stride=heads.head_stride,
         head_bytes=heads.head_bytes,
-        table_start=table * heads.max_pages,
+        table_start=table_start,
         layer_start=layer_start,
         window=heads.window or NO_WINDOW,
         **fields,

@@ -27,11 +27,13 @@ def hub_model(
     *,
     with_weights: bool = True,
     check: Callable[[Path], object] | None = None,
+    extras: Callable[[Path], Iterable[str]] = lambda folder: (),
 ) -> Path:
     """The folder of a model in Hugging Face's cache, with the files that simdrt reads."""
     alone = [] if with_weights else ["tokenizer.json", "tokenizer.model"]
     with _suggesting_tags(repo, revision):
         folder = _snapshot(repo, revision, ["config.json", *alone])
+        _fetch_if_there(repo, folder, (n for n in extras(folder) if not hub_cache.knows(folder, n)))
         if _is_complete(folder, with_weights):
             return folder
         if check:
@@ -39,7 +41,7 @@ def hub_model(
         small = "generation_config.json", "chat_template.jinja", *TOKENIZER_FILES, SHARD_INDEX
         _fetch_if_there(repo, folder, small)
         if not (folder / "tokenizer.json").exists():
-            _fetch_if_there(repo, folder, SENTENCEPIECE_FILES)
+            _fetch_if_there(repo, folder, [*SENTENCEPIECE_FILES, "vocab.txt"])
         for path in weight_files(folder) if with_weights else []:
             _fetch(repo, folder, path.name, progress)
     return folder

@@ -16,6 +16,7 @@ from simdrt.formats import FORMATS
 from simdrt.transformer.tensors import Tensor
 
 MAX_JSON_BYTES = 100 * 10**6  # safetensors' own limit for a header
+SETTINGS = "settings file"
 ELEMENTS = {element.name: element for element in (F32, F16, BF16)}
 
 SIGNATURES = {
@@ -64,11 +65,14 @@ def not_a(kind: str, path: Path, reason: str) -> SimdrtError:
     return SimdrtError(f"{path} is not a {kind}: {reason}")
 
 
-def parse_json_object(text: bytes, path: Path, kind: str) -> dict[str, Any]:
+def parse_json(text: bytes, path: Path, kind: str) -> Any:
     try:
-        parsed = json.loads(text)
+        return json.loads(text)
     except (ValueError, RecursionError) as error:
         raise not_a(kind, path, f"bad JSON ({error})") from error
+
+
+def json_object(parsed: object, path: Path, kind: str) -> dict[str, Any]:
     if not isinstance(parsed, dict):
         raise not_a(kind, path, "its JSON is not an object")
     return parsed
@@ -77,10 +81,14 @@ def parse_json_object(text: bytes, path: Path, kind: str) -> dict[str, Any]:
 def read_json_object(path: Path, *, optional: bool = False) -> dict[str, Any]:
     if optional and not path.exists():
         return {}
+    return json_object(read_json(path), path, SETTINGS)
+
+
+def read_json(path: Path) -> Any:
     with reading(path):
         if (size := path.stat().st_size) > MAX_JSON_BYTES:
             raise SimdrtError(f"{path} is over the limit of {MAX_JSON_BYTES:,} bytes")
-    return parse_json_object(read_start(path, size), path, "settings file")
+    return parse_json(read_start(path, size), path, SETTINGS)
 
 
 def read_array(path: Path, offset: int, dtype: np.dtype, count: int) -> np.ndarray:

@@ -8,16 +8,17 @@ import numpy as np
 
 from simdrt import families
 from simdrt.errors import SimdrtError
-from simdrt.families.blocks.family import Tracer
+from simdrt.families.blocks.family import POOLING_KEY, Tracer
 from simdrt.families.blocks.rope import DIVISORS
 from simdrt.loaders.gguf_file import Entry, GgufFile
+from simdrt.loaders.purpose import is_wanted_as_encoder, no_pooling
 from simdrt.loaders.stored import StoredTensors
 from simdrt.settings import count, typed
-from simdrt.transformer.config import LIMITS
+from simdrt.transformer.config import LIMITS, Pooling
 from simdrt.transformer.graph import Checkpoint
 
 
-def open_checkpoint(file: GgufFile, trace: Tracer) -> Checkpoint:
+def open_checkpoint(file: GgufFile, trace: Tracer, encodes: bool | None = False) -> Checkpoint:
     architecture = typed(file.settings, "general.architecture", str, "")
     family, entries = families.find("architecture", architecture), dict(file.entries)
     if "token_embd.weight" not in entries:
@@ -26,6 +27,14 @@ def open_checkpoint(file: GgufFile, trace: Tracer) -> Checkpoint:
         )
     settings = under(file.settings, architecture)
     settings["vocab_size"] = math.prod(entries["token_embd.weight"].shape[:1])
+    pooling = typed(settings, POOLING_KEY, int, 0)
+    settings.pop(POOLING_KEY, None)
+    if is_wanted_as_encoder(family, encodes):
+        pooling = Pooling.RANK if "cls.output.weight" in entries else pooling
+        if pooling not in range(Pooling.MEAN, Pooling.RANK + 1):
+            raise no_pooling(family)
+        n_segments = file.settings.get("tokenizer.ggml.token_type_count")
+        settings |= {POOLING_KEY: Pooling(pooling), "token_type_count": n_segments}
     for name in DIVISORS:
         settings.pop(name, None)
         if entry := entries.pop(f"{name}.weight", None):

@@ -14,6 +14,8 @@ from simdrt.tokenizer.vocabulary import (
     RULE_ALIASES,
     SENTENCEPIECE,
     SPACE_MARK,
+    UNIGRAM,
+    WORDPIECE,
     Kind,
     Vocabulary,
 )
@@ -37,6 +39,16 @@ PHI_3_UNSTRIPPED = "<unk>", "<s>", "<|endoftext|>"  # its other markers swallow 
 
 
 def open_tokenizer(vocabulary: Vocabulary, path: Path) -> Tokenizer:
+    tokenizer = _tokenizer_of(vocabulary, path)
+    tokenizer._closing_id = vocabulary.closing_id
+    return tokenizer
+
+
+def _tokenizer_of(vocabulary: Vocabulary, path: Path) -> Tokenizer:
+    if vocabulary.model in (WORDPIECE, UNIGRAM):
+        from simdrt.tokenizer import word_level  # imports `tokenizers`
+
+        return word_level.build_tokenizer(path, vocabulary)
     if vocabulary.model == SENTENCEPIECE:
         return ScoredTokenizer(path, vocabulary)
     if vocabulary.model == GEMMA_4:
@@ -74,6 +86,11 @@ def read_vocabulary(file: GgufFile) -> Vocabulary:
     end_markers = {*END_MARKERS, *OWN_END_MARKERS.get(architecture, ())}
     ends += [token for token, piece in enumerate(pieces) if piece in end_markers]
     bos_id = token("bos", 1 if is_sentencepiece else None)
+    closing_id = ends[0] if typed(settings, "add_eos_token", bool) else None
+    if is_wordpiece := model == WORDPIECE:
+        bos_id = token("bos", token("cls", 101))
+        closing_id = token("seperator", 102)  # llama.cpp's spelling
+    lowercases = typed(settings, "normalizer.lowercase", bool, True)
     for marker in bos_id, *ends:  # files often give these the wrong type
         if marker is not None and (
             kinds[marker] == Kind.USER_DEFINED or pieces[marker] in end_markers
@@ -91,14 +108,20 @@ def read_vocabulary(file: GgufFile) -> Vocabulary:
         uses_nfc=rule == "qwen2" or typed(settings, NFC_KEY, bool, False),
         bos_id=bos_id,
         end_ids=tuple(dict.fromkeys(end for end in ends if end is not None)),
-        adds_bos=adds_bos or model == GEMMA_4,  # it needs one, and early files say otherwise
-        adds_space=is_sentencepiece and typed(settings, "add_space_prefix", bool, True),
+        adds_bos=adds_bos or is_wordpiece or model == GEMMA_4,  # early files deny that they need it
+        adds_space=model in (SENTENCEPIECE, UNIGRAM)
+        and typed(settings, "add_space_prefix", bool, True),
         strips_after=frozenset(
             token
             for token, kind in enumerate(kinds if is_phi_3 else [])
             if kind in (Kind.CONTROL, Kind.USER_DEFINED) and pieces[token] not in PHI_3_UNSTRIPPED
         ),
         chat_template=typed(file.settings, "tokenizer.chat_template", str),
+        closing_id=closing_id,
+        unknown_id=token("unknown", 100 if is_wordpiece else 2) or 0,
+        lowercases=lowercases,
+        strips_accents=typed(settings, "normalizer.strip_accents", bool, lowercases),
+        character_map=bytes(byte & 0xFF for byte in array("precompiled_charsmap", int)),
     )
 
 

@@ -1,23 +1,27 @@
 """A model as `transformers` saves it: `config.json` and safetensors."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from simdrt import families
 from simdrt.errors import SimdrtError
-from simdrt.families.blocks.family import Family, Tracer
+from simdrt.families.blocks.family import POOLING_KEY, Family, Tracer
 from simdrt.families.blocks.translation import usual_settings
 from simdrt.loaders import safetensors
 from simdrt.loaders.files import blaming, read_json_object
+from simdrt.loaders.purpose import is_wanted_as_encoder, no_pooling
 from simdrt.loaders.stored import ExpectedTensors, StoredTensors
 from simdrt.loaders.translated import Translated, text_model
 from simdrt.settings import Settings, require, typed
 from simdrt.transformer.graph import Checkpoint
 from simdrt.transformer.tensors import Tensor
+
+if TYPE_CHECKING:
+    from simdrt.loaders.sentence_transformers import Head
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 WEIGHTS, SHARD_INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -43,6 +47,14 @@ class Description(NamedTuple):
     settings: dict[str, Any]  # by GGUF's keys
     switched: dict[str, bool]  # tensors that there must be, or must not
     is_tied: bool | None
+    head: "Head | None" = None  # an encoder's
+
+    def as_encoder(self, head: "Head") -> "Description":
+        if POOLING_KEY not in head.settings:
+            raise no_pooling(self.family)
+        tensors = {**self.family.tensors, **{stem: f"{stem}.linear" for stem in head.dense_files}}
+        family, settings = self.family._replace(tensors=tensors), self.settings | head.settings
+        return self._replace(family=family, settings=settings, head=head)
 
     def checkpoint(self, stored: StoredTensors, trace: Tracer = Family.trace) -> Checkpoint:
         family, settings, switched = self.family, self.settings, dict(self.switched)
@@ -55,27 +67,50 @@ class Description(NamedTuple):
             both = (tensors.get(f"{name}.weight", shape) for name in ("output", "token_embd"))
             switched["output.weight"] = not _look_alike(*both)
         checkpoint = trace(family, settings, Translated(stored, family, settings, switched))
-        stored.refuse_leftovers(family.unused)
+        stored.refuse_leftovers(rf"{family.unused}|^classifier\.")
         return checkpoint
 
 
-def open_checkpoint(folder: Path, files: list[Path], trace: Tracer) -> Checkpoint:
-    description, entries = read_config(folder), dict[str, safetensors.Entry]()
-    for path in files:
-        entries |= safetensors.read_entries(path)
+def open_checkpoint(
+    folder: Path, description: Description, files: list[Path], trace: Tracer
+) -> Checkpoint:
+    entries, prefix = text_model(
+        {name: entry for path in files for name, entry in safetensors.read_entries(path).items()}
+    )
+    for stem, path in description.head.dense_files.items() if description.head else ():
+        entries |= {f"{stem}.{name}": e for name, e in safetensors.read_entries(path).items()}
     with blaming(folder):
-        return description.checkpoint(StoredTensors(*text_model(entries)), trace)
+        return description.checkpoint(StoredTensors(entries, prefix), trace)
 
 
-def check_config(folder: Path, trace: Tracer) -> Checkpoint:
+def check_config(folder: Path, trace: Tracer, encodes: bool | None = False) -> Checkpoint:
     """Refuses all that can be known to be wrong without the weights, and gives what to expect."""
-    description, given = read_config(folder), read_json_object(folder / "config.json")
+    description, given = read_config(folder, encodes), read_json_object(folder / "config.json")
     format = FORMAT_OF_DTYPE.get(str(given.get("dtype") or given.get("torch_dtype")), "bf16")
     with blaming(folder / "config.json"):
         return description.checkpoint(ExpectedTensors(format), trace)
 
 
-def read_config(folder: Path) -> Description:
+def head_files(folder: Path, encodes: bool | None) -> Iterator[str]:
+    """What to download beside config.json, before the rest."""
+    if encodes is not False and _read_config(folder, encodes)[1]:
+        from simdrt.loaders.sentence_transformers import files_of
+
+        yield from files_of(folder)
+
+
+def read_config(folder: Path, encodes: bool | None = False) -> Description:
+    description, is_encoder = _read_config(folder, encodes)
+    if not is_encoder:
+        return description
+    from simdrt.loaders.sentence_transformers import read_head
+
+    head = read_head(folder)
+    with blaming(folder):
+        return description.as_encoder(head)
+
+
+def _read_config(folder: Path, encodes: bool | None) -> tuple[Description, bool]:
     path = folder / "config.json"
     if not path.exists():
         is_adapter = (folder / ADAPTER_CONFIG).exists()
@@ -87,7 +122,9 @@ def read_config(folder: Path) -> Description:
         raise SimdrtError(f"{folder} has no config.json; {advice}")
     given = read_json_object(path)
     with blaming(path):
-        return describe(given)
+        description = describe(given)
+    with blaming(folder):
+        return description, is_wanted_as_encoder(description.family, encodes)
 
 
 def describe(given: Mapping[str, Any]) -> Description:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
@@ -68,9 +68,10 @@ def locate(
     with_weights: bool = True,
     check: Callable[[Path], object] | None = None,
     peek: Peek | None = None,
+    extras: Callable[[Path], Iterable[str]] = lambda folder: (),
 ) -> Path:
     """Before a hub model's weights download, `check` sees the folder with its `config.json`, or
-    `peek` the URLs of its GGUF files."""
+    `peek` the URLs of its GGUF files. `extras` names more files for that folder."""
     text = os.fspath(name)
     if path := _existing(text):
         return path
@@ -81,7 +82,7 @@ def locate(
         return entry.fetch(progress)
     if hub := hub_name(name):
         return _gguf(hub, progress, peek) or downloads.hub_model(
-            hub.repo, progress, hub.revision, with_weights=with_weights, check=check
+            hub.repo, progress, hub.revision, with_weights=with_weights, check=check, extras=extras
         )
     in_catalogue = f", a name in the catalogue ({', '.join(names)})" if names else ""
     raise SimdrtError(

@@ -12,8 +12,9 @@ from simdrt.errors import SimdrtError
 from simdrt.loaders.files import (
     ELEMENTS,
     MAX_JSON_BYTES,
+    json_object,
     not_a,
-    parse_json_object,
+    parse_json,
     read_start,
     stored_tensor,
 )
@@ -78,7 +79,7 @@ def read_entries(path: Path) -> dict[str, Entry]:
     text = read_start(path, 8 + length)[8:]
     if len(text) < length:
         raise SimdrtError(f"{path} is truncated: it ends inside its header")
-    header = parse_json_object(text, path, KIND)
+    header = json_object(parse_json(text, path, KIND), path, KIND)
     header.pop("__metadata__", None)
     return {
         name: Entry(name, path, 8 + length, description) for name, description in header.items()

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from simdrt import families
 from simdrt.errors import SimdrtError
 from simdrt.families.blocks.family import Family, Tracer
 from simdrt.loaders import (
@@ -20,6 +21,7 @@ from simdrt.loaders import (
 )
 from simdrt.loaders.files import blaming, reading, versions_of
 from simdrt.loaders.names import locate, locate_adapter, spelled
+from simdrt.loaders.purpose import Recipe, no_pooling
 from simdrt.loaders.tokenizer_files import fits, gguf_tokenizer, is_gguf, open_tokenizer, search
 from simdrt.tokenizer.base import Tokenizer
 from simdrt.transformer.graph import Checkpoint
@@ -40,6 +42,7 @@ class Source:
     chat_template: str | None = None  # for a tokenizer that has none
     sampling: Callable[[], dict[str, float]] = dict  # that its makers recommend
     adapter_files: tuple[Path, ...] = ()
+    recipe: Recipe | None = None  # an encoder's
     # Of every file that decides the weights, from when it was opened.
     versions: dict[Path, tuple[int, ...]] = field(default_factory=dict)
 
@@ -53,17 +56,21 @@ def open_model(
     progress: bool,
     lora: str | os.PathLike[str] | None = None,
     on_download: Callable[[Preview], object] = lambda preview: None,
+    encodes: bool | None = False,
 ) -> Source:
-    """Reads headers only. A file is recognised by its content, not its name."""
+    """Reads headers only. A file is recognised by its content, not its name.
+
+    `encodes` asks for an encoder, or for a model that writes text. None takes either.
+    """
     spelled("model", name)
     if lora is None:
-        return _open(name, progress, Family.trace, on_download)
+        return _open(name, progress, Family.trace, on_download, encodes)
     from simdrt.loaders.adapters import open_adapter
 
     with reading(spelled("lora", lora)):
         adapter = open_adapter(locate_adapter(lora, progress))
     versions = versions_of(adapter.files)  # now, since the model may take long to download
-    source = _open(name, progress, adapter.trace, on_download)
+    source = _open(name, progress, adapter.trace, on_download, encodes)
     return replace(source, adapter_files=tuple(adapter.files), versions=source.versions | versions)
 
 
@@ -72,44 +79,52 @@ def _open(
     progress: bool,
     trace: Tracer,
     on_download: Callable[[Preview], object],
+    encodes: bool | None,
 ) -> Source:
     def check(folder: Path) -> None:
-        expected = hugging_face.check_config(folder, trace)
+        expected = hugging_face.check_config(folder, trace, encodes)
         on_download(lambda: Source(folder, "Hugging Face", expected, []))
 
     def peek(urls: list[str]) -> None:
         on_download(lambda: _gguf_preview(Path(name), urls, trace))
 
     with reading(os.fspath(name)):
-        path = locate(name, progress, check=check, peek=peek)
+        extras = functools.partial(hugging_face.head_files, encodes=encodes)
+        path = locate(name, progress, check=check, peek=peek, extras=extras)
         if path.is_dir() or safetensors.is_safetensors(path):
-            return _hugging_face_source(path, trace)
+            return _hugging_face_source(path, trace, encodes)
         if is_gguf(path):
-            return _gguf_source(path, trace)
+            return _gguf_source(path, trace, encodes)
         checkpoint = llama2c.open_checkpoint(path, trace)
+        if encodes:
+            raise no_pooling(families.find("architecture", checkpoint.architecture))
         return Source(path, "llama2.c", checkpoint, [path], versions=versions_of([path]))
 
 
-def _hugging_face_source(path: Path, trace: Tracer) -> Source:
+def _hugging_face_source(path: Path, trace: Tracer, encodes: bool | None) -> Source:
     """A folder, or a safetensors file in one: a shard stands for them all."""
     folder = path if path.is_dir() else path.parent
     files = hugging_face.weight_files(folder)
     files = files if path == folder or path in files else [path]
     settings = folder / "config.json", folder / hugging_face.SHARD_INDEX
     versions = versions_of([*sorted(files), *settings])
-    checkpoint = hugging_face.open_checkpoint(folder, files, trace)
+    description = hugging_face.read_config(folder, encodes)
+    versions |= versions_of(head.dense_files.values() if (head := description.head) else ())
+    checkpoint = hugging_face.open_checkpoint(folder, description, files, trace)
+    if head:
+        checkpoint = checkpoint.with_context(min(head.recipe.limit, checkpoint.longest_context))
     end_ids = hugging_face.end_ids(folder)
     own_tokenizer = functools.partial(open_tokenizer, folder, False)
     source = Source(path, "Hugging Face", checkpoint, files, own_tokenizer, end_ids)
-    return replace(
-        source, versions=versions, sampling=functools.partial(sampling.of_folder, folder)
-    )
+    advised = functools.partial(sampling.of_folder, folder)
+    recipe = head.recipe if head else None
+    return replace(source, versions=versions, sampling=advised, recipe=recipe)
 
 
-def _gguf_source(path: Path, trace: Tracer) -> Source:
+def _gguf_source(path: Path, trace: Tracer, encodes: bool | None) -> Source:
     with blaming(path):
         file = gguf_file.read_gguf(path)
-        checkpoint = gguf.open_checkpoint(file, trace)
+        checkpoint = gguf.open_checkpoint(file, trace, encodes)
         vocabulary = gguf_vocabulary.read_vocabulary(file)
     files = [*{entry.path for entry in file.entries.values()}]
     end_ids = frozenset(vocabulary.end_ids)
@@ -117,7 +132,8 @@ def _gguf_source(path: Path, trace: Tracer) -> Source:
     template, versions = vocabulary.chat_template, versions_of(sorted(files))
     source = Source(path, "GGUF", checkpoint, files, own_tokenizer, end_ids, template)
     advised = functools.partial(sampling.of_gguf, gguf.under(file.settings, sampling.GGUF_GROUP))
-    return replace(source, versions=versions, sampling=advised)
+    recipe = Recipe() if checkpoint.pooling else None
+    return replace(source, versions=versions, sampling=advised, recipe=recipe)
 
 
 def _gguf_preview(path: Path, urls: list[str], trace: Tracer) -> Source:

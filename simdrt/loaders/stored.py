@@ -6,6 +6,7 @@ from typing import Protocol
 
 from simdrt.errors import SimdrtError
 from simdrt.loaders.files import expected_tensor
+from simdrt.loaders.translated import CLASSIFIERS
 from simdrt.transformer.tensors import Shape, Tensor
 
 
@@ -29,7 +30,7 @@ class StoredTensors:
 
     def get(self, name: str, shape: Shape) -> Tensor:
         if name not in self._entries:
-            prefix = "" if name.startswith("lm_head.") else self._prefix
+            prefix = "" if name.startswith(CLASSIFIERS) else self._prefix
             raise SimdrtError(f"the weights have no tensor {prefix}{name}")
         self._unused.discard(name)
         return self._entries[name].tensor(shape)

@@ -31,12 +31,13 @@ def open_tokenizer(name: str | os.PathLike[str], progress: bool) -> Tokenizer:
         if is_gguf(path):
             return gguf_tokenizer(path)
         start = read_start(path, 4)
-        if path.suffix != ".json" and SENTENCEPIECE_START.match(start):
+        is_text = path.suffix == ".json" or path.name == "vocab.txt"
+        if not is_text and SENTENCEPIECE_START.match(start):
             from simdrt.loaders import tokenizer_model  # imports `sentencepiece`
 
             return tokenizer_model.open_tokenizer(path)
         # A tokenizer.bin starts with a small number.
-        if path.suffix != ".json" and (b"{" not in start or b"\0" in start):
+        if not is_text and (b"{" not in start or b"\0" in start):
             return llama2c.open_tokenizer(path)
         from simdrt.loaders import tokenizer_json  # imports `tokenizers`
 
@@ -62,7 +63,7 @@ def open_chat_template(name: str | os.PathLike[str]) -> str:
 
 
 def _file_in(folder: Path) -> Path:
-    for name in "tokenizer.json", "tokenizer.model":
+    for name in "tokenizer.json", "tokenizer.model", "vocab.txt":
         if (folder / name).exists():
             return folder / name
     raise SimdrtError(

@@ -1,4 +1,4 @@
-"""A `tokenizer.json`, with the settings and the chat template that lie beside it."""
+"""A `tokenizer.json` or `vocab.txt`, with the settings and the chat template that lie beside it."""
 
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,12 @@ from simdrt.loaders.files import blaming, not_a, read_json_object
 from simdrt.settings import typed
 from simdrt.tokenizer.hugging_face import HuggingFaceTokenizer
 
+BERT_OPTIONS = {
+    "do_lower_case": "lowercase",
+    "strip_accents": "strip_accents",
+    "tokenize_chinese_chars": "handle_chinese_chars",
+}
+
 
 def open_tokenizer(path: Path) -> HuggingFaceTokenizer:
     settings_path = path.with_name("tokenizer_config.json")
@@ -17,7 +23,15 @@ def open_tokenizer(path: Path) -> HuggingFaceTokenizer:
         adds_bos = typed(settings, "add_bos_token", bool)
     template = chat_template(path.parent, settings)
     try:
-        inner = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
+        text = path.read_text("utf-8-sig")
+        inner = (
+            _of_words(text, settings)
+            if path.suffix == ".txt"
+            else tokenizers.Tokenizer.from_str(text)
+        )
+        if isinstance(inner.normalizer, tokenizers.normalizers.BertNormalizer):
+            for theirs in BERT_OPTIONS.keys() & settings.keys():  # as in `transformers`
+                setattr(inner.normalizer, BERT_OPTIONS[theirs], settings[theirs])
         inner.no_padding()
         inner.no_truncation()
         bos_id, eos_id = (_marked(inner, settings.get(key)) for key in ("bos_token", "eos_token"))
@@ -31,7 +45,26 @@ def open_tokenizer(path: Path) -> HuggingFaceTokenizer:
         unused = unembedded(path.parent, {t: e.content for t, e in added.items() if e.special})
         return HuggingFaceTokenizer(path, inner, bos_id, end_ids, adds_bos, template, unused)
     except Exception as error:  # `tokenizers` raises no narrower type
-        raise not_a("usable tokenizer.json", path, str(error)) from error
+        raise not_a(
+            "usable vocab.txt" if path.suffix == ".txt" else "usable tokenizer.json",
+            path,
+            str(error),
+        ) from error
+
+
+def _of_words(text: str, settings: dict[str, Any]) -> tokenizers.Tokenizer:
+    """BERT's vocab.txt has a piece on each line."""
+    from simdrt.tokenizer.word_level import wordpiece
+
+    unknown, start, end = (
+        content_of(settings.get(f"{name}_token")) or f"[{name.upper()}]"
+        for name in ("unk", "cls", "sep")
+    )
+    inner = wordpiece(text.rstrip("\n").split("\n"), unknown)
+    markers = [(marker, inner.token_to_id(marker)) for marker in (end, start)]
+    inner.post_processor = tokenizers.processors.BertProcessing(*markers)
+    inner.add_special_tokens([unknown, start, end])
+    return inner
 
 
 def unembedded(folder: Path, markers: dict[int, str]) -> set[int]:

@@ -13,7 +13,7 @@ from simdrt.transformer.tensors import Shape, Tensor, Tensors
 
 T = TypeVar("T")
 
-CLASSIFIER = "lm_head."
+CLASSIFIERS = "lm_head.", "classifier."
 # Where the text model may be, beside a vision tower or alone.
 PREFIXES = (
     "model.language_model.",
@@ -21,6 +21,9 @@ PREFIXES = (
     "model.text_model.",
     "model.",
     "transformer.",
+    "bert.",
+    "roberta.",
+    "mpnet.",
     "",
 )
 
@@ -30,7 +33,7 @@ def text_model(entries: Mapping[str, T]) -> tuple[dict[str, T], str]:
     prefix = next(p for p in PREFIXES if not p or any(name.startswith(p) for name in entries))
     found = {n.removeprefix(prefix): each for n, each in entries.items() if n.startswith(prefix)}
     for name, entry in entries.items():
-        if (short := name.removeprefix("language_model.")).startswith(CLASSIFIER):
+        if (short := name.removeprefix("language_model.")).startswith(CLASSIFIERS):
             found[short] = entry
     return found, prefix
 

@@ -9,6 +9,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from simdrt.tokenizer.wrapping import TEXT, Wrapping
+
 MAX_UTF8_BYTES = 4
 TAG = re.compile(r"<[^<>\s]{1,60}>|\[[^\[\]\s]{1,60}\]")
 
@@ -25,6 +27,7 @@ class Tokenizer(ABC):
     _whole_ids: frozenset[int]  # those, and the others that are one token wherever they are spelled
     _end_ids: tuple[int, ...]  # EOS first
     _chat_template: str | None
+    _closing_id: int | None = None  # which an encoder puts after each text
     _strips_after: frozenset[int] = frozenset()  # markers that swallow the whitespace after them
 
     def encode(self, text: str, *, bos: bool | None = None, special: bool = False) -> list[int]:
@@ -70,6 +73,15 @@ class Tokenizer(ABC):
             )
         chat = {"messages": messages, "add_generation_prompt": add_generation_prompt}
         return chat_ids(self, {"tools": None, "documents": None, **(template_vars or {}), **chat})
+
+    def _encode_all(self, texts: Sequence[str]) -> list[list[int]]:
+        return [self._encode(text, False) for text in texts]
+
+    def _wrapping(self, n_texts: int) -> Wrapping:
+        """An encoder's. RoBERTa's kind has two markers between a pair, and BERT's one."""
+        start, end = self.bos_id if self._adds_bos else None, self._closing_id
+        again = end if end is not None and self._piece(end) == b"</s>" else None
+        return Wrapping.of(*[(start, TEXT, end), (again, TEXT, end)][:n_texts])
 
     def _markers(self) -> dict[str, int]:
         """The control tokens, by their spellings."""

@@ -3,7 +3,7 @@
 import functools
 import json
 import re
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from pathlib import Path
 
 import tokenizers
@@ -11,10 +11,12 @@ import tokenizers
 from simdrt.errors import SimdrtError
 from simdrt.tokenizer.base import Tokenizer
 from simdrt.tokenizer.vocabulary import SPACE_MARK
+from simdrt.tokenizer.wrapping import TEXT, Wrapping
 
 # Byte-level vocabularies spell a printable byte as itself, and the others as U+0100 and up.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF = {0x100 + n: byte for n, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))}
+CONTINUES = "##"  # WordPiece's mark on a piece that does not start a word
 BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
@@ -47,8 +49,8 @@ class HuggingFaceTokenizer(Tokenizer):
 
         decoder = json.loads(inner.decoder.__getstate__()) if inner.decoder else {"type": "none"}
         kinds = {part["type"] for part in decoder.get("decoders", [decoder])}
-        self._is_byte_level = kinds == {"ByteLevel"}
-        if not (self._is_byte_level or kinds & {"ByteFallback", "Metaspace"}):
+        self._is_byte_level, self._is_wordpiece = kinds == {"ByteLevel"}, kinds == {"WordPiece"}
+        if not (self._is_byte_level or kinds & {"ByteFallback", "Metaspace", "WordPiece"}):
             raise ValueError(f"unsupported decoder: {', '.join(sorted(kinds))}")
         self._adds_space = (
             not self._is_byte_level and self._piece(self._encode("a", False)[0])[:1] == b" "
@@ -61,6 +63,25 @@ class HuggingFaceTokenizer(Tokenizer):
             return inner.encode(text, add_special_tokens=False).ids
         except Exception as error:  # the library raises no narrower type
             raise SimdrtError(f"{self._path} cannot encode this text: {error}") from error
+
+    def _encode_all(self, texts: Sequence[str]) -> list[list[int]]:
+        try:
+            encodings = self._inner.encode_batch_fast(texts, add_special_tokens=False)
+        except Exception:  # one by one, it says why
+            return super()._encode_all(texts)
+        return [encoding.ids for encoding in encodings]
+
+    def _wrapping(self, n_texts: int) -> Wrapping:
+        if self._inner.post_processor is None:
+            return super()._wrapping(n_texts)
+        sample = self._inner.encode(*["a"] * n_texts)
+        places = zip(sample.special_tokens_mask, sample.ids, sample.sequence_ids, strict=True)
+        keys = [(i if is_marker else None, text) for i, (is_marker, _, text) in enumerate(places)]
+        firsts = [keys.index(key) for key in dict.fromkeys(keys)]  # a text may be several tokens
+        tokens = tuple(TEXT if keys[i][0] is None else sample.ids[i] for i in firsts)
+        if tokens.count(TEXT) != n_texts:
+            raise SimdrtError(f"{self._path} has no template for {n_texts} texts")
+        return Wrapping(tokens, tuple(sample.type_ids[i] for i in firsts))
 
     @functools.cached_property
     def _inner_with_markers(self) -> tokenizers.Tokenizer:
@@ -80,6 +101,8 @@ class HuggingFaceTokenizer(Tokenizer):
         spelling = self._inner.id_to_token(token) or ""
         if self._is_byte_level:
             return spelling.translate(_BYTE_OF).encode("latin-1", errors="replace")
+        if self._is_wordpiece:
+            return (spelling[2:] if spelling.startswith(CONTINUES) else f" {spelling}").encode()
         if byte := BYTE_TOKEN.fullmatch(spelling):
             return bytes.fromhex(byte[1])
         return spelling.replace(SPACE_MARK, " ").encode()

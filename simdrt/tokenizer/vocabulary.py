@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 SENTENCEPIECE, BYTE_LEVEL = "llama", "gpt2"
+WORDPIECE, UNIGRAM = "bert", "t5"
 GEMMA_4 = "gemma4"  # SentencePiece's pieces, with a list of merges in place of scores
 SPACE_MARK = "\N{LOWER ONE EIGHTH BLOCK}"  # SentencePiece's spelling of a space
 
@@ -44,3 +45,9 @@ class Vocabulary:
     adds_space: bool  # before the first word, so that it is spelled like any other
     strips_after: frozenset[int] = frozenset()  # markers that swallow the whitespace after them
     chat_template: str | None = None
+    # The rest is for encoders.
+    closing_id: int | None = None  # which follows each text
+    unknown_id: int = 0
+    lowercases: bool = True  # these two are WordPiece's
+    strips_accents: bool = True
+    character_map: bytes = b""  # Unigram's normaliser, as SentencePiece compiles it

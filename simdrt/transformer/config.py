@@ -1,6 +1,7 @@
 """A model's shape."""
 
 from dataclasses import dataclass
+from enum import IntEnum
 
 from simdrt.errors import SimdrtError
 from simdrt.kernels.batch import MAX_HEAD_DIM
@@ -16,6 +17,24 @@ LIMITS = {
     "vocab_size": 2**22,
     "context_length": 2**24,
 }
+
+
+class Pooling(IntEnum):
+    """How an encoder sums up a text's rows, by GGUF's numbers."""
+
+    MEAN = 1
+    CLS = 2  # takes the first
+    LAST = 3
+    RANK = 4  # scores the first
+    MAX = -1  # which GGUF lacks
+
+    @property
+    def takes_every_row(self) -> bool:
+        return self in (Pooling.MEAN, Pooling.MAX)
+
+    @property
+    def takes_last_row(self) -> bool:
+        return self is Pooling.LAST
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,5 @@
 """Runs the forward pass: tokens in, logits out."""
 
-import copy
 import functools
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -9,42 +8,25 @@ import numpy as np
 
 from simdrt.background import ahead_of_need
 from simdrt.codegen.targets import Target
-from simdrt.formats.format import Format
 from simdrt.kernels.batch import CacheFormat
-from simdrt.kernels.launch import FEW_ROWS, MAX_ROWS, Launch, Tuning, max_rows_for
+from simdrt.kernels.launch import FEW_ROWS, MAX_ROWS, Tuning, max_rows_for
 from simdrt.runtime import linker
 from simdrt.runtime.kernel import Kernel
-from simdrt.runtime.plan import Plan, Step, kernels_of
-from simdrt.runtime.team import TEAM_KERNEL, Team
-from simdrt.transformer.frame import Buffers, Frame
-from simdrt.transformer.fusion import fuse
+from simdrt.runtime.plan import Plan
+from simdrt.runtime.team import TEAM_KERNEL
+from simdrt.transformer.compiled_pass import CompiledPass, steps_per_call
+from simdrt.transformer.frame import Buffers
 from simdrt.transformer.graph import Checkpoint
 from simdrt.transformer.kv_cache import KVCache
-from simdrt.transformer.lowering import lower
-from simdrt.transformer.operations import Operation, Project
 from simdrt.transformer.shortlist import Shortlist, ShortlistedPlan
 from simdrt.transformer.state import Layout
-from simdrt.transformer.weights import Weights, packed_bytes
+from simdrt.transformer.weights import Weights
 
 PLAN_SIZES = 1, FEW_ROWS, MAX_ROWS
 
-# Native code never sees Ctrl-C, and a large model takes seconds over MAX_ROWS rows.
-PROMPT_STEPS_PER_CALL = 4
-
 
 def layout_of(checkpoint: Checkpoint, cache: CacheFormat) -> Layout:
-    values = (value for operation in checkpoint.operations for value in operation.writes)
-    return Layout(values, cache, checkpoint.config.context_length)
-
-
-def bytes_per_token(checkpoint: Checkpoint, formats: dict[str, Format]) -> int:
-    """Of the matrices that one row is multiplied by: not a table, nor an unchosen expert."""
-    sizes, n_bytes = packed_bytes(checkpoint.weights, formats), 0
-    for operation in checkpoint.operations:
-        for matrix, _, value, _ in operation.outputs if isinstance(operation, Project) else ():
-            chosen, of = (value.choices.width, value.choices.n_experts) if value.choices else (1, 1)
-            n_bytes += sizes[matrix] * chosen // of
-    return n_bytes
+    return Layout(checkpoint.values, cache, checkpoint.config.context_length)
 
 
 class Feed(NamedTuple):
@@ -63,12 +45,14 @@ class Feed(NamedTuple):
         return Feed(self.cache, [*self.tokens, *drafts], self.n_wanted + len(drafts), len(drafts))
 
 
-class Engine:
+class Engine(CompiledPass):
     """One model's weights, plans and threads. Hold `team.lock` to use it.
 
     It has a plan for one row, one for a few (a draft, or a token of each of several sequences),
-    and one for a prompt. All three give the same bits.
+    and one for a prompt.
     """
+
+    plan_sizes = PLAN_SIZES
 
     def __init__(
         self,
@@ -84,44 +68,24 @@ class Engine:
         quick_start: bool = False,
         progress: bool = False,
     ) -> None:
-        """The weights need not be filled yet.
+        """`other_kernels` are the caller's, which a first run then compiles along with these.
 
-        `other_kernels` are the caller's, which a first run then compiles along with these.
         A `quick_start` makes only the prompt's plan, which runs every pass until `add_plans`.
         """
-        self._gives_way, self.weights = gives_way, weights
-        self.config, self.target, self.no_fuse = checkpoint.config, target, no_fuse
-        self.checkpoint = checkpoint
         self.layout = layout_of(checkpoint, cache_type)
-        self.bytes_per_token = bytes_per_token(checkpoint, weights.formats)
+        super().__init__(checkpoint, weights, self.layout.places, target, no_fuse, gives_way)
         sizes = [MAX_ROWS] if quick_start else PLAN_SIZES
         self._set_up(tuning, sizes, [*other_kernels, TEAM_KERNEL, *weights.kernels()], progress)
 
-    def retuned(self, tuning: Tuning, no_fuse: Collection[str] | None = None) -> "Engine":
-        """Another engine on the same weights, which keeps its threads whatever else runs."""
-        other = copy.copy(self)
-        other._gives_way = False
-        other.no_fuse = self.no_fuse if no_fuse is None else no_fuse
-        other._set_up(tuning, PLAN_SIZES, [], progress=False)
-        return other
-
-    def _set_up(
-        self, tuning: Tuning, sizes: Iterable[int], other_kernels: list[Kernel], progress: bool
-    ) -> None:
-        self.tuning, target = tuning, self.target
+    def _make_buffers(self) -> None:
         vocab_size = self.config.vocab_size
         self._one, self._many = Buffers(1, vocab_size), Buffers(MAX_ROWS, vocab_size)
         self._token_logits = self._one.logits.array[0, :vocab_size]
         self._logits = list(self._many.logits.array[:, :vocab_size])
-        self.plans: dict[int, Plan] = {}
         self._shortlisted = functools.cache(ShortlistedPlan)
-        steps, kernels = self._lower(sizes)
-        # A pass starts with its smallest kernels. Compiled last, they keep no compiler waiting.
-        self._link(steps, [*dict.fromkeys(kernels + other_kernels)][::-1], progress)
-        # A thread with no share of a plan would spin through it, so each size has its own team.
-        self.team = self._rows_team = Team(tuning.decode_threads, target, gives_way=self._gives_way)
-        if tuning.prefill_threads != tuning.decode_threads:
-            self._rows_team = Team(tuning.prefill_threads, target, gives_way=self._gives_way)
+
+    def _buffers_for(self, max_rows: int) -> Buffers:
+        return self._one if max_rows == 1 else self._many
 
     @property
     def has_all_plans(self) -> bool:
@@ -136,33 +100,6 @@ class Engine:
             self._link(steps, kernels, progress)
         else:
             ahead_of_need(lambda: self._link(steps, kernels, progress=False))
-
-    def _lower(self, sizes: Iterable[int]) -> tuple[dict[int, list[Step]], list[Kernel]]:
-        for_one, for_many = self.operations(self.no_fuse)
-        steps = {}
-        for size in sizes:
-            lowered = lower(for_one if size == 1 else for_many, self.frame(size))
-            steps[size] = [step for _, each in lowered for step in each]
-        return steps, [kernel for each in steps.values() for kernel in kernels_of(each)]
-
-    def _link(self, steps: dict[int, list[Step]], kernels: list[Kernel], progress: bool) -> None:
-        linker.load_kernels(kernels, self.target, progress=progress)
-        self.plans |= {size: Plan(each, self.target) for size, each in steps.items()}
-
-    def frame(self, max_rows: int) -> Frame:
-        tuning, is_token = self.tuning, max_rows == 1
-        n_threads = tuning.decode_threads if is_token else tuning.prefill_threads
-        launch = Launch(self.target, n_threads, max_rows, self.bytes_per_token, tuning)
-        return Frame(launch, self.weights, self.layout, self._one if is_token else self._many)
-
-    @property
-    def kernels(self) -> list[Kernel]:
-        steps = [step for plan in self.plans.values() for step in plan.steps]
-        return list(dict.fromkeys(kernels_of(steps)))
-
-    def operations(self, no_fuse: Collection[str]) -> tuple[list[Operation], list[Operation]]:
-        """For one row and for many, if those fusions were off."""
-        return fuse(self.checkpoint.operations, self.weights.formats, no_fuse)
 
     def plan_for(self, n_rows: int) -> Plan:
         return self.plans[max_rows_for(n_rows) if self.has_all_plans else MAX_ROWS]
@@ -192,13 +129,12 @@ class Engine:
 
     def _run_rows(self, feeds: Sequence[Feed], shortlist: Shortlist | None) -> list[np.ndarray]:
         n_rows = self._stage(feeds)
-        steps_per_call = PROMPT_STEPS_PER_CALL if n_rows > FEW_ROWS else None
         # Never the plan for one row, which has other buffers, and may have been added just now.
         plan = self.plan_for(max(n_rows, 2))
         if shortlist:
-            self._shortlisted(plan, steps_per_call).run(self._rows_team, shortlist)
+            self._shortlisted(plan, steps_per_call(n_rows)).run(self.rows_team, shortlist)
         else:
-            self._rows_team.run(plan, steps_per_call)
+            self.rows_team.run(plan, steps_per_call(n_rows))
         return self._finish(feeds, n_rows)
 
     def _finish(self, feeds: Sequence[Feed], n_rows: int) -> list[np.ndarray]:

@@ -12,7 +12,7 @@ from simdrt.kernels.buffers import Activations, Span
 from simdrt.kernels.experts import Routes
 from simdrt.kernels.launch import Launch
 from simdrt.kernels.rope import HeadArgs, head_args
-from simdrt.transformer.state import Layout
+from simdrt.transformer.state import Places
 from simdrt.transformer.values import Cached, Choices, State, Value
 from simdrt.transformer.weights import Weights
 
@@ -24,6 +24,7 @@ class Buffers:
         self.max_rows, self.rows = max_rows, np.zeros(max_rows, Row.dtype)
         self.every_row = Span(start=0, stop=1)
         self.wanted_rows = Span(start=0, stop=1)  # those whose logits are asked for
+        self.pooled_rows = np.zeros(max_rows, Span.dtype)  # for each of those, in an encoder
         self.logits = Activations(max_rows, round_up(vocab_size, sampling.STRIDE))
         self._made: dict[object, list[Activations]] = defaultdict(list)
 
@@ -39,8 +40,8 @@ class Buffers:
 class Frame:
     """What an operation needs to make its steps. `frame[value]` is a live value's buffer."""
 
-    def __init__(self, launch: Launch, weights: Weights, layout: Layout, buffers: Buffers) -> None:
-        self.launch, self.weights, self.layout, self.buffers = launch, weights, layout, buffers
+    def __init__(self, launch: Launch, weights: Weights, places: Places, buffers: Buffers) -> None:
+        self.launch, self.weights, self.places, self.buffers = launch, weights, places, buffers
         self.rows, self.span = buffers.rows, buffers.every_row
         self.live: dict[Value, Any] = {}
 
@@ -57,8 +58,8 @@ class Frame:
         return self[value.choices].referents["used"] if value.choices else self.span
 
     def heads(self, cached: Cached) -> tuple[Heads, HeadArgs]:
-        heads, table, start = self.layout.places[cached]
+        heads, table_start, start = self.places.keys[cached]
         epsilon = cached.config.norm_epsilon
         return heads, head_args(
-            heads, table, start, rows=self.rows, span=self.span, epsilon=epsilon
+            heads, table_start, start, rows=self.rows, span=self.span, epsilon=epsilon
         )

@@ -5,13 +5,21 @@ reader has absorbed it. So a family gets them without asking, and its unfused pa
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
 from simdrt.formats.format import Format
 from simdrt.kernels.epilogues import Epilogue
-from simdrt.transformer.operations import Attend, Combine, Normalize, Operation, Project, Store
+from simdrt.transformer.operations import (
+    Attend,
+    Combine,
+    Normalize,
+    Operation,
+    Output,
+    Project,
+    Store,
+)
 from simdrt.transformer.values import Value
 
 
@@ -94,12 +102,29 @@ def absorb_norm(flow: Flow) -> None:
     """A norm becomes part of preparing the input, if it is read only as projections' input."""
     for place, normalize in flow.all(Normalize):
         readers = {reader: flow.at[reader] for reader in flow.readers[normalize.out]}
-        if all(
-            isinstance(r, Project) and normalize.out not in r.reads[1:] for r in readers.values()
-        ):
+        if readers and all(_only_multiplies(each, normalize.out) for each in readers.values()):
             flow.remove(place)
             for reader, projection in readers.items():
                 flow.put(reader, projection._replace(x=normalize.x, norm=normalize.norm))
+
+
+def _only_multiplies(reader: Operation, x: Value) -> bool:
+    return isinstance(reader, Project) and x not in reader.reads[1:]
+
+
+def absorb_post_norm(flow: Flow) -> None:
+    """A LayerNorm that a residual reads too. Preparing the input also writes it down for that."""
+    for place, (x, norm, out, _) in flow.all(Normalize):
+        first = min(flow.readers[out], default=None)
+        if not (norm.bias and first and len(flow.readers[out]) > 1):
+            continue
+        projection = flow.at[first]
+        # Floats are multiplied where the norm leaves them, which takes no preparing.
+        if _only_multiplies(projection, out) and all(
+            flow.formats[each.matrix].is_quantized for each in projection.outputs
+        ):
+            flow.remove(place)
+            flow.put(first, projection._replace(x=x, norm=norm, normed=out))
 
 
 def absorb_rope(flow: Flow) -> None:
@@ -110,16 +135,39 @@ def absorb_rope(flow: Flow) -> None:
         flow.put(reader, flow.at[reader]._replace(store=store))
 
 
-FUSIONS: dict[str, Callable[[Flow], None]] = {
+def with_biases_apart(operations: Iterable[Operation]) -> Iterator[Operation]:
+    """A pass is written with its biases fused. Without that, as after a library's matmul, one
+    further step adds a bias and does what followed it."""
+    for operation in operations:
+        if not isinstance(operation, Project) or not any(each.bias for each in operation.outputs):
+            yield operation
+            continue
+        outputs, combines = [], []
+        for matrix, bias, value, then in operation.outputs:
+            if bias and not then:
+                then = Combine(Epilogue.STORE, Value(value.name, value.width), value)
+            outputs.append(Output(matrix, None, then.new if then else value))
+            combines += [then._replace(bias=bias)] if then else []
+        yield operation._replace(outputs=tuple(outputs))
+        yield from combines
+
+
+GELUS = {Epilogue.GELU, Epilogue.EXACT_GELU}
+NAMED_EPILOGUES = {Epilogue.SWIGLU, Epilogue.RESIDUAL, *GELUS}
+
+REWRITES: dict[str, Callable[[Flow], None]] = {
     "qkv": partial(share_input, "qkv", ["qkv"]),
     "gate_up": partial(share_input, "gate_up", ["gate_up"]),
     "shared_input": partial(share_input, "other", ["qkv", "other"]),
     "swiglu": partial(absorb_epilogue, {Epilogue.SWIGLU}),
     "residual": partial(absorb_epilogue, {Epilogue.RESIDUAL}),
-    "epilogue": partial(absorb_epilogue, {*Epilogue} - {Epilogue.SWIGLU, Epilogue.RESIDUAL}),
+    "gelu": partial(absorb_epilogue, GELUS),
+    "epilogue": partial(absorb_epilogue, {*Epilogue} - NAMED_EPILOGUES),
     "norm": absorb_norm,
+    "post_norm": absorb_post_norm,
     "rope": absorb_rope,  # last, since passes of many rows go without it
 }
+FUSIONS = *REWRITES, "bias"
 
 
 def fuse(
@@ -127,12 +175,13 @@ def fuse(
 ) -> tuple[list[Operation], list[Operation]]:
     """The pass for one row, and for many. Those read each other's keys, so RoPE stays apart."""
     flow = Flow(operations, formats)
-    for name, rewrite in FUSIONS.items():
+    for name, rewrite in REWRITES.items():
         if name == "rope":
             for_many_rows = list(flow.at.values())
         if name not in turned_off:
             rewrite(flow)
-    return list(flow.at.values()), for_many_rows
+    finish = with_biases_apart if "bias" in turned_off else iter
+    return list(finish(flow.at.values())), list(finish(for_many_rows))
 
 
 def fusion_names(names: str | Iterable[str] | None) -> frozenset[str]:

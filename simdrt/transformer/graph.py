@@ -20,7 +20,7 @@ from simdrt.kernels.epilogues import Epilogue
 from simdrt.kernels.gather import gather_task
 from simdrt.runtime.plan import Task
 from simdrt.settings import Settings, count, positive
-from simdrt.transformer.config import LIMITS, Config
+from simdrt.transformer.config import LIMITS, Config, Pooling
 from simdrt.transformer.frame import Frame
 from simdrt.transformer.operations import Call, Combine, Normalize, Operation, Output, Project
 from simdrt.transformer.tensors import Role, Shape, Tensor, Tensors, Weight
@@ -107,18 +107,17 @@ class Graph:
         stem: str = "token_embd",
         label: str = "embedding",
         width: int = 0,
-        n_positions: int = 0,
+        by: str = "token",
+        n_rows: int = 0,
     ) -> Value:
-        """Looks up each row's token or, given `n_positions`, its position."""
-        out, role = Value(label, width or self.dim), Role.EXACT if n_positions else Role.VOCABULARY
-        shape = n_positions or self.vocab_size, out.width
+        """Looks up each row's token, or else its position or segment in a table of `n_rows`."""
+        out, role = Value(label, width or self.dim), Role.EXACT if n_rows else Role.VOCABULARY
+        shape = n_rows or self.vocab_size, out.width
         name = self.use(label, self.weight(f"{stem}.weight", shape, role))
 
         def task(frame: Frame) -> Task:
             table = frame.weights.matrices[name]
-            return embed_task(
-                frame.launch, table, frame.rows, frame[out], frame.span, n_positions > 0
-            )
+            return embed_task(frame.launch, table, frame.rows, frame[out], frame.span, by)
 
         return self.add_operation(Call("embed", (), (out,), task))
 
@@ -203,6 +202,12 @@ class Checkpoint:
     longest_context: int  # that may be asked for
     operations: list[Operation]
     weights: dict[str, Weight]
+    pooling: Pooling | None = None  # an encoder's
+    is_causal: bool = True
+
+    @property
+    def values(self) -> list[Value]:
+        return [value for operation in self.operations for value in operation.writes]
 
     @functools.cached_property
     def tensors(self) -> dict[str, Tensor]:

@@ -8,7 +8,7 @@ from simdrt.kernels.batch import PAGE, Page
 from simdrt.system.memory import allocate
 from simdrt.transformer.state import N_SNAPSHOTS, CachePage, Layout, Memory, Pages, States
 
-RowFields = tuple[int, int, int, int, int]  # as `Row` has them
+RowFields = tuple[int, int, int, int, int, int, int]  # as `Row` has them
 
 
 def shared_length(a: Sequence[int], b: Sequence[int]) -> int:
@@ -59,7 +59,7 @@ class KVCache:
         rows = []
         for position, token in zip(positions, tokens, strict=True):
             old_state, new_state = states.advance(position, kept) if states else (0, 0)
-            rows.append((token, position, self._tables_address, old_state, new_state))
+            rows.append((token, position, self._tables_address, old_state, new_state, 0, 0))
         return rows
 
     def row(self, token: int) -> RowFields:
@@ -67,7 +67,7 @@ class KVCache:
         position = len(self.tokens)
         if position % PAGE == 0 or self._states:
             return self.rows([token])[0]
-        return token, position, self._tables_address, 0, 0
+        return token, position, self._tables_address, 0, 0, 0, 0
 
     def resumable(self, n_positions: int) -> int:
         """The most of its first positions, up to so many, from which it could go on."""

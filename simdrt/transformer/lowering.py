@@ -5,21 +5,21 @@ from collections.abc import Iterator, Sequence
 from simdrt.runtime.plan import Step
 from simdrt.transformer.frame import Frame
 from simdrt.transformer.operations import Combine, Operation, Project, updates
-from simdrt.transformer.values import Cached, State, Value
+from simdrt.transformer.values import Cached, Pooled, State, Value
 
 
 def lower(operations: Sequence[Operation], frame: Frame) -> Iterator[tuple[Operation, list[Step]]]:
     """The last operation's value is the logits. `frame` has each one's buffers as it is given."""
     flows = [(operation.reads, operation.writes) for operation in operations]
     last_use: dict[Value, int] = {}
-    last_to_remember = 0
+    last_of_every_row = 0
     for index, (reads, writes) in enumerate(flows):
         for value in reads:
             last_use[value] = index
             if value.choices:  # they say which slot is which row's
                 last_use[value.choices] = index
-        if any(isinstance(value, Cached | State) for value in writes):
-            last_to_remember = index
+        if any(isinstance(value, Cached | State | Pooled) for value in writes):
+            last_of_every_row = index
     logits = operations[-1].writes[0]
     # A NaN would outlast its pass in padding that the next user of the buffer does not write.
     unshared = {
@@ -42,5 +42,5 @@ def lower(operations: Sequence[Operation], frame: Frame) -> Iterator[tuple[Opera
                 frame.place(value, is_shared=value not in unshared)
         yield operation, operation.steps(frame)
         frame.live = {v: held for v, held in frame.live.items() if last_use.get(v, 0) > index}
-        if index == last_to_remember:
+        if index == last_of_every_row:
             frame.span = frame.buffers.wanted_rows  # the other rows have no more to give

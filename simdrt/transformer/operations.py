@@ -6,6 +6,7 @@ kinds. Anything else is a `Call`.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 from simdrt.kernels.attention import attention_tasks
@@ -43,17 +44,19 @@ class Normalize(NamedTuple):
 
 
 class Combine(NamedTuple):
-    """out = epilogue(other, new)"""
+    """out = epilogue(other, new + bias)"""
 
     epilogue: Epilogue
     new: Value
     out: Value
     other: Value | None = None
     constant: float | str = 1.0  # or the name of a weight that holds it
+    bias: str | None = None  # only where its matrix does not add it
 
     @property
     def name(self) -> str:
-        return self.epilogue.name.lower()
+        own = [] if self.epilogue is Epilogue.STORE else [self.epilogue.name.lower()]
+        return " + ".join(["bias"] * bool(self.bias) + own)
 
     @property
     def reads(self) -> Values:
@@ -69,6 +72,7 @@ class Combine(NamedTuple):
     def steps(self, frame: Frame) -> list[Step]:
         epilogue, other, constant = self.operands(frame)
         sink = Sink(out=frame[self.out], other=other, epilogue=epilogue, constant=constant)
+        sink.bias = frame.weights.vector(self.bias)
         task = combine_task(frame.launch, frame[self.new], sink, frame.span_of(self.new))
         return [Step(self.name, [task])]
 
@@ -100,6 +104,7 @@ class Project(NamedTuple):
     x: Value
     outputs: tuple[Output, ...]
     norm: NormNames | None = None
+    normed: Value | None = None  # the norm's result, where others read it too
 
     @property
     def name(self) -> str:
@@ -114,10 +119,12 @@ class Project(NamedTuple):
 
     @property
     def writes(self) -> Values:
-        return tuple(each.result for each in self.outputs)
+        return *(each.result for each in self.outputs), *filter(None, [self.normed])
 
     def steps(self, frame: Frame) -> list[Step]:
         norm = frame.weights.norm(self.norm) if self.norm else None
+        if norm and self.normed:
+            norm = replace(norm, out=frame[self.normed])
         products = [each.product(frame) for each in self.outputs]
         common = frame.launch, self.name, frame[self.x], norm, products, frame.span_of(self.x)
         if choices := self.outputs[0].value.choices:
@@ -159,6 +166,7 @@ class Attend(NamedTuple):
     out: Value
     scale: float
     q_gain: str | None = None
+    distance_bias: str | None = None
     store: Store | None = None  # which it does first
 
     @property
@@ -177,6 +185,8 @@ class Attend(NamedTuple):
         heads, args = frame.heads(self.cached)
         args.q, args.q_gain = frame[self.q], frame.weights.vector(self.q_gain)
         args.q_scale = self.scale
+        if (table := frame.weights.vector(self.distance_bias)) is not None:
+            args.distance_bias, args.reach = table, table.shape[1] // 2
         if self.store:
             self.store.add_to(args, frame)
         out, with_rope = frame[self.out], bool(self.store)

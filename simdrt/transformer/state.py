@@ -9,7 +9,7 @@ holding the same object, so Python counts who still needs it.
 """
 
 import weakref
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple, Protocol, Self
 
 import numpy as np
@@ -211,28 +211,40 @@ class Place(NamedTuple):
     """Where a layer's keys and values are."""
 
     heads: Heads
-    table: int  # its kind's number
+    table_start: int  # of its kind's, among a row's page tables
     start: int  # in a page, in bytes
+
+
+class Places(NamedTuple):
+    keys: dict[Cached, Place]
+    states: dict[State, int]  # where each starts, in floats
+
+
+def layers_by_kind(
+    values: Iterable[Value], cache: CacheFormat, context_length: int
+) -> dict[tuple[Heads, Rope], list[Cached]]:
+    kinds: dict[tuple[Heads, Rope], list[Cached]] = {}
+    for cached in (value for value in values if isinstance(value, Cached)):
+        layer = cached.config
+        shape = layer.n_heads, layer.n_kv_heads, layer.head_dim
+        heads = Heads(*shape, cache, context_length, layer.sliding_window)
+        kinds.setdefault((heads, cached.rope), []).append(cached)
+    return kinds
 
 
 class Layout:
     """Where each layer of a model keeps what it remembers, and the pools that this comes from."""
 
-    def __init__(self, values: Iterable[Value], cache: CacheFormat, context_length: int) -> None:
-        kinds, n_floats = dict[tuple[Heads, Rope], list[Cached]](), 0
-        self.places, self.state_starts = dict[Cached, Place](), dict[State, int]()
-        for value in values:
-            if isinstance(value, Cached):
-                layer = value.config
-                shape = layer.n_heads, layer.n_kv_heads, layer.head_dim
-                heads = Heads(*shape, cache, context_length, layer.sliding_window)
-                kinds.setdefault((heads, value.rope), []).append(value)
-            elif isinstance(value, State):
-                self.state_starts[value] = n_floats
-                n_floats += round_up(value.width, LANES)
+    def __init__(self, values: Sequence[Value], cache: CacheFormat, context_length: int) -> None:
+        kinds, n_floats = layers_by_kind(values, cache, context_length), 0
+        self.places = Places({}, {})
+        for state in (value for value in values if isinstance(value, State)):
+            self.places.states[state] = n_floats
+            n_floats += round_up(state.width, LANES)
         for table, ((heads, _), layers) in enumerate(kinds.items()):
             for index, cached in enumerate(layers):
-                self.places[cached] = Place(heads, table, index * heads.layer_bytes)
+                start = index * heads.layer_bytes
+                self.places.keys[cached] = Place(heads, table * heads.max_pages, start)
         self.kinds = [PageKind(heads, rope, len(layers)) for (heads, rope), layers in kinds.items()]
         self.max_pages, self.state_bytes = pages_for(context_length), 4 * n_floats
         if n_floats:  # a pass needs a state for each drafted row, so that many stay once used

@@ -29,5 +29,9 @@ class Cached(Value):
         self.config, self.rope = config, rope
 
 
+class Pooled(Value):
+    """A row for each sequence, made from all its rows."""
+
+
 class State(Value):
     """What a recurrent layer carries from one position to the next: `width` floats a sequence."""

@@ -125,7 +125,7 @@ def test_a_missing_or_leftover_tensor_is_named(name, tmp_path):
         ("granite 4", {"layer_types": None}, "layer_types of 'mamba'"),
         ("granite moe", {"num_experts_per_tok": 20}, "is 20, not 1 to 19"),
         ("gemma 3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping 50"),
-        ("gemma 3", {"use_bidirectional_attention": True}, "use_bidirectional_attention True"),
+        ("gemma 3", {"use_bidirectional_attention": True}, "it is an encoder"),
         ("gemma 3", {"hidden_activation": "relu"}, "hidden_activation 'relu'"),
         ("gemma 4", {"enable_moe_block": True}, "enable_moe_block True"),
         ("gemma 4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention 'all'"),

@@ -13,6 +13,7 @@ from simdrt.cli.main import main
 from simdrt.lab.quantization.quantize import quantize
 from simdrt.lab.speed.peers.numpy_model import NumpyModel
 from simdrt.loaders.sources import open_model
+from tests.embedding.tiny_encoders import ENCODERS
 from tests.families.configs import CONFIGS, in_whole_blocks
 from tests.families.random_models import random_tokens, save_model
 
@@ -80,7 +81,9 @@ def test_the_numpy_baseline_refuses_what_it_lacks(tmp_path):
 
 def test_every_family_has_a_config_here():
     tested = {config["model_type"] for config in CONFIGS.values()} | {"llama", "qwen3"}
-    assert all(tested & {*family.model_types} for family in families.every_family())
+    tested |= {config["model_type"] for config, _ in ENCODERS.values()}
+    named = [family.model_types for family in families.every_family() if family.model_types]
+    assert all(tested & {*model_types} for model_types in named)
 
 
 def test_only_its_own_file_names_a_family():

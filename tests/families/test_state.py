@@ -128,7 +128,7 @@ def test_an_interrupted_pass_leaves_no_trace(name, tmp_path, monkeypatch):
     session.feed(tokens[:30])
     for piece in tokens[30:31], tokens[30:]:
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            for team in model._engine.team, model._engine._rows_team:
+            for team in model._engine.team, model._engine.rows_team:
                 patch.setattr(team, "run", interrupted)
             session.feed(piece)
     assert np.array_equal(session.feed(tokens[30:]), model.logits(tokens)[-1])

@@ -102,7 +102,7 @@ def test_mixed_types_run_as_one_step_with_the_same_bits_everywhere(formats, tmp_
         ({"llama.attention.head_count_kv": [2]}, "head_count_kv lists 1 layers, not 2"),
         ({"llama.block_count": 1}, r"blk\.1.* no place"),
         ({"llama.feed_forward_length": 32}, r"has shape \(96, 64\)"),
-        ({"tokenizer.ggml.model": "bert"}, "tokenizer model 'bert'"),
+        ({"tokenizer.ggml.model": "rwkv"}, "tokenizer model 'rwkv'"),
         ({"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.pre": "novel"}, "pre-tokenizer 'novel'"),
         ({"tokenizer.ggml.model": "gpt2"}, "pre-tokenizer None"),
     ],
@@ -189,7 +189,7 @@ def test_a_mutated_file_opens_or_is_refused_in_bounded_memory(vocabulary, tmp_pa
 
 def test_another_tokenizer_keeps_the_files_end_tokens_and_template(tmp_path):
     settings = {
-        "tokenizer.ggml.model": "bert",
+        "tokenizer.ggml.model": "rwkv",
         "tokenizer.ggml.eos_token_id": 280,
         "tokenizer.chat_template": "Own",
     }

@@ -100,7 +100,8 @@ def test_the_same_bits_for_any_split(same_bits):
 
 
 def test_the_same_bits_for_every_choice_of_fusions(same_bits):
-    names = [name for name in FUSIONS if name not in ("shared_input", "epilogue")]  # Llama has none
+    unused = "shared_input", "epilogue", "gelu", "post_norm", "bias"  # by this Llama
+    names = [name for name in FUSIONS if name not in unused]
     for choice in range(2 ** len(names)):
         same_bits(no_fuse=[name for bit, name in enumerate(names) if choice >> bit & 1])
 

@@ -20,7 +20,9 @@ def window_of(g: Graph) -> int | None:
         period = count(g.settings, key, LIMITS["n_layers"], 0)
         is_windowed = period == 0 or (g.settings.layer + 1) % period != 0
     window = count(g.settings, "attention.sliding_window", LIMITS["context_length"], 0)
-    return window if window and is_windowed else None
+    if not (window and is_windowed):
+        return None
+    return window if g.settings.get("attention.causal", True) else window // 2 + 1  # either way
 
 
 class Attention:
@@ -28,6 +30,7 @@ class Attention:
 
     is_paired: the file has the rows that RoPE turns together side by side, as our kernel wants.
     has_head_norms: each query and each key is normalised before RoPE.
+    distance_bias: a weight that is added to the scores, as `HeadArgs` has it.
     """
 
     def __init__(
@@ -37,8 +40,9 @@ class Attention:
         is_paired: bool = False,
         has_head_norms: bool = False,
         has_rope: bool = True,
+        distance_bias: str | None = None,
     ) -> None:
-        self._g = g
+        self._g, self._distance_bias = g, distance_bias
         self._has_head_norms = has_head_norms
         settings = g.settings
         window = window_of(g)
@@ -87,14 +91,16 @@ class Attention:
 
     def store(self, k: Value, v: Value, v_gain: str | None = None) -> Cached:
         cached = Cached(self.config, self.rope)
-        return self._g.add_operation(Store(k, v, cached, self._gain("k_norm"), v_gain))
+        name = "rope" if self.rope.frequencies else "store"
+        return self._g.add_operation(Store(k, v, cached, self._gain("k_norm"), v_gain, name))
 
     def attend(self, q: Value, cached: Cached, scale: float | None = None) -> Value:
         """The heads' outputs, side by side. The file's own scale comes before `scale`."""
         if self._g.settings.get("attention.scale"):
             scale = positive(self._g.settings, "attention.scale")
         scale, out = scale or self.config.head_dim**-0.5, Value("mixed", self.q_dim)
-        return self._g.add_operation(Attend(q, cached, out, scale, self._gain("q_norm")))
+        gain = self._gain("q_norm")
+        return self._g.add_operation(Attend(q, cached, out, scale, gain, self._distance_bias))
 
     def heads(self, x: Value, q: Linear, k: Linear, v: Linear, scale: float | None = None) -> Value:
         queries, keys = self.project(x, q), self.project(x, k)

@@ -13,6 +13,7 @@ from simdrt.transformer.graph import Checkpoint, Graph
 from simdrt.transformer.tensors import Tensors
 from simdrt.transformer.values import Cached, Value
 
+POOLING_KEY = "pooling_type"
 NONE: Mapping[str, Any] = MappingProxyType({})
 
 # GGUF's settings that could change the logits, and those of them that only some layers would read.
@@ -37,20 +38,31 @@ class Family(NamedTuple):
     layer_prefix: str = "layers"
     unused: str = r"\.inv_freq$"  # a pattern for the settings and tensors that change nothing
 
+    @property
+    def is_causal(self) -> bool:
+        """Only such a family can write text."""
+        return bool(self.gguf_defaults.get("attention.causal", True))
+
     def trace(self, values: Mapping[str, Any], tensors: Tensors) -> Checkpoint:
-        """Runs `forward` on a model's settings, by GGUF's keys. This reads no weights."""
+        """Runs `forward` on a model's settings, by GGUF's keys. This reads no weights.
+
+        If they name a pooling, that takes the classifier's place.
+        """
         settings = Settings({**self.gguf_defaults, **values})
-        require(settings, {"attention.causal": True})
-        g = Graph(settings, tensors)
-        self.forward(g)
+        require(settings, {"attention.causal": self.is_causal})
+        if pooling := settings.get(POOLING_KEY):
+            from simdrt.families.blocks.pooling import encoder_graph
+
+            g = encoder_graph(self.forward, settings, tensors, pooling)
+        else:
+            self.forward(g := Graph(settings, tensors))
         layers = [v for each in g.operations for v in each.writes if isinstance(v, Cached)]
         if not layers:
             raise SimdrtError("impossible model shape: it has no attention layer")
         settings.refuse_unread(CONSEQUENTIAL, HARMLESS)
         config, longest = layers[0].config, rope.longest_context(settings)
-        checkpoint = Checkpoint(
-            self.architecture, {**values}, config, longest, g.operations, g.weights
-        )
+        parts = config, longest, g.operations, g.weights, pooling, self.is_causal
+        checkpoint = Checkpoint(self.architecture, {**values}, *parts)
         # Frequencies for a long context give other logits, so they must be asked for.
         trained = [each.rope.trained_context for each in layers if each.rope.long_frequencies]
         return checkpoint.with_context(min([config.context_length, *trained]))

@@ -22,7 +22,7 @@ def convolution(g: Graph, x: Value, stem: str, n_taps: int) -> Value:
     state = State("inputs", round_up(x.width, LANES) * max(n_taps - 1, 1))
 
     def task(frame: Frame) -> Task:
-        vectors, start = frame.weights.vectors, frame.layout.state_starts[state]
+        vectors, start = frame.weights.vectors, frame.places.states[state]
         weights = vectors[taps], vectors[bias] if bias else np.zeros(len(vectors[taps]), np.float32)
         return convolution_task(
             frame.launch, frame[x], *weights, frame[out], frame.rows, start, frame.span
@@ -48,7 +48,7 @@ def delta_rule(
             epsilon=g.epsilon,
             out=frame[out],
             rows=frame.rows,
-            state_start=frame.layout.state_starts[state],
+            state_start=frame.places.states[state],
             span=frame.span,
         )
         return delta_rule_task(frame.launch, heads, args)

@@ -47,7 +47,7 @@ def projections(
     longest = max(windows, key=len)
     buffers.rows[: len(longest)] = cache.rows(longest)
     launch = Launch(engine.target, engine.team.n_threads, MAX_ROWS)
-    frame = Frame(launch, engine.weights, engine.layout, buffers)
+    frame = Frame(launch, engine.weights, engine.layout.places, buffers)
     last_use = {value: index for index, each in enumerate(operations) for value in each.reads}
     values, stages = dict[Value, Rows](), dict[Value, Stage]()
 

@@ -16,7 +16,7 @@ from simdrt.lab.speed.runners import Memory, Simdrt
 from simdrt.lab.work import DECODE, PREFILL, Phase, Work, work_for
 from simdrt.progress import progress_bar
 from simdrt.system import cpus
-from simdrt.transformer.engine import bytes_per_token
+from simdrt.transformer.compiled_pass import bytes_per_token
 from simdrt.transformer.fusion import fusion_names
 
 DEFAULT_REPEATS, MAX_REPEATS = 5, 1000

@@ -99,7 +99,7 @@ class ReplacedEngine(Engine):
         self._seat = Seat(n_threads=self.team.n_threads)
         self._seat_address = address_of(self._seat)
 
-    def retuned(self, tuning: Tuning, no_fuse: Collection[str] | None = None) -> Engine:
+    def retuned(self, tuning: Tuning, no_fuse: Collection[str] | None = None) -> "ReplacedEngine":
         assert tuning == self.tuning and no_fuse is None, "the replaced steps would change"
         return ReplacedEngine(self, self.token_operations)
 

@@ -1,0 +1,1 @@
+"""Embeddings and reranking: texts in, a vector or a score out for each."""

@@ -1,0 +1,129 @@
+"""BERT and its kin: each row sees its whole text, and a LayerNorm follows each residual sum.
+
+RoBERTa and XLM-RoBERTa skip their first positions. MPNet also biases attention by distance.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from simdrt.families.blocks.attention import Attention
+from simdrt.families.blocks.conversion import Fetch, Source, Sources
+from simdrt.families.blocks.family import Family
+from simdrt.families.blocks.mlp import hidden_dim
+from simdrt.kernels.batch import PAGE
+from simdrt.kernels.epilogues import Epilogue
+from simdrt.settings import Settings, count, positive, require
+from simdrt.transformer.config import LIMITS
+from simdrt.transformer.graph import Graph
+from simdrt.transformer.tensors import Shape, Tensor
+from simdrt.transformer.values import Value
+
+N_BUCKETS = 32  # of MPNet's distances
+MAX_SEGMENTS = 64
+
+
+def layer(g: Graph, x: Value, distance_bias: str | None) -> Value:
+    heads = Attention(g, has_rope=False, distance_bias=distance_bias)
+    q, k, v = heads.matrices(has_bias=True)
+    mixed = heads.heads(x, q, k, v)
+    x = g.add(x, g.linear(mixed, "attn_output", g.dim, has_bias=True))
+    x = g.layer_norm(x, "attn_output_norm")
+    up = g.combine(Epilogue.EXACT_GELU, g.linear(x, "ffn_up", hidden_dim(g), has_bias=True))
+    x = g.add(x, g.linear(up, "ffn_down", g.dim, has_bias=True))
+    return g.layer_norm(x, "layer_output_norm")
+
+
+def forward(g: Graph) -> Value:
+    x, n_positions = g.embed(), count(g.settings, "context_length", LIMITS["context_length"])
+    if n_segments := count(g.settings, "token_type_count", MAX_SEGMENTS, 0):
+        x = g.add(x, g.embed("token_types", "segments", by="segment", n_rows=n_segments))
+    x = g.add(x, g.embed("position_embd", "positions", by="position", n_rows=n_positions))
+    x = g.layer_norm(x, "token_embd_norm")
+    bias = distance_table(g, n_positions) if g.settings.get("has_distance_bias") else None
+    for each in g.layers():
+        x = layer(each, x, bias)
+    return x
+
+
+def distance_table(g: Graph, n_positions: int) -> str:
+    """Each head's bias for each distance from a query to a key, with 0 in the middle."""
+    reach = n_positions + PAGE  # attention reads whole pages
+    distances = np.arange(-reach, reach)
+    # Eight distances have a bucket each. After them, one begins where the square doubles.
+    starts = np.r_[np.arange(1, 8) ** 2, 64 * 2 ** np.arange(8)]
+    buckets = np.searchsorted(starts, distances**2, "right") + (distances > 0) * (N_BUCKETS // 2)
+    n_heads = positive(g.settings, "attention.head_count")
+    stored = g.weight("attn_rel_b.weight", (N_BUCKETS, n_heads))
+    return g.use("distance_bias", stored._replace(tensor=stored.tensor.take(buckets).transposed()))
+
+
+def bert_settings(config: Settings) -> dict[str, Any]:
+    require(config, {"position_embedding_type": "absolute", "is_decoder": False})
+    return {
+        "attention.layer_norm_rms_epsilon": None,
+        "attention.layer_norm_epsilon": float(positive(config, "layer_norm_eps", 1e-12)),
+        "token_type_count": count(config, "type_vocab_size", MAX_SEGMENTS, 2),
+    }
+
+
+def roberta_settings(config: Settings, padding_id: int | None = None) -> dict[str, Any]:
+    """Positions count on from the padding token's id."""
+    offset = 1 + (padding_id or count(config, "pad_token_id", LIMITS["context_length"], 0))
+    n_positions = config["max_position_embeddings"] - offset
+    return bert_settings(config) | {"context_length": n_positions, "position_offset": offset}
+
+
+def mpnet_settings(config: Settings) -> dict[str, Any]:
+    require(config, {"relative_attention_num_buckets": N_BUCKETS})
+    return roberta_settings(config, 1) | {"token_type_count": None, "has_distance_bias": True}
+
+
+def used_positions(fetch: Fetch, shape: Shape, settings: Any) -> Tensor:
+    offset = settings.get("position_offset", 0)
+    return fetch((offset + shape[0], shape[1])).take(offset + np.arange(shape[0]))
+
+
+TENSORS: dict[str, Sources] = {
+    "token_embd": "embeddings.word_embeddings",
+    "token_types": "embeddings.token_type_embeddings",
+    "position_embd": Source("embeddings.position_embeddings", used_positions),
+    "token_embd_norm": "embeddings.LayerNorm",
+    "attn_q": "attention.self.query",
+    "attn_k": "attention.self.key",
+    "attn_v": "attention.self.value",
+    "attn_output": "attention.output.dense",
+    "attn_output_norm": "attention.output.LayerNorm",
+    "ffn_up": "intermediate.dense",
+    "ffn_down": "output.dense",
+    "layer_output_norm": "output.LayerNorm",
+}
+BERT = Family(
+    "bert",
+    ("bert",),
+    forward,
+    gguf_defaults={"attention.causal": False},
+    settings=bert_settings,
+    defaults={"max_position_embeddings": 512, "pad_token_id": 1},
+    activation=("hidden_act", "gelu"),
+    tensors=TENSORS | {"cls": "pooler.dense", "cls.output": "classifier"},
+    switches={},
+    layer_prefix="encoder.layer",
+    unused=r"^embeddings\.(position|token_type)_ids$|^(pooler|cls|lm_head)\.",  # for training
+)
+ROBERTA = BERT._replace(
+    model_types=("xlm-roberta", "roberta", "camembert"),
+    settings=roberta_settings,
+    tensors=TENSORS | {"cls": "classifier.dense", "cls.output": "classifier.out_proj"},
+)
+MPNET = ROBERTA._replace(
+    model_types=("mpnet",),
+    settings=mpnet_settings,
+    tensors={
+        **ROBERTA.tensors,
+        **{f"attn_{name}": f"attention.attn.{name[0]}" for name in ("q", "k", "v", "output")},
+        "attn_output_norm": "attention.LayerNorm",
+        "attn_rel_b": "encoder.relative_attention_bias",
+    },
+)
+FAMILIES = BERT, ROBERTA, MPNET

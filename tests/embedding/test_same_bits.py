@@ -1,0 +1,64 @@
+"""A text's result has the bits that it has alone, on one thread, all fused, on the best target."""
+
+import random
+
+import numpy as np
+import pytest
+
+import simdrt
+from simdrt.transformer.fusion import FUSIONS
+from tests.embedding.tiny_encoders import ENCODERS, save_encoder, words
+
+# Around a few rows, a page, and a pass; and past the limit.
+LENGTHS = 0, 1, 5, 13, 14, 15, 30, 61, 62, 63, 64, 100, 127, 200, 262, 288, 400
+TEXTS = [words(length) for length in LENGTHS]
+WHOLE_BLOCKS = {"hidden_size": 128, "intermediate_size": 96}
+CASES = [
+    *((name, "f32", None) for name in ENCODERS),
+    *(("bert", "q8_0", None), ("mpnet", "q4_0", "f16"), ("bert reranker", "q8_0", "q8_0")),
+]
+
+
+class Case:
+    def __init__(self, name, format, kv_cache, folder):
+        self.folder = save_encoder(folder, name, None if format == "f32" else WHOLE_BLOCKS)
+        self.options = {"quantize": format, "kv_cache": kv_cache, "progress": False}
+        self.reranks, alone = "reranker" in name, self.load(threads=1)
+        self.expected = np.concatenate([self.results(alone, [text]) for text in TEXTS])
+        assert len(np.unique(self.expected, axis=0)) == len(TEXTS)
+
+    def load(self, **options):
+        return simdrt.load_encoder(self.folder, **self.options, **options)
+
+    def results(self, encoder, texts):
+        return encoder.rerank("w200 w201", texts) if self.reranks else encoder.embed(texts)
+
+    def check(self, encoder, order=None):
+        order = range(len(TEXTS)) if order is None else order
+        assert np.array_equal(
+            self.results(encoder, [TEXTS[i] for i in order]), self.expected[order]
+        )
+
+
+@pytest.fixture(scope="module", params=CASES, ids=str)
+def case(request, tmp_path_factory):
+    return Case(*request.param, tmp_path_factory.mktemp("encoder"))
+
+
+def test_any_batch_order_and_threads(case):
+    rng = np.random.default_rng(0)
+    for threads in 1, 2, 9:
+        encoder = case.load(threads=threads)
+        for count, n_kinds in (40, len(TEXTS)), (200, 2), (3, 3), (2, len(TEXTS)), (1, 4):
+            case.check(encoder, rng.integers(n_kinds, size=count))
+
+
+def test_any_fusions(case):
+    rng = random.Random(0)
+    for names in "all", *FUSIONS, *(rng.sample(list(FUSIONS), 4) for _ in range(3)):
+        case.check(case.load(threads=2, no_fuse=names))
+
+
+def test_any_target(case, target):
+    case.check(encoder := case.load(threads=2, target=target.name))
+    case.check(encoder, [1, 2])

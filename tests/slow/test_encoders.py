@@ -1,0 +1,75 @@
+"""Encoders against `sentence-transformers`: published ones, and others on random weights."""
+
+import logging
+from pydoc_data.topics import topics
+
+import numpy as np
+import pytest
+
+import simdrt
+from tests.conftest import missing
+
+st = pytest.importorskip("sentence_transformers", reason="needs the `reference` extra")
+
+EMBEDDERS = [
+    "sentence-transformers/all-MiniLM-L6-v2",
+    "sentence-transformers/all-MiniLM-L12-v2",
+    "intfloat/e5-small-v2",
+    "sentence-transformers/all-mpnet-base-v2",
+    "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
+]
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+TEXTS = [
+    *("", " ", "a", "  Spaces,\ttabs\nand lines.  ", "How do I stop a loop early?"),
+    "Déjà vu: ÇA, c'est naïve. Ångström, Straße, İstanbul, cafe\N{COMBINING ACUTE ACCENT}",
+    *(
+        "東京は日本の首都です。",
+        "机器学习是人工智能的一个分支。",
+        "안녕하세요, 세계",
+        "Привет, мир!",
+    ),
+    "\N{LLAMA} ﬁne ①②\x07\N{ZERO WIDTH SPACE}end " + "x" * 150,
+    *topics["for"].split("\n\n")[:8],
+    topics["class"],  # past every limit
+    "长文本。" * 400,
+]
+
+
+def load(request, name, **options):
+    try:
+        return simdrt.load_encoder(name, progress=False, **options)
+    except simdrt.SimdrtError as error:
+        if "download" not in str(error):
+            raise
+        return missing(request, f"{name}: {error}")
+
+
+def cosines(a, b):
+    a, b = a.astype(np.float64), b.astype(np.float64)
+    return (a * b).sum(1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1)
+
+
+@pytest.mark.parametrize("name", EMBEDDERS)
+def test_published_embedders(name, request, caplog):
+    ours, theirs = load(request, name), st.SentenceTransformer(name, device="cpu")
+    expected = theirs.encode(TEXTS, batch_size=1)
+    with caplog.at_level(logging.WARNING):
+        exact = ours.embed(TEXTS)
+    rounded = load(request, name, quantize="q8_0").embed(TEXTS)
+    lowest = [cosines(each, expected).min() for each in (exact, rounded)]
+    print(f"{name}: 1 - {1 - lowest[0]:.1e} in f32, {lowest[1]:.5f} in q8_0")
+    assert lowest[0] >= 0.99999 and lowest[1] >= 0.998
+    np.testing.assert_allclose(exact, expected, atol=1e-4)  # so the lengths agree too
+    n_long = sum(len(ids) > theirs.max_seq_length for ids in theirs.tokenizer(TEXTS).input_ids)
+    assert ours.context_length == theirs.max_seq_length and ours.n_truncated == n_long >= 2
+    assert f"{n_long} of {len(TEXTS)}" in caplog.text
+    assert np.array_equal(exact, [ours.embed(text) for text in TEXTS])
+
+
+def test_a_published_reranker(request):
+    ours, theirs = load(request, RERANKER), st.CrossEncoder(RERANKER, device="cpu")
+    for query in TEXTS[4], "", TEXTS[6], TEXTS[-2]:
+        texts = TEXTS if query is TEXTS[4] else TEXTS[::5]
+        expected = theirs.predict([(query, text) for text in texts], batch_size=1)
+        print(f"{(error := np.abs(ours.rerank(query, texts) - expected).max()):.1e}")
+        assert error < 1e-3 and np.ptp(expected) > 0.1
