@@ -51,6 +51,7 @@ def run(args: argparse.Namespace) -> None:
             context=args.context,
             lora=args.lora,
             kv_cache=args.kv_cache,
+            encodes=None,
         )
         threads = ThreadChoice(blueprint.tuning.decode_threads, blueprint.threads_reason)
         facts = _model_facts(blueprint) | _machine_facts(blueprint.target, threads)
@@ -77,11 +78,14 @@ def _machine_facts(target: Target, threads: ThreadChoice) -> dict[str, Any]:
 
 def _model_facts(blueprint: Blueprint) -> dict[str, Any]:
     config, tensors = blueprint.checkpoint.config, blueprint.checkpoint.tensors
+    pooling = blueprint.checkpoint.pooling
     kv_cache_bytes = blueprint.layout.most_bytes(config.context_length)
+    kv_cache_bytes //= config.n_layers if pooling else 1  # an encoder keeps one layer's
     return {
         "model": str(blueprint.source.path),
         "kind": blueprint.source.kind,
         "architecture": blueprint.checkpoint.architecture,
+        "pooling": pooling and pooling.name.lower(),
         "config": dataclasses.asdict(config),
         "n_parameters": sum(math.prod(tensor.shape) for tensor in tensors.values()),
         "formats": dict(
@@ -110,8 +114,9 @@ def _machine_lines(facts: dict[str, Any]) -> dict[str, str]:
 
 def _model_lines(facts: dict[str, Any]) -> dict[str, str]:
     formats = ", ".join(f"{count} in {name}" for name, count in facts["formats"].items())
+    encoder = f", an encoder with {facts['pooling']} pooling" if facts["pooling"] else ""
     return {
-        "model": f"{facts['model']} ({facts['kind']}, {facts['architecture']})",
+        "model": f"{facts['model']} ({facts['kind']}, {facts['architecture']}{encoder})",
         "shape": "{n_layers} layers, dim {dim}, hidden {hidden_dim}, {n_heads} heads of "
         "{head_dim}, {n_kv_heads} KV heads, vocabulary {vocab_size}".format(**facts["config"]),
         "weights": f"{facts['n_parameters']:,} in {_megabytes(facts['weight_bytes'])} "

@@ -9,7 +9,7 @@ from simdrt.transformer.operations import Attend, Operation, Project
 
 
 def plan_facts(blueprint: Blueprint, no_fuse: Collection[str]) -> list[dict[str, Any]]:
-    for_one_row, _ = fuse(blueprint.checkpoint.operations, blueprint.formats, no_fuse)
+    for_one_row, for_many = fuse(blueprint.checkpoint.operations, blueprint.formats, no_fuse)
     return [
         {
             "step": operation.name,
@@ -17,7 +17,7 @@ def plan_facts(blueprint: Blueprint, no_fuse: Collection[str]) -> list[dict[str,
             "writes": [value.name for value in operation.writes if value not in operation.reads],
             "details": list(_details(operation, blueprint)),
         }
-        for operation in for_one_row
+        for operation in (for_many if blueprint.checkpoint.pooling else for_one_row)
     ]
 
 

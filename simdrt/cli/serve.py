@@ -5,17 +5,23 @@ import importlib.util
 import os
 import re
 import sys
+from typing import Any
 
 from simdrt.checks import integer
 from simdrt.cli import flags
 from simdrt.errors import SimdrtError
+from simdrt.generation.loaded_model import LoadedModel
+from simdrt.loaders.sources import DEFAULT_MODEL
 
 MAX_PORT = 65535
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    flags.add_default_model(parser)
     add = parser.add_argument
+    text = f"{flags.MODEL_HELP} (default: {DEFAULT_MODEL}, or none beside an encoder)"
+    add("model", nargs="?", metavar="MODEL", help=text)
+    add("--embedder", metavar="MODEL", help="an encoder for /v1/embeddings")
+    add("--reranker", metavar="MODEL", help="a cross-encoder for /v1/rerank")
     text = "the address to listen on (default: %(default)s, this machine only)"
     add("--host", default="127.0.0.1", metavar="H", help=text)
     add("--port", type=int, default=8000, metavar="P", help="0 = any free one (default: 8000)")
@@ -38,6 +44,10 @@ def run(args: argparse.Namespace) -> None:
     origins = [origin.lower().removesuffix("/") for origin in args.cors]  # as browsers send them
     if not all(re.fullmatch(r"\*|null|[a-z][\w+.-]*://[^/*,\s]+", origin) for origin in origins):
         raise ValueError("--cors takes * or one origin with no path, such as http://localhost:3000")
+    if args.model is None and args.embedder is None and args.reranker is None:
+        args.model = DEFAULT_MODEL
+    if args.model is None and (args.draft or args.chat_template or args.special):
+        raise ValueError("--draft, --chat-template and --special are for a MODEL; name one")
     if not all(map(importlib.util.find_spec, ["starlette", "uvicorn", "prometheus_client"])):
         raise SimdrtError("the server needs more libraries: install simdrt's `serve` extra")
 
@@ -49,13 +59,14 @@ def run(args: argparse.Namespace) -> None:
         if args.api_key is None and not is_loopback(listener):
             warning = "anyone who can reach this port can use the model; --api-key prevents that"
             print(f"simdrt: warning: {warning}", file=sys.stderr)
-        model = flags.load_model(args)
-        draft = flags.load_draft(args, model)
+        model = None if args.model is None else flags.load_model(args)
+        draft, encoders = model and flags.load_draft(args, model), _encoders(args, model)
         with Worker(model) as worker:
             app = build_app(
                 model,
                 worker,
-                model_id=_model_id(args.model),
+                model_id=_model_id(args.model or ""),
+                **encoders,
                 api_key=args.api_key,
                 speculate=args.speculate,
                 draft=draft,
@@ -65,6 +76,24 @@ def run(args: argparse.Namespace) -> None:
                 splits_reasoning=args.split_reasoning,
             )
             Server(app, listener).run_until_stopped()
+
+
+def _encoders(args: argparse.Namespace, model: LoadedModel | None) -> dict[str, Any]:
+    """They run on the first model's team."""
+    from simdrt.embedding.loading import open_encoder
+    from simdrt.server.app import Served
+
+    options, team, served = flags.loading_options(args), model and model.engine.rows_team, {}
+    if model:  # these describe one model
+        options |= dict.fromkeys(["tokenizer", "context", "lora", "kv_cache"])
+    for role in "embedder", "reranker":
+        if (name := getattr(args, role)) is not None:
+            options |= {"threads": team.n_threads} if team else {}
+            encoder = open_encoder(name, **options)
+            encoder.require(reranks=role == "reranker")
+            encoder.engine.team = encoder.engine.rows_team = team = team or encoder.engine.rows_team
+            served[role] = Served(encoder, _model_id(name))
+    return served
 
 
 def _model_id(model: str) -> str:

@@ -4,6 +4,8 @@ import asyncio
 import hmac
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 from starlette.applications import Starlette
 from starlette.datastructures import Headers
@@ -15,10 +17,11 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from simdrt.embedding.loaded_encoder import LoadedEncoder
 from simdrt.errors import SimdrtError
 from simdrt.generation.loaded_model import LoadedModel
 from simdrt.generation.options import Options
-from simdrt.server import tokens
+from simdrt.server import retrieval, tokens
 from simdrt.server.chat_request import ChatRequest
 from simdrt.server.fields import Fields
 from simdrt.server.monitoring import Metrics, Monitor
@@ -32,11 +35,18 @@ from simdrt.server.worker import Worker
 HEALTH = "/health"  # needs no key, since a load balancer has none
 
 
+class Served(NamedTuple):
+    encoder: LoadedEncoder
+    model_id: str
+
+
 def build_app(
-    model: LoadedModel,
+    model: LoadedModel | None,
     worker: Worker,
     *,
-    model_id: str,
+    model_id: str = "",
+    embedder: Served | None = None,
+    reranker: Served | None = None,
     api_key: str | None = None,
     speculate: str = "auto",
     draft: LoadedModel | None = None,
@@ -45,33 +55,46 @@ def build_app(
     think: bool | None = None,
     splits_reasoning: bool = False,
 ) -> Starlette:
-    card = {"id": model_id, "object": "model", "created": int(time.time()), "owned_by": "simdrt"}
+    ids = [model_id] * bool(model) + [each.model_id for each in (embedder, reranker) if each]
+    card = {"object": "model", "created": int(time.time()), "owned_by": "simdrt"}
+    cards = {each: {"id": each, **card} for each in ids}
     defaults = Options(  # OpenAI's
         temperature=1, top_p=1, speculate=speculate, draft=draft, special=special, think=think
     )
-    service, metrics = Service(model, model_id, defaults, splits_reasoning), Metrics(worker)
+    service = Service(model, model_id, defaults, splits_reasoning) if model else None
+    metrics = Metrics(worker)
 
     def completions(path: str, kind: type[ApiRequest]) -> Route:
+        if not service:
+            return _lacking(path, "a MODEL")
         return Route(path, Endpoint(lambda fields: kind(fields, service), worker), methods=["POST"])
 
     def of_tokens(path: str, answer: Callable[[Fields, Service], Json]) -> Route:
+        if not service:
+            return _lacking(path, "a MODEL")
+
         async def endpoint(request: Request) -> Response:
             fields = Fields(await read_object(request))
             return await asyncio.to_thread(lambda: json_response(answer(fields, service)))
 
         return Route(path, endpoint, methods=["POST"])
 
+    def of_encoder(path: str, kind: Any, served: Served | None, flag: str) -> Route:
+        if not served:
+            return _lacking(path, f"{flag} MODEL")
+        return Route(path, partial(retrieval.respond, kind, *served, worker), methods=["POST"])
+
     async def health(request: Request) -> Response:
         return json_response({"status": "ok"})
 
     async def list_models(request: Request) -> Response:
-        return json_response({"object": "list", "data": [card]})
+        return json_response({"object": "list", "data": [*cards.values()]})
 
     async def show_model(request: Request) -> Response:
-        if request.path_params["id"] != model_id:
-            message = f"this server's only model is {model_id}"
+        if request.path_params["id"] not in cards:
+            message = f"this server has only {', '.join(cards)}"
             raise ApiError(404, message, param="model", code="model_not_found")
-        return json_response(card)
+        return json_response(cards[request.path_params["id"]])
 
     routes = [
         Route(HEALTH, health),
@@ -80,6 +103,9 @@ def build_app(
         completions("/v1/completions", TextRequest),
         completions("/v1/chat/completions", ChatRequest),
         completions("/v1/responses", ResponseRequest),
+        of_encoder("/v1/embeddings", retrieval.EmbeddingRequest, embedder, "--embedder"),
+        of_encoder("/v1/rerank", retrieval.RerankRequest, reranker, "--reranker"),
+        of_encoder("/rerank", retrieval.RerankRequest, reranker, "--reranker"),
         of_tokens("/tokenize", tokens.tokenize),
         of_tokens("/detokenize", tokens.detokenize),
         Route("/metrics", metrics.page),
@@ -98,6 +124,13 @@ def build_app(
     )
     app.router.redirect_slashes = False  # a client would get an empty 307, and no error body
     return app
+
+
+def _lacking(path: str, needed: str) -> Route:
+    async def refuse(request: Request) -> Response:
+        raise ApiError(404, f"this server has no model for {path}; start it with {needed}")
+
+    return Route(path, refuse, methods=["POST"])
 
 
 async def _error_response(request: Request, error: Exception) -> Response:

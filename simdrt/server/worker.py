@@ -1,4 +1,4 @@
-"""The one thread that runs the model, and how requests on the event loop hand it work."""
+"""The one thread that runs the models, and how requests on the event loop hand it work."""
 
 import asyncio
 import contextlib
@@ -7,6 +7,8 @@ import logging
 import queue
 import threading
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from typing import TypeVar
 
 from simdrt.generation.generation import Generation
 from simdrt.generation.loaded_model import LoadedModel
@@ -17,6 +19,8 @@ logger = logging.getLogger(__name__)
 
 # Running or waiting. The last waits for 15 full batches; a longer queue only hides an overload.
 MAX_SEQUENCES = 256
+
+Result = TypeVar("Result")
 
 
 class Job:
@@ -62,11 +66,12 @@ class Job:
 class Worker:
     """Owns the scheduler, which is not thread-safe, and sleeps while there is no work."""
 
-    def __init__(self, model: LoadedModel) -> None:
+    def __init__(self, model: LoadedModel | None) -> None:
         self._model, self.n_reserved = model, 0  # the count is the event loop's
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._scheduler = model.scheduler()  # this and the next are the thread's
-        self._jobs: dict[Generation, Job] = {}
+        self._jobs: dict[Generation, Job] = {}  # this and the scheduler are the thread's
+        if model:
+            self._scheduler = model.scheduler()
         self._thread = threading.Thread(target=self._run, name="simdrt-server", daemon=True)
 
     def __enter__(self) -> "Worker":
@@ -98,9 +103,27 @@ class Worker:
         finally:
             self._inbox.put(functools.partial(self._drop, job.generations))
 
+    async def call(self, work: Callable[[], Result]) -> Result:
+        """Has it done between two of the scheduler's passes."""
+        future: Future[Result] = Future()
+        self._inbox.put(functools.partial(self._call, work, future))
+        return await asyncio.wrap_future(future)
+
+    def _call(self, work: Callable[[], Result], future: Future[Result]) -> None:
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(work())
+            except Exception as error:
+                future.set_exception(error)
+        if self._is_generating():  # or calls that keep coming would stop every chat
+            self._step()
+
+    def _is_generating(self) -> bool:
+        return bool(self._jobs and len(self._scheduler))
+
     def _run(self) -> None:
         while True:
-            has_work = len(self._scheduler) and self._inbox.empty()
+            has_work = self._is_generating() and self._inbox.empty()
             if (action := self._step if has_work else self._inbox.get()) is None:
                 return
             try:
@@ -131,4 +154,5 @@ class Worker:
         """A scheduler that raised may be in any state, so it is not used again."""
         for job in set(self._jobs.values()):
             job.fail(internal_error)
+        assert self._model
         self._jobs, self._scheduler = {}, self._model.scheduler()

@@ -1,0 +1,136 @@
+"""simdrt embed: turn texts into vectors, or score them against a query."""
+
+import argparse
+import contextlib
+import json
+import os
+import sys
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from simdrt.cli import flags
+from simdrt.cli.collector import paused_collector
+from simdrt.cli.terminal import show
+from simdrt.progress import progress_bar
+from simdrt.system.files import atomic_output
+
+if TYPE_CHECKING:
+    from simdrt.embedding.loaded_encoder import LoadedEncoder
+
+MIN_TEXTS_FOR_BAR = 100
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="an encoder, such as sentence-transformers/all-MiniLM-L6-v2")
+    add_input = parser.add_mutually_exclusive_group().add_argument
+    text = "may be several, or repeated"
+    add_input("-i", "--input", action="extend", nargs="+", metavar="TEXT", help=text)
+    text = 'a text on each line, or JSON Lines with a "text"; - = stdin, as is a pipe'
+    add_input("-f", "--file", metavar="FILE", help=text)
+    add("--out", type=Path, metavar="FILE", help="a .npy or a .json (default: JSON on stdout)")
+    add("--rerank", metavar="QUERY", help="score each text with a cross-encoder; prints best first")
+    add("--prompt-name", metavar="NAME", help="one of the model's prompts, such as query")
+    add("--dimensions", type=int, metavar="N", help="keep each vector's first N numbers")
+    add("--json", action="store_true", help="print one JSON object, with the counts")
+    flags.add_loading(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from simdrt.embedding.encoder import cut_notice
+    from simdrt.embedding.loading import open_encoder
+    from simdrt.embedding.text_file import count_texts, read_texts
+
+    _check(args)
+    name = "-" if args.file is None else args.file
+    texts, total = (args.input, len(args.input)) if args.input else (read_texts(name), None)
+    total = total or count_texts(name)
+    # The output is opened first, so that a bad name fails before a download.
+    with atomic_output(args.out) if args.out else contextlib.nullcontext() as scratch:
+        with paused_collector():
+            encoder = open_encoder(args.model, **flags.loading_options(args))
+        if is_listing := args.rerank is not None and not (args.out or args.json):
+            texts = list(texts)
+        counts, start = Counter(n_texts=0, n_tokens=0, n_truncated=0), time.perf_counter()
+        blocks = _results(encoder, texts, total, counts, args)
+        if is_listing:
+            _list_best_first([score for block in blocks for score in block], texts)
+        else:
+            _write(encoder, blocks, scratch, args)
+    seconds = time.perf_counter() - start
+    if args.json:
+        facts = {**counts, "context_length": encoder.limit, "seconds": seconds}
+        print(json.dumps(facts)[0 if args.out else 1 :])
+    summary = "{n_texts:,} texts, {n_tokens:,} tokens".format_map(counts)
+    print(f"{summary} in {seconds:.2f} s", file=sys.stderr)
+    if n_cut := counts["n_truncated"]:
+        print(cut_notice(n_cut, counts["n_texts"], encoder.limit), file=sys.stderr)
+
+
+def _check(args: argparse.Namespace) -> None:
+    if args.input is None and args.file is None and (sys.stdin is None or sys.stdin.isatty()):
+        raise ValueError("there are no texts: give them with -i or -f, or through a pipe")
+    if args.rerank is not None and args.dimensions is not None:
+        raise ValueError("--dimensions is for vectors, and --rerank gives scores")
+    if args.out and args.out.suffix.lower() not in (".npy", ".json"):
+        raise ValueError("--out must end in .npy or .json")
+    if args.out and args.out.exists():
+        is_input = args.file and os.path.exists(args.file) and args.out.samefile(args.file)
+        if is_input or not args.out.is_file():
+            raise ValueError(f"--out {args.out} is the input, or not a file at all")
+
+
+def _results(
+    encoder: "LoadedEncoder",
+    texts: Iterable[str],
+    total: int | None,
+    counts: Counter[str],
+    args: argparse.Namespace,
+) -> Iterator[np.ndarray]:
+    """Checks at once, and works as it is read."""
+    passes = encoder.passes(texts, args.prompt_name, args.rerank)
+    width = encoder.checked_dimensions(args.dimensions)
+    is_long = sys.stderr.isatty() if total is None else total >= MIN_TEXTS_FOR_BAR
+    is_in_the_way = sys.stdout.isatty() and not args.out
+
+    def blocks() -> Iterator[np.ndarray]:
+        with progress_bar("Texts", total, shown=is_long and not is_in_the_way) as advance:
+            for batch in passes:
+                yield encoder.run(batch, width)
+                for each in batch:
+                    counts.update(n_texts=1, n_tokens=len(each.ids), n_truncated=int(each.is_cut))
+                advance(len(batch))
+
+    return blocks()
+
+
+def _list_best_first(scores: list[float], texts: Iterable[str]) -> None:
+    for score, text in sorted(zip(scores, texts, strict=True), key=lambda pair: -pair[0]):
+        show(f"{score:.4f}\t{' '.join(text.splitlines())}\n")
+
+
+def _write(
+    encoder: "LoadedEncoder",
+    blocks: Iterable[np.ndarray],
+    scratch: Path | None,
+    args: argparse.Namespace,
+) -> None:
+    from simdrt.embedding.output import write_json, write_npy
+
+    if scratch is None:
+        key = "scores" if encoder.is_reranker else "embeddings"
+        print(f'{{"{key}": ' if args.json else "", end="")
+        write_json(sys.stdout, blocks)
+        print(", " if args.json else "\n", end="")  # the counts will close the object
+    elif args.out.suffix.lower() == ".json":
+        with scratch.open("w", encoding="ascii") as file:
+            write_json(file, blocks)
+    else:
+        row_shape = () if encoder.is_reranker else (encoder.checked_dimensions(args.dimensions),)
+        with scratch.open("wb") as binary:
+            write_npy(binary, blocks, row_shape)
