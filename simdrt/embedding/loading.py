@@ -1,10 +1,12 @@
 """`simdrt.load_encoder`. It decides as `load` does, and builds another kind of engine."""
 
 from collections.abc import Collection, Iterable
+from dataclasses import replace
 from typing import Any
 
 from simdrt.embedding.encoder import Encoder
 from simdrt.embedding.loaded_encoder import LoadedEncoder
+from simdrt.embedding.smoothing import smoothed
 from simdrt.errors import SimdrtError
 from simdrt.generation.filling import filling
 from simdrt.generation.loading import Blueprint, PathLike, draw_up, empty_weights
@@ -22,6 +24,7 @@ from simdrt.transformer.graph import Checkpoint
 def build_encoder(
     blueprint: Blueprint, tokenizer: PathLike | None, no_fuse: Collection[str], progress: bool
 ) -> LoadedEncoder:
+    blueprint = replace(blueprint, checkpoint=smoothed(blueprint.checkpoint, blueprint.formats))
     source, weights = blueprint.source, empty_weights(blueprint)
     assert source.recipe
     n_threads = blueprint.tuning.prefill_threads

@@ -31,7 +31,7 @@ LIMIT_VARIABLE, DEFAULT_LIMIT_GB = "SIMDRT_WEIGHT_CACHE_GB", 10
 PIECE_BYTES = 2**28
 
 # With the toolchain's hash, which covers formats and kernels, all the code that a weight meets.
-LOADING_PACKAGES = "families", "generation", "loaders", "ops", "transformer"
+LOADING_PACKAGES = "embedding", "families", "generation", "loaders", "ops", "transformer"
 
 SUFFIX = ".simdrt-weights"  # nothing else is deleted, since the folder may be the user's own
 

@@ -53,6 +53,7 @@ class PrepareArgs(Struct):
     bias = pointer(F32)  # a LayerNorm's
     epsilon = scalar(F32)
     normed = pointer(Activations)  # or null: a LayerNorm's result also goes there
+    scales = pointer(F32)  # or null: for each column, last of all
     span = pointer(Span)
 
 
@@ -114,6 +115,8 @@ def prepare(form_name: str, is_layer_norm: bool = False) -> Callable[..., None]:
                     values += simd.load(simd.along_n(args.bias + start, 2, LANES))
                     if simd.address(args.normed) != 0:
                         simd.store(simd.along_n(row_of(args.normed, row) + start, 2, LANES), values)
+                if simd.address(args.scales) != 0:
+                    values *= simd.load(simd.along_n(args.scales + start, 2, LANES))
                 write(out, values)
                 out += blocks_per_group
 

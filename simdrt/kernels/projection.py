@@ -32,6 +32,7 @@ class Product(NamedTuple):
     epilogue: Epilogue = Epilogue.STORE
     other: Activations | None = None  # `out` by default
     constant: float = 1.0
+    input_scales: np.ndarray | None = None  # for x, before it is rounded; alike for all who share x
 
 
 def projection_steps(
@@ -62,6 +63,7 @@ def prepared_inputs(
         if form.is_quantized or norm:
             inputs[form] = prepared_buffer(launch, form, int(x.width), n_rows)
             tasks.append(prepare_task(launch, x, norm, form, inputs[form], span))
+            tasks[-1].args.scales = products[0].input_scales
         else:
             inputs[form] = in_place(x)
     return inputs, tasks
@@ -126,7 +128,7 @@ def _matmul_task(
 
 
 def _sink(product: Product) -> tuple[float, ...]:
-    _, out, bias, epilogue, other, constant = product
+    _, out, bias, epilogue, other, constant, _ = product
     bias_address = 0 if bias is None else address_of(bias)
     return address_of(out), address_of(other or out), bias_address, epilogue, constant
 

@@ -22,6 +22,8 @@ from simdrt.transformer.weights import NormNames
 
 Values = tuple[Value, ...]
 
+INPUT_SCALES = ".input_scales"  # after a matrix's name, the name of its `Product.input_scales`
+
 
 class Normalize(NamedTuple):
     x: Value
@@ -93,9 +95,9 @@ class Output(NamedTuple):
         matrix, bias = frame.weights.matrices[self.matrix], frame.weights.vector(self.bias)
         if choices := self.value.choices:
             matrix = matrix.first_of(choices.n_experts)
-        return Product(
-            matrix, frame[self.result], bias, *self.then.operands(frame) if self.then else ()
-        )
+        operands = self.then.operands(frame) if self.then else ()
+        scales = frame.weights.vectors.get(self.matrix + INPUT_SCALES)
+        return Product(matrix, frame[self.result], bias, *operands)._replace(input_scales=scales)
 
 
 class Project(NamedTuple):
