@@ -33,10 +33,12 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _print_assembly(args: argparse.Namespace) -> None:
+    from simdrt.lab.experiments import open_engine
     from simdrt.lab.lessons.listing import inner_loops_of
 
     if args.trace or args.plot:
         raise ValueError("--asm runs nothing, so there is nothing to trace or plot")
-    engine = flags.load_model(args).engine
+    _, build_engine = open_engine(args.model, **flags.loading_options(args))
+    engine = build_engine()
     assembly = inner_loops_of(args.asm, engine.kernels, engine.target)
     print(json.dumps({"assembly": assembly}) if args.json else assembly)

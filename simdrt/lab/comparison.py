@@ -7,15 +7,19 @@ from time import perf_counter
 import numpy as np
 
 from simdrt.errors import SimdrtError
+from simdrt.kernels.launch import MAX_ROWS
 from simdrt.lab.tables import figure
-from simdrt.lab.timing import take_turns
-from simdrt.lab.work import DECODE, Phase, random_tokens
+from simdrt.lab.timing import seconds_of, take_turns
+from simdrt.lab.work import DECODE, PREFILL, Phase, random_texts, random_tokens
+from simdrt.runtime.plan import Plan
+from simdrt.transformer.encoder_engine import EncoderEngine, in_passes
 from simdrt.transformer.engine import Engine
 
 MIN_ROUNDS = 5
 
 # Short turns see the same moods of a noisy machine. 96 rows are whole tiles of most heights.
 N_READ, N_DECODED = 96, 6
+QUERY_TOKENS = 12
 
 SMALLEST_DIFFERENCE = 0.01  # where the same code lies in memory moves its speed by this much
 NO_DIFFERENCE, NO_VERDICT = "no measurable difference", "no verdict"
@@ -35,14 +39,19 @@ class Candidate:
         engine.feed(self._cache, self.prompt)
         self._cache.snapshot(n_tokens)
         self._logits: np.ndarray = engine.step(self._cache, 0).copy()
-        if like and not np.array_equal(self._logits, like._logits, equal_nan=True):
-            raise SimdrtError("a choice that should change only speed changed the logits: a bug")
+        if like:
+            _require_same_bits(self._logits, like._logits, "logits")
+
+    def run_short_pass(self) -> tuple[Plan, int]:
+        """Decodes a token. Gives the plan that ran, and the positions that it attended to."""
+        self._cache.truncate(len(self.prompt))
+        self.engine.step(self._cache, 0)
+        return self.engine.plans[1], len(self.prompt) + 1
 
     def rate(self, phase: Phase) -> float:
         engine, cache = self.engine, self._cache
         if phase == DECODE:
-            cache.truncate(len(self.prompt))
-            engine.step(cache, 0)  # wakes the team
+            self.run_short_pass()  # wakes the team
             start = perf_counter()
             for _ in range(N_DECODED):
                 engine.step(cache, 0)
@@ -52,7 +61,40 @@ class Candidate:
         return len(self.prompt) / (perf_counter() - start)
 
 
-def compare(candidates: Sequence[Candidate], phase: Phase, seconds: float) -> np.ndarray:
+class EncoderCandidate:
+    """One short query takes the place of decoding, and a full pass that of a prompt."""
+
+    def __init__(self, engine: EncoderEngine, like: "EncoderCandidate | None" = None) -> None:
+        """Its results must have the bits of those of `like`, in both plans."""
+        self.engine, config = engine, engine.config
+        self._batches = {
+            DECODE: random_texts(QUERY_TOKENS, config)[:1],
+            PREFILL: next(in_passes(random_texts(MAX_ROWS, config))),
+        }
+        self._n_rows = {
+            phase: sum(len(text.ids) for text in batch) for phase, batch in self._batches.items()
+        }
+        self._rows: np.ndarray = np.vstack([*map(engine.run_pass, self._batches.values())])
+        if like:
+            _require_same_bits(self._rows, like._rows, "results")
+
+    def run_short_pass(self) -> tuple[Plan, int]:
+        self.engine.run_pass(self._batches[DECODE])
+        return self.engine.plan_for(self._n_rows[DECODE]), self._n_rows[DECODE]
+
+    def rate(self, phase: Phase) -> float:
+        self.run_short_pass()  # wakes the team
+        return self._n_rows[phase] / seconds_of(partial(self.engine.run_pass, self._batches[phase]))
+
+
+def _require_same_bits(ours: np.ndarray, theirs: np.ndarray, what: str) -> None:
+    if not np.array_equal(ours, theirs, equal_nan=True):
+        raise SimdrtError(f"a choice that should change only speed changed the {what}: a bug")
+
+
+def compare(
+    candidates: Sequence[Candidate | EncoderCandidate], phase: Phase, seconds: float
+) -> np.ndarray:
     """Tokens/s, shaped (candidates, rounds)."""
     # By place, since one candidate may be listed twice.
     turns = {place: partial(each.rate, phase) for place, each in enumerate(candidates)}

@@ -1,10 +1,11 @@
 """The lab's public functions. Their options are the commands' flags, and `load`'s arguments."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from simdrt.generation.loading import PathLike, load_model
+from simdrt.embedding.loading import build_encoder
+from simdrt.generation.loading import Blueprint, PathLike, build, draw_up, load_model
 from simdrt.lab.lessons.ablation import Ablation, ablate
 from simdrt.lab.lessons.ladder.experiment import run_ladder
 from simdrt.lab.lessons.ladder.report import Ladder
@@ -13,8 +14,12 @@ from simdrt.lab.lessons.profiler import record
 from simdrt.lab.quantization import quality
 from simdrt.lab.speed import benchmark
 from simdrt.lab.speed.report import Bench
-from simdrt.lab.work import work_for
+from simdrt.lab.work import encoder_work, work_for
 from simdrt.loaders.sources import DEFAULT_MODEL
+from simdrt.transformer.cache_type import warn_of_large_biases
+from simdrt.transformer.encoder_engine import EncoderEngine
+from simdrt.transformer.engine import Engine
+from simdrt.transformer.fusion import fusion_names
 
 LOADING = (
     "quantize",
@@ -32,6 +37,24 @@ LOADING = (
 
 def _loading(arguments: Mapping[str, Any]) -> dict[str, Any]:
     return {name: arguments[name] for name in LOADING}
+
+
+def open_engine(
+    model: PathLike,
+    *,
+    tokenizer: PathLike | None,
+    no_fuse: str | Iterable[str] | None,
+    progress: bool = True,
+    **choices: Any,
+) -> tuple[Blueprint, Callable[[], Engine | EncoderEngine]]:
+    """A decoder's or an encoder's blueprint, and what builds it once the work has been checked."""
+    turned_off = fusion_names(no_fuse)
+    blueprint = draw_up(model, encodes=None, progress=progress, **choices)
+    if blueprint.checkpoint.pooling:  # all its passes run on the threads for prefill
+        blueprint = blueprint.with_threads(blueprint.tuning.prefill_threads)
+        return blueprint, lambda: build_encoder(blueprint, tokenizer, turned_off, progress).engine
+    warn_of_large_biases(blueprint.checkpoint, blueprint.cache_type)
+    return blueprint, lambda: build(blueprint, tokenizer, turned_off, progress).engine
 
 
 def bench(
@@ -91,7 +114,8 @@ def fusion(
         return run_ladder(rows, cols, quantize, threads, target, progress)
     if rows is not None or cols is not None:
         raise ValueError("rows and cols are for the kernel experiment, which takes no model")
-    return ablate(_name(model), load_model(model, **_loading(locals())).engine, progress)
+    _, build_engine = open_engine(model, **_loading(locals()))
+    return ablate(_name(model), build_engine(), progress)
 
 
 def profile(
@@ -111,10 +135,15 @@ def profile(
     target: str | None = None,
     progress: bool = True,
 ) -> Profile:
-    """Where the time of reading a prompt and of decoding goes, kernel by kernel."""
-    engine = load_model(model, **_loading(locals())).engine
-    work = work_for(prompt_tokens, max_tokens, depth, engine.config.context_length)
-    return record(_name(model), engine, work)
+    """Where the time goes, kernel by kernel: of reading, and unless it encodes, of decoding."""
+    blueprint, build_engine = open_engine(model, **_loading(locals()))
+    if blueprint.checkpoint.pooling:
+        work = encoder_work(prompt_tokens, max_tokens, depth)
+    else:
+        work = work_for(
+            prompt_tokens, max_tokens, depth, blueprint.checkpoint.config.context_length
+        )
+    return record(_name(model), build_engine(), work)
 
 
 def perplexity(

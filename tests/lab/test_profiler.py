@@ -10,7 +10,7 @@ from simdrt.cli.main import main
 from simdrt.kernels import attention, delta_rule, embed, matmul, prepare, rope
 from simdrt.lab.assembly import annotated, busiest_loops
 from simdrt.lab.lessons import listing
-from simdrt.lab.lessons.profiler import _Recorder, _Watched
+from simdrt.lab.lessons.profiler import _DecoderRecorder, _Watched
 from simdrt.lab.lessons.stopwatch import Lap
 from simdrt.system import libc
 
@@ -23,7 +23,7 @@ def profile(tiny_path):
 
 
 def test_the_stopwatch_changes_no_bit_and_is_in_no_other_plan(tiny):
-    recorder, engine = _Recorder(tiny._engine), tiny._engine
+    recorder, engine = _DecoderRecorder(tiny._engine), tiny._engine
     recorder.timed([5, 6, 7], is_sampled=False)
     assert np.array_equal(recorder._engine.step(recorder.cache, 8), tiny.logits([5, 6, 7, 8])[-1])
     kernels = engine.kernels

@@ -1,6 +1,7 @@
 """What each of a model's fusions is worth: the same weights, run with it and without it."""
 
 import statistics
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,6 +15,7 @@ from simdrt.lab.comparison import (
     NO_VERDICT,
     PAIRED,
     Candidate,
+    EncoderCandidate,
     compare,
     measurable_ratio,
     median_ratio,
@@ -27,7 +29,8 @@ from simdrt.lab.work import DECODE, PREFILL
 from simdrt.progress import progress_bar
 from simdrt.runtime.plan import Plan, Step, Task
 from simdrt.system import cpus
-from simdrt.transformer.engine import Engine
+from simdrt.transformer.compiled_pass import CompiledPass
+from simdrt.transformer.encoder_engine import EncoderEngine
 from simdrt.transformer.fusion import FUSIONS, fusion_names
 
 SECONDS = {DECODE: 12.0, PREFILL: 8.0}
@@ -35,10 +38,13 @@ SIGMAS = 3  # at the usual 2, every other run would have a false verdict among i
 N_PROBES = 9
 COLOUR_OF = {"gains": COLOURS[0], "LOSES": COLOURS[5]}
 CHOICES = *FUSIONS, "qkv,gate_up", "all"  # that pair is what llama2.mojo fuses
+ENCODER_CHOICES = *FUSIONS, "all"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Variant:
+    """For an encoder, "decode" stands for one short query, and "prefill" for a full pass."""
+
     turned_off: str  # as `no_fuse` takes it
     n_steps: int  # for a decoded token
     bytes_moved: int  # likewise
@@ -57,6 +63,11 @@ class Ablation(TimedReport):
     rows: list[Variant]  # the others turn off more than the first
     step_us: float  # an empty step on the team
     read_gbps: float  # a plain read of the weights
+    is_encoder: bool = False
+
+    @property
+    def _phases(self) -> tuple[str, str]:
+        return ("One short query", "A full pass") if self.is_encoder else ("Decode", "Prefill")
 
     def _tables(self) -> list[Table]:
         fused, *others = self.rows
@@ -72,16 +83,19 @@ class Ablation(TimedReport):
             on_decode, on_prefill = (self._cells(*pair) for pair in _pairs(fused, row))
             decode.append([row.turned_off, *saved, predicted, *on_decode])
             prefill.append([row.turned_off, *on_prefill])
+        unit = "the query" if self.is_encoder else "a token"
         notes = [
-            f"With every fusion, a token has {fused.n_steps} steps and moves "
+            f"With every fusion, {unit} has {fused.n_steps} steps and moves "
             f"{byte_size(fused.bytes_moved)}. No fusion makes the weights smaller.",
             f"The prediction knows only that an empty step takes {figure(self.step_us)} µs, and "
             f"that a plain read makes {figure(self.read_gbps)} GB/s.",
         ]
-        title = f"Decode: {self.model} on {self.cpu}, threads: {self.n_threads}"
+        title = f"{self._phases[0]}: {self.model} on {self.cpu}, threads: {self.n_threads}"
         return [
             Table(title, decode, notes, left=(0, 6)),
-            Table("Prefill", prefill, ["Every variant gave the same bits.", PAIRED], left=(0, 3)),
+            Table(
+                self._phases[1], prefill, ["Every variant gave the same bits.", PAIRED], left=(0, 3)
+            ),
         ]
 
     def _predicted_us(self, row: Variant) -> float:
@@ -102,7 +116,7 @@ class Ablation(TimedReport):
             colours = [COLOUR_OF.get(self._cells(*pair)[-1].split()[0], "silver") for pair in pairs]
             axes.barh(names, gains, xerr=errors, color=colours)
             axes.axvline(0, color="grey", linewidth=0.8)
-            axes.set(title=("Decode", "Prefill")[index], ylim=(len(names) - 0.5, -0.5))
+            axes.set(title=self._phases[index], ylim=(len(names) - 0.5, -0.5))
             axes.set_xlabel("tokens/s gained by the fusion, %")
         plot.suptitle(
             self._title(
@@ -126,22 +140,29 @@ def _verdict(fused: list[float], unfused: list[float]) -> str:
     return f"{'gains' if ratio > 1 else 'LOSES'} {abs(ratio - 1):.1%} ±{(high - low) / 2:.1%}"
 
 
-def ablate(name: str, engine: Engine, progress: bool) -> Ablation:
+def ablate(name: str, engine: CompiledPass, progress: bool) -> Ablation:
+    is_encoder = isinstance(engine, EncoderEngine)
+    new_candidate: Any = EncoderCandidate if is_encoder else Candidate
+
+    def n_operations(turned_off: Collection[str]) -> int:
+        for_one_row, for_many = engine.operations(turned_off)
+        return len(for_many if is_encoder else for_one_row)
+
     choices = {frozenset(engine.no_fuse): ",".join(sorted(engine.no_fuse))}
-    n_fused = len(engine.operations(engine.no_fuse)[0])
-    for choice in CHOICES:
+    n_fused = n_operations(engine.no_fuse)
+    for choice in ENCODER_CHOICES if is_encoder else CHOICES:
         names = fusion_names(choice).union(engine.no_fuse)
-        if len(engine.operations(names)[0]) > n_fused:  # else it has none
+        if n_operations(names) > n_fused:  # else it has none
             choices.setdefault(names, choice)
     if len(choices) == 1:
         raise ValueError("every fusion is off already, so there is none to turn off")
-    candidates, rates = [Candidate(engine.retuned(engine.tuning))], {}
+    candidates, rates = [new_candidate(engine.retuned(engine.tuning))], {}
     tuning = engine.tuning
     others = {DECODE: OtherWork(tuning.decode_threads), PREFILL: OtherWork(tuning.prefill_threads)}
     with progress_bar("Timing fusions", len(choices) + 1, shown=progress) as advance:
         for names in list(choices)[1:]:
             variant = engine.retuned(engine.tuning, no_fuse=names)
-            candidates.append(Candidate(variant, like=candidates[0]))
+            candidates.append(new_candidate(variant, like=candidates[0]))
             advance(1)
         for phase, seconds in SECONDS.items():
             with others[phase].watch():
@@ -149,12 +170,12 @@ def ablate(name: str, engine: Engine, progress: bool) -> Ablation:
             advance(1)
     rows = []
     for index, (choice, candidate) in enumerate(zip(choices.values(), candidates, strict=True)):
-        steps, n_positions = candidate.engine.plans[1].steps, len(candidate.prompt) + 1
-        tasks = [task for step in steps for task in (*step.setup, *step.tasks)]
+        plan, n_positions = candidate.run_short_pass()  # its spans say how many rows there were
+        tasks = [task for step in plan.steps for task in (*step.setup, *step.tasks)]
         rows.append(
             Variant(
                 turned_off=choice,
-                n_steps=len(steps),
+                n_steps=len(plan.steps),
                 bytes_moved=sum(bytes_moved(task, n_positions) for task in tasks),
                 decode_tps=statistics.median(rates[DECODE][index]),
                 prefill_tps=statistics.median(rates[PREFILL][index]),
@@ -169,11 +190,12 @@ def ablate(name: str, engine: Engine, progress: bool) -> Ablation:
         tuning.prefill_threads,
         rows,
         *_step_us_and_gbps(candidates[0].engine),
+        is_encoder=is_encoder,
         is_busy=any(each.is_busy for each in others.values()),
     )
 
 
-def _step_us_and_gbps(engine: Engine) -> tuple[float, float]:
+def _step_us_and_gbps(engine: CompiledPass) -> tuple[float, float]:
     team, weights = engine.team, engine.weights
 
     def turn(task: Task) -> Any:

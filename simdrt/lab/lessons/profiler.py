@@ -1,10 +1,11 @@
 """Runs a model with a stopwatch around every task, and adds the laps up by step and kernel."""
 
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from time import perf_counter
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -15,9 +16,12 @@ from simdrt.lab.busy import OtherWork
 from simdrt.lab.lessons.profile_report import Event, KernelTime, Profile
 from simdrt.lab.lessons.stopwatch import Lap, timed
 from simdrt.lab.lessons.traffic import FLOAT, bytes_moved
-from simdrt.lab.work import DECODE, PREFILL, Phase, Work, random_tokens
+from simdrt.lab.timing import seconds_of
+from simdrt.lab.work import DECODE, PREFILL, Phase, Work, random_texts, random_tokens
 from simdrt.runtime.plan import Plan, Step
 from simdrt.system import cpus, libc
+from simdrt.transformer.compiled_pass import CompiledPass
+from simdrt.transformer.encoder_engine import EncoderEngine, Tokens, in_passes
 from simdrt.transformer.engine import Engine, Feed
 
 N_RUNS = 3  # of each phase, for the spread
@@ -25,11 +29,13 @@ MAX_TRACED_PASSES = 16  # of each phase, which keeps a trace to a few megabytes
 TOKENS_PER_COUNT = 128
 SAMPLING = "sampling", "sample"
 
+AnyEngine = TypeVar("AnyEngine", bound=CompiledPass)
+
 
 class _Watched:
     """A copy of a plan, whose tasks leave laps."""
 
-    def __init__(self, plan: Plan, n_threads: int, engine: Engine) -> None:
+    def __init__(self, plan: Plan, n_threads: int, engine: CompiledPass) -> None:
         listed = [(i, t) for i, step in enumerate(plan.steps) for t in (*step.setup, *step.tasks)]
         self.tasks, self.step_of = [task for _, task in listed], np.array([i for i, _ in listed])
         self.names = [(plan.steps[i].name, str(task.kernel)) for i, task in listed]
@@ -41,6 +47,12 @@ class _Watched:
             return Step(step.name, [timed(task, next(laps), target) for task in step.tasks], setup)
 
         self.plan = Plan([watched(step) for step in plan.steps], target)
+
+    def clear(self) -> None:
+        self.laps.view(np.int64).fill(0)  # as words, which is much faster than field by field
+
+    def copy_of_laps(self) -> np.ndarray:
+        return self.laps.view(np.int64).copy().view(Lap.dtype)
 
     def seconds(self, laps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """From a pass's laps, for each task: a thread's mean time at work, and its time waiting.
@@ -60,7 +72,7 @@ class _Pass(NamedTuple):
     laps: np.ndarray
     n_positions: int
     seconds: float
-    sampling_seconds: float  # 0 if there was none
+    sampling_seconds: float = 0  # 0 if there was none
 
 
 @dataclass
@@ -70,21 +82,52 @@ class _Tally:
     n_bytes: int = 0
 
 
-class _Recorder:
-    def __init__(self, engine: Engine) -> None:
+class _Recorder(ABC, Generic[AnyEngine]):
+    def __init__(self, engine: AnyEngine) -> None:
         self._engine, tuning = engine.retuned(engine.tuning), engine.tuning
         self._watched: dict[Plan, _Watched] = {}
         for max_rows, plan in self._engine.plans.items():
             n_threads = tuning.decode_threads if max_rows == 1 else tuning.prefill_threads
             watched = _Watched(plan, n_threads, engine)
             self._engine.plans[max_rows], self._watched[watched.plan] = watched.plan, watched
-        greedy, vocab_size = Options(temperature=0), engine.config.vocab_size
-        self._sampler = Sampler(greedy, vocab_size, engine.target, self._engine.team)
-        self.cache, self.events = engine.new_cache(), list[Event]()
+        self.events = list[Event]()
         self.tallies: dict[tuple[Phase, str, str], _Tally] = defaultdict(_Tally)
         self.wall_seconds: dict[Phase, float] = defaultdict(float)
 
-    def run(self, phase: Phase, tokens: list[int], run: int) -> None:
+    @abstractmethod
+    def run(self, phase: Phase, n_tokens: int, run: int) -> None:
+        """Warms up, and then counts the passes of so many tokens."""
+
+    def _count(self, phase: Phase, passes: list[_Pass], run: int, is_traced: bool) -> None:
+        """The passes are of one plan and one number of rows."""
+        watched = passes[0].watched
+        busy, waiting = np.sum([watched.seconds(each.laps) for each in passes], axis=0)
+        n_positions = sum(each.n_positions for each in passes) // len(passes)
+        for index, task in enumerate(watched.tasks):
+            tally = self.tallies[phase, *watched.names[index]]
+            tally.seconds[run] += busy[index] + waiting[index]
+            tally.waiting += waiting[index]
+            tally.n_bytes += len(passes) * bytes_moved(task, n_positions)
+        self.wall_seconds[phase] += sum(each.seconds for each in passes) / N_RUNS
+        for each in passes[: MAX_TRACED_PASSES if is_traced and run == N_RUNS - 1 else 0]:
+            self.events += _events(phase, each)
+
+
+class _DecoderRecorder(_Recorder[Engine]):
+    def __init__(self, engine: Engine, depth: int = 0) -> None:
+        super().__init__(engine)
+        greedy, self._vocab_size = Options(temperature=0), engine.config.vocab_size
+        self._sampler = Sampler(greedy, self._vocab_size, engine.target, self._engine.team)
+        self.cache, self._depth = engine.new_cache(), depth
+        if depth:
+            engine.feed(self.cache, random_tokens(depth, self._vocab_size))
+            self.cache.snapshot(depth)
+
+    def run(self, phase: Phase, n_tokens: int, run: int) -> None:
+        tokens = random_tokens(self._depth + n_tokens, self._vocab_size)[self._depth :]
+        self.cache.truncate(self._depth)
+        self.timed(tokens[: FEW_ROWS + 1 if phase == PREFILL else 1], True)
+        self.cache.truncate(self._depth)
         if phase == DECODE:
             # Counting is slow, and would let the team fall asleep between tokens.
             for first in range(0, len(tokens), TOKENS_PER_COUNT):
@@ -97,35 +140,38 @@ class _Recorder:
 
     def timed(self, tokens: list[int], is_sampled: bool) -> _Pass:
         watched = self._watched[self._engine.plan_for(len(tokens))]
-        words = watched.laps.view(np.int64)
-        words.fill(0)
+        watched.clear()
         start = perf_counter()
         rows = self._engine.run_pass([Feed(self.cache, tokens, n_wanted=int(is_sampled))])
         middle = perf_counter()
         if is_sampled:
             self._sampler.choose(rows[0], self.cache.tokens)
-        stop, laps = perf_counter(), words.copy().view(Lap.dtype)
+        stop, laps = perf_counter(), watched.copy_of_laps()
         return _Pass(
             watched, laps, len(self.cache.tokens), stop - start, (stop - middle) * is_sampled
         )
 
     def _count(self, phase: Phase, passes: list[_Pass], run: int, is_traced: bool) -> None:
-        """The passes are of one plan and one number of rows."""
-        watched = passes[0].watched
-        busy, waiting = np.sum([watched.seconds(each.laps) for each in passes], axis=0)
-        n_positions = sum(each.n_positions for each in passes) // len(passes)
-        for index, task in enumerate(watched.tasks):
-            tally = self.tallies[phase, *watched.names[index]]
-            tally.seconds[run] += busy[index] + waiting[index]
-            tally.waiting += waiting[index]
-            tally.n_bytes += len(passes) * bytes_moved(task, n_positions)
+        super()._count(phase, passes, run, is_traced)
         sampling = self.tallies[phase, *SAMPLING]
         sampling.seconds[run] += sum(each.sampling_seconds for each in passes)
         n_sampled = sum(each.sampling_seconds > 0 for each in passes)
-        sampling.n_bytes += n_sampled * self._engine.config.vocab_size * FLOAT
-        self.wall_seconds[phase] += sum(each.seconds for each in passes) / N_RUNS
-        for each in passes[: MAX_TRACED_PASSES if is_traced and run == N_RUNS - 1 else 0]:
-            self.events += _events(phase, each)
+        sampling.n_bytes += n_sampled * self._vocab_size * FLOAT
+
+
+class _EncoderRecorder(_Recorder[EncoderEngine]):
+    def run(self, phase: Phase, n_tokens: int, run: int) -> None:
+        batches = list(in_passes(random_texts(n_tokens, self._engine.config)))
+        self.timed(batches[0])
+        for index, batch in enumerate(batches):
+            self._count(phase, [self.timed(batch)], run, is_traced=index < MAX_TRACED_PASSES)
+
+    def timed(self, batch: list[Tokens]) -> _Pass:
+        n_rows = sum(len(text.ids) for text in batch)
+        watched = self._watched[self._engine.plan_for(n_rows)]
+        watched.clear()
+        seconds = seconds_of(lambda: self._engine.run_pass(batch))
+        return _Pass(watched, watched.copy_of_laps(), n_rows, seconds)
 
 
 def _events(phase: Phase, done: _Pass) -> Iterator[Event]:
@@ -135,21 +181,17 @@ def _events(phase: Phase, done: _Pass) -> Iterator[Event]:
         yield Event(phase, step, kernel, int(thread), lap["start"] * tick, lap["stop"] * tick)
 
 
-def record(name: str, engine: Engine, work: Work) -> Profile:
-    recorder = _Recorder(engine)
-    tokens = random_tokens(work.depth + max(work.n_tokens.values()), engine.config.vocab_size)
-    if work.depth:
-        engine.feed(recorder.cache, tokens[: work.depth])
-        recorder.cache.snapshot(work.depth)
+def record(name: str, engine: Engine | EncoderEngine, work: Work) -> Profile:
+    recorder = (
+        _DecoderRecorder(engine, work.depth)
+        if isinstance(engine, Engine)
+        else _EncoderRecorder(engine)
+    )
     others = OtherWork(max(engine.tuning.decode_threads, engine.tuning.prefill_threads))
     with others.watch():
         for phase, count in work.n_tokens.items():
-            n_warm_up = min(count, FEW_ROWS + 1) if phase == PREFILL else 1
             for run in range(N_RUNS):
-                recorder.cache.truncate(work.depth)
-                recorder.timed(tokens[work.depth :][:n_warm_up], True)
-                recorder.cache.truncate(work.depth)
-                recorder.run(phase, tokens[work.depth :][:count], run)
+                recorder.run(phase, count, run)
     rows = [
         KernelTime(
             phase=phase,

@@ -10,6 +10,7 @@ from simdrt.kernels.embed import EmbedArgs
 from simdrt.kernels.epilogues import CombineArgs, Epilogue
 from simdrt.kernels.experts import DispatchArgs, MixArgs
 from simdrt.kernels.matmul import MatmulArgs
+from simdrt.kernels.pool import PoolArgs
 from simdrt.kernels.prepare import PrepareArgs
 from simdrt.kernels.rope import HeadArgs
 from simdrt.runtime.plan import Task
@@ -18,7 +19,7 @@ FLOAT = 4
 
 
 def bytes_moved(task: Task, n_positions: int) -> int:
-    """In the pass that has just run, and left `n_positions` in the cache."""
+    """In the pass that has just run, and left `n_positions` in the cache, of all its sequences."""
     args, parts = task.args, task.args.referents
     if isinstance(args, MatmulArgs):
         return _matmul_bytes(args)
@@ -28,7 +29,12 @@ def bytes_moved(task: Task, n_positions: int) -> int:
     n_bytes = n_rows * widths * FLOAT
     match args:
         case PrepareArgs():
-            return n_bytes + n_rows * INPUT_FORMS[str(task.kernel.constants[0])].row_bytes(widths)
+            form = INPUT_FORMS[str(task.kernel.constants[0])]
+            return n_bytes + n_rows * form.row_bytes(int(parts["x"].width))
+        case PoolArgs():
+            sources = parts["sources"][:n_rows]
+            n_read = int((sources["stop"] - sources["start"]).sum())
+            return (n_read + n_rows) * int(parts["x"].width) * FLOAT
         case CombineArgs():
             return 3 * n_bytes
         case EmbedArgs():
