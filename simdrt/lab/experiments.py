@@ -13,6 +13,7 @@ from simdrt.lab.lessons.profile_report import Profile
 from simdrt.lab.lessons.profiler import record
 from simdrt.lab.quantization import quality
 from simdrt.lab.speed import benchmark
+from simdrt.lab.speed.encoders import checked_texts
 from simdrt.lab.speed.report import Bench
 from simdrt.lab.work import encoder_work, work_for
 from simdrt.loaders.sources import DEFAULT_MODEL
@@ -65,6 +66,7 @@ def bench(
     depth: int = 0,
     repeats: int = benchmark.DEFAULT_REPEATS,
     vs: str | Iterable[str] = (),
+    texts: Iterable[str] | None = None,
     quantize: str | None = None,
     pure: bool = False,
     threads: int | None = None,
@@ -76,10 +78,14 @@ def bench(
     target: str | None = None,
     progress: bool = True,
 ) -> Bench:
-    """Tokens/s of one model or several, beside each peer of `vs`: "PEER" or "PEER=PATH"."""
+    """Tokens/s of one model or several, beside each peer of `vs`: "PEER" or "PEER=PATH".
+
+    texts: what an encoder is timed on; the default is paragraphs of Python's `help`.
+    """
     options: dict[str, Any] = _loading(locals()) | {"depth": depth, "repeats": repeats}
     options |= {"prompt_tokens": prompt_tokens, "max_tokens": max_tokens}
     options["vs"] = [vs] if isinstance(vs, str) else list(vs)
+    options["texts"] = None if texts is None else checked_texts(texts)
     if not (names := [models] if isinstance(models, str | os.PathLike) else list(models)):
         raise ValueError("expected at least one model")
     return Bench([row for name in names for row in benchmark.bench(name, **options)])

@@ -1,54 +1,24 @@
 """Tokens/s of simdrt and of its peers, on the same weights and threads."""
 
-import contextlib
-import tempfile
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+import functools
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from simdrt.checks import integer
+from simdrt.embedding.loading import build_encoder
 from simdrt.generation.loading import Blueprint, PathLike, build, draw_up
-from simdrt.lab.speed.peers import peer_named
-from simdrt.lab.speed.peers.subject import Subject
-from simdrt.lab.speed.race import Entry, Runner, race
+from simdrt.lab.speed.encoders import bench_encoder, checked_texts
+from simdrt.lab.speed.peers import Peer, check_peers, starter_of
+from simdrt.lab.speed.peers.subject import Subject, scratch
+from simdrt.lab.speed.race import Runner, race
+from simdrt.lab.speed.rows import Speed, row_of
 from simdrt.lab.speed.runners import Memory, Simdrt
-from simdrt.lab.work import DECODE, PREFILL, Phase, Work, work_for
+from simdrt.lab.work import DECODE, Work, refuse_decoding, work_for
 from simdrt.progress import progress_bar
-from simdrt.system import cpus
 from simdrt.transformer.compiled_pass import bytes_per_token
 from simdrt.transformer.fusion import fusion_names
 
 DEFAULT_REPEATS, MAX_REPEATS = 5, 1000
-
-
-@dataclass(frozen=True, kw_only=True)
-class Speed:
-    """One engine on one model. A rate is the median of its samples, or None if it was not timed."""
-
-    engine: str
-    version: str
-    model: str
-    format: str
-    bits_per_weight: float
-    kv_cache: str | None  # None where each engine had its own choice
-    cpu: str
-    target: str
-    n_threads: int
-    n_prefill_threads: int
-    is_tuned: bool  # whether simdrt ran with what `tune` stored
-    depth: int
-    n_prompt_tokens: int
-    n_decoded_tokens: int
-    prefill_tps: float | None
-    decode_tps: float | None
-    prefill_samples: list[float]
-    decode_samples: list[float]
-    prefill_settings: str  # the peer's flags that were fastest
-    decode_settings: str
-    decode_gbps: float | None  # weights and KV cache, at the size that simdrt stores them
-    read_gbps: float | None  # the best plain read of the weights
-    is_busy: bool = False  # whether other programs used the cores meanwhile
 
 
 def bench(
@@ -58,7 +28,8 @@ def bench(
     max_tokens: int | None = None,
     depth: int = 0,
     repeats: int = DEFAULT_REPEATS,
-    vs: Iterable[str] = (),
+    vs: Iterable[Peer] = (),
+    texts: Iterable[str] | None = None,
     quantize: str | None = None,
     pure: bool = False,
     threads: int | None = None,
@@ -70,27 +41,40 @@ def bench(
     target: str | None = None,
     progress: bool = True,
 ) -> list[Speed]:
-    """simdrt's row, then one for each `PEER` or `PEER=PATH` of `vs`."""
+    """simdrt's row, then one for each peer of `vs`."""
     repeats, turned_off = integer("repeats", repeats, 1, MAX_REPEATS), fusion_names(no_fuse)
-    starters = [peer_named(choice) for choice in vs]
-    blueprint = draw_up(
+    check_peers(vs := list(vs))
+    texts = None if texts is None else checked_texts(texts)
+    blueprint_with = functools.partial(
+        draw_up,
         model,
-        quantize=quantize,
         pure=pure,
         threads=threads,
         context=context,
         lora=lora,
-        kv_cache=kv_cache,
         target=target,
+        encodes=None,
         progress=progress,
     )
+    blueprint = blueprint_with(quantize=quantize, kv_cache=kv_cache)
+    is_encoder = bool(blueprint.checkpoint.pooling)
+    check_fit(is_encoder, vs, texts, prompt_tokens, max_tokens, depth)
+    starters = [starter_of(peer, model, blueprint, progress) for peer in vs]
+    if is_encoder:
+        blueprint = blueprint.with_threads(blueprint.tuning.prefill_threads)
+        encoder_of = functools.partial(
+            build_encoder, tokenizer=tokenizer, no_fuse=turned_off, progress=progress
+        )
+        exact = blueprint_with(quantize="f32")
+        return bench_encoder(
+            model, blueprint, exact, encoder_of, texts, starters, repeats, progress
+        )
+
     if starters:  # a peer takes one count for both phases
         blueprint = blueprint.with_threads(blueprint.tuning.decode_threads)
     work = work_for(prompt_tokens, max_tokens, depth, blueprint.checkpoint.config.context_length)
     loaded = build(blueprint, tokenizer, turned_off, progress)
-    token_bytes = _token_bytes(blueprint, work)
-    with contextlib.ExitStack() as cleanup:
-        folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="simdrt-")))
+    with scratch() as (folder, cleanup):
         subject = Subject(blueprint, loaded.tokenizer, work, folder, cleanup, progress)
         ours = Simdrt(loaded)
         engines: list[Runner] = [ours, *(start(subject) for start in starters)]
@@ -99,28 +83,34 @@ def bench(
             entries = race([*engines, memory], work, repeats, advance)
 
     reads = [e.median * blueprint.weight_bytes / 1e9 for e in entries if e.runner is memory]
+    token_bytes = _token_bytes(blueprint, work)
     return [
-        Speed(
-            engine=engine.name,
-            version=engine.version,
-            model=Path(model).name or str(model),
-            format=blueprint.main_format,
-            bits_per_weight=blueprint.bits_per_weight,
-            kv_cache=kv_cache,
-            cpu=cpus.cpu_name(),
-            target=blueprint.target.name,
-            n_threads=loaded.n_threads,
-            n_prefill_threads=blueprint.tuning.prefill_threads,
-            is_tuned=blueprint.is_tuned,
-            depth=work.depth,
-            n_prompt_tokens=work.n_tokens.get(PREFILL, 0),
-            n_decoded_tokens=work.n_tokens.get(DECODE, 0),
+        replace(
+            row,
             is_busy=ours.other_work.is_busy,
             read_gbps=reads[0] if reads else None,
-            **_figures({e.phase: e for e in entries if e.runner is engine}, token_bytes),
+            decode_gbps=row.decode_tps and row.decode_tps * token_bytes / 1e9,
         )
-        for engine in engines
+        for row in (row_of(engine, entries, model, blueprint, work) for engine in engines)
     ]
+
+
+def check_fit(
+    is_encoder: bool,
+    vs: Sequence[Peer],
+    texts: Sequence[str] | None,
+    prompt_tokens: int | None,
+    max_tokens: int | None,
+    depth: int,
+) -> None:
+    """Refuses the peers and the work that are for the other kind of model."""
+    check_peers(vs, is_encoder)
+    if is_encoder:
+        refuse_decoding(max_tokens, depth)
+        if prompt_tokens is not None:
+            raise ValueError("an encoder is timed on texts; give those (-f), and no prompt_tokens")
+    elif texts is not None:
+        raise ValueError("texts (-f) are for an encoder; give a decoder prompt_tokens instead")
 
 
 def _token_bytes(blueprint: Blueprint, work: Work) -> int:
@@ -128,14 +118,3 @@ def _token_bytes(blueprint: Blueprint, work: Work) -> int:
     position = work.depth + work.n_tokens.get(DECODE, 0) // 2
     matrix_bytes = bytes_per_token(blueprint.checkpoint, blueprint.formats)
     return matrix_bytes + blueprint.layout.bytes_read(position)
-
-
-def _figures(best: Mapping[Phase, Entry], token_bytes: int) -> dict[str, Any]:
-    figures: dict[str, Any] = {}
-    for phase in PREFILL, DECODE:
-        entry = best.get(phase)
-        figures[f"{phase}_tps"] = entry.median if entry else None
-        figures[f"{phase}_samples"] = entry.rates if entry else []
-        figures[f"{phase}_settings"] = entry.setting if entry else ""
-    figures["decode_gbps"] = best[DECODE].median * token_bytes / 1e9 if DECODE in best else None
-    return figures

@@ -6,6 +6,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+
 from simdrt.lab.timing import turn_order
 from simdrt.lab.work import DECODE, PREFILL, Phase, Work
 
@@ -27,6 +29,24 @@ class Runner(ABC):
     @abstractmethod
     def run(self, setting: str, work: Work, n_runs: dict[Phase, int]) -> dict[Phase, list[float]]:
         """Tokens/s in each run of each phase of the work."""
+
+
+class EncoderRunner(Runner):
+    """A run is all the texts, from tokenising to pooling. Padding does not count as tokens."""
+
+    phases = (PREFILL,)
+    weights: tuple[str, float] | None = None  # their format and bits, if they are not simdrt's
+
+    @abstractmethod
+    def seconds(self, setting: str, n_runs: int) -> list[float]: ...
+
+    @abstractmethod
+    def results(self, setting: str) -> np.ndarray:
+        """A vector or a score for each text, in their order."""
+
+    def run(self, setting: str, work: Work, n_runs: dict[Phase, int]) -> dict[Phase, list[float]]:
+        times = self.seconds(setting, n_runs[PREFILL])
+        return {PREFILL: [work.n_tokens[PREFILL] / seconds for seconds in times]}
 
 
 @dataclass(eq=False)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from simdrt.lab.plots import COLOURS, new_figure
-from simdrt.lab.speed.benchmark import Speed
+from simdrt.lab.speed.rows import Speed
 from simdrt.lab.tables import BUSY, BUSY_PLOT, Report, Table, figure
 from simdrt.lab.work import DECODE, PREFILL, Phase
 
@@ -17,7 +17,7 @@ class Bench(Report):
     rows: list[Speed]  # for each model: simdrt's, then its peers'
 
     def _tables(self) -> list[Table]:
-        return [_table(group) for group in self._groups()]
+        return [(_encoder_table if group[0].n_texts else _table)(group) for group in self._groups()]
 
     def plot(self) -> Any:
         return _plot(self._groups())
@@ -38,13 +38,8 @@ def samples(row: Speed, phase: Phase) -> list[float]:
 def _table(rows: Sequence[Speed]) -> Table:
     """Of one model. The first row is simdrt's."""
     ours = rows[0]
-    title = [
-        f"{ours.model}: {ours.format}, {ours.bits_per_weight:.2f} bits a weight"
-        + (f", KV cache in {ours.kv_cache}" if ours.kv_cache else ""),
-        f"{ours.cpu}, {ours.target}, {_threads(ours)}" + ", tuned" * ours.is_tuned,
-        f"{ours.n_decoded_tokens} tokens decoded and {ours.n_prompt_tokens} read, "
-        f"after {ours.depth}; medians in tokens/s, with the lowest and highest turn",
-    ]
+    work = f"{ours.n_decoded_tokens} tokens decoded and {ours.n_prompt_tokens} read, "
+    title = _heading(ours, f"{work}after {ours.depth}")
     ratio = ["simdrt/it"] * (len(rows) > 1 and not ours.is_busy)
     table = [["engine", "decode", "", *ratio, "prefill", "", *ratio]]
     for row in rows:
@@ -60,7 +55,37 @@ def _table(rows: Sequence[Speed]) -> Table:
         best = {DECODE: row.decode_settings, PREFILL: row.prefill_settings}
         settings = [f"{phase} with {flags}" for phase, flags in best.items() if flags]
         notes.append("; ".join([f"{row.engine} {row.version}", *settings]))
-    return Table("\n".join(title), table, notes + [BUSY] * ours.is_busy)
+    return Table(title, table, notes + [BUSY] * ours.is_busy)
+
+
+def _encoder_table(rows: Sequence[Speed]) -> Table:
+    ours = rows[0]
+    table = [["engine", "weights", "tokens/s", "", "texts/s", "ms a text", "simdrt/it", "cosine"]]
+    for row in rows:
+        median, spread, ratio = _cells(row, ours, PREFILL)
+        texts = (row.prefill_tps or 0) * row.n_texts / row.n_prompt_tokens
+        cosine = "" if row.cosine is None else f"{row.cosine:.6f}"
+        figures = median, spread, figure(texts), figure(1e3 / texts), ratio * (not ours.is_busy)
+        table.append([row.engine, row.format, *figures, cosine])
+    columns = [column for column in zip(*table, strict=True) if any(column[1:])]
+    notes = ["Tokenising and pooling are in the times. Padding does not count as tokens."]
+    if ours.cosine is not None:
+        notes.append("The cosine is the lowest of any text's vector to simdrt's in f32.")
+    for row in rows:
+        notes.append("; ".join(filter(None, [f"{row.engine} {row.version}", row.prefill_settings])))
+    work = f"{ours.n_texts:,} text{'s' * (ours.n_texts > 1)}, {ours.n_prompt_tokens:,} tokens"
+    shown = list(zip(*columns, strict=True))
+    return Table(_heading(ours, work), shown, notes + [BUSY] * ours.is_busy, left=(0, 1))
+
+
+def _heading(ours: Speed, work: str) -> str:
+    lines = [
+        f"{ours.model}: {ours.format}, {ours.bits_per_weight:.2f} bits a weight"
+        + (f", KV cache in {ours.kv_cache}" if ours.kv_cache else ""),
+        f"{ours.cpu}, {ours.target}, {_threads(ours)}" + ", tuned" * ours.is_tuned,
+        f"{work}; medians in tokens/s, with the lowest and highest turn",
+    ]
+    return "\n".join(lines)
 
 
 def _threads(row: Speed) -> str:
@@ -82,7 +107,10 @@ def _plot(groups: Sequence[Sequence[Speed]]) -> Any:
     """A group is one model's rows. With peers, bars are relative to the group's fastest peer."""
     engines = list(dict.fromkeys(row.engine for group in groups for row in group))
     plot = new_figure(width=11, height=1.6 + 0.22 * sum(len(group) + 1 for group in groups))
-    for axes, phase in zip(plot.subplots(1, 2, sharey=True), PHASES, strict=True):
+    are_encoders = all(group[0].n_texts for group in groups)
+    titles = {PREFILL: "Encoding"} if are_encoders else {p: p.capitalize() for p in PHASES}
+    panels = plot.subplots(1, len(titles), sharey=True, squeeze=False)[0]
+    for axes, phase in zip(panels, titles, strict=True):
         units = [max((rate(row, phase) or 0 for row in group[1:]), default=0) for group in groups]
         is_relative, top, ticks = all(units), 0, []
         for group, unit in zip(groups, units, strict=True):
@@ -93,7 +121,7 @@ def _plot(groups: Sequence[Sequence[Speed]]) -> Any:
             ticks.append(top + (len(group) - 1) / 2)
             top += len(group) + 1
         axes.set_yticks(ticks, [_title(group[0]) for group in groups])
-        axes.set(title=phase.capitalize(), ylim=(top - 1, -1), xmargin=0.2)
+        axes.set(title=titles[phase], ylim=(top - 1, -1), xmargin=0.2)
         axes.set_xlabel("speed over the fastest peer's" if is_relative else "tokens/s")
         if is_relative:
             axes.axvline(1, color="grey", linewidth=0.8, zorder=0)
@@ -109,7 +137,12 @@ def _bar(axes: Any, place: int, row: Speed, phase: Phase, unit: float, colour: s
     median, turns = rate(row, phase) or 0, samples(row, phase)
     errors = [[(median - min(turns)) / unit], [(max(turns) - median) / unit]]
     bar = axes.barh(place, median / unit, xerr=errors, color=colour, label=row.engine)
-    axes.bar_label(bar, [f"{figure(median)} tok/s"], padding=4, fontsize=8)
+    axes.bar_label(
+        bar,
+        [f"{figure(median)} tok/s" + f" in {row.format}" * bool(row.n_texts)],
+        padding=4,
+        fontsize=8,
+    )
 
 
 def _title(row: Speed) -> str:

@@ -1,16 +1,21 @@
 """The other runtimes that `bench` can time: the user's own builds, one file for each kind."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
+from typing import Any
 
+from simdrt.generation.loading import Blueprint, PathLike
+from simdrt.lab.speed.peers.encoder_libraries import OnnxRuntime, SentenceTransformers
 from simdrt.lab.speed.peers.libraries import OpenVino, Transformers
 from simdrt.lab.speed.peers.llama2 import Llama2C, Llama2Mojo
 from simdrt.lab.speed.peers.llama_cpp import IkLlamaCpp, LlamaCpp
 from simdrt.lab.speed.peers.numpy_baseline import NumpyBaseline
 from simdrt.lab.speed.peers.programs import find_program
-from simdrt.lab.speed.peers.subject import Subject
 from simdrt.lab.speed.race import Runner
+
+Starter = Callable[[Any], Any]  # from a `Subject` to a `Runner`, or from and to an encoder's
+Peer = str | Starter  # `PEER` or `PEER=PATH`, or a script's own
 
 # name -> its runner, and the program to look for
 PEERS: dict[str, tuple[Callable[..., Runner], str | None]] = {
@@ -22,13 +27,31 @@ PEERS: dict[str, tuple[Callable[..., Runner], str | None]] = {
     "transformers": (Transformers, "python"),
     "numpy": (NumpyBaseline, None),
 }
+ENCODER_PEERS = OnnxRuntime.name, SentenceTransformers.name
 
 
-def peer_named(choice: str) -> Callable[[Subject], Runner]:
-    """From `PEER` or `PEER=PATH`. The program is looked for now, before any long work."""
-    name, _, path = choice.partition("=")
-    if name not in PEERS:
-        raise ValueError(f"unknown peer {name!r}; choose from {', '.join(PEERS)}")
+def check_peers(peers: Iterable[Peer], is_encoder: bool | None = None) -> None:
+    """Their names, and if the kind of model is known, that they take it."""
+    for name in (peer.partition("=")[0] for peer in peers if not callable(peer)):
+        if name not in (known := [*PEERS, *ENCODER_PEERS]):
+            raise ValueError(f"unknown peer {name!r}; choose from {', '.join(known)}")
+        if is_encoder is not None and name not in (
+            fitting := ENCODER_PEERS if is_encoder else PEERS
+        ):
+            kind = "an encoder" if is_encoder else "a decoder"
+            raise ValueError(f"{name} is no peer for {kind}; choose from {', '.join(fitting)}")
+
+
+def starter_of(peer: Peer, model: PathLike, blueprint: Blueprint, progress: bool) -> Starter:
+    """Its program or file is looked for now, before the model is built."""
+    if callable(peer):
+        return peer
+    name, _, path = peer.partition("=")
+    if name == OnnxRuntime.name:
+        return partial(OnnxRuntime, OnnxRuntime.find_file(path, model, blueprint, progress))
+    if name == SentenceTransformers.name:
+        python = find_program(name, "python", path or sys.executable)
+        return partial(SentenceTransformers, python, SentenceTransformers.find_folder(blueprint))
     runner, program = PEERS[name]
     if program is None:
         if path:

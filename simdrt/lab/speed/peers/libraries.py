@@ -24,11 +24,11 @@ class Library(Runner):
     """Asks a worker, which times the library with the file `NAME_timer.py`."""
 
     def __init__(self, python: Path, model: Path, subject: Subject) -> None:
-        self._vocab_size = subject.blueprint.checkpoint.config.vocab_size
+        self._subject, timer = subject, f"{self.name.replace('-', '_')}_timer.py"
         self._log = subject.folder / f"{self.name}.log"
         with self._log.open("w") as log:
             worker = subprocess.Popen(
-                [python, "-I", WORKER, model, WORKER.with_name(f"{self.name}_timer.py")],
+                [python, "-I", WORKER, model, WORKER.with_name(timer)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
@@ -39,17 +39,12 @@ class Library(Runner):
         subject.cleanup.callback(worker.kill)
         self.version = self._answer()
 
-    def run(self, setting: str, work: Work, n_runs: dict[Phase, int]) -> dict[Phase, list[float]]:
+    def _ask(self, *request: object) -> Any:
+        """The name of one of the worker's tasks, and its arguments."""
         assert self._worker.stdin
-        rates = {}
-        for phase, n_tokens in work.n_tokens.items():
-            sizes = self._vocab_size, work.depth, n_tokens
-            request = [setting, *sizes, phase == DECODE, n_runs[phase]]
-            with contextlib.suppress(BrokenPipeError):  # if it has died, no answer will say so
-                self._worker.stdin.write(f"{json.dumps(request)}\n".encode())
-            rates[phase] = self._answer()
-        time.sleep(SETTLE_SECONDS)
-        return rates
+        with contextlib.suppress(BrokenPipeError):  # if it has died, no answer will say so
+            self._worker.stdin.write(f"{json.dumps(request, default=str)}\n".encode())
+        return self._answer()
 
     def _answer(self) -> Any:
         assert self._worker.stdout
@@ -58,7 +53,18 @@ class Library(Runner):
         raise failure(f"{self.name} failed", self._log.read_text(errors="replace"))
 
 
-class Transformers(Library):
+class DecoderLibrary(Library):
+    def run(self, setting: str, work: Work, n_runs: dict[Phase, int]) -> dict[Phase, list[float]]:
+        sizes = self._subject.blueprint.checkpoint.config.vocab_size, work.depth
+        rates = {
+            phase: self._ask("rates", setting, *sizes, n_tokens, phase == DECODE, n_runs[phase])
+            for phase, n_tokens in work.n_tokens.items()
+        }
+        time.sleep(SETTLE_SECONDS)
+        return rates
+
+
+class Transformers(DecoderLibrary):
     name = "transformers"
 
     def __init__(self, python: Path, subject: Subject) -> None:
@@ -72,7 +78,7 @@ class Transformers(Library):
         super().__init__(python, source.path if is_folder else subject.gguf, subject)
 
 
-class OpenVino(Library):
+class OpenVino(DecoderLibrary):
     name = "openvino"
     # What is left out is its default: bfloat16 where the CPU has it, and a cache of bytes.
     settings = tuple(

@@ -2,9 +2,12 @@
 
 import contextlib
 import functools
+import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from simdrt.embedding.loaded_encoder import LoadedEncoder
 from simdrt.errors import SimdrtError
 from simdrt.generation.loading import Blueprint
 from simdrt.lab.quantization.quantize import write_model
@@ -53,3 +56,17 @@ class Subject:
         vocabulary = vocabulary_of(self.tokenizer)
         write_model(path, "model", self.blueprint, vocabulary, {}, self.n_threads, self.progress)
         return path
+
+
+@dataclass(frozen=True)
+class EncoderSubject(Subject):
+    encoder: LoadedEncoder
+    texts: list[str]
+    query: str | None  # that a reranker scores them against
+
+
+@contextlib.contextmanager
+def scratch() -> Iterator[tuple[Path, contextlib.ExitStack]]:
+    """A subject's `folder` and `cleanup`. The folder outlasts the peers that use it."""
+    with tempfile.TemporaryDirectory(prefix="simdrt-") as name, contextlib.ExitStack() as cleanup:
+        yield Path(name), cleanup
