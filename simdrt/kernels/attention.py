@@ -28,7 +28,7 @@ from simdrt.kernels.buffers import Activations, Span, row_of
 from simdrt.kernels.cache_formats import CACHE_FORMATS
 from simdrt.kernels.launch import Launch
 from simdrt.kernels.prepare import THREAD_GAP
-from simdrt.kernels.rope import HeadArgs, pages_of, storer
+from simdrt.kernels.rope import HeadArgs, pages_of, prefetch_head, storer
 from simdrt.runtime.kernel import Kernel
 from simdrt.runtime.plan import Task, tallies
 from simdrt.runtime.protocol import completes, share
@@ -94,7 +94,9 @@ def attention_by_rows(cache_name: str, t: int, n_keys: int, n_values: int) -> Ca
                 heads.rows + row, heads.rows + row + 1
             )
             for member in range(heads.group):
-                begin(queries + n_queries, heads, row, kv_head * heads.group + member)
+                head = kv_head * heads.group + member
+                prefetch_head(heads, heads.q, row + t, head)
+                begin(queries + n_queries, heads, row, head)
                 n_queries += 1
                 if n_queries == t or (is_last_row and member + 1 == heads.group):
                     attend(args, kv_head, n_queries, thread)

@@ -15,9 +15,9 @@ from simdrt.runtime.plan import Task
 GELU_A = 1.5957691216057308  # 2 * sqrt(2 / pi)
 GELU_B = 0.044715 * GELU_A
 
-# The logarithm of the normal distribution's tail past x, highest power first. It is a minimax fit,
-# which keeps the exact GELU within 6e-7, and falls for ever.
-LOG_TAIL = -0.00033798731, 0.0049866988, -0.036134774, -0.31858449, -0.79780007, -0.69315072
+# The normal distribution's tail past x is 1 / polynomial(x) ** 16 (Abramowitz and Stegun, 7.1.28).
+# That keeps the exact GELU within 7e-7, in half the time of an exponential. Highest power first.
+TAIL = 5.6213e-6, 5.105521e-5, 3.9686136e-5, 0.0034227392, 0.022076998, 0.052075163, 1.0442737
 
 
 class Epilogue(IntEnum):
@@ -58,17 +58,17 @@ def gelu(x: Tile) -> Tile:
 
 @inline
 def exact_gelu(x: Tile) -> Tile:
-    size, (a, b, c, d, e, f) = simd.absolute(x), LOG_TAIL
-    log_tail = simd.fma(simd.fma(simd.fma(size, a, b), size, c), size, d)
-    log_tail = simd.fma(simd.fma(log_tail, size, e), size, f)
-    return simd.maximum(0.0, x) - size * simd.exp(log_tail)
+    size, (a, b, c, d, e, f, g) = simd.absolute(x), TAIL
+    power = simd.fma(simd.fma(simd.fma(size, a, b), size, c), size, d)
+    power = simd.fma(simd.fma(simd.fma(power, size, e), size, f), size, g)
+    for _ in range(4):
+        power = power * power
+    return simd.maximum(0.0, x) - size / power
 
 
 @native
 def rare_epilogue(epilogue: int, constant: float, other: Tile, new: Tile) -> Tile:
     """Apart from the commonest, so that every matmul need not have a copy of these."""
-    if epilogue == Epilogue.EXACT_GELU:
-        return exact_gelu(new)
     if epilogue == Epilogue.GEGLU:
         return gelu(other) * new
     if epilogue == Epilogue.GLU:
@@ -108,6 +108,8 @@ def finish(sink: Sink, row: int, n_rows: int, column: int, vectors: Pointer) -> 
                 new = simd.fma(new, constant, other)
             elif epilogue == Epilogue.SWIGLU:
                 new = sigmoid_times(other, other) * new
+            elif epilogue == Epilogue.EXACT_GELU:
+                new = exact_gelu(new)
             else:
                 new = rare_epilogue(epilogue, constant, other, new)
         simd.store(out + t * out_stride, new)

@@ -28,6 +28,7 @@ from simdrt.runtime.plan import Task
 from simdrt.runtime.protocol import share
 
 NO_WINDOW = 2**30
+ROWS_AHEAD = 6  # storing so many heads takes about as long as a miss
 
 
 class HeadArgs(Struct):
@@ -164,6 +165,13 @@ def cached_head(args: HeadArgs, page: Page, kv_head: int) -> Pointer:
     return page.cache + (args.layer_start + kv_head * args.head_bytes)
 
 
+@inline
+def prefetch_head(args: HeadArgs, x: Activations, row: int, head: int) -> None:
+    """One head's rows lie far apart, which the hardware does not follow."""
+    for column in range(head * args.head_dim, (head + 1) * args.head_dim, LANES):
+        simd.prefetch(row_of(x, row) + column)
+
+
 def storer(cache: CacheFormat) -> Code:
     store = cache.store
 
@@ -203,7 +211,10 @@ def rope(cache_name: str) -> Callable[..., None]:
         for job in range(start, stop):
             if job + PAGE < stop:
                 prefetch_share(args, first_row + (job + PAGE) % n_rows, (job + PAGE) // n_rows)
-            store_key_and_value(args, first_row + job % n_rows, job // n_rows)
+            row, kv_head = first_row + job % n_rows, job // n_rows
+            prefetch_head(args, args.k, row + ROWS_AHEAD, kv_head)
+            prefetch_head(args, args.v, row + ROWS_AHEAD, kv_head)
+            store_key_and_value(args, row, kv_head)
 
     return kernel
 

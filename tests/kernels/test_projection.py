@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 import pytest
 
@@ -133,6 +135,7 @@ def test_each_epilogue_matches_numpy(target):
         Epilogue.SCALE: b * 7,
         Epilogue.SILU: reference.silu(b),
         Epilogue.GELU: reference.gelu(b),
+        Epilogue.EXACT_GELU: b * (1 + np.vectorize(math.erf)(b / 2**0.5)) / 2,
         Epilogue.SOFTCAP: np.tanh(b / 7) * 7,
     }.items():
         out = Activations(3, 50)
