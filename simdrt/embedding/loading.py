@@ -9,7 +9,7 @@ from simdrt.errors import SimdrtError
 from simdrt.generation.filling import filling
 from simdrt.generation.loading import Blueprint, PathLike, draw_up, empty_weights
 from simdrt.loaders import block_reader
-from simdrt.loaders.purpose import DEFAULT_ENCODER
+from simdrt.loaders.purpose import DEFAULT_ENCODER, Recipe
 from simdrt.loaders.sources import tokenizer_for
 from simdrt.tokenizer.base import Tokenizer
 from simdrt.tokenizer.wrapping import Wrapping
@@ -38,14 +38,15 @@ def build_encoder(
             gives_way=blueprint.gives_way,
             progress=progress,
         )
-    wrapping = _wrapping(vocabulary, blueprint.checkpoint)
+    wrapping = _wrapping(vocabulary, blueprint.checkpoint, source.recipe)
     return LoadedEncoder(engine, vocabulary, wrapping, source.recipe)
 
 
-def _wrapping(tokenizer: Tokenizer, checkpoint: Checkpoint) -> Wrapping:
+def _wrapping(tokenizer: Tokenizer, checkpoint: Checkpoint, recipe: Recipe) -> Wrapping:
     """A model with one segment gives it to both texts of a pair."""
     wrapping = tokenizer._wrapping(2 if checkpoint.pooling is Pooling.RANK else 1)
-    n_segments = checkpoint.tensors["segments"].n_rows if "segments" in checkpoint.tensors else 1
+    table = checkpoint.tensors.get("segments")
+    n_segments = table.n_rows if table and recipe.has_segments else 1
     if n_segments > 1 and max(wrapping.segments) >= n_segments:
         raise SimdrtError(f"wrong tokenizer: {tokenizer._path} has segments that the model lacks")
     return wrapping if n_segments > 1 else Wrapping.of(wrapping.tokens)

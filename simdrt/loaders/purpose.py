@@ -20,6 +20,7 @@ class Recipe(NamedTuple):
     pools_prompt: bool = True
     lowercases: bool = False
     keeps_end: bool = False  # of a text that is cut
+    has_segments: bool = True  # or else the model is not told where a pair's second text starts
 
 
 def is_wanted_as_encoder(family: Family, encodes: bool | None) -> bool:

@@ -15,12 +15,18 @@ from simdrt.settings import count, require, typed
 from simdrt.transformer.config import LIMITS, Pooling
 
 MODULES, OWN_CONFIG = "modules.json", "config_sentence_transformers.json"
-TEXT_CONFIG, TOKENIZER_CONFIG = "sentence_bert_config.json", "tokenizer_config.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
+# The first that is there counts. Early versions named it for the family.
+TEXT_CONFIGS = [
+    f"sentence_{name}_config.json" for name in ("bert", "roberta", "camembert", "xlm-roberta")
+]
+SEGMENTS = "token_type_ids"
 SUPPORTED_MODULES = r"Transformer( Pooling( Dense| Dropout)*( Normalize)?)?"
 POOLINGS = {"mean": Pooling.MEAN, "cls": Pooling.CLS, "lasttoken": Pooling.LAST, "max": Pooling.MAX}
 ON_THE_VECTOR = dict.fromkeys(["module_input_name", "module_output_name"], "sentence_embedding")
-UNUSED_OPTIONS = (  # of the model's own module. Each would change a text's tokens
-    "query_length document_length query_expansion processing_kwargs tokenizer_name_or_path"
+UNUSED_OPTIONS = (  # of the model's own module. Each would change a text's tokens, or the model
+    "query_length document_length query_expansion processing_kwargs tokenizer_name_or_path "
+    "model_args model_kwargs tokenizer_args processor_kwargs config_args config_kwargs"
 )
 
 
@@ -35,7 +41,11 @@ def files_of(folder: Path) -> Iterator[str]:
     """Those to download. Each is read only once it has been given."""
     yield MODULES
     if modules := _modules(folder):
-        yield from (TEXT_CONFIG, OWN_CONFIG)
+        yield OWN_CONFIG
+        for name in TEXT_CONFIGS:
+            yield name
+            if (folder / name).exists():
+                break
     for kind, path in modules:
         names = {"Pooling": ["config.json"], "Dense": ["config.json", "model.safetensors"]}
         yield from (f"{path}/{name}" for name in names.get(kind, []))
@@ -44,7 +54,7 @@ def files_of(folder: Path) -> Iterator[str]:
 def read_head(folder: Path) -> Head:
     """A model that only writes text, or was never trained to embed it, has no pooling."""
     modules, config = _modules(folder), read_json_object(folder / "config.json")
-    head = Head(_recipe(folder, normalizes="Normalize" in dict(modules)))
+    head = Head(_recipe(folder, [kind for kind, _ in modules]))
     if len(modules) <= 1 and "ForSequenceClassification" in str(config.get("architectures")):
         with blaming(folder / "config.json"):
             n_labels = len(typed(config, "id2label", dict, {})) or config.get("num_labels", 2)
@@ -79,13 +89,21 @@ def _modules(folder: Path) -> list[tuple[str, str]]:
     return modules
 
 
-def _recipe(folder: Path, normalizes: bool) -> Recipe:
-    text, own, tokenizer = (
-        read_json_object(folder / name, optional=True)
-        for name in (TEXT_CONFIG, OWN_CONFIG, TOKENIZER_CONFIG)
-    )
+def _recipe(folder: Path, modules: list[str]) -> Recipe:
+    """With no modules, sentence-transformers reads none of its own files either."""
+
+    def first_of(*names: str) -> dict[str, Any]:
+        return next(filter(None, (read_json_object(folder / n, optional=True) for n in names)), {})
+
+    text, own = (first_of(*TEXT_CONFIGS), first_of(OWN_CONFIG)) if modules else ({}, {})
+    tokenizer = first_of(TOKENIZER_CONFIG)
     with blaming(folder):
-        require({key: text.get(key) or None for key in text}, dict.fromkeys(UNUSED_OPTIONS.split()))
+        for key in UNUSED_OPTIONS.split():
+            if isinstance(text.get(key), dict):
+                text[key].pop("trust_remote_code", None)  # the library drops it too
+            require({key: text.get(key) or None}, {key: None})
+        task = "feature-extraction" if "Pooling" in modules else "sequence-classification"
+        require(text, {"transformer_task": task})
         require(own, {"truncate_dim": None})
         if "message" in typed(text, "modality_config", dict, {}):
             raise SimdrtError("an encoder that puts its texts in a chat template is not supported")
@@ -97,11 +115,12 @@ def _recipe(folder: Path, normalizes: bool) -> Recipe:
         limit = int(stated) if type(stated) in (int, float) and 1 <= stated < most else most
         return Recipe(
             limit=count(text, "max_seq_length", most, limit),
-            normalizes=normalizes,
+            normalizes="Normalize" in modules,
             prompts=prompts,
             default_prompt=default,
             lowercases=typed(text, "do_lower_case", bool, False),
             keeps_end=tokenizer.get("truncation_side") == "left",
+            has_segments=SEGMENTS in typed(tokenizer, "model_input_names", list, [SEGMENTS]),
         )
 
 

@@ -9,6 +9,7 @@ from simdrt.loaders.files import blaming, not_a, read_json_object
 from simdrt.settings import typed
 from simdrt.tokenizer.hugging_face import HuggingFaceTokenizer
 
+GENERIC_CLASSES = "PreTrainedTokenizerFast", "TokenizersBackend"  # which take the file as it is
 BERT_OPTIONS = {
     "do_lower_case": "lowercase",
     "strip_accents": "strip_accents",
@@ -29,7 +30,8 @@ def open_tokenizer(path: Path) -> HuggingFaceTokenizer:
             if path.suffix == ".txt"
             else tokenizers.Tokenizer.from_str(text)
         )
-        if isinstance(inner.normalizer, tokenizers.normalizers.BertNormalizer):
+        is_final = path.suffix != ".txt" and settings.get("tokenizer_class") in GENERIC_CLASSES
+        if isinstance(inner.normalizer, tokenizers.normalizers.BertNormalizer) and not is_final:
             for theirs in BERT_OPTIONS.keys() & settings.keys():  # as in `transformers`
                 setattr(inner.normalizer, BERT_OPTIONS[theirs], settings[theirs])
         inner.no_padding()

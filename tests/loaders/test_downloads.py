@@ -13,6 +13,7 @@ import simdrt
 from simdrt.loaders import catalogue
 from simdrt.runtime.cache import cache_folder
 from tests.builders import TinyLlama
+from tests.embedding.tiny_encoders import PIECES, save_encoder
 from tests.tokenizer.test_sentencepiece import write_tokenizer_model
 
 COMMIT, V1_COMMIT = "0123456789" * 4, "abcde" * 8
@@ -129,8 +130,9 @@ def test_llama_2s_tokenizer_comes_from_its_url(hub, llama2c_data, tmp_path, monk
 
 def publish(hub, folder, revision="main"):
     hub.files |= {
-        f"/owner/tiny/resolve/{revision}/{path.name}": path.read_bytes()
-        for path in folder.iterdir()
+        f"/owner/tiny/resolve/{revision}/{path.relative_to(folder).as_posix()}": path.read_bytes()
+        for path in folder.rglob("*")
+        if path.is_file()
     }
 
 
@@ -145,6 +147,32 @@ def test_a_hub_name_downloads_once(n_shards, hub, tmp_path):
         )
         assert json.loads(result.stdout or "{}").get("token_ids") == expected, result.stderr
         assert bool(hub.requests) == is_first == ("safetensors: 100%" in result.stderr)
+
+
+@pytest.mark.parametrize("name", ["bert by its first token", "bert reranker"])
+def test_an_encoder_downloads_once(name, hub, tmp_path):
+    folder, reranks = save_encoder(tmp_path / "source", name), "reranker" in name
+    if reranks:  # as older repositories are
+        (folder / "tokenizer.json").unlink()
+        (folder / "vocab.txt").write_text("\n".join(PIECES))
+    publish(hub, folder)
+    encoder = simdrt.load_encoder(folder, progress=False)
+    expected = encoder.rerank("q", ["a"]) if reranks else encoder.embed(["a"])
+    for is_first in True, False:
+        hub.requests.clear()
+        result = hub.simdrt("embed", "owner/tiny", "-i", "a", "--json", *["--rerank=q"] * reranks)
+        assert result.returncode == 0, result.stderr
+        values = json.loads(result.stdout)["scores" if reranks else "embeddings"]
+        assert (expected == expected.dtype.type(values)).all() and bool(hub.requests) == is_first
+
+
+def test_a_model_of_the_other_kind_is_refused_before_its_weights(hub, tmp_path):
+    for command, save in ("generate", save_encoder), ("embed", TinyLlama().save_hugging_face):
+        hub.files.clear()
+        shutil.rmtree(tmp_path / "hf", ignore_errors=True)
+        publish(hub, save(tmp_path / command))
+        assert "; use `simdrt " in hub.simdrt(command, "owner/tiny", "-i", "a").stderr
+        assert not any(path.endswith(".safetensors") for path in hub.requests)
 
 
 def test_a_split_gguf_by_its_hub_name(hub, tmp_path):
