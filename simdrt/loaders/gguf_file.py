@@ -6,7 +6,7 @@ The `gguf` package takes seconds to read a vocabulary, and trusts every length i
 import math
 import re
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -52,6 +52,8 @@ class Entry:
             raise SimdrtError(
                 f"{self.name} has type {kind}; simdrt reads {', '.join(FORMATS).upper()}"
             )
+        if shape == (1, *self.shape):  # llama.cpp's tools write a matrix of one row as a vector
+            return replace(self, shape=shape).tensor(shape)
         if self.shape != shape:
             raise SimdrtError(
                 f"{self.name} has shape {self.shape}, but the settings call for {shape}"

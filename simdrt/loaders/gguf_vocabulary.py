@@ -90,6 +90,8 @@ def read_vocabulary(file: GgufFile) -> Vocabulary:
     if is_wordpiece := model == WORDPIECE:
         bos_id = token("bos", token("cls", 101))
         closing_id = token("seperator", 102)  # llama.cpp's spelling
+    usual_unknown = 100 if is_wordpiece else 2
+    unknown_id = kinds.index(Kind.UNKNOWN) if Kind.UNKNOWN in kinds else usual_unknown
     lowercases = typed(settings, "normalizer.lowercase", bool, True)
     for marker in bos_id, *ends:  # files often give these the wrong type
         if marker is not None and (
@@ -118,7 +120,7 @@ def read_vocabulary(file: GgufFile) -> Vocabulary:
         ),
         chat_template=typed(file.settings, "tokenizer.chat_template", str),
         closing_id=closing_id,
-        unknown_id=token("unknown", 100 if is_wordpiece else 2) or 0,
+        unknown_id=token("unknown", unknown_id) or 0,
         lowercases=lowercases,
         strips_accents=typed(settings, "normalizer.strip_accents", bool, lowercases),
         character_map=bytes(byte & 0xFF for byte in array("precompiled_charsmap", int)),

@@ -45,6 +45,13 @@ def test_llama_cpps_vocabularies_give_its_vectors(name, gguf_vocabularies):
         simdrt.load(path, progress=False)
 
 
+def test_berts_vocabulary_gives_its_vectors(gguf_vocabularies):
+    tokenizer = simdrt.load_tokenizer(path := gguf_vocabularies / "ggml-vocab-bert-bge.gguf")
+    for text, ids in vectors(path):
+        assert tokenizer.encode(text, bos=False) == ids
+    assert tokenizer._wrapping(2).around([[5], [6]]) == ([101, 5, 102, 6, 102], [0, 0, 0, 1, 1])
+
+
 @pytest.mark.parametrize(
     ("name", "ends"),
     [

@@ -1,0 +1,71 @@
+"""Encoders in GGUF, as llama.cpp's tools leave them."""
+
+import gguf
+import numpy as np
+import pytest
+
+import simdrt
+from simdrt.loaders.sources import open_model
+from simdrt.tokenizer.vocabulary import SPACE_MARK, Kind
+from tests.embedding.tiny_encoders import MARKERS, PIECES, save_encoder, words
+
+TEXTS = ["", "Café, W200!", "\N{LLAMA} a", words(400)]
+
+
+def finish(writer):
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def save_gguf(folder, path, pooling):
+    checkpoint = open_model(folder, progress=False, encodes=True).checkpoint
+    writer = gguf.GGUFWriter(path, "bert")
+    writer.add_block_count(3)
+    writer.add_context_length(checkpoint.tensors["positions"].n_rows)
+    writer.add_embedding_length(40)
+    writer.add_feed_forward_length(50)
+    writer.add_head_count(4)
+    writer.add_layer_norm_eps(1e-12)
+    writer.add_causal_attention(False)
+    if pooling:
+        writer.add_pooling_type(pooling)
+    writer.add_token_type_count(checkpoint.tensors["segments"].n_rows)
+    writer.add_tokenizer_model("bert")
+    rest = [p[2:] if p.startswith("##") else SPACE_MARK + p for p in PIECES[len(MARKERS) :]]
+    writer.add_token_list(MARKERS + rest)
+    writer.add_token_types([int(Kind.CONTROL)] * len(MARKERS) + [int(Kind.NORMAL)] * len(rest))
+    writer.add_bos_token_id(0)
+    writer.add_sep_token_id(2)
+    writer.add_unk_token_id(3)
+    for weight in checkpoint.weights.values():  # a matrix of one row loses a dimension
+        writer.add_tensor(weight.stored_name, np.atleast_1d(weight.stored.as_float32().squeeze()))
+    finish(writer)
+    return path
+
+
+def test_bert_has_the_same_bits_as_from_its_folder(tmp_path):
+    path = save_gguf(save_encoder(tmp_path), tmp_path / "m.gguf", gguf.PoolingType.MEAN)
+    ours, expected = (simdrt.load_encoder(p, context=290, progress=False) for p in (path, tmp_path))
+    assert np.array_equal(ours.embed(TEXTS), expected.embed(TEXTS))
+    with pytest.raises(simdrt.SimdrtError, match="it is an encoder"):
+        simdrt.load(path)
+    with pytest.raises(simdrt.SimdrtError, match="no pooling"):
+        simdrt.load_encoder(save_gguf(tmp_path, tmp_path / "bare.gguf", None))
+
+
+def test_a_reranker_with_matrices_of_one_row(tmp_path):
+    path = save_gguf(save_encoder(tmp_path, "xlm-roberta reranker"), tmp_path / "m.gguf", None)
+    options = {"context": 290, "tokenizer": tmp_path, "progress": False}
+    ours, expected = (simdrt.load_encoder(each, **options) for each in (path, tmp_path))
+    assert np.array_equal(ours.rerank("a", TEXTS), expected.rerank("a", TEXTS))
+
+
+def test_an_unknown_token_that_only_its_type_names(tmp_path):
+    writer = gguf.GGUFWriter(path := tmp_path / "v.gguf", "bert")
+    writer.add_tokenizer_model("t5")
+    writer.add_token_list(["<s>", "<pad>", "</s>", "<unk>", SPACE_MARK, "a"])
+    writer.add_token_types([*map(int, [*[Kind.CONTROL] * 3, Kind.UNKNOWN, *[Kind.NORMAL] * 2])])
+    finish(writer)
+    assert simdrt.load_tokenizer(path).encode("a?") == [4, 5, 3]
