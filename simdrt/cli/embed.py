@@ -66,7 +66,8 @@ def run(args: argparse.Namespace) -> None:
     if args.json:
         facts = {**counts, "context_length": encoder.limit, "seconds": seconds}
         print(json.dumps(facts)[0 if args.out else 1 :])
-    summary = "{n_texts:,} texts, {n_tokens:,} tokens".format_map(counts)
+    sizes = {noun: counts[f"n_{noun}s"] for noun in ("text", "token")}
+    summary = ", ".join(f"{n:,} {noun}{'s' * (n != 1)}" for noun, n in sizes.items())
     print(f"{summary} in {seconds:.2f} s", file=sys.stderr)
     if n_cut := counts["n_truncated"]:
         print(cut_notice(n_cut, counts["n_texts"], encoder.limit), file=sys.stderr)
@@ -80,7 +81,9 @@ def _check(args: argparse.Namespace) -> None:
     if args.out and args.out.suffix.lower() not in (".npy", ".json"):
         raise ValueError("--out must end in .npy or .json")
     if args.out and args.out.exists():
-        is_input = args.file and os.path.exists(args.file) and args.out.samefile(args.file)
+        source, is_input = 0 if args.file in (None, "-") else args.file, False
+        with contextlib.suppress(OSError):  # reading it will say what is wrong
+            is_input = not args.input and os.path.samestat(os.stat(source), args.out.stat())
         if is_input or not args.out.is_file():
             raise ValueError(f"--out {args.out} is the input, or not a file at all")
 

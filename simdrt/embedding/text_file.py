@@ -41,7 +41,8 @@ def read_texts(name: str) -> Iterator[str]:
 
 def count_texts(name: str) -> int | None:
     """Which also finds a bad line before any work. None for a pipe, which can be read only once."""
-    is_pipe = name == STDIN or (os.path.exists(name) and not os.path.isfile(name))
+    is_stored = os.path.isfile(name) or os.path.isdir(name) or not os.path.exists(name)
+    is_pipe = name == STDIN or not is_stored
     return None if is_pipe else sum(1 for _ in read_texts(name))
 
 
