@@ -46,8 +46,8 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError("--cors takes * or one origin with no path, such as http://localhost:3000")
     if args.model is None and args.embedder is None and args.reranker is None:
         args.model = DEFAULT_MODEL
-    if args.model is None and (args.draft or args.chat_template or args.special):
-        raise ValueError("--draft, --chat-template and --special are for a MODEL; name one")
+    if args.model is None:
+        _check_encoders_alone(args)
     if not all(map(importlib.util.find_spec, ["starlette", "uvicorn", "prometheus_client"])):
         raise SimdrtError("the server needs more libraries: install simdrt's `serve` extra")
 
@@ -76,6 +76,17 @@ def run(args: argparse.Namespace) -> None:
                 splits_reasoning=args.split_reasoning,
             )
             Server(app, listener).run_until_stopped()
+
+
+def _check_encoders_alone(args: argparse.Namespace) -> None:
+    given = args.draft, args.chat_template, args.special, args.split_reasoning, args.think is False
+    if any(given):
+        raise ValueError(
+            "--draft, --chat-template, --special, --split-reasoning and --no-think "
+            "are for a MODEL; name one"
+        )
+    if args.embedder and args.reranker and (args.tokenizer or args.lora):
+        raise ValueError("-z and --lora describe one model, and there are two encoders")
 
 
 def _encoders(args: argparse.Namespace, model: LoadedModel | None) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from simdrt.embedding.loaded_encoder import LoadedEncoder
-from simdrt.server.fields import Fields
+from simdrt.server.fields import Fields, refuse_feature
 from simdrt.server.monitoring import USAGE
 from simdrt.server.request import Usage
 from simdrt.server.wire import ApiError, Json, blaming, json_response, read_object
@@ -77,6 +77,8 @@ class RerankRequest(EncoderRequest):
         with blaming("query"):
             query = checked_text(fields.take("query"))
         if isinstance(given := fields.take("documents"), list):
+            if any(isinstance(each, dict) and each.get("image") for each in given):
+                refuse_feature("images", param="documents")
             given = [d["text"] if isinstance(d, dict) and "text" in d else d for d in given]
         self._documents, self._top_n = self._checked(given), fields.integer("top_n", 1)
         self._returns_documents = fields.flag("return_documents")
