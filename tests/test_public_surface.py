@@ -21,6 +21,7 @@ from simdrt.lab.workbench.recording import Recorded
 from simdrt.lab.workbench.side_by_side import Comparison
 from simdrt.server.app import build_app
 from simdrt.server.worker import Worker
+from tests.embedding.tiny_encoders import save_encoder
 
 REQUIRED = inspect.Parameter.empty
 SAMPLING = {
@@ -69,6 +70,9 @@ FUNCTIONS = {
         {"model": "HuggingFaceTB/SmolLM2-135M-Instruct"},
         LOADING | {"chat_template": None},
     ),
+    simdrt.load_encoder: ({"model": "sentence-transformers/all-MiniLM-L6-v2"}, LOADING),
+    simdrt.Encoder.embed: ({"texts": REQUIRED}, {"prompt_name": None, "dimensions": None}),
+    simdrt.Encoder.rerank: ({"query": REQUIRED, "documents": REQUIRED}, {}),
     simdrt.Model.chat: ({"messages": REQUIRED}, CHAT),
     simdrt.Model.stream_chat: ({"messages": REQUIRED}, CHAT),
     simdrt.load_tokenizer: ({"path": REQUIRED}, {"progress": True}),
@@ -206,6 +210,10 @@ COMMAND_LINES = [
     *(f"{command} --special" for command in ("generate", "batch m i o", "serve")),
     "fusion --rows 1,2 --cols 3,4",
     "serve --cors * --split-reasoning --no-think --chat-template t",
+    "embed m -i a b --input c --out o.npy --prompt-name query --dimensions 1 --json",
+    "embed m -f t --file t --rerank q -q q8_0 --pure -j 1 -z t -c 9 --no-fuse all",
+    "embed m --lora a --kv-cache f16",
+    "serve --embedder e --reranker r",
 ]
 
 ROUTES = [
@@ -258,6 +266,14 @@ def test_attributes(tiny):
     )
     assert simd.WIDTH == 16 and {"shape", "format", "nbytes"} <= set(dir(ops.Packed))
     assert issubclass(simdrt.SimdrtError, Exception) and isinstance(simdrt.__version__, str)
+
+
+def test_an_encoders_attributes_and_json_keys(tmp_path, capsys):
+    encoder = simdrt.load_encoder(save_encoder(tmp_path), progress=False)
+    assert {"dim", "context_length", "tokenizer", "n_truncated"} <= set(dir(encoder))
+    assert main(["embed", str(tmp_path), "-i", "a", "--json"]) == 0
+    keys = "embeddings n_texts n_tokens n_truncated context_length seconds"
+    assert json.loads(capsys.readouterr().out).keys() >= set(keys.split())
 
 
 def test_subpackages_need_no_import_of_their_own(python):

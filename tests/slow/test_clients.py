@@ -5,12 +5,14 @@ All but `openai` need the `clients` extra, and are skipped without it.
 
 import json
 
+import openai
 import pydantic
 import pytest
 
 import simdrt
 from simdrt.generation import options
 from simdrt.loaders.downloads import hub_model
+from simdrt.server.app import Served
 from tests.server.helpers import serving
 
 GRANITE, SMOLLM2 = "ibm-granite/granite-4.0-350m", "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -84,6 +86,18 @@ def test_langchain(server, method):
     connect = pytest.importorskip("langchain_openai").ChatOpenAI
     model = connect(model=server.name, base_url=server.url, api_key="none")
     assert isinstance(model.with_structured_output(Person, **method).invoke(TEXT), Person)
+
+
+def test_langchains_embeddings(tiny):
+    """By default it sends tiktoken's ids, which mean nothing to another model."""
+    connect = pytest.importorskip("langchain_openai").OpenAIEmbeddings
+    encoder, texts = simdrt.load_encoder(progress=False), ["Bees make honey.", TEXT, "東京"]
+    with serving(tiny, embedder=Served(encoder._loaded, "minilm")) as served:
+        client = connect(base_url=served.url, api_key="none", check_embedding_ctx_length=False)
+        assert client.embed_documents(texts) == encoder.embed(texts).tolist()
+        assert client.embed_query(TEXT) == encoder.embed(TEXT).tolist()
+        with pytest.raises(openai.BadRequestError, match="check_embedding_ctx_length=False"):
+            client.client.create(model=client.model, input=[[9906, 1917]])
 
 
 QUESTIONS = [
