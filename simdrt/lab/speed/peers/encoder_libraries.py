@@ -17,7 +17,7 @@ from simdrt.lab.speed.race import EncoderRunner
 from simdrt.loaders import downloads, hub_cache
 from simdrt.loaders.names import hub_name
 
-BATCH_SIZES = 1, 8, 32
+BATCH_SIZES = 1, 4, 8, 32
 ONNX_FILE = "onnx/model.onnx"
 
 
