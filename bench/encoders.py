@@ -88,7 +88,7 @@ class LlamaCpp(EncoderRunner):
         return seconds, lines
 
 
-def race(texts: list[str], format: str, *peers: object, repeats: int = 5) -> None:
+def race(texts: list[str], format: str, *peers: object, repeats: int = 4) -> None:
     onnx = f"onnxruntime={hf_hub_download(ONNX_REPO, 'onnx/model.onnx')}"
     options = {"quantize": format, "threads": N_THREADS, "repeats": repeats, "progress": False}
     print(Bench(bench(MODEL, texts=texts, vs=[onnx, *peers], **options)), end="\n\n", flush=True)
