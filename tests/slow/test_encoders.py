@@ -8,6 +8,7 @@ import pytest
 
 import simdrt
 from tests.conftest import missing
+from tests.test_docs import blocks
 
 st = pytest.importorskip("sentence_transformers", reason="needs the `reference` extra")
 
@@ -73,3 +74,21 @@ def test_a_published_reranker(request):
         expected = theirs.predict([(query, text) for text in texts], batch_size=1)
         print(f"{(error := np.abs(ours.rerank(query, texts) - expected).max()):.1e}")
         assert error < 1e-3 and np.ptp(expected) > 0.1
+
+
+def test_the_guide_answers_from_a_folder(python, tmp_path):
+    notes = {
+        "travel": "The ferry to Harris leaves at 9:40.\n\nThe bus to Portree leaves at 11:15.",
+        "house": "Bins go out on Tuesday.\n\nThe spare key is under the blue flowerpot.",
+        "python": topics["for"] + topics["while"],
+    }
+    for name, text in notes.items():
+        (tmp_path / f"{name}.txt").write_text(text, "utf-8")
+    pages = *blocks("answer-from-a-folder.md"), *blocks("embeddings.md")
+    (tmp_path / "answer.py").write_text("\n".join(pages), "utf-8")
+    questions = "When does the ferry to Harris leave?", "Where is the spare key?"
+    result = python("answer.py", ".", *questions, cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    ferry, key = result.stdout.splitlines()
+    assert "9:40" in ferry and ferry.endswith("[travel.txt]")
+    assert "flowerpot" in key and key.endswith("[house.txt]")
