@@ -135,7 +135,7 @@ def add_footprint(parser: argparse.ArgumentParser) -> Flags:
     text = "the most positions (default: the model's)"
     group.add_argument("-c", "--context", type=int, metavar="N", help=text)
     add_lora(group)
-    text = "the KV cache's type (default: f16 for quantised weights, else f32)"
+    text = "the KV cache's type (default: f16 for a decoder's quantised weights, else f32)"
     group.add_argument("--kv-cache", type=str.lower, choices=CACHE_FORMATS, help=text)
     return group
 

@@ -95,8 +95,8 @@ def _encoders(args: argparse.Namespace, model: LoadedModel | None) -> dict[str, 
     from simdrt.server.app import Served
 
     options, team, served = flags.loading_options(args), model and model.engine.rows_team, {}
-    if model:  # these describe one model
-        options |= dict.fromkeys(["tokenizer", "context", "lora", "kv_cache"])
+    if model:  # the others are meant for it, and would change the vectors
+        options = {"no_fuse": options["no_fuse"]}
     for role in "embedder", "reranker":
         if (name := getattr(args, role)) is not None:
             options |= {"threads": team.n_threads} if team else {}

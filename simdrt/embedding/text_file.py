@@ -61,7 +61,7 @@ def _starts_json_lines(line: str) -> bool:
     if start in ("[", "{", "[{", '["'):
         raise ValueError(
             "it looks like one JSON value; put each text on a line of its own, "
-            "as `jq -c 'arrays[] // .'` does"
+            "as `jq -c '(arrays[] // .) | {text: (strings // .text)}'` does"
         )
     return start == '{"'
 

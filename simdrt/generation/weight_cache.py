@@ -64,9 +64,8 @@ class Entry:
         self._memory, self._versions, self._limit = weights.memory, source.versions, limit_bytes()
         self._starts = range(0, weights.n_bytes, PIECE_BYTES)
         formats = {name: format.name for name, format in weights.formats.items()}
-        self._name = _digest(
-            [*map(os.path.realpath, self._versions)], formats, as_first_release
-        ).hex()[:32]
+        use = formats, as_first_release, source.checkpoint.pooling  # each changes the rounding
+        self._name = _digest([*map(os.path.realpath, self._versions)], *use).hex()[:32]
         self._path = cache_folder() / "weights" / (self._name + SUFFIX)
         self._key = _digest(self._name, _CODE_VERSION, target.name, [*self._versions.values()])
         self._size = len(self._key) + weights.n_bytes + len(self._starts) * len(checksum(b""))

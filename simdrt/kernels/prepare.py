@@ -143,9 +143,15 @@ def prepared_buffer(
 
 
 def prepare_task(
-    launch: Launch, x: Activations, norm: Norm | None, form: InputForm, out: Prepared, span: Span
+    launch: Launch,
+    x: Activations,
+    norm: Norm | None,
+    form: InputForm,
+    out: Prepared,
+    span: Span,
+    scales: np.ndarray | None = None,
 ) -> Task:
-    args = PrepareArgs(x=x, out=out, span=span)
+    args = PrepareArgs(x=x, out=out, span=span, scales=scales)
     if norm:
         args.gain, args.epsilon, args.bias = norm.gain, norm.epsilon, norm.bias
         args.normed = norm.out

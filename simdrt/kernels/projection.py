@@ -62,8 +62,8 @@ def prepared_inputs(
     for form in dict.fromkeys(product.matrix.format.input for product in products):
         if form.is_quantized or norm:
             inputs[form] = prepared_buffer(launch, form, int(x.width), n_rows)
-            tasks.append(prepare_task(launch, x, norm, form, inputs[form], span))
-            tasks[-1].args.scales = products[0].input_scales
+            scales = products[0].input_scales
+            tasks.append(prepare_task(launch, x, norm, form, inputs[form], span, scales))
         else:
             inputs[form] = in_place(x)
     return inputs, tasks

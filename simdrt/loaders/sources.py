@@ -112,7 +112,9 @@ def _hugging_face_source(path: Path, trace: Tracer, encodes: bool | None) -> Sou
     versions |= versions_of(head.dense_files.values() if (head := description.head) else ())
     checkpoint = hugging_face.open_checkpoint(folder, description, files, trace)
     if head:
-        checkpoint = checkpoint.with_context(min(head.recipe.limit, checkpoint.longest_context))
+        checkpoint = checkpoint.with_context(
+            min(head.recipe.limit, checkpoint.config.context_length)
+        )
     end_ids = hugging_face.end_ids(folder)
     own_tokenizer = functools.partial(open_tokenizer, folder, False)
     source = Source(path, "Hugging Face", checkpoint, files, own_tokenizer, end_ids)

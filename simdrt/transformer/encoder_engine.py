@@ -15,12 +15,14 @@ from simdrt.kernels.rope import Rope
 from simdrt.runtime.kernel import Kernel
 from simdrt.runtime.plan import Plan
 from simdrt.runtime.team import TEAM_KERNEL
-from simdrt.system.memory import allocate
+from simdrt.system.memory import allocate, require_memory
 from simdrt.transformer.compiled_pass import CompiledPass, steps_per_call
 from simdrt.transformer.frame import Buffers
 from simdrt.transformer.graph import Checkpoint
 from simdrt.transformer.state import Place, Places, layers_by_kind
 from simdrt.transformer.weights import Weights
+
+assert FEW_ROWS <= PAGE, "a few rows' attention looks for no page ahead"
 
 MAX_SEQUENCES = 64  # in a pass. Each starts a page, however short it is
 
@@ -51,6 +53,7 @@ class _SharedPages:
     def __init__(self, heads: Heads, rope: Rope, table: np.ndarray) -> None:
         self._memory, self._table = allocate(len(table) * heads.layer_bytes), table
         table["cache"] = address_of(self._memory) + np.arange(len(table)) * heads.layer_bytes
+        self.row_bytes = heads.layer_bytes // PAGE
         self._rotations = functools.cache(lambda index: rope.table(index, heads))
 
     def deal(self, indices: list[int]) -> None:
@@ -89,7 +92,7 @@ class EncoderEngine(CompiledPass):
         self._set_up(tuning, self.plan_sizes, kernels, progress)
 
     def _make_buffers(self) -> None:
-        self._buffers = Buffers(self.plan_sizes[-1], self.width)
+        self._buffers, self._most_rows = Buffers(self.plan_sizes[-1], self.width), 0
 
     def _buffers_for(self, max_rows: int) -> Buffers:
         return self._buffers
@@ -99,9 +102,18 @@ class EncoderEngine(CompiledPass):
 
     def run_pass(self, batch: Sequence[Tokens]) -> np.ndarray:
         """Takes one of `in_passes`."""
+        self._make_room(sum(len(each.ids) for each in batch))
         n_rows = self._stage(batch)
         self.rows_team.run(self.plan_for(n_rows), steps_per_call(n_rows))
         return self._buffers.logits.array[: len(batch), : self.width].copy()
+
+    def _make_room(self, n_rows: int) -> None:
+        """The buffers are as long as the context, but take memory only as rows reach them."""
+        if n_rows > self._most_rows:
+            row_bytes = self._buffers.row_bytes + sum(each.row_bytes for each in self._pages)
+            n_bytes = (n_rows - self._most_rows) * row_bytes
+            require_memory(n_bytes, f"a pass of {n_rows:,} tokens", "give a smaller context (-c)")
+            self._most_rows = n_rows
 
     def _stage(self, batch: Sequence[Tokens]) -> int:
         buffers, lengths = self._buffers, np.array([len(each.ids) for each in batch])

@@ -1,5 +1,6 @@
 """The memory behind a plan's values."""
 
+import itertools
 from collections import defaultdict
 from typing import Any
 
@@ -27,6 +28,11 @@ class Buffers:
         self.pooled_rows = np.zeros(max_rows, Span.dtype)  # for each of those, in an encoder
         self.logits = Activations(max_rows, round_up(vocab_size, sampling.STRIDE))
         self._made: dict[object, list[Activations]] = defaultdict(list)
+
+    @property
+    def row_bytes(self) -> int:
+        buffers = itertools.chain(*self._made.values())
+        return sum(each.array.nbytes for each in buffers) // self.max_rows
 
     def besides(self, taken: set[Any], value: Value, is_shared: bool) -> Activations:
         """A buffer for the value: one of those of its shape, or else its own."""

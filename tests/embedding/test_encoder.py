@@ -13,8 +13,20 @@ from tokenizers import Tokenizer
 
 import simdrt
 from simdrt.cli.main import main
+from simdrt.loaders.hugging_face import read_config
+from simdrt.loaders.stored import ExpectedTensors
+from simdrt.system import memory
 from tests.builders import TinyLlama
-from tests.embedding.tiny_encoders import PIECES, bert_rows, save_encoder, words, write_json
+from tests.embedding.tiny_encoders import (
+    PIECES,
+    bert_rows,
+    save_encoder,
+    words,
+    write_json,
+    write_modules,
+)
+from tests.families.configs import CONFIGS
+from tests.families.random_models import save_model
 
 TEXTS = ["", "Café, W200!", words(13), words(70), words(400)]
 PROMPTS = {"query": "w200 w201: ", "passage": "w202 "}
@@ -270,3 +282,24 @@ def test_info_describes_an_encoder(bert, capsys):
     assert main(["info", str(bert), "--json", "--plan"]) == 0
     facts = json.loads(capsys.readouterr().out)
     assert (facts["pooling"], facts["config"]["context_length"]) == ("mean", 290)
+
+
+def test_a_text_too_long_for_the_memory_is_refused(bert, monkeypatch):
+    encoder = load(bert)
+    monkeypatch.setattr(memory, "NEGLIGIBLE_BYTES", 0)
+    monkeypatch.setattr(memory, "available_memory", lambda: 50_000)
+    with pytest.raises(simdrt.SimdrtError, match="a pass of 202 tokens needs"):
+        encoder.embed(words(200))
+    assert_close(encoder.embed(["w200"]), unit(means(bert, ["w200"])))
+
+
+def test_a_longrope_embedder_keeps_its_short_factors(tmp_path):
+    write_modules(save_model(tmp_path, CONFIGS["phi 4 mini"]), 96)
+    assert load(tmp_path).context_length == 400
+
+
+def test_rope_scaling_stretches_no_table_of_positions(bert):
+    description = read_config(bert, encodes=True)
+    yarn = description.settings | {"rope.scaling.type": "yarn", "rope.scaling.factor": 64.0}
+    checkpoint = description._replace(settings=yarn).checkpoint(ExpectedTensors())
+    assert checkpoint.longest_context == 300

@@ -127,6 +127,7 @@ def test_a_chat_goes_on_between_the_passes_of_an_embedding(both, encoder, tiny, 
 @pytest.mark.parametrize("has_chat", [False, True])
 def test_the_command(has_chat, folders, encoder, reranker, tiny, tiny_path):
     flags = "--embedder", folders[0], "--reranker", folders[1], "--api-key", "sesame"
+    flags += ("-q", "f32", "--kv-cache", "f32", "-c", 200) * has_chat  # for the chat model alone
     options = {"prompt": "Once", "seed": 1, "top_p": 1, "max_tokens": 20}
     with started(*[tiny_path] * has_chat, *flags) as (process, client, _):
         process.stdin.close()

@@ -61,6 +61,8 @@ class Family(NamedTuple):
             raise SimdrtError("impossible model shape: it has no attention layer")
         settings.refuse_unread(CONSEQUENTIAL, HARMLESS)
         config, longest = layers[0].config, rope.longest_context(settings)
+        if not any(each.rope.frequencies for each in layers):  # a table of positions has an end
+            longest = config.context_length
         parts = config, longest, g.operations, g.weights, pooling, self.is_causal
         checkpoint = Checkpoint(self.architecture, {**values}, *parts)
         # Frequencies for a long context give other logits, so they must be asked for.
