@@ -53,7 +53,7 @@ class PrepareArgs(Struct):
     bias = pointer(F32)  # a LayerNorm's
     epsilon = scalar(F32)
     normed = pointer(Activations)  # or null: a LayerNorm's result also goes there
-    scales = pointer(F32)  # or null: for each column, last of all
+    scales = pointer(F32)  # for each column, last of all
     span = pointer(Span)
 
 
@@ -91,7 +91,9 @@ def mean_and_inverse_deviation(x: Pointer, width: int, epsilon: Float) -> tuple[
     return mean, inverse_root_mean(squares, width, epsilon)
 
 
-def prepare(form_name: str, is_layer_norm: bool = False) -> Callable[..., None]:
+def prepare(
+    form_name: str, is_layer_norm: bool = False, has_scales: bool = False
+) -> Callable[..., None]:
     form = INPUT_FORMS[form_name]
     Block, write, blocks_per_group = form.block, form.write, GROUP // form.columns
 
@@ -115,7 +117,7 @@ def prepare(form_name: str, is_layer_norm: bool = False) -> Callable[..., None]:
                     values += simd.load(simd.along_n(args.bias + start, 2, LANES))
                     if simd.address(args.normed) != 0:
                         simd.store(simd.along_n(row_of(args.normed, row) + start, 2, LANES), values)
-                if simd.address(args.scales) != 0:
+                if has_scales:
                     values *= simd.load(simd.along_n(args.scales + start, 2, LANES))
                 write(out, values)
                 out += blocks_per_group
@@ -155,7 +157,8 @@ def prepare_task(
     if norm:
         args.gain, args.epsilon, args.bias = norm.gain, norm.epsilon, norm.bias
         args.normed = norm.out
-    constants = (form.name, True) if norm and norm.bias is not None else (form.name,)
+    flags = norm is not None and norm.bias is not None, scales is not None
+    constants = (form.name, *flags) if any(flags) else (form.name,)
     return Task(Kernel(prepare, constants), args, launch.row_chunks)
 
 

@@ -168,8 +168,8 @@ def cached_head(args: HeadArgs, page: Page, kv_head: int) -> Pointer:
 @inline
 def prefetch_head(args: HeadArgs, x: Activations, row: int, head: int) -> None:
     """One head's rows lie far apart, which the hardware does not follow."""
-    for column in range(head * args.head_dim, (head + 1) * args.head_dim, LANES):
-        simd.prefetch(row_of(x, row) + column)
+    for line in range(args.head_dim // LANES):
+        simd.prefetch(row_of(x, row) + (head * args.head_dim + line * LANES))
 
 
 def storer(cache: CacheFormat) -> Code:

@@ -17,6 +17,7 @@ CONSTANTS = {
     "t": "input rows at once",
     "short_t": "rows of a shorter last tile",
     "prefetch_bytes": "bytes prefetched ahead",
+    "has_scales": "scales each input first",
     "expands": "unpacks weights once for all rows",
     "is_layer_norm": "with a LayerNorm",
     "n_keys": "vectors of keys at once",
