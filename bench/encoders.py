@@ -8,7 +8,6 @@ extra. The texts are docstrings of Python's standard library, cut to the model's
 
 import ast
 import itertools
-import os
 import random
 import re
 import subprocess
@@ -28,11 +27,17 @@ from simdrt.lab.speed.peers import programs
 from simdrt.lab.speed.peers.subject import EncoderSubject
 from simdrt.lab.speed.race import EncoderRunner
 from simdrt.lab.speed.report import Bench
-from simdrt.lab.timing import seconds_of
 
 MODEL, ONNX_REPO = "sentence-transformers/all-MiniLM-L6-v2", "Xenova/all-MiniLM-L6-v2"
 N_TEXTS, N_THREADS, LIMIT = 2000, 2, 256
 QUERY = "How do I stop a loop early in Python?"
+# A child's peak memory starts from its parent's, so a small process stands between.
+WATCHER = """
+import resource, subprocess, sys, time
+start = time.perf_counter()
+subprocess.run(sys.argv[1:], capture_output=True, check=True)
+print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 
 
 def docstrings(count: int) -> list[str]:
@@ -95,16 +100,9 @@ def race(texts: list[str], format: str, *peers: object, repeats: int = 4) -> Non
 
 
 def process(*args: object) -> dict[str, float]:
-    """Its seconds from start to end, and its peak memory."""
-    usage, command = [], [sys.executable, *map(str, args)]
-
-    def run() -> None:
-        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-        _, status, used = os.wait4(subprocess.Popen(command, **quiet).pid, 0)
-        assert status == 0, command
-        usage.append(used)
-
-    return {"seconds": seconds_of(run), "MB": usage[0].ru_maxrss * 1024 / 1e6}
+    command = [sys.executable, "-c", WATCHER, sys.executable, *map(str, args)]
+    seconds, kilobytes = subprocess.check_output(command).split()
+    return {"seconds": float(seconds), "MB": int(kilobytes) * 1024 / 1e6}
 
 
 def compare(title: str, sides: dict[str, tuple[object, ...]], rounds: int) -> None:
