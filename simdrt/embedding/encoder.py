@@ -45,13 +45,13 @@ class Encoder:
         dimensions: keeps so many of each vector's first numbers, before it is normalised.
         """
         width = self._loaded.checked_dimensions(dimensions)
-        listed = [texts] if isinstance(texts, str) else _many("texts", texts)
+        listed = [texts] if isinstance(texts, str) else many_texts("texts", texts)
         vectors = self._run(self._loaded.passes(listed, prompt_name), (0, width), width)
         return vectors[0] if isinstance(texts, str) else vectors
 
     def rerank(self, query: str, documents: Iterable[str]) -> np.ndarray:
         """float32 (n,): a cross-encoder's raw scores, in the given order. Higher is better."""
-        passes = self._loaded.passes(_many("documents", documents), query=checked_text(query))
+        passes = self._loaded.passes(many_texts("documents", documents), query=checked_text(query))
         return self._run(passes, (0,), None)
 
     def _run(
@@ -72,7 +72,7 @@ def cut_notice(n_cut: int, n_texts: int, limit: int) -> str:
     return f"texts cut to the limit of {limit:,} tokens: {n_cut:,} of {n_texts:,}"
 
 
-def _many(name: str, texts: Iterable[str]) -> Iterable[str]:
+def many_texts(name: str, texts: Iterable[str]) -> Iterable[str]:
     if isinstance(texts, str | bytes | Mapping) or not isinstance(texts, Iterable):
         raise TypeError(f"{name} must be a list of texts, not a {type(texts).__name__}")
     return texts

@@ -12,7 +12,7 @@ from simdrt.lab.tables import figure
 from simdrt.lab.timing import seconds_of, take_turns
 from simdrt.lab.work import DECODE, PREFILL, Phase, random_texts, random_tokens
 from simdrt.runtime.plan import Plan
-from simdrt.transformer.encoder_engine import EncoderEngine, in_passes
+from simdrt.transformer.encoder_engine import EncoderEngine, count_tokens, in_passes
 from simdrt.transformer.engine import Engine
 
 MIN_ROUNDS = 5
@@ -71,20 +71,19 @@ class EncoderCandidate:
             DECODE: random_texts(QUERY_TOKENS, config)[:1],
             PREFILL: next(in_passes(random_texts(MAX_ROWS, config))),
         }
-        self._n_rows = {
-            phase: sum(len(text.ids) for text in batch) for phase, batch in self._batches.items()
-        }
         self._rows: np.ndarray = np.vstack([*map(engine.run_pass, self._batches.values())])
         if like:
             _require_same_bits(self._rows, like._rows, "results")
 
     def run_short_pass(self) -> tuple[Plan, int]:
-        self.engine.run_pass(self._batches[DECODE])
-        return self.engine.plan_for(self._n_rows[DECODE]), self._n_rows[DECODE]
+        self.engine.run_pass(query := self._batches[DECODE])
+        n_rows = count_tokens(query)
+        return self.engine.plan_for(n_rows), n_rows
 
     def rate(self, phase: Phase) -> float:
         self.run_short_pass()  # wakes the team
-        return self._n_rows[phase] / seconds_of(partial(self.engine.run_pass, self._batches[phase]))
+        batch = self._batches[phase]
+        return count_tokens(batch) / seconds_of(partial(self.engine.run_pass, batch))
 
 
 def _require_same_bits(ours: np.ndarray, theirs: np.ndarray, what: str) -> None:

@@ -17,7 +17,7 @@ from simdrt.server.request import Usage
 from simdrt.server.wire import ApiError, Json, blaming, json_response, read_object
 from simdrt.server.worker import Worker
 from simdrt.tokenizer.base import checked_text
-from simdrt.transformer.encoder_engine import Tokens
+from simdrt.transformer.encoder_engine import Tokens, count_tokens
 
 MAX_TEXTS = 2048  # OpenAI's limit
 
@@ -118,7 +118,7 @@ async def respond(
             if await http.is_disconnected():
                 raise ClientDisconnect
             blocks.append(await worker.call(partial(encoder.run, batch, request.dimensions)))
-            n_tokens += sum(len(each.ids) for each in batch)
+            n_tokens += count_tokens(batch)
             n_cut += sum(each.is_cut for each in batch)
         http.scope[USAGE] = Usage(n_tokens, 0, 0, 0)
         usage = {"prompt_tokens": n_tokens, "total_tokens": n_tokens, "truncated_texts": n_cut}

@@ -32,10 +32,6 @@ class Pooling(IntEnum):
     def takes_every_row(self) -> bool:
         return self in (Pooling.MEAN, Pooling.MAX)
 
-    @property
-    def takes_last_row(self) -> bool:
-        return self is Pooling.LAST
-
 
 @dataclass(frozen=True, kw_only=True)
 class Config:

@@ -17,6 +17,7 @@ from simdrt.runtime.plan import Plan
 from simdrt.runtime.team import TEAM_KERNEL
 from simdrt.system.memory import allocate, require_memory
 from simdrt.transformer.compiled_pass import CompiledPass, steps_per_call
+from simdrt.transformer.config import Pooling
 from simdrt.transformer.frame import Buffers
 from simdrt.transformer.graph import Checkpoint
 from simdrt.transformer.state import Place, Places, layers_by_kind
@@ -32,6 +33,10 @@ class Tokens(NamedTuple):
     segments: Sequence[int]  # which text of a pair each belongs to
     n_unpooled: int = 0  # the first ones, which pooling leaves out
     is_cut: bool = False  # whether the text had more
+
+
+def count_tokens(sequences: Iterable[Tokens]) -> int:
+    return sum(len(each.ids) for each in sequences)
 
 
 def in_passes(sequences: Iterable[Tokens]) -> Iterator[list[Tokens]]:
@@ -102,8 +107,8 @@ class EncoderEngine(CompiledPass):
 
     def run_pass(self, batch: Sequence[Tokens]) -> np.ndarray:
         """Takes one of `in_passes`."""
-        self._make_room(sum(len(each.ids) for each in batch))
-        n_rows = self._stage(batch)
+        self._make_room(n_rows := count_tokens(batch))
+        self._stage(batch, n_rows)
         self.rows_team.run(self.plan_for(n_rows), steps_per_call(n_rows))
         return self._buffers.logits.array[: len(batch), : self.width].copy()
 
@@ -115,10 +120,10 @@ class EncoderEngine(CompiledPass):
             require_memory(n_bytes, f"a pass of {n_rows:,} tokens", "give a smaller context (-c)")
             self._most_rows = n_rows
 
-    def _stage(self, batch: Sequence[Tokens]) -> int:
+    def _stage(self, batch: Sequence[Tokens], n_rows: int) -> None:
         buffers, lengths = self._buffers, np.array([len(each.ids) for each in batch])
         stops, n_pages = np.cumsum(lengths), -(-lengths // PAGE)
-        n_rows, first_pages = int(stops[-1]), np.cumsum(n_pages) - n_pages
+        first_pages = np.cumsum(n_pages) - n_pages
         rows, tables = buffers.rows[:n_rows], first_pages * Page.dtype.itemsize
         rows["token"] = [*itertools.chain.from_iterable(each.ids for each in batch)]
         rows["segment"] = [*itertools.chain.from_iterable(each.segments for each in batch)]
@@ -133,7 +138,6 @@ class EncoderEngine(CompiledPass):
             pooled = buffers.pooled_rows[: len(batch)]
             pooled["start"], pooled["stop"] = starts, stops
         else:  # rows may come in any order, since every key is stored before any is read
-            wanted = stops - 1 if self._pooling.takes_last_row else starts
+            wanted = stops - 1 if self._pooling is Pooling.LAST else starts
             rows[:] = np.concatenate([rows[wanted], np.delete(rows, wanted)])
         buffers.every_row.stop, buffers.wanted_rows.stop = n_rows, len(batch)
-        return n_rows

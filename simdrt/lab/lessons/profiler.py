@@ -21,7 +21,7 @@ from simdrt.lab.work import DECODE, PREFILL, Phase, Work, random_texts, random_t
 from simdrt.runtime.plan import Plan, Step
 from simdrt.system import cpus, libc
 from simdrt.transformer.compiled_pass import CompiledPass
-from simdrt.transformer.encoder_engine import EncoderEngine, Tokens, in_passes
+from simdrt.transformer.encoder_engine import EncoderEngine, Tokens, count_tokens, in_passes
 from simdrt.transformer.engine import Engine, Feed
 
 N_RUNS = 3  # of each phase, for the spread
@@ -167,7 +167,7 @@ class _EncoderRecorder(_Recorder[EncoderEngine]):
             self._count(phase, [self.timed(batch)], run, is_traced=index < MAX_TRACED_PASSES)
 
     def timed(self, batch: list[Tokens]) -> _Pass:
-        n_rows = sum(len(text.ids) for text in batch)
+        n_rows = count_tokens(batch)
         watched = self._watched[self._engine.plan_for(n_rows)]
         watched.clear()
         seconds = seconds_of(lambda: self._engine.run_pass(batch))

@@ -2,13 +2,13 @@
 
 import logging
 import random
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 import simdrt
-from simdrt.embedding.encoder import cut_notice
+from simdrt.embedding.encoder import cut_notice, many_texts
 from simdrt.embedding.loaded_encoder import LoadedEncoder, unit_length
 from simdrt.errors import SimdrtError
 from simdrt.generation.loading import Blueprint, PathLike
@@ -20,6 +20,7 @@ from simdrt.lab.timing import seconds_of
 from simdrt.lab.work import PREFILL, Work
 from simdrt.progress import progress_bar
 from simdrt.tokenizer.base import checked_text
+from simdrt.transformer.encoder_engine import count_tokens
 
 logger = logging.getLogger(__name__)
 
@@ -37,9 +38,7 @@ def paragraphs(count: int = N_PARAGRAPHS) -> list[str]:
 
 
 def checked_texts(texts: Iterable[str]) -> list[str]:
-    if isinstance(texts, str | bytes | Mapping) or not isinstance(texts, Iterable):
-        raise TypeError(f"texts must be a list of texts, not a {type(texts).__name__}")
-    if not (listed := [*map(checked_text, texts)]):
+    if not (listed := [*map(checked_text, many_texts("texts", texts))]):
         raise ValueError("there are no texts, so there is nothing to time")
     return listed
 
@@ -100,7 +99,7 @@ def _work_of(encoder: LoadedEncoder, texts: list[str], query: str | None) -> Wor
     sequences = [each for batch in encoder.passes(texts, query=query) for each in batch]
     if n_cut := sum(each.is_cut for each in sequences):
         logger.warning(cut_notice(n_cut, len(texts), encoder.limit))
-    return Work({PREFILL: sum(len(each.ids) for each in sequences)})
+    return Work({PREFILL: count_tokens(sequences)})
 
 
 def _lowest_cosine(engine: EncoderRunner, setting: str, exact: np.ndarray) -> float:
