@@ -8,12 +8,17 @@ from pathlib import Path
 
 import numpy as np
 
-from simdrt.errors import NotEnoughMemory, SimdrtError
+from simdrt.errors import NotEnoughMemory
 from simdrt.system import numa
 from simdrt.system.linux import cgroups, read_setting
 
 MEMORY_INFO = Path("/proc/meminfo")
-CGROUP_MEMORY = ("", "memory.max", "anon"), ("memory", "memory.limit_in_bytes", "total_rss")
+# A controller, its limit, and what counts against that. Past "high", a process all but stops.
+CGROUP_MEMORY = (
+    ("", "memory.max", "anon"),
+    ("", "memory.high", "anon"),
+    ("memory", "memory.limit_in_bytes", "total_rss"),
+)
 
 NEGLIGIBLE_BYTES = 4 * 10**6  # importing psutil to ask about it would take as much
 
@@ -26,7 +31,7 @@ def allocate(n_bytes: int, *, huge_pages: bool = False) -> np.ndarray:
         else:  # private, so that a forked child gets a copy
             mapping = mmap.mmap(-1, max(n_bytes, 1), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     except (OSError, OverflowError) as error:
-        raise SimdrtError(f"not enough memory for {n_bytes / 1e6:,.0f} MB more") from error
+        raise NotEnoughMemory(f"not enough memory for {n_bytes / 1e6:,.0f} MB more") from error
     if huge_pages and sys.platform == "linux":
         with contextlib.suppress(OSError):  # only a hint, which some kernels lack
             mapping.madvise(mmap.MADV_HUGEPAGE)
