@@ -10,8 +10,8 @@ from simdrt.codegen.structs import LANES
 from simdrt.codegen.targets import Target
 from simdrt.formats.format import Format
 from simdrt.kernels.batch import PAGE, Heads
+from simdrt.kernels.designs import Design, design_of, for_format, is_in_bytes
 from simdrt.kernels.launch import Launch
-from simdrt.system import cpus
 
 # Small enough that a thread which falls behind can be helped out, and large enough that claiming
 # a chunk costs under 1% of running it.
@@ -39,27 +39,21 @@ class MatmulTile(NamedTuple):
 
 
 def matmul_tile(launch: Launch, format: Format, n_matrices: int) -> MatmulTile:
+    design = design_of(launch.target)
     if launch.is_matvec:
-        return _matvec_tile(launch, format, n_matrices)
+        return _matvec_tile(launch, format, design, n_matrices)
     if not launch.is_prompt:
-        return _few_rows_tile(launch.target, format)
+        return _few_rows_tile(launch.target, format, design)
+    usual = _prompt_tile(launch.target, format)
+    n, t = launch.tuned.tile or for_format(design.prompt_tile, format, usual)
+    ahead = for_format(design.prompt_prefetch, format, 0)
     # Expanding gains 5% for q4_0, 35% for q4_k and 60% for q6_k.
-    if format.name == "q4_0" and _is_zen_4(launch.target):
-        # Zen 4 splits nibbles in pipes that VNNI leaves idle, and expanded panels overflow its L1.
-        # With one panel, each input is broadcast by the instruction that uses it: that gains 6%.
-        n, t = launch.tuned.tile or (1, 8)
-        return MatmulTile(n, t, prefetch_bytes=4096)  # gains 3%, and 13% for an expert's few rows
-    n, t = launch.tuned.tile or _prompt_tile(launch.target, format)
-    if _is_zen_5(launch.target) and (format.name == "q4_0" or _is_in_bytes(format)):
-        return MatmulTile(n, t, prefetch_bytes=2048)  # gains 2 to 4%; q4_0 is faster unexpanded
-    return MatmulTile(n, t, 0, expands=not _is_in_bytes(format))
+    return MatmulTile(n, t, ahead, expands=not (ahead or is_in_bytes(format)))
 
 
 def _prompt_tile(target: Target, format: Format) -> tuple[int, int]:
     # Many rows reuse each weight, so arithmetic is the limit and the tile fills the registers.
     # A quantised cell has two sums: the block's integers, and the row's floats.
-    if format.name == "q4_0" and (_is_ice_lake(target) or _is_zen_5(target)):
-        return 3, 4  # gains 3 to 8%, where the K formats would lose as much
     if target.has_wide_registers:
         return 2, 6 if format.is_quantized else 8
     # AVX2 keeps only the integer sums in registers: the floats, used once a block, spill cheaply.
@@ -67,75 +61,41 @@ def _prompt_tile(target: Target, format: Format) -> tuple[int, int]:
     return 1, 3 if format.name in ("q4_0", "q4_k") else 4 if format.is_quantized else 6
 
 
-def _few_rows_tile(target: Target, format: Format) -> MatmulTile:
+def _few_rows_tile(target: Target, format: Format, design: Design) -> MatmulTile:
     """Both memory and arithmetic count, and so does each row that a tile wastes."""
     # Prefetching gains 15% at 2 to 8 rows. Expanding would cost as much as two rows.
-    n = 2 if target.has_wide_registers else 1
-    if format.name == "q4_0" and _is_ice_lake(target):
-        n = 4  # gains 6% at 8 rows
-    ahead = 1024 if _is_zen_4(target) and format.n_parts == 1 else 4096 // n  # that gains 3 to 9%
-    if _is_zen_5(target):
-        ahead = 1024 if format.name == "f32" else 4096  # gains 3 to 17%
-    return MatmulTile(n, 4, ahead, short_t=2)
+    n = for_format(design.few_rows_panels, format, 2 if target.has_wide_registers else 1)
+    return MatmulTile(n, 4, for_format(design.few_rows_prefetch, format, 4096 // n), short_t=2)
 
 
-def _matvec_tile(launch: Launch, format: Format, n_matrices: int) -> MatmulTile:
+def _matvec_tile(launch: Launch, format: Format, design: Design, n_matrices: int) -> MatmulTile:
     """One row uses each weight once, so memory is the limit, and each panel is a stream from it."""
+    if (most := for_format(design.matvec_matrices, format, 0)) and not launch.tuned.streams:
+        # From the cache, one stream of floats would only wait for its own additions.
+        is_waiting = not format.is_quantized and launch.weight_bytes < L3_CACHE_BYTES
+        n = 2 if is_waiting else min(n_matrices, most)
+        return MatmulTile(n, 1, _prefetch_bytes(launch, format, design, n))
     # Four streams run up to 19% faster than two. If they must be unpacked, they crowd the
     # registers, and pay only where they are long.
     is_long = format.n_parts == 1 and launch.weight_bytes > LONG_STREAMS_BYTES
-    target, n_streams = launch.target, 4 if _is_in_bytes(format) or is_long else 2
-    if format.is_quantized and _is_ice_lake(target):
-        n_streams = 6 if format.n_parts == 1 else 4  # up to 13% faster than two
-    if _is_zen_5(target):
-        n_streams = 2  # more gain nothing
-        if format.n_parts > 1 and not launch.tuned.streams:  # a second stream loses 16 to 30%
-            return MatmulTile(1, 1, _prefetch_bytes(launch, format, 1))
-    if _is_zen_4(target) and not launch.tuned.streams:
-        # From the cache, one stream of floats would only wait for its own additions.
-        is_waiting = not format.is_quantized and launch.weight_bytes < L3_CACHE_BYTES
-        n = 2 if is_waiting else min(n_matrices, 2 if format.n_parts == 1 else 1)
-        return MatmulTile(n, 1, _prefetch_bytes(launch, format, 1))
-    n_streams = launch.tuned.streams or n_streams
-    most_panels = target.n_accumulators // 3 if format.is_quantized else target.n_accumulators
+    usual = 4 if is_in_bytes(format) or is_long else 2
+    n_streams = launch.tuned.streams or for_format(design.matvec_streams, format, usual)
+    most_panels = launch.target.n_accumulators // (3 if format.is_quantized else 1)
     n = min(n_matrices * max(1, n_streams // n_matrices), max(most_panels, n_streams))
-    return MatmulTile(n, 1, _prefetch_bytes(launch, format, n_streams))
+    return MatmulTile(n, 1, _prefetch_bytes(launch, format, design, n_streams))
 
 
-def _prefetch_bytes(launch: Launch, format: Format, n_streams: int) -> int:
+def _prefetch_bytes(launch: Launch, format: Format, design: Design, n_streams: int) -> int:
     if launch.tuned.prefetch_bytes is not None:
         return launch.tuned.prefetch_bytes
-    if _is_zen_4(launch.target):
-        return 0
-    if _is_zen_5(launch.target):
-        return 1024  # gains 1 to 7%
     least = max(1024, format.block.dtype.itemsize)  # a block is not read in order
-    if launch.target.has_wide_registers:
-        return max(least, 4096 // n_streams)  # these cores read about 4 KB in one miss's time
+    if launch.target.has_wide_registers:  # these cores read about 4 KB in one miss's time
+        return for_format(design.matvec_prefetch, format, max(least, 4096 // n_streams))
     # Prefetching gains 9% on two streams from memory, and loses 7% on weights in the L3 cache.
     # With four streams, the hardware does better on its own.
     if n_streams >= 4 or launch.weight_bytes < L3_CACHE_BYTES:
         return 0
     return least
-
-
-def _is_zen_4(target: Target) -> bool:
-    """There, a prefetch costs a matvec 15 to 30%, and more than two streams 10%."""
-    return target.has_wide_registers and cpus.zen_generation() == 4
-
-
-def _is_zen_5(target: Target) -> bool:
-    return target.has_wide_registers and cpus.zen_generation() >= 5
-
-
-def _is_ice_lake(target: Target) -> bool:
-    """Or any other Intel core with AVX-512 and VNNI, none of which has been measured."""
-    return target.name == "avx512vnni" and not cpus.zen_generation()
-
-
-def _is_in_bytes(format: Format) -> bool:
-    """Whether there are no bits to take apart."""
-    return format.row_bytes(format.columns) >= format.columns
 
 
 def shared_evenly(tile: MatmulTile, n_panels: int, n_threads: int) -> MatmulTile:
