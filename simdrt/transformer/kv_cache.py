@@ -9,6 +9,7 @@ from simdrt.system.memory import allocate
 from simdrt.transformer.state import N_SNAPSHOTS, CachePage, Layout, Memory, Pages, States
 
 RowFields = tuple[int, int, int, int, int, int, int]  # as `Row` has them
+Coming = tuple[range, set[int]]  # the next positions, and those that can then be gone back to
 
 
 def shared_length(a: Sequence[int], b: Sequence[int]) -> int:
@@ -46,16 +47,16 @@ class KVCache:
         coming = self._coming(n_tokens, n_drafted)
         return sum(memory.n_bytes_short(*coming) for memory in self._memories)
 
-    def reserve(self, n_tokens: int, n_drafted: int = 0) -> None:
+    def reserve(self, n_tokens: int, n_drafted: int = 0) -> Coming:
         """For so many more, of which the last `n_drafted` must be cheap to take back."""
         coming = self._coming(n_tokens, n_drafted)
         for memory in self._memories:
             memory.reserve(*coming)
+        return coming
 
     def rows(self, tokens: Sequence[int], n_drafted: int = 0) -> list[RowFields]:
         """Moves the states on, for a pass that appends these. If that fails, truncate."""
-        self.reserve(len(tokens), n_drafted)
-        (positions, kept), states = self._coming(len(tokens), n_drafted), self._states
+        (positions, kept), states = self.reserve(len(tokens), n_drafted), self._states
         rows = []
         for position, token in zip(positions, tokens, strict=True):
             old_state, new_state = states.advance(position, kept) if states else (0, 0)
@@ -83,8 +84,7 @@ class KVCache:
         for memory in self._memories:
             memory.rewind(n_kept)
         self.snapshots = deque([at for at in self.snapshots if at <= n_kept], N_SNAPSHOTS)
-        if n_kept < n_positions or n_positions in self.snapshots:  # it was missed, or of use
-            self.snapshot(n_positions)
+        self._snapshot_if_wanted(n_positions, self.snapshots)
         self.reserve(0)  # lets go of the states that drafts left behind
 
     def keep_start_of(self, tokens: list[int]) -> list[int]:
@@ -103,10 +103,13 @@ class KVCache:
             self.truncate(0)
             raise
         self.tokens += other.tokens[:n_kept]
-        if n_kept < n_positions or n_positions in other.snapshots:
-            self.snapshot(n_positions)
+        self._snapshot_if_wanted(n_positions, other.snapshots)
 
-    def _coming(self, n_tokens: int, n_drafted: int) -> tuple[range, set[int]]:
-        """The next positions, and those that it must then be able to go back to."""
+    def _snapshot_if_wanted(self, position: int, earlier: Sequence[int]) -> None:
+        """After going back towards a position: if a snapshot there was missed, or was of use."""
+        if len(self.tokens) < position or position in earlier:
+            self.snapshot(position)
+
+    def _coming(self, n_tokens: int, n_drafted: int) -> Coming:
         stop = len(self.tokens) + n_tokens
         return range(len(self.tokens), stop), {*self.snapshots, *range(stop - n_drafted, stop)}
