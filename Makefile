@@ -1,7 +1,12 @@
-PYTHON ?= python3
 VENV ?= .venv
 PROMPT ?= Once upon a time
+ifeq ($(OS),Windows_NT)
+PYTHON ?= python
+BIN := $(VENV)/Scripts
+else
+PYTHON ?= python3
 BIN := $(VENV)/bin
+endif
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --ignore tests/slow
 
 .PHONY: run test test-slow lint
@@ -24,14 +29,14 @@ lint: $(VENV)/.has-lint
 
 export PROMPT
 
-$(BIN)/pip:
+$(VENV)/pyvenv.cfg:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "simdrt needs Python 3.11 or later: try make PYTHON=python3.12")'
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.has-simdrt: pyproject.toml | $(BIN)/pip
+$(VENV)/.has-simdrt: pyproject.toml | $(VENV)/pyvenv.cfg
 	$(BIN)/pip install --quiet --editable .
 	@touch $@
 
-$(VENV)/.has-%: pyproject.toml | $(BIN)/pip
+$(VENV)/.has-%: pyproject.toml | $(VENV)/pyvenv.cfg
 	$(BIN)/pip install --quiet --editable ".[$*]"
 	@touch $@

@@ -1,7 +1,9 @@
 """The instruction sets that kernels compile for, and which of them this CPU runs."""
 
+import ctypes
 import functools
 import os
+import sys
 from collections.abc import Set
 from dataclasses import dataclass
 
@@ -44,6 +46,8 @@ NEON_DOT = Target("neon_dot", "generic", frozenset({"dotprod"}), 6, 128, "sdot")
 VECTOR_TARGETS = (*X86_TARGETS, NEON_DOT)
 TARGET_NAMES = (*(target.name for target in VECTOR_TARGETS), "portable")
 
+WINDOWS_DOT_PRODUCT = 43  # PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE
+
 
 def is_x86() -> bool:
     return llvm.get_process_triple().startswith("x86_64")
@@ -52,11 +56,23 @@ def is_x86() -> bool:
 @functools.cache
 def host_features() -> frozenset[str]:
     """The extensions that this CPU has and its operating system has turned on."""
-    if not is_x86():  # LLVM asks only some systems about Arm's extensions, and NumPy asks them all
-        from numpy._core._multiarray_umath import __cpu_features__
-
-        return NEON_DOT.features if __cpu_features__["ASIMDDP"] else frozenset()
+    if not is_x86():
+        return NEON_DOT.features if _arm_has_dot_product() else frozenset()
     return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
+
+
+def _arm_has_dot_product() -> bool:
+    """LLVM asks only some systems, and NumPy only Linux. All of Apple's chips have it."""
+    if sys.platform == "win32":
+        return bool(ctypes.windll.kernel32.IsProcessorFeaturePresent(WINDOWS_DOT_PRODUCT))
+    from numpy._core._multiarray_umath import __cpu_features__
+
+    return sys.platform == "darwin" or __cpu_features__["ASIMDDP"]
+
+
+def has_fma() -> bool:
+    """Without it, as on an old x86 or under Rosetta before macOS 15, the bits are others."""
+    return not is_x86() or "fma" in host_features()
 
 
 def targets_within(features: Set[str]) -> list[Target]:

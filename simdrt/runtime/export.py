@@ -8,7 +8,6 @@ import sys
 
 import llvmlite.binding as llvm
 import numba
-import numpy as np
 from numba import types
 
 from simdrt.codegen.operations.pointers import Pointers
@@ -17,12 +16,11 @@ from simdrt.runtime.cache import symbol_of
 from simdrt.runtime.compiler import ANSWER
 from simdrt.runtime.kernel import Kernel
 from simdrt.runtime.linker import target_machine
+from simdrt.runtime.symbols import undefined_symbols
 from simdrt.system.libc import COMPILER_CALLS
 
 # A loop over one block's words must unroll even for the largest tile; LLVM's limit is 300.
 UNROLL_THRESHOLD = 1500
-
-ELF_SYMBOL = np.dtype([("name", "<u4"), ("info", "<u2"), ("section", "<u2"), ("place", "V16")])
 
 
 def build_module(kernel: Kernel, symbol: str) -> llvm.ModuleRef:
@@ -59,22 +57,6 @@ def optimise(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
     passes.getModulePassManager().run(module, passes)
 
 
-def undefined_symbols(module: llvm.ModuleRef, code: bytes) -> set[str]:
-    """What the IR declares and, in an ELF object, any call that the code generator added."""
-    values = (*module.functions, *module.global_variables)
-    names = {v.name for v in values if v.is_declaration and not v.name.startswith("llvm.")}
-    if code.startswith(b"\x7fELF"):
-        sections = {
-            section.name(): section.data()
-            for section in llvm.ObjectFileRef.from_data(code).sections()
-            if section.name() in (b".symtab", b".strtab")
-        }
-        symbols = np.frombuffer(sections[b".symtab"], ELF_SYMBOL)[1:]
-        for start in symbols["name"][symbols["section"] == 0]:
-            names.add(sections[b".strtab"][start:].partition(b"\0")[0].decode())
-    return names
-
-
 def export(kernel: Kernel, symbol: str, target: Target, as_assembly: bool) -> bytes:
     module, machine = build_module(kernel, symbol), target_machine(target)
     optimise(module, machine)
@@ -83,7 +65,7 @@ def export(kernel: Kernel, symbol: str, target: Target, as_assembly: bool) -> by
         return machine.emit_assembly(module).encode()
     code = machine.emit_object(module)
     # The loader would leave such a symbol unresolved, in silence, and its first call would crash.
-    if foreign := undefined_symbols(module, code) - set(COMPILER_CALLS):
+    if foreign := undefined_symbols(code) - set(COMPILER_CALLS):
         raise RuntimeError(f"{kernel} needs {', '.join(sorted(foreign))}, outside the C library")
     return code
 

@@ -1,7 +1,6 @@
 """The processors that this process may use."""
 
 import contextlib
-import ctypes
 import functools
 import os
 import platform
@@ -11,16 +10,26 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 
+from simdrt.system import macos, windows
 from simdrt.system.linux import cgroups, read_list, read_setting
 
 
 def cpu_name() -> str:
     """With LLVM's name for its design, since a virtual machine may show no more than a brand."""
-    with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
-        for line in lines:
-            if line.startswith("model name"):
-                return f"{line.partition(':')[2].strip()} ({llvm.get_host_cpu_name()})"
-    return f"{platform.processor() or platform.machine()} ({llvm.get_host_cpu_name()})"
+    return f"{_brand() or platform.machine()} ({llvm.get_host_cpu_name()})"
+
+
+def _brand() -> str:
+    if sys.platform == "darwin":
+        return macos.text("machdep.cpu.brand_string")
+    with contextlib.suppress(OSError):
+        if sys.platform == "win32":
+            return windows.cpu_brand()
+        with open("/proc/cpuinfo") as lines:
+            for line in lines:
+                if line.startswith("model name"):
+                    return line.partition(":")[2].strip()
+    return ""
 
 
 @functools.cache
@@ -49,19 +58,31 @@ class Cores:
 
 def cores() -> Cores:
     """Those that this process may run on."""
-    if sys.platform == "linux":
-        return _linux_cores()
+    ask = {"darwin": _macos_cores, "win32": _windows_cores}.get(sys.platform, _linux_cores)
+    return ask()
+
+
+def _macos_cores() -> Cores:
+    """It gives no ratings, and an efficiency core has about a third of the others' speed."""
+    kinds = macos.cores_by_kind()
+    fastest, *others = kinds
+    n_useful = kinds[fastest] + sum(kinds[kind] for kind in others if kind == "Performance")
+    return Cores(macos.number("hw.logicalcpu"), sum(kinds.values()), kinds[fastest], n_useful)
+
+
+def _windows_cores() -> Cores:
+    """It ranks cores but does not rate them. As on Linux, slow ones outside the L3 are left out."""
     import psutil
 
-    n_logical, n_physical = os.cpu_count() or 1, psutil.cpu_count(logical=False) or 1
-    if sys.platform == "darwin":
-        count, size = ctypes.c_int32(n_physical), ctypes.c_size_t(4)
-        name = b"hw.perflevel0.physicalcpu"
-        ctypes.CDLL(None).sysctlbyname(name, ctypes.byref(count), ctypes.byref(size), None, None)
-        return Cores(n_logical, n_physical, count.value, count.value)  # it rates no cores
-    n_logical = len(psutil.Process().cpu_affinity())
-    n_physical = min(n_physical, n_logical)
-    return Cores(n_logical, n_physical, n_physical, n_physical)
+    allowed = sum(1 << cpu for cpu in psutil.Process().cpu_affinity())
+    physical = [core for core in windows.cores() if core.cpus & allowed]
+    if not physical:
+        return Cores(*[allowed.bit_count() or 1] * 4)
+    best = max(core.efficiency_class for core in physical)
+    fast = {core for core in physical if core.efficiency_class == best}
+    shared = [cache.cpus for cache in windows.data_caches() if cache.level == 3]
+    near = {core for core in physical if any(core.cpus & cpus for cpus in shared)}
+    return Cores(allowed.bit_count(), len(physical), len(fast), len(fast | near))
 
 
 def _linux_cores() -> Cores:
@@ -91,7 +112,9 @@ def _of_cpu(cpu: int, name: str) -> str:
 
 
 def cache_sizes() -> dict[str, int]:
-    """The bytes in each level of the first core's data cache. Only Linux is asked."""
+    """The bytes in each level of the first core's data cache. macOS is not asked."""
+    if sys.platform == "win32":
+        return {f"L{each.level}": each.n_bytes for each in windows.data_caches() if each.cpus & 1}
     return {
         f"L{read_setting(folder / 'level')}": int(size.removesuffix("K")) * 1024
         for folder in sorted((CPU_DEVICES / "system" / "cpu" / "cpu0" / "cache").glob("index*"))

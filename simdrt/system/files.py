@@ -10,6 +10,16 @@ from pathlib import Path
 from simdrt.errors import SimdrtError
 
 
+def sync(descriptor: int) -> None:
+    """Waits until what was written would outlast a power cut."""
+    os.fsync(descriptor)
+    if sys.platform == "darwin":  # where that goes only as far as the drive's own cache
+        import fcntl
+
+        with contextlib.suppress(OSError):  # some file systems cannot
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+
+
 @contextlib.contextmanager
 def atomic_output(path: Path, *, durable: bool = True) -> Iterator[Path]:
     """Gives a path to write to. Its content replaces `path` only if the block ends well.
@@ -28,7 +38,7 @@ def atomic_output(path: Path, *, durable: bool = True) -> Iterator[Path]:
         with scratch.open("wb") as file:
             yield scratch
             if durable:
-                os.fsync(file.fileno())
+                sync(file.fileno())
         if nameless is not None:
             os.link(scratch, partial, src_dir_fd=nameless)  # given a descriptor, it follows links
         partial.replace(path)

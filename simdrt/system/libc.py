@@ -12,6 +12,7 @@ if sys.platform == "win32":
     COMPILER_CALLS["__chkstk"] = "ntdll"  # for a stack frame larger than a page
 elif sys.platform == "darwin":
     COMPILER_CALLS["__bzero" if platform.machine() == "x86_64" else "bzero"] = ""
+    COMPILER_CALLS["memset_pattern16"] = ""  # for a loop that stores a constant
 
 
 def c_function(name: str, windows_library: str) -> int:

@@ -60,9 +60,19 @@ def available_memory() -> int:
     return min(room)
 
 
+def _most_memory() -> int:
+    """macOS compresses other programs' pages to make room, and does not call those available."""
+    if sys.platform != "darwin":
+        return available_memory()
+    import psutil
+
+    counts = psutil.virtual_memory()
+    return counts.total - counts.wired
+
+
 def require_memory(n_bytes: int, purpose: str, advice: str) -> None:
     """Refuses now what the system would otherwise kill the process for later."""
-    if n_bytes > NEGLIGIBLE_BYTES and n_bytes > (available := available_memory()):
+    if n_bytes > NEGLIGIBLE_BYTES and n_bytes > (available := _most_memory()):
         raise NotEnoughMemory(
             f"not enough memory: {purpose} needs {n_bytes / 1e6:,.0f} MB and "
             f"{available / 1e6:,.0f} MB is available; {advice}"
