@@ -11,7 +11,8 @@ import simdrt
 from simdrt.cli import flags
 from simdrt.cli.plan import plan_facts, plan_lines
 from simdrt.cli.terminal import printable
-from simdrt.codegen.targets import Target, choose_target, host_targets
+from simdrt.codegen.targets import Target, choose_target, has_fma, host_targets
+from simdrt.errors import SimdrtError
 from simdrt.generation.loading import Blueprint, draw_up
 from simdrt.runtime.cache import cache_folder
 from simdrt.runtime.threads import ThreadChoice, machine_threads
@@ -27,6 +28,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", nargs="?", metavar="MODEL", help=flags.MODEL_HELP)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument("--plan", action="store_true", help="also list the steps of one token")
+    parser.add_argument(
+        "--check", action="store_true", help="run kernels, and compare their bits with known ones"
+    )
     flags.add_no_fuse(flags.add_footprint(parser))
 
 
@@ -34,6 +38,8 @@ def run(args: argparse.Namespace) -> None:
     no_fuse = fusion_names(",".join(args.no_fuse or ()))
     if no_fuse and not args.plan:
         raise ValueError("--no-fuse changes only what --plan prints")
+    if args.check and args.model is not None:
+        raise ValueError("--check tests this machine, and takes no model")
     if args.model is None:
         given = args.quantize, args.threads, args.context, args.lora, args.kv_cache
         if args.pure or args.plan or any(each is not None for each in given):
@@ -42,6 +48,11 @@ def run(args: argparse.Namespace) -> None:
             )
         facts = _machine_facts(choose_target(), machine_threads())
         lines = _machine_lines(facts)
+        if args.check:
+            from simdrt.lab import self_check
+
+            facts["check"] = self_check.check(max(2, facts["n_threads"]))
+            lines["check"] = _check_line(facts["check"])
     else:
         blueprint = draw_up(
             args.model,
@@ -61,6 +72,15 @@ def run(args: argparse.Namespace) -> None:
         facts["plan"] = plan_facts(blueprint, no_fuse)
         table = "\n".join([table, "", *plan_lines(facts["plan"])])
     print(json.dumps(facts) if args.json else table)
+    if not all(facts.get("check", {}).values()):
+        advice = "" if facts["target"] == "portable" else "; try SIMDRT_TARGET=portable"
+        raise SimdrtError(f"the {facts['target']} kernels give wrong results here{advice}")
+
+
+def _check_line(is_right: dict[str, bool]) -> str:
+    if wrong := [name.replace("_", " ") for name in is_right if not is_right[name]]:
+        return f"WRONG BITS in: {', '.join(wrong)}"
+    return "passed: the known bits" + ("" if has_fma() else " of a CPU with no FMA, which is slow")
 
 
 def _machine_facts(target: Target, threads: ThreadChoice) -> dict[str, Any]:
