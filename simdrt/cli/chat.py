@@ -5,15 +5,19 @@ import contextlib
 import io
 import re
 import sys
+import time
 from collections.abc import Iterator
 
 from simdrt.cli import flags
-from simdrt.cli.chat_commands import COMMAND, run_command
+from simdrt.cli.chat_commands import COMMAND, EXITS, run_command
 from simdrt.cli.replies import show_reply
-from simdrt.cli.terminal import printable, show
+from simdrt.cli.terminal import END_KEYS, printable, show
 from simdrt.errors import SimdrtError
 
 QUOTES = '"""'
+NOT_UTF_8 = re.compile("[\0\udc80-\udcff]")  # UTF-16's zeros, and bytes that did not decode
+HOW_TO_END = f"/exit or {END_KEYS} ends the chat"
+SIGNAL_SECONDS = 0.1  # on Windows, Ctrl-C may end the input a moment before its signal comes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,11 +38,13 @@ def run(args: argparse.Namespace) -> None:
         options = flags.options(args, model.recommended_sampling)
     options.draft = flags.load_draft(args, model)
     conversation = Conversation(model, options, args.system, splits=is_live)
-    greeting = f"{flags.described(options)}\n/help lists the commands; Ctrl-D ends the chat"
+    greeting = f"{flags.described(options)}\n/help lists the commands; {HOW_TO_END}"
     print(greeting if is_live else f"seed {options.seed}", file=sys.stderr)
     for message in _messages(args.prompt, is_live):
         try:
             if is_live and (command := COMMAND.fullmatch(message.rstrip())):
+                if command[1] in EXITS:
+                    return
                 outcome = run_command(conversation, command[1], _unquoted(command[2] or ""))
                 print(printable(outcome), file=sys.stderr)
             else:
@@ -65,22 +71,37 @@ def _messages(first: str, is_live: bool) -> Iterator[str]:
         if sys.stdin is None:
             return
         try:
-            message = _typed_message() if is_live else input("")
+            message = _typed_message() if is_live else _piped_message()
         except EOFError:
             show("\n" * is_live)
             return
 
 
+def _piped_message() -> str:
+    if NOT_UTF_8.search(line := input("")):
+        raise ValueError("stdin is not UTF-8 text; save it as UTF-8")
+    return line
+
+
 def _typed_message() -> str:
     try:
-        text = input("\n> ")
+        text = _typed_line("\n> ")
         while _is_open(text):
-            text += "\n" + input(". ")
+            text += "\n" + _typed_line(". ")
         while text.endswith("\\"):
-            text = f"{text[:-1]}\n{input('. ')}"
+            text = f"{text[:-1]}\n{_typed_line('. ')}"
         return text
     except KeyboardInterrupt:
+        print(f"\n(cleared; {HOW_TO_END})", file=sys.stderr)
         return ""
+
+
+def _typed_line(prompt: str) -> str:
+    try:
+        return input(prompt)
+    except EOFError:
+        time.sleep(SIGNAL_SECONDS)  # raises KeyboardInterrupt if it was that
+        raise
 
 
 def _is_open(text: str) -> bool:

@@ -6,8 +6,10 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from simdrt.cli.terminal import END_KEYS
 from simdrt.cli.text_files import read_text
 from simdrt.errors import SimdrtError
+from simdrt.spelling import did_you_mean
 from simdrt.system.files import atomic_output
 
 if TYPE_CHECKING:
@@ -16,14 +18,17 @@ if TYPE_CHECKING:
 COMMAND = re.compile(r"/(\w+)(?:\s+(.*))?", re.DOTALL)  # so a path such as /usr/bin is a message
 ROLES = "system", "user", "assistant", "tool"
 
-HELP = '''\
+EXITS = "exit", "quit"
+
+HELP = f'''\
 /clear        forget the conversation, but not the system message
 /system TEXT  set the system message; with no text, show it
 /save FILE    write the messages as a JSON list
 /load FILE    go on from such a file
 /help         this list
+/exit         end the chat, as {END_KEYS} does
 For several lines, put them between two lines of """, or end each but the last with \\.
-Ctrl-C ends an answer or clears a line, and Ctrl-D ends the chat.'''
+Ctrl-C ends an answer or clears a line.'''
 
 
 def run_command(conversation: "Conversation", name: str, argument: str) -> str:
@@ -34,6 +39,8 @@ def run_command(conversation: "Conversation", name: str, argument: str) -> str:
         case "clear", "":
             conversation.turns.clear()
             return "the conversation is cleared"
+        case "clear", _:
+            raise ValueError("/clear takes no text")
         case "system", "":
             return conversation.system or "there is no system message"
         case "system", text:
@@ -46,7 +53,10 @@ def run_command(conversation: "Conversation", name: str, argument: str) -> str:
         case "load", file:
             conversation.replace_messages(_read_messages(_path(file)))
             return f"messages loaded: {len(conversation.messages)}"
-    raise ValueError("that is no command; /help lists them, and a space in front sends it as text")
+    guess = did_you_mean(name, re.findall(r"^/\w+", HELP, re.MULTILINE))
+    raise ValueError(
+        f"that is no command; /help lists them, and a space in front sends it as text{guess}"
+    )
 
 
 def _path(typed: str) -> Path:

@@ -16,6 +16,7 @@ import numpy as np
 from simdrt.cli import flags
 from simdrt.cli.collector import paused_collector
 from simdrt.cli.terminal import show
+from simdrt.cli.text_files import announce_typing
 from simdrt.progress import progress_bar
 from simdrt.system.files import atomic_output
 
@@ -54,6 +55,7 @@ def run(args: argparse.Namespace) -> None:
     with atomic_output(args.out) if args.out else contextlib.nullcontext() as scratch:
         with paused_collector():
             encoder = open_encoder(args.model, **flags.loading_options(args))
+        announce_typing(args.file)
         if is_listing := args.rerank is not None and not (args.out or args.json):
             texts = list(texts)
         counts, start = Counter(n_texts=0, n_tokens=0, n_truncated=0), time.perf_counter()

@@ -6,6 +6,7 @@ from typing import Any
 
 from simdrt.cli.collector import paused_collector
 from simdrt.cli.text_files import read_text
+from simdrt.errors import SimdrtError
 from simdrt.formats import PACKABLE
 from simdrt.generation import loading
 from simdrt.generation.loaded_model import LoadedModel
@@ -22,6 +23,7 @@ from simdrt.transformer.fusion import FUSIONS
 
 Flags = argparse.ArgumentParser | argparse._ArgumentGroup
 
+PROMPT_ADVICE = "; a prompt goes after -i, in quotes"
 MODEL_HELP = "a file, a folder, a name such as stories15M, or a Hugging Face owner/repo[:Q4_K_M]"
 
 
@@ -99,10 +101,9 @@ def add_system(parser: argparse.ArgumentParser) -> None:
 
 
 def add_format(flags: Flags, default: str | None = None) -> None:
-    text = f"the weights' format (default: {default or 'as stored'})"
-    flags.add_argument(
-        "-q", "--quantize", type=str.lower, choices=PACKABLE, default=default, help=text
-    )
+    text = f"the weights' format: {', '.join(PACKABLE)} (default: {default or 'as stored'})"
+    settings: dict[str, Any] = {"type": str.lower, "choices": PACKABLE, "default": default}
+    flags.add_argument("-q", "--quantize", **settings, metavar="FORMAT", help=text)
     text = "the classifier too; otherwise 4-bit models keep it in q8_0"
     flags.add_argument("--pure", action="store_true", help=text)
 
@@ -183,13 +184,20 @@ def loading_options(args: argparse.Namespace) -> dict[str, Any]:
 
 def load_model(args: argparse.Namespace, quick_start: bool = False) -> LoadedModel:
     template = getattr(args, "chat_template", None)  # only commands that chat have one
-    with paused_collector():
-        return loading.load_model(
-            args.model,
-            quick_start=quick_start,
-            chat_template=template,
-            **loading_options(args),
-        )
+    try:
+        with paused_collector():
+            return loading.load_model(
+                args.model, quick_start=quick_start, chat_template=template, **loading_options(args)
+            )
+    except SimdrtError as error:
+        if _may_be_prompt(args) and str(error).startswith(repr(args.model)):  # it was not found
+            raise SimdrtError(f"{error}{PROMPT_ADVICE}") from error
+        raise
+
+
+def _may_be_prompt(args: argparse.Namespace) -> bool:
+    """Whether MODEL looks like a prompt with no -i, or like the second word of an unquoted one."""
+    return "prompt" in args and (" " in args.model or (bool(args.prompt) and args.model.isalpha()))
 
 
 def load_draft(args: argparse.Namespace, model: LoadedModel) -> LoadedModel | None:

@@ -6,7 +6,7 @@ import json
 import sys
 
 from simdrt.cli import chat, flags
-from simdrt.cli.terminal import show
+from simdrt.cli.terminal import is_stdin_fed, show
 from simdrt.cli.text_files import read_text
 from simdrt.generation.loaded_model import LoadedModel
 from simdrt.generation.results import Completion
@@ -51,6 +51,8 @@ def run(args: argparse.Namespace) -> None:
         if value is not None:
             raise ValueError(f"{flag} is for -m chat")
     options, prompt = flags.options(args), args.prompt
+    if args.prompt_file is None and is_stdin_fed():  # reading it could block, or take another's
+        print("stdin is not read: to take the prompt from it, use `-f -`", file=sys.stderr)
     model = flags.load_model(args, quick_start=not args.json)
     generation = model.generation(prompt, options)
     if options.steps and options.steps < len(generation.prompt_ids):

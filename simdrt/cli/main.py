@@ -1,5 +1,7 @@
 """The entry point: runs a command, and turns each ending into a message and an exit code."""
 
+import contextlib
+import errno
 import functools
 import gc
 import importlib
@@ -22,29 +24,29 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return _run(argv)
     except KeyboardInterrupt:
-        print(file=sys.stderr)
-        return INTERRUPTED
-    except BrokenPipeError:  # the reader has all it wants; keep Python's last flush quiet too
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
-    except (SimdrtError, OSError) as error:
+        return _end_with("", INTERRUPTED)
+    except OSError as error:
+        return 0 if _is_closed_pipe(error) else _report(error, FAILURE)  # the reader has enough
+    except SimdrtError as error:
         return _report(error, FAILURE)
     except MemoryError:
         return _report("out of memory", FAILURE)
     except ValueError as error:
         return _report(error, USAGE)
+    finally:
+        _drop_unwritable_output()
 
 
 def _run(argv: Sequence[str] | None) -> int:
     _import_commands()
-    from simdrt.cli.parser import build_parser
+    from simdrt.cli.parser import parse
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     logger = logging.getLogger("simdrt")
     logger.setLevel(logging.INFO)
     logger.handlers = [logging.StreamHandler()]
-    args = build_parser().parse_args(argv)
+    args = parse(sys.argv[1:] if argv is None else argv)
     args.run(args)
     sys.stdout.flush()
     return 0
@@ -60,5 +62,28 @@ def _import_commands() -> None:
 
 
 def _report(problem: object, exit_code: int) -> int:
-    print(printable(f"simdrt: error: {problem}"), file=sys.stderr)
+    return _end_with(f"simdrt: error: {problem}", exit_code)
+
+
+def _end_with(line: str, exit_code: int) -> int:
+    with contextlib.suppress(OSError):  # the code counts even if no one reads the line
+        print(printable(line), file=sys.stderr)
     return exit_code
+
+
+def _is_closed_pipe(error: OSError) -> bool:
+    if error.errno == errno.EINVAL:  # Windows' word for it, and for much else: so ask stdout
+        try:
+            print(flush=True)
+        except OSError:
+            return True
+    return isinstance(error, BrokenPipeError)
+
+
+def _drop_unwritable_output() -> None:
+    """Or Python's last flush would fail too, print a warning, and change the exit code."""
+    for stream in sys.stdout, sys.stderr:
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

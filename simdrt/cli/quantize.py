@@ -27,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "out", action=Word, metavar="OUT.gguf", help="the default is NAME-FORMAT.gguf, here"
     )
     model.required = out.required = False  # with nargs="?", no flag could come between them
+    parser.usage = "%(prog)s MODEL [OUT.gguf] [options]"
     flags.add_format(parser, default="q4_0")
     parser.add_argument(
         "--calibrate",

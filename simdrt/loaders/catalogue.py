@@ -25,15 +25,21 @@ class Entry:
     repo: str = ""
     url: str = ""
 
+    def find(self) -> Path | None:
+        """The file, if the user put it in `models/` or it was downloaded before."""
+        path = self._cached_path()
+        if (FOLDER / path.name).is_file():
+            return FOLDER / path.name
+        return path if path.is_file() and path.stat().st_size == self.bytes else None
+
     def fetch(self, progress: bool) -> Path:
-        """The file: one that the user put in `models/`, or one downloaded now or before."""
-        name = PurePosixPath(self.path).name
-        if (FOLDER / name).is_file():
-            return FOLDER / name
-        path = cache_folder() / "downloads" / self.sha256[:16] / name
-        if not (path.is_file() and path.stat().st_size == self.bytes):
-            self._download(path, progress)
+        if path := self.find():
+            return path
+        self._download(path := self._cached_path(), progress)
         return path
+
+    def _cached_path(self) -> Path:
+        return cache_folder() / "downloads" / self.sha256[:16] / PurePosixPath(self.path).name
 
     def _download(self, path: Path, progress: bool) -> None:
         """The file gets its name only when it is whole and right."""

@@ -1,15 +1,19 @@
 """From what a user calls a model to a path on this machine."""
 
+import contextlib
+import itertools
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
 
 from simdrt.errors import SimdrtError
+from simdrt.spelling import did_you_mean
 
 FILE_SUFFIXES = (".bin", ".gguf", ".json", ".pt", ".safetensors", "/tokenizer.model")  # not repos
+MAX_NEIGHBOURS = 1000  # to compare with a mistyped path, so that the refusal stays quick
 HOST = re.compile(r"(?:https?://)?(?:www\.)?(?:hf|huggingface)\.co/", re.IGNORECASE)
 
 _WORD = r"\w[\w.-]*"
@@ -81,12 +85,19 @@ def locate(
     if entry := names.get(text.removesuffix(".bin")):
         return entry.fetch(progress)
     if hub := hub_name(name):
-        return _gguf(hub, progress, peek) or downloads.hub_model(
-            hub.repo, progress, hub.revision, with_weights=with_weights, check=check, extras=extras
-        )
+        with _suggesting(text):
+            return _gguf(hub, progress, peek) or downloads.hub_model(
+                hub.repo,
+                progress,
+                hub.revision,
+                with_weights=with_weights,
+                check=check,
+                extras=extras,
+            )
     in_catalogue = f", a name in the catalogue ({', '.join(names)})" if names else ""
     raise SimdrtError(
         f"{text!r} is not a file, a folder{in_catalogue} or a Hugging Face owner/repo"
+        + _guess(text, names)
     )
 
 
@@ -99,7 +110,43 @@ def locate_adapter(name: str | os.PathLike[str], progress: bool) -> Path:
 
     if hub := hub_name(name):
         return _gguf(hub, progress) or downloads.hub_adapter(hub.repo, progress, hub.revision)
-    raise SimdrtError(f"the adapter {text!r} is not a file, a folder or a Hugging Face owner/repo")
+    raise SimdrtError(
+        f"the adapter {text!r} is not a file, a folder or a Hugging Face owner/repo"
+        + did_you_mean(text, _neighbours(text))
+    )
+
+
+@contextlib.contextmanager
+def _suggesting(text: str) -> Iterator[None]:
+    """A name that the hub does not give may be a mistyped one, or a mistyped path."""
+    try:
+        yield
+    except SimdrtError as error:
+        if str(error).startswith("cannot download") and (guess := _guess(text)):
+            raise SimdrtError(str(error).removesuffix(".") + guess) from error
+        raise
+
+
+def _guess(text: str, catalogue_names: Iterable[str] = ()) -> str:
+    from simdrt.loaders.downloaded import hub_paths
+
+    cached = [name for name in hub_paths() if hub_name(name)]
+    names = [*catalogue_names, *cached, *_neighbours(text)]
+    return "" if text in cached else did_you_mean(text, names)
+
+
+def _neighbours(text: str) -> list[str]:
+    """The folders and model files beside a path, spelled as it is."""
+    folder = os.path.dirname(text)
+    try:
+        with os.scandir(os.path.expanduser(folder) or os.curdir) as entries:
+            return [
+                os.path.join(folder, entry.name)
+                for entry in itertools.islice(entries, MAX_NEIGHBOURS)
+                if entry.is_dir() or f"/{entry.name}".endswith(FILE_SUFFIXES)
+            ]
+    except (OSError, ValueError):
+        return []
 
 
 def _existing(text: str) -> Path | None:

@@ -1,3 +1,4 @@
+import io
 import json
 import os
 import select
@@ -122,5 +123,33 @@ def test_commands_and_several_lines(tiny_path, tiny, tmp_path, monkeypatch, caps
     out, err = capsys.readouterr()
     assert out.split() == ["ok"] * 4 and other.read_text() == precious
     assert all(
-        text in err for text in ("/load FILE", "it is kept", "not a list of messages", "no command")
+        text in err
+        for text in ("/load FILE", "it is kept", "not a list of messages", "mean /help?")
     )
+
+
+@pytest.mark.parametrize("leaving", ["/exit", "/quit"])
+def test_ctrl_c_that_ends_the_input_first_as_on_windows(leaving, tiny_path, monkeypatch, capsys):
+    lines = [EOFError, "Hello", leaving, "unread"]
+
+    def typed(prompt):
+        if isinstance(line := lines.pop(0), str):
+            return line
+        raise line
+
+    def interrupted(seconds):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("simdrt.cli.chat.time", types.SimpleNamespace(sleep=interrupted))
+    monkeypatch.setattr("builtins.input", typed)
+    monkeypatch.setattr(sys, "stdin", types.SimpleNamespace(isatty=lambda: True))
+    assert main(["chat", str(tiny_path), "--choice", "ok"]) == 0
+    assert capsys.readouterr().out == "ok\n" and lines == ["unread"]
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-be"])
+def test_a_pipe_in_another_encoding_is_refused(encoding, tiny_path, monkeypatch, capsys):
+    piped = ("caf\xe9" if encoding == "cp1252" else "tea").encode(encoding)
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(piped)))
+    assert main(["chat", str(tiny_path)]) == 2
+    assert "stdin is not UTF-8" in capsys.readouterr().err

@@ -1,3 +1,5 @@
+import errno
+import io
 import json
 import os
 import signal
@@ -105,7 +107,6 @@ def test_a_prompt_from_stdin_in_any_locale(python, tiny, tiny_path):
         ("generate MODEL --temp 1", 2, "--temp"),
         ("generate MODEL hello", 2, "a prompt goes after -i"),
         ("info -j 2", 2, "name one"),
-        ("", 2, "COMMAND"),
     ],
 )
 def test_bad_input_gets_one_line(args, code, message, simdrt, tiny_path, tmp_path, monkeypatch):
@@ -217,3 +218,29 @@ def test_control_characters_do_not_reach_a_terminal(tiny, tiny_path):
     subprocess.run(command, stdout=theirs, stderr=subprocess.DEVNULL, check=True)
     assert os.read(ours, 99) == b"a\\x1b[2J\tb\r\n"
     os.close(ours), os.close(theirs)
+
+
+class WindowsPipe(io.StringIO):
+    """Whose reader has gone."""
+
+    def write(self, text):
+        raise OSError(errno.EINVAL, "Invalid argument")
+
+
+def test_einval_is_a_closed_pipe_only_if_stdout_is_closed(simdrt, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", WindowsPipe())
+        assert simdrt("info") == (0, "", "")
+    monkeypatch.setattr("simdrt.system.cpus.cpu_name", lambda: WindowsPipe().write(""))
+    code, _, err = simdrt("info")
+    assert code == 1 and "Invalid argument" in err
+
+
+@posix_only
+@pytest.mark.parametrize(("args", "code"), [(["--help"], 0), (["generate", "missing.bin"], 1)])
+def test_the_exit_code_holds_when_no_one_reads(args, code):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command, env = [sys.executable, "-m", "simdrt", *args], os.environ | {"PYTHONUNBUFFERED": ""}
+    with open(writer, "wb") as pipe:
+        assert subprocess.call(command, stdout=pipe, stderr=pipe, env=env, timeout=300) == code

@@ -1,8 +1,11 @@
+import os
 from pathlib import Path
 
 import pytest
+from huggingface_hub import constants
 
 from simdrt import SimdrtError
+from simdrt.loaders import downloads
 from simdrt.loaders.gguf_tags import files_by_tag
 from simdrt.loaders.names import HubName, hub_name, locate, locate_adapter
 
@@ -72,3 +75,35 @@ def test_a_path_wins_over_a_name(find, tmp_path, monkeypatch):
 )
 def test_a_files_tag(name, tags):
     assert list(files_by_tag([name])) == tags
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("stories15", "stories15M"),
+        ("Stories260k", "stories260K"),
+        ("tiny-chat", "owner/Tiny-Chat"),
+        ("owner/Tiny-Chta", "owner/Tiny-Chat"),
+        ("onwer/Tiny-Chat", "owner/Tiny-Chat"),
+        ("mine/smal.gguf", os.path.join("mine", "small.gguf")),
+        ("mine/small", os.path.join("mine", "small.gguf")),
+        ("owner/Large-Base", None),
+        ("owner/Tiny-Chat", None),
+        ("zebra", None),
+    ],
+)
+def test_a_name_that_is_not_found_gets_the_nearest(typed, meant, tmp_path, monkeypatch):
+    def refuse(repo, *_, **__):
+        raise SimdrtError(f"cannot download {repo}: it was not found")
+
+    monkeypatch.setattr(downloads, "hub_model", refuse)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    for name in "mine/small.gguf", "models--owner--Tiny-Chat/snapshots/abc/config.json":
+        Path(name).parent.mkdir(parents=True)
+        Path(name).touch()
+    Path("models--owner--Tiny-Chat/refs").mkdir()
+    Path("models--owner--Tiny-Chat/refs/main").write_text("abc")
+    with pytest.raises(SimdrtError) as refusal:
+        locate(typed, False)
+    assert str(refusal.value).partition("; did you mean ")[2] == (f"{meant}?" if meant else "")
