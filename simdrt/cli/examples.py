@@ -45,7 +45,7 @@ EXAMPLES = {
     ],
     "quantize": [
         "simdrt quantize HuggingFaceTB/SmolLM2-135M-Instruct",
-        "simdrt quantize stories15M small.gguf -q q4_k --calibrate notes.txt",
+        "simdrt quantize stories15M small.gguf -q q4_0 --calibrate notes.txt",
     ],
     "perplexity": [
         "simdrt perplexity stories15M text.txt",
