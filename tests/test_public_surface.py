@@ -214,6 +214,9 @@ COMMAND_LINES = [
     "embed m -f t --file t --rerank q -q q8_0 --pure -j 1 -z t -c 9 --no-fuse all",
     "embed m --lora a --kv-cache f16",
     "serve --embedder e --reranker r",
+    "info --check --json",
+    "models --json",
+    *(f"completion {shell}" for shell in ("bash", "zsh", "fish", "powershell")),
 ]
 
 ROUTES = [
@@ -274,6 +277,15 @@ def test_an_encoders_attributes_and_json_keys(tmp_path, capsys):
     assert main(["embed", str(tmp_path), "-i", "a", "--json"]) == 0
     keys = "embeddings n_texts n_tokens n_truncated context_length seconds"
     assert json.loads(capsys.readouterr().out).keys() >= set(keys.split())
+
+
+def test_the_keys_of_models_and_the_help_command(capsys):
+    assert main(["models", "--json"]) == 0
+    keys = "default downloaded catalogue families"
+    assert json.loads(capsys.readouterr().out).keys() >= set(keys.split())
+    with pytest.raises(SystemExit, match="0"):
+        main(["help", "generate"])
+    assert "--prompt-file" in capsys.readouterr().out
 
 
 def test_subpackages_need_no_import_of_their_own(python):

@@ -9,7 +9,9 @@ import pytest
 
 import simdrt
 from simdrt.cli.main import main
+from simdrt.codegen import targets
 from simdrt.generation.loading import build, draw_up
+from simdrt.system import cpus
 from tests.builders import TinyLlama
 
 RELEASED = Path(__file__).with_name("released")
@@ -48,6 +50,21 @@ def digest(name, folder, released):
 
 
 # The tests
+
+
+def test_a_program_prints_what_it_did(python, llama2c_data):
+    done = python(RELEASED / "program.py", llama2c_data / "stories260K.bin")
+    assert done.stdout == (RELEASED / "program.txt").read_text(), done.stderr
+
+
+def test_what_tune_stored_still_applies(llama2c_data, monkeypatch):
+    """On the machine that it was measured on."""
+    monkeypatch.setenv("SIMDRT_TUNING_FILE", str(RELEASED / "tuning.json"))
+    monkeypatch.setattr(cpus, "cpu_name", lambda _: "AMD EPYC (znver3)")
+    monkeypatch.setattr(cpus, "cores", lambda: cpus.Cores(2, 2, 2, 2))
+    monkeypatch.setattr(targets, "host_features", lambda: targets.X86_TARGETS[-1].features)
+    tuning = draw_up(llama2c_data / "stories260K.bin").tuning
+    assert (tuning.decode_threads, tuning.prefill_threads) == (2, 1)  # untuned, the second is 2
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -40,6 +40,7 @@ EXAMPLES = {
     "models": ["simdrt models", "simdrt models --json"],
     "info": [
         "simdrt info",
+        "simdrt info --check",
         "simdrt info model.gguf -c 4096",
         "simdrt info stories260K --plan",
     ],

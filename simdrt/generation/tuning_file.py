@@ -6,6 +6,8 @@
 import json
 import logging
 import os
+import platform
+import sys
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -40,7 +42,9 @@ class Workload:
     @classmethod
     def here(cls, target: Target, format: str, weight_bytes: int) -> Self:
         megabytes = min(2 ** (weight_bytes // 10**6).bit_length(), LARGE_MEGABYTES)
-        return cls(cpus.cpu_name(), machine_threads().count, target.name, format, megabytes)
+        # Outside Linux, version 1 has Python's name for the processor.
+        brand = "" if sys.platform == "linux" else platform.processor() or platform.machine()
+        return cls(cpus.cpu_name(brand), machine_threads().count, target.name, format, megabytes)
 
 
 def tuning_path() -> Path:

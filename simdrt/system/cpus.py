@@ -14,9 +14,9 @@ from simdrt.system import macos, windows
 from simdrt.system.linux import cgroups, read_list, read_setting
 
 
-def cpu_name() -> str:
+def cpu_name(brand: str = "") -> str:
     """With LLVM's name for its design, since a virtual machine may show no more than a brand."""
-    return f"{_brand() or platform.machine()} ({llvm.get_host_cpu_name()})"
+    return f"{brand or _brand() or platform.machine()} ({llvm.get_host_cpu_name()})"
 
 
 def _brand() -> str:

@@ -74,7 +74,7 @@ def test_drafts_that_find_no_memory_are_dropped(tmp_path, eager, monkeypatch):
         if n_drafted:
             refused.append(n_drafted)
             raise NotEnoughMemory("no room")
-        reserve(cache, n_tokens)
+        return reserve(cache, n_tokens)
 
     monkeypatch.setattr(KVCache, "reserve", reserve_no_drafts)
     assert model.generate([5] * 9, **options).token_ids == expected and refused

@@ -13,11 +13,11 @@ from simdrt.runtime.threads import choose_threads
 from simdrt.system import cpus as system_cpus
 from simdrt.system import linux
 from simdrt.system.memory import require_memory
+from tests.faults.test_machine import ARM_1_3_4, CLOCK, INTEL_2_10, SIBLINGS, ZEN_4_8
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="describes machines as Linux does")
 
 LARGE_STEP = 10**8
-SIBLINGS, CLOCK = "topology/thread_siblings_list", "cpufreq/cpuinfo_max_freq"
 
 # Each CPU's values, from the sysfs recordings in the tests of util-linux (the laptop and the
 # phone) and of hwloc (the others).
@@ -40,13 +40,7 @@ GB10 = {
 
 # Made up, in the shapes of real chips.
 L3 = "cache/index3/level"
-INTEL_2_10 = {SIBLINGS: ["0-1", "0-1", "2-3", "2-3", *range(4, 14)], L3: [3] * 14}
-INTEL_2_10[CLOCK] = [4900000] * 4 + [3600000] * 10
 INTEL_2_8_2 = INTEL_2_10 | {L3: [3] * 12, CLOCK: INTEL_2_10[CLOCK][:12] + [2100000] * 2}
-ZEN_4_8 = {SIBLINGS: [f"{cpu},{cpu + 12}" for cpu in range(12)] * 2, L3: [3] * 24}
-ZEN_4_8[CLOCK] = ([5100000] * 4 + [3300000] * 8) * 2
-ARM_1_3_4 = {SIBLINGS: range(8), "cpu_capacity": [325] * 4 + [790] * 3 + [1024]}
-ARM_1_3_4[CLOCK] = [1800000] * 4 + [2400000] * 3 + [2800000]
 ATOMS = {"cpu_atom/cpus": "4-13"}
 CPUS_64 = {SIBLINGS: range(64)}
 
