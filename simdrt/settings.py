@@ -62,6 +62,11 @@ def positive(settings: Mapping[str, Any], key: str, default: float | None = None
     return int(value) if value == int(value) else value
 
 
+def positive_if_set(settings: Mapping[str, Any], key: str) -> Any:
+    """None for a setting that is missing or 0, which is how files turn one off."""
+    return positive(settings, key) if settings.get(key) else None
+
+
 def count(settings: Mapping[str, Any], key: str, most: int, default: int | None = None) -> int:
     """A whole number up to `most`. It may be 0 only where that is the default."""
     if default == 0 and settings.get(key) in (0, None):

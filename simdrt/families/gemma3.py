@@ -21,7 +21,7 @@ from simdrt.families.blocks.translation import (
     window_settings,
 )
 from simdrt.kernels.epilogues import Epilogue
-from simdrt.settings import Settings, positive, typed
+from simdrt.settings import Settings, positive, positive_if_set, typed
 from simdrt.transformer.graph import Graph
 from simdrt.transformer.values import Value
 
@@ -36,9 +36,8 @@ def feed_forward(g: Graph, x: Value) -> Value:
 
 def logits(g: Graph, x: Value) -> Value:
     x = g.classify(g.rms_norm(x, "output_norm"))
-    if not g.settings.get("final_logit_softcapping"):
-        return x
-    return g.combine(Epilogue.SOFTCAP, x, constant=positive(g.settings, "final_logit_softcapping"))
+    cap = positive_if_set(g.settings, "final_logit_softcapping")
+    return g.combine(Epilogue.SOFTCAP, x, constant=cap) if cap else x
 
 
 def forward(g: Graph) -> Value:
@@ -52,11 +51,9 @@ def forward(g: Graph) -> Value:
 
 
 def layer_settings(config: Settings, kinds: list[str]) -> dict[str, Any]:
-    cap = config.get("final_logit_softcapping") and float(
-        positive(config, "final_logit_softcapping")
-    )
+    cap = positive_if_set(config, "final_logit_softcapping")
     pattern = {"attention.sliding_window_pattern": [kind == SLIDING for kind in kinds]}
-    return window_settings(config) | pattern | {"final_logit_softcapping": cap}
+    return window_settings(config) | pattern | {"final_logit_softcapping": cap and float(cap)}
 
 
 def settings(config: Settings) -> dict[str, Any]:

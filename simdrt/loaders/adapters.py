@@ -20,7 +20,7 @@ from simdrt.loaders.hugging_face import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from simdrt.loaders.stored import Entry, StoredTensors
 from simdrt.loaders.tokenizer_files import is_gguf
 from simdrt.loaders.translated import Translated, text_model
-from simdrt.settings import Settings, positive, require, typed
+from simdrt.settings import Settings, positive, positive_if_set, require, typed
 from simdrt.transformer.graph import Checkpoint
 from simdrt.transformer.tensors import Shape, Tensor, Tensors
 from simdrt.transformer.weight_loading import checked_vector
@@ -170,7 +170,7 @@ def _gguf_adapter(path: Path) -> Adapter:
     if settings.get("general.type") != "adapter":
         raise SimdrtError("it is a model, not a LoRA adapter")
     require(settings, {"adapter.type": "lora", "adapter.alora.invocation_tokens": None})
-    alpha = settings.get("adapter.lora.alpha") and positive(settings, "adapter.lora.alpha")
+    alpha = positive_if_set(settings, "adapter.lora.alpha")
     changes = {}
     for name in [n.removesuffix(".lora_a") for n in entries if n.endswith(".lora_a")]:
         a, b = entries.pop(f"{name}.lora_a"), _partner(entries, f"{name}.lora_b")

@@ -4,7 +4,7 @@ import numpy as np
 
 from simdrt.families.blocks.rope import own_settings, rope_of
 from simdrt.kernels.rope import Rope
-from simdrt.settings import count, positive, require, typed
+from simdrt.settings import count, positive, positive_if_set, require, typed
 from simdrt.transformer.config import LIMITS, Config
 from simdrt.transformer.graph import Graph, Linear
 from simdrt.transformer.operations import Attend, Store
@@ -96,8 +96,7 @@ class Attention:
 
     def attend(self, q: Value, cached: Cached, scale: float | None = None) -> Value:
         """The heads' outputs, side by side. The file's own scale comes before `scale`."""
-        if self._g.settings.get("attention.scale"):
-            scale = positive(self._g.settings, "attention.scale")
+        scale = positive_if_set(self._g.settings, "attention.scale") or scale
         scale, out = scale or self.config.head_dim**-0.5, Value("mixed", self.q_dim)
         gain = self._gain("q_norm")
         return self._g.add_operation(Attend(q, cached, out, scale, gain, self._distance_bias))

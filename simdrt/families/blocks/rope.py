@@ -8,7 +8,7 @@ import numpy as np
 
 from simdrt.errors import SimdrtError
 from simdrt.kernels.rope import Rope
-from simdrt.settings import Settings, count, positive, require, typed
+from simdrt.settings import Settings, count, positive, positive_if_set, require, typed
 from simdrt.transformer.config import LIMITS, Config
 
 # What GGUF stores as tensors, and we as settings: numbers to divide each frequency by.
@@ -52,9 +52,7 @@ def rope_of(settings: Mapping[str, Any], config: Config) -> Rope:
             raise SimdrtError(f"{name} must have {n_turned // 2} numbers, one for each pair")
     frequencies = frequencies / linear_divisors(settings)
     long = frequencies / settings["rope_factors_long"] if "rope_factors_long" in settings else ()
-    growth = settings.get("attention.temperature_scale") and positive(
-        settings, "attention.temperature_scale"
-    )
+    growth = positive_if_set(settings, "attention.temperature_scale")
     short = frequencies / settings.get("rope_factors_short", 1)
     return Rope(tuple(short.tolist()), magnitude, trained, tuple(long), growth or 0.0)
 
@@ -62,8 +60,8 @@ def rope_of(settings: Mapping[str, Any], config: Config) -> Rope:
 def linear_divisors(settings: Mapping[str, Any]) -> np.ndarray | float:
     factor = 1.0
     for key in "rope.scale_linear", "rope.scaling.factor":
-        if settings.get("rope.scaling.type", "linear") == "linear" and settings.get(key):
-            factor = positive(settings, key)
+        if settings.get("rope.scaling.type", "linear") == "linear":
+            factor = positive_if_set(settings, key) or factor
     return settings.get("rope_freqs", 1.0) * factor
 
 
@@ -101,5 +99,5 @@ def _yarn_frequencies(
 
 def _yarn_magnitude(settings: Mapping[str, Any]) -> float:
     factor, key = positive(settings, "rope.scaling.factor"), "rope.scaling.yarn_log_multiplier"
-    divisor = yarn_magnitude(factor, positive(settings, key)) if settings.get(key) else 1
+    divisor = yarn_magnitude(factor, positive_if_set(settings, key) or 0)
     return positive(settings, "rope.scaling.yarn_attn_factor", yarn_magnitude(factor) / divisor)

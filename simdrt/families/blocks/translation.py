@@ -8,7 +8,7 @@ import numpy as np
 
 from simdrt.errors import SimdrtError
 from simdrt.families.blocks.rope import plain_frequencies, yarn_magnitude
-from simdrt.settings import EVERYTHING, Settings, count, positive, require, typed
+from simdrt.settings import EVERYTHING, Settings, count, positive, positive_if_set, require, typed
 from simdrt.transformer.config import LIMITS
 
 FULL, SLIDING = "full_attention", "sliding_attention"
@@ -123,8 +123,8 @@ def translate_rope(
         rope.refuse_unread(EVERYTHING, HARMLESS_ROPE)  # these two have many variants
     elif kind not in PLAIN_ROPE:
         raise SimdrtError(f"RoPE scaling of type {kind!r} is not supported")
-    if rope.get("llama_4_scaling_beta"):
-        settings["attention.temperature_scale"] = float(positive(rope, "llama_4_scaling_beta"))
+    if growth := positive_if_set(rope, "llama_4_scaling_beta"):
+        settings["attention.temperature_scale"] = float(growth)
         settings["rope.scaling.original_context_length"] = trained
     return settings
 
