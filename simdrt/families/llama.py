@@ -45,11 +45,24 @@ LLAMA = Family("llama", ("llama",), forward, settings=llama_settings, tensors=PA
 MISTRAL = LLAMA._replace(
     model_types=("mistral", "ministral"),
     settings=mistral_settings,
-    defaults={"sliding_window": 4096},
+    defaults={"sliding_window": 4096, "max_position_embeddings": 131072},
 )
 MINISTRAL_3 = MISTRAL._replace(
     architecture="mistral3",
     model_types=("ministral3",),
-    defaults={"head_dim": 128, "rms_norm_eps": 1e-5},
+    defaults={
+        "head_dim": 128,
+        "rms_norm_eps": 1e-5,
+        "max_position_embeddings": 262144,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 1e6,
+            "factor": 16,
+            "original_max_position_embeddings": 16384,
+            "mscale": 1,
+            "mscale_all_dim": 1,
+            "llama_4_scaling_beta": 0.1,
+        },
+    },
 )
 FAMILIES = LLAMA, MISTRAL, MINISTRAL_3

@@ -41,20 +41,28 @@ def settings(config: Settings, first_windowed: int | None = None) -> dict[str, A
     return rope_settings(config) | window_settings(config, kinds)
 
 
-WINDOW = {"sliding_window": 4096}
+DEFAULTS = {"sliding_window": 4096, "max_position_embeddings": 32768}
 QWEN_2 = Family(
     "qwen2",
-    ("qwen2", "qwen2_vl", "qwen2_vl_text", "qwen2_5_vl", "qwen2_5_vl_text"),
+    ("qwen2",),
     partial(forward, is_qwen2=True),
     settings=settings,
-    defaults=WINDOW,
+    defaults=DEFAULTS,
     switches={},
 )
 QWEN_3 = Family(
     "qwen3",
-    ("qwen3", "qwen3_vl_text"),
+    ("qwen3",),
     forward,
     settings=settings,
-    defaults=WINDOW | {"head_dim": 128},
+    defaults=DEFAULTS | {"head_dim": 128},
 )
-FAMILIES = QWEN_2, QWEN_3
+QWEN_2_VL = QWEN_2._replace(
+    model_types=("qwen2_vl", "qwen2_vl_text", "qwen2_5_vl", "qwen2_5_vl_text"),
+    defaults=DEFAULTS | {"rope_theta": 1e6, "rms_norm_eps": 1e-5, "max_window_layers": 80},
+)
+QWEN_3_VL = QWEN_3._replace(
+    model_types=("qwen3_vl_text",),
+    defaults={**QWEN_3.defaults, "rope_theta": 5e5, "max_position_embeddings": 128000},
+)
+FAMILIES = QWEN_2, QWEN_3, QWEN_2_VL, QWEN_3_VL

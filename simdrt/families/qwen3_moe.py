@@ -46,7 +46,7 @@ QWEN_3_MOE = Family(
     ("qwen3_moe",),
     partial(qwen.forward, mlp=mlp),
     settings=settings,
-    defaults=qwen.WINDOW,
+    defaults=qwen.DEFAULTS,
     aliases={"num_local_experts": "num_experts"},
     tensors=TENSORS,
 )

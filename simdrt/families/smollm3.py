@@ -34,9 +34,11 @@ def settings(config: Settings) -> dict[str, Any]:
     listed = typed(config, "no_rope_layers", list) or [(i + 1) % period for i in range(n_layers)]
     has_rope, slides = list(map(bool, listed)), typed(config, "use_sliding_window", bool)
     kinds = layer_types(
-        config, [FULL, SLIDING], lambda i: FULL if any(has_rope[i : i + 1]) else SLIDING
+        config,
+        [FULL, SLIDING],
+        lambda i: SLIDING if slides and not any(has_rope[i : i + 1]) else FULL,
     )
-    windows = window_settings(config, kinds) if slides else {}
+    windows = window_settings(config, kinds)
     return rope_settings(config) | windows | {"attention.rope_pattern": has_rope[:n_layers]}
 
 
@@ -48,6 +50,7 @@ FAMILIES = (
         settings=settings,
         defaults={
             "no_rope_layer_interval": NO_ROPE_PERIOD,
+            "max_position_embeddings": 32768,
             "rope_theta": 2e6,
             "tie_word_embeddings": True,
         },

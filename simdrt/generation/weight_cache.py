@@ -33,6 +33,10 @@ PIECE_BYTES = 2**28
 # With the toolchain's hash, which covers formats and kernels, all the code that a weight meets.
 LOADING_PACKAGES = "embedding", "families", "generation", "loaders", "ops", "transformer"
 
+# Windows and FAT have no time of change that a program cannot set, so a file may be rewritten and
+# keep its version. These few reads tell one model from another.
+N_SAMPLES, SAMPLE_BYTES = 64, 1024
+
 SUFFIX = ".simdrt-weights"  # nothing else is deleted, since the folder may be the user's own
 
 
@@ -55,6 +59,16 @@ def limit_bytes() -> float:
     raise ValueError(f"{LIMIT_VARIABLE} must be a number of gigabytes, or 0 for none, not {text!r}")
 
 
+def _sample(path: Path) -> bytes:
+    pieces = []
+    with contextlib.suppress(OSError), path.open("rb", buffering=0) as file:
+        size = file.seek(0, os.SEEK_END)
+        for start in range(0, size, max(size // N_SAMPLES, SAMPLE_BYTES)):
+            file.seek(start)
+            pieces.append(file.read(SAMPLE_BYTES))
+    return checksum(b"".join(pieces))
+
+
 class Entry:
     """The place of one model in one choice of formats. A newer version of it takes that place."""
 
@@ -67,7 +81,8 @@ class Entry:
         use = formats, as_first_release, source.checkpoint.pooling  # each changes the rounding
         self._name = _digest([*map(os.path.realpath, self._versions)], *use).hex()[:32]
         self._path = cache_folder() / "weights" / (self._name + SUFFIX)
-        self._key = _digest(self._name, _CODE_VERSION, target.name, [*self._versions.values()])
+        files = [(version, _sample(path)) for path, version in self._versions.items()]
+        self._key = _digest(self._name, _CODE_VERSION, target.name, files)
         self._size = len(self._key) + weights.n_bytes + len(self._starts) * len(checksum(b""))
 
     def read(self, n_threads: int) -> bool:

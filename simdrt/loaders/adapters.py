@@ -14,23 +14,22 @@ from simdrt.errors import SimdrtError
 from simdrt.families.blocks.conversion import Source, transposed
 from simdrt.families.blocks.family import Family
 from simdrt.loaders import safetensors
-from simdrt.loaders.files import blaming, read_json_object
+from simdrt.loaders.files import blaming, read_json_object, versions_of
 from simdrt.loaders.gguf_file import read_gguf
 from simdrt.loaders.hugging_face import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from simdrt.loaders.stored import Entry, StoredTensors
 from simdrt.loaders.tokenizer_files import is_gguf
-from simdrt.loaders.translated import Translated, text_model
+from simdrt.loaders.translated import OTHER_TOWERS, Translated, outside, text_model
 from simdrt.settings import Settings, positive, positive_if_set, require, typed
 from simdrt.transformer.graph import Checkpoint
 from simdrt.transformer.tensors import Shape, Tensor, Tensors
 from simdrt.transformer.weight_loading import checked_vector
 
 VARIANTS = re.compile(
-    "^use_|^alora|^arrow|^lora_bias|replication|target_parameters|trainable_token"
+    "^use_|^alora|^arrow|^kasa|^lora_bias|replication|target_parameters|trainable_token"
 )
 # The other ways to start an adapter change the base too, which its files do not show.
 PLAIN_STARTS = None, True, False, "gaussian", "eva", "orthogonal", "mica", "nora"
-OTHER_TOWERS = r"vision|visual|audio|projector"
 PEFT_PART = re.compile(r"(.*)\.lora_(embedding_A|A\.weight)")
 EMBEDDING, CLASSIFIER = "token_embd.weight", "output.weight"
 
@@ -111,7 +110,7 @@ def _sum(base: Tensor, change: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Adapter:
-    files: list[Path]
+    versions: dict[Path, tuple[int, ...]]  # of its files, from when they were opened
     changes: Mapping[str, Entry]
     replacements: Mapping[str, Entry] = field(default_factory=dict)  # whole tensors
     architecture: str | None = None  # a GGUF adapter's. A PEFT one has Hugging Face's names
@@ -156,12 +155,13 @@ def open_adapter(path: Path) -> Adapter:
             f"{path} is not a LoRA adapter: a GGUF file, or a folder with {ADAPTER_CONFIG}"
         )
     weights = folder / ADAPTER_WEIGHTS if path in (folder, folder / ADAPTER_CONFIG) else path
+    versions = versions_of([folder / ADAPTER_CONFIG, weights])
     config, entries = (
         Settings(read_json_object(folder / ADAPTER_CONFIG)),
         safetensors.read_entries(weights),
     )
     with blaming(folder / ADAPTER_CONFIG):
-        return Adapter([folder / ADAPTER_CONFIG, weights], *_peft_entries(config, entries))
+        return Adapter(versions, *_peft_entries(config, entries))
 
 
 def _gguf_adapter(path: Path) -> Adapter:
@@ -171,13 +171,13 @@ def _gguf_adapter(path: Path) -> Adapter:
         raise SimdrtError("it is a model, not a LoRA adapter")
     require(settings, {"adapter.type": "lora", "adapter.alora.invocation_tokens": None})
     alpha = positive_if_set(settings, "adapter.lora.alpha")
-    changes = {}
+    changes, architecture = {}, typed(settings, "general.architecture", str, "")
     for name in [n.removesuffix(".lora_a") for n in entries if n.endswith(".lora_a")]:
         a, b = entries.pop(f"{name}.lora_a"), _partner(entries, f"{name}.lora_b")
         if name == EMBEDDING:
             raise SimdrtError(f"an adapter of {name} is supported only in PEFT's form")
         changes[name] = LowRank(a, b, alpha or 0)
-    return Adapter([path], changes, entries, typed(settings, "general.architecture", str, ""))
+    return Adapter(versions_of(file.paths), changes, entries, architecture)
 
 
 def _peft_entries(
@@ -209,8 +209,7 @@ def _peft_entries(
 def _without_prefix(entries: dict[str, Entry]) -> dict[str, Entry]:
     """An entry outside the text model keeps its name, and is refused as a leftover."""
     inside = text_model(entries)[0]
-    taken = set(map(id, inside.values()))
-    return inside | {name: each for name, each in entries.items() if id(each) not in taken}
+    return inside | outside(entries, inside)
 
 
 def _matches(pattern: str, module: str) -> bool:

@@ -1,23 +1,36 @@
 """Downloads. What is already on disk is used as it is, without asking the network."""
 
 import contextlib
+import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from simdrt.errors import SimdrtError
 from simdrt.loaders import hub_cache
+from simdrt.loaders.files import read_json_object
 from simdrt.loaders.gguf_file import part_names
 from simdrt.loaders.gguf_tags import files_by_tag, with_tag
 from simdrt.loaders.hugging_face import ADAPTER_CONFIG, ADAPTER_WEIGHTS, SHARD_INDEX, weight_files
 from simdrt.progress import progress_bar
 
+logger = logging.getLogger(__name__)
+
+TEMPLATE = "chat_template.jinja"
+GENERATION_FILES = "generation_config.json", TEMPLATE  # a model runs without them, but differently
 TOKENIZER_FILES = "tokenizer_config.json", "tokenizer.json"
 # For a repository with no tokenizer.json.
-SENTENCEPIECE_FILES = "added_tokens.json", "special_tokens_map.json", "tokenizer.model"
+OLDER_TOKENIZER_FILES = (
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "tokenizer.model",
+    "vocab.txt",
+)
 TIMEOUT_SECONDS = 30
+PROBE_SECONDS = 3  # a model that could already run waits for this
 READ_BYTES = 2**16
 NOT_FOUND, REFUSED = 404, (401, 403)
+GONE = "RepoNotFound", "RevisionNotFound"
 
 
 def hub_model(
@@ -33,24 +46,64 @@ def hub_model(
     alone = [] if with_weights else ["tokenizer.json", "tokenizer.model"]
     with _suggesting_tags(repo, revision):
         folder = _snapshot(repo, revision, ["config.json", *alone])
-        _fetch_if_there(repo, folder, (n for n in extras(folder) if not hub_cache.knows(folder, n)))
-        if _is_complete(folder, with_weights):
-            return folder
-        if check:
-            check(folder)  # refuse another architecture now, not after gigabytes
-        small = "generation_config.json", "chat_template.jinja", *TOKENIZER_FILES, SHARD_INDEX
-        _fetch_if_there(repo, folder, small)
-        if not (folder / "tokenizer.json").exists():
-            _fetch_if_there(repo, folder, [*SENTENCEPIECE_FILES, "vocab.txt"])
-        for path in weight_files(folder) if with_weights else []:
-            _fetch(repo, folder, path.name, progress)
+        _fetch_if_there(repo, folder, extras(folder))
+        if not _is_complete(folder, with_weights):
+            if check:
+                check(folder)  # refuse another architecture now, not after gigabytes
+            _fetch_the_rest(repo, folder, with_weights, progress)
+        elif not any(extras(folder)):  # only an encoder has those, and it generates nothing
+            _fetch_if_online(repo, folder)
+        if with_weights and hub_cache.has(folder, ADAPTER_CONFIG):
+            _fetch_if_there(repo, folder, [ADAPTER_CONFIG, ADAPTER_WEIGHTS], progress)
     return folder
+
+
+def _fetch_the_rest(repo: str, folder: Path, with_weights: bool, progress: bool) -> None:
+    _fetch_if_there(repo, folder, [*GENERATION_FILES, *TOKENIZER_FILES])
+    if not (folder / "tokenizer.json").exists():
+        _fetch_if_there(repo, folder, OLDER_TOKENIZER_FILES)
+    if with_weights:
+        _fetch_if_there(repo, folder, [SHARD_INDEX, ADAPTER_CONFIG])
+        for path in weight_files(folder):
+            _fetch(repo, folder, path.name, progress)
+
+
+def _fetch_if_online(repo: str, folder: Path) -> None:
+    """Another program may have cached only what it needed. Offline, the model runs as it is."""
+    try:
+        for name in GENERATION_FILES:
+            if not hub_cache.knows(folder, name):
+                with _unless_missing(folder, name):
+                    _probe(repo, folder, name)
+                    _fetch(repo, folder, name, False)
+    except SimdrtError as error:
+        lacking = [name for name in GENERATION_FILES if not hub_cache.knows(folder, name)]
+        settings = read_json_object(folder / "tokenizer_config.json", optional=True)
+        if lacking := [n for n in lacking if n != TEMPLATE or "chat_template" not in settings]:
+            logger.warning("%s; running without any %s that it has", error, " or ".join(lacking))
+
+
+def _probe(repo: str, folder: Path, name: str) -> None:
+    """Raises if the file cannot be had. A download would first try again for half a minute."""
+    with explained(f"the rest of {repo} from Hugging Face"):
+        _require_online()
+        from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+        url = hf_hub_url(repo, name, revision=folder.name)
+        get_hf_file_metadata(url, timeout=PROBE_SECONDS)
+
+
+def _require_online() -> None:
+    from huggingface_hub import constants
+
+    if constants.HF_HUB_OFFLINE:
+        raise ConnectionError("its library is set to stay offline")
 
 
 def _is_complete(folder: Path, with_weights: bool) -> bool:
     names = [
         *TOKENIZER_FILES,
-        *([] if (folder / "tokenizer.json").exists() else SENTENCEPIECE_FILES),
+        *([] if (folder / "tokenizer.json").exists() else OLDER_TOKENIZER_FILES),
     ]
     return all(hub_cache.knows(folder, name) for name in names) and all(
         path.exists() for path in (weight_files(folder) if with_weights else [])
@@ -61,7 +114,9 @@ def hub_adapter(repo: str, progress: bool, revision: str | None = None) -> Path:
     """The folder of a PEFT adapter in Hugging Face's cache."""
     with _suggesting_tags(repo, revision):
         folder = _snapshot(repo, revision, [ADAPTER_CONFIG])
-        _fetch(repo, folder, ADAPTER_WEIGHTS, progress)
+        if not (folder / ADAPTER_WEIGHTS).exists():
+            _fetch_if_there(repo, folder, [TEMPLATE])
+            _fetch(repo, folder, ADAPTER_WEIGHTS, progress)
     return folder
 
 
@@ -72,8 +127,11 @@ def _snapshot(repo: str, revision: str | None, names: Sequence[str]) -> Path:
             return path.parent
     with explained(f"{_at(repo, revision)} from Hugging Face (no such path here)"):
         for name in names[:-1]:
-            with _unless_missing():
+            try:
                 return hub_file(repo, name, False, revision=revision).parent
+            except OSError as error:
+                if _status(error) != NOT_FOUND:
+                    raise
         return hub_file(repo, names[-1], False, revision=revision).parent
 
 
@@ -84,19 +142,22 @@ def _fetch(repo: str, folder: Path, name: str, progress: bool) -> None:
             hub_file(repo, name, progress, revision=folder.name)
 
 
-def _fetch_if_there(repo: str, folder: Path, names: Iterable[str]) -> None:
+def _fetch_if_there(repo: str, folder: Path, names: Iterable[str], progress: bool = False) -> None:
     for name in names:
-        with _unless_missing():
-            _fetch(repo, folder, name, False)
+        if not hub_cache.knows(folder, name):
+            with _unless_missing(folder, name):
+                _fetch(repo, folder, name, progress)
 
 
 @contextlib.contextmanager
-def _unless_missing() -> Iterator[None]:
+def _unless_missing(folder: Path, name: str) -> Iterator[None]:
+    """A commit that is gone from the hub is an error: it may well have had the file."""
     try:
         yield
-    except (OSError, SimdrtError) as error:
-        if _status(error) != NOT_FOUND:
+    except SimdrtError as error:
+        if _status(error) != NOT_FOUND or _response(error).headers.get("X-Error-Code") in GONE:
             raise
+        hub_cache.note_absent(folder, name)
 
 
 @contextlib.contextmanager
@@ -175,10 +236,10 @@ def hub_stream(url: str) -> Iterator[tuple[BinaryIO, int]]:
     """A file of the hub's that downloads only as far as it is read, and its size."""
     from urllib.request import Request, urlopen
 
-    from huggingface_hub import constants, utils
+    from huggingface_hub import utils
 
-    if constants.HF_HUB_OFFLINE:
-        raise SimdrtError("Hugging Face's library is set to stay offline")
+    with explained(url):
+        _require_online()
     request = Request(url)
     for header in utils.build_hf_headers().items():
         request.add_unredirected_header(*header)  # the token is not for the host of the bytes
@@ -238,8 +299,12 @@ def explained(what: str) -> Iterator[None]:
         raise SimdrtError(f"cannot download {what}: {reason}") from error
 
 
-def _status(error: BaseException | None) -> int | None:
-    """The HTTP status behind an error, if there is one."""
+def _status(error: BaseException) -> int | None:
+    return getattr(_response(error), "status_code", None)
+
+
+def _response(error: BaseException | None) -> Any:
+    """The HTTP response behind an error, if there is one."""
     while error is not None and not hasattr(error, "response"):
         error = error.__cause__
-    return getattr(getattr(error, "response", None), "status_code", None)
+    return getattr(error, "response", None)

@@ -13,7 +13,7 @@ from simdrt.families.blocks.rope import DIVISORS
 from simdrt.loaders.gguf_file import Entry, GgufFile
 from simdrt.loaders.purpose import is_wanted_as_encoder, no_pooling
 from simdrt.loaders.stored import StoredTensors
-from simdrt.settings import count, typed
+from simdrt.settings import count, require, typed
 from simdrt.transformer.config import LIMITS, Pooling
 from simdrt.transformer.graph import Checkpoint
 
@@ -25,6 +25,7 @@ def open_checkpoint(file: GgufFile, trace: Tracer, encodes: bool | None = False)
         raise SimdrtError(
             "it has no token_embd.weight: it may be a vocabulary, or an adapter for --lora"
         )
+    require(file.settings, {"prism.hadamard.version": None})  # weights for rotated inputs
     settings = under(file.settings, architecture)
     settings["vocab_size"] = math.prod(entries["token_embd.weight"].shape[:1])
     pooling = typed(settings, POOLING_KEY, int, 0)

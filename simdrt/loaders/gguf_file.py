@@ -6,9 +6,10 @@ The `gguf` package takes seconds to read a vocabulary, and trusts every length i
 import math
 import re
 import struct
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
 
@@ -18,6 +19,8 @@ from simdrt.formats.format import Format, round_up
 from simdrt.loaders.files import expected_tensor, reading, stored_tensor
 from simdrt.settings import positive
 from simdrt.transformer.tensors import Tensor
+
+T = TypeVar("T")
 
 MAGIC = b"GGUF"
 MAX_HEADER_BYTES = 100 * 10**6  # the largest vocabularies take about 15 MB
@@ -83,6 +86,7 @@ class ExpectedEntry(Entry):
 class GgufFile:
     settings: dict[str, Any]  # arrays are lists
     entries: dict[str, Entry]
+    paths: list[Path]  # of its parts, of which the first may hold no tensor
 
 
 def read_gguf(path: Path) -> GgufFile:
@@ -99,7 +103,26 @@ def read_gguf(path: Path) -> GgufFile:
 
 
 def joined(parts: list[GgufFile]) -> GgufFile:
-    return GgufFile(parts[0].settings, {n: e for part in parts for n, e in part.entries.items()})
+    for number, part in enumerate(parts):
+        if len(parts) > 1 and part.settings.get("split.no", number) != number:
+            raise SimdrtError(f"{part.paths[0].name} is not the part that its name says")
+    settings = parts[0].settings
+    entries = _each_once("tensor", (item for part in parts for item in part.entries.items()))
+    if settings.get("split.tensors.count", len(entries)) != len(entries):
+        raise SimdrtError(
+            f"its parts hold {len(entries)} tensors, not {settings['split.tensors.count']!r:.20}; "
+            "they may be of different models"
+        )
+    return GgufFile(settings, entries, [path for part in parts for path in part.paths])
+
+
+def _each_once(what: str, items: Iterable[tuple[str, T]]) -> dict[str, T]:
+    found: dict[str, T] = {}
+    for name, value in items:
+        if name in found:
+            raise SimdrtError(f"it has the {what} {name!r:.200} twice")
+        found[name] = value
+    return found
 
 
 def part_names(name: str) -> list[str]:
@@ -125,14 +148,15 @@ def read_header(file: BinaryIO, size: int, path: Path, entry: type[Entry] = Entr
     n_tensors, n_settings = (
         reader.count("Q", MAX_ENTRIES, what) for what in ("tensors", "settings")
     )
-    settings = {reader.string(): reader.value(reader.number("I")) for _ in range(n_settings)}
+    pairs = ((reader.string(), reader.value(reader.number("I"))) for _ in range(n_settings))
+    settings = _each_once("setting", pairs)
     described = [reader.tensor_description() for _ in range(n_tensors)]
     data_start = round_up(reader.position, math.ceil(positive(settings, "general.alignment", 32)))
-    entries = {
-        name: entry(name, shape, kind, path, data_start + offset)
+    entries = (
+        (name, entry(name, shape, kind, path, data_start + offset))
         for name, shape, kind, offset in described
-    }
-    return GgufFile(settings, entries)
+    )
+    return GgufFile(settings, _each_once("tensor", entries), [path])
 
 
 class _Reader:

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 from simdrt.loaders.gguf_file import PART_NAME
 
-# A vision encoder, calibration data or a draft head: never the model itself.
-COMPANION = re.compile(r"mmproj|imatrix|(?<![a-z])mtp(?![a-z])", re.IGNORECASE)
+# A vision encoder, calibration data, a draft head or macOS's ._ file: never the model itself.
+COMPANION = re.compile(r"mmproj|imatrix|(?<![a-z])mtp(?![a-z])|(^|/)\._", re.IGNORECASE)
 TAG = re.compile(r"(?<![A-Z\d])(?:UD-)?(?:[IT]?Q\d|(?:B?F|FP)(?:16|32)|[MN][XV]FP\d)\w*")
 
 

@@ -32,7 +32,8 @@ def write_gguf(
 ) -> None:
     """`encode(name)` gives one of the checkpoint's matrices as rows of bytes, in its format."""
     writer, weights = gguf.GGUFWriter(path, checkpoint.architecture), checkpoint.weights
-    writer.add_name(name)
+    # A file's name that the locale could not decode has its bytes as surrogates.
+    writer.add_name(name.encode("utf-8", "surrogateescape").decode("utf-8", "replace"))
     writer.add_file_type(FILE_TYPES[main_format])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     sampling.add_to_gguf(writer, recommended or {})

@@ -1,7 +1,11 @@
 """A model as `transformers` saves it: `config.json` and safetensors."""
 
+import contextlib
+import logging
+import os
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -15,13 +19,15 @@ from simdrt.loaders import safetensors
 from simdrt.loaders.files import blaming, read_json_object
 from simdrt.loaders.purpose import is_wanted_as_encoder, no_pooling
 from simdrt.loaders.stored import ExpectedTensors, StoredTensors
-from simdrt.loaders.translated import Translated, text_model
+from simdrt.loaders.translated import OTHER_TOWERS, Translated, outside, text_model
 from simdrt.settings import Settings, require, typed
 from simdrt.transformer.graph import Checkpoint
-from simdrt.transformer.tensors import Tensor
+from simdrt.transformer.tensors import Shape, Tensor
 
 if TYPE_CHECKING:
     from simdrt.loaders.sentence_transformers import Head
+
+logger = logging.getLogger(__name__)
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 WEIGHTS, SHARD_INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -30,14 +36,14 @@ WEIGHTS, SHARD_INDEX = "model.safetensors", "model.safetensors.index.json"
 # which change the logits, so one that the family has not read is refused.
 CONSEQUENTIAL = re.compile(
     "alibi|bidirectional|clamp|clip_qkv|expert|moe|multiplier|per_layer|qk_.*norm|quantization_"
-    "|rope|rotary|^scale_|_scale$|_scaling$|sink|softcap"
+    "|rope|rotary|^scale_|_scale$|_scaling$|sink|softcap|^attention_chunk|^kv_sharing"
 )
 HARMLESS = (  # notes on training and on other towers, and what converted models carry along
     "loss|init|grad|^lora|^mm_|vision|image|audio"
     "|^rotary_emb_base$|^rope_type$|^use_(m|scaled_)rope$|^ffn_dim_multiplier$|^num_experts_per_tok$"
 )
 FORMAT_OF_DTYPE = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
-REQUIRED = {"is_causal": True, "quantization_config": None}
+REQUIRED = {"quantization_config": None, "transformers_weights": WEIGHTS}
 
 
 class Description(NamedTuple):
@@ -58,29 +64,72 @@ class Description(NamedTuple):
 
     def checkpoint(self, stored: StoredTensors, trace: Tracer = Family.trace) -> Checkpoint:
         family, settings, switched = self.family, self.settings, dict(self.switched)
-        tensors = Translated(stored, family, settings, switched)
         if self.is_tied is False:
             switched["output.weight"] = True
-        elif self.is_tied and tensors.has("output.weight"):
+        tensors = Translated(stored, family, settings, switched)
+        if self.is_tied and tensors.has("output.weight"):
             # Some tied models store a copy. As in `transformers`, one that differs is used.
             shape = settings["vocab_size"], settings["embedding_length"]
-            both = (tensors.get(f"{name}.weight", shape) for name in ("output", "token_embd"))
-            switched["output.weight"] = not _look_alike(*both)
-        checkpoint = trace(family, settings, Translated(stored, family, settings, switched))
+            copy = tensors.get("output.weight", shape)
+            if _look_alike(copy, tensors.get("token_embd.weight", shape)):
+                tensors = _Tied(stored, family, settings, switched | {"output.weight": False})
+                tensors.copy = copy
+        checkpoint = trace(family, settings, tensors)
         stored.refuse_leftovers(rf"{family.unused}|^classifier\.")
         return checkpoint
+
+
+class _Tied(Translated):
+    """Compares the embedding with its copy as it is read, so a start from a cache pays nothing."""
+
+    copy: Tensor
+
+    def get(self, name: str, shape: Shape) -> Tensor:
+        tensor = super().get(name, shape)
+
+        def read(start: int, stop: int) -> np.ndarray:
+            rows = tensor.read(start, stop)
+            if rows.tobytes() != self.copy.read(start, stop).tobytes():
+                raise SimdrtError(
+                    f"config.json ties {self.copy.name} to {tensor.name}, but some of their rows "
+                    "differ; to use both, set tie_word_embeddings to false"
+                )
+            return rows
+
+        return replace(tensor, read=read) if name == "token_embd.weight" else tensor
 
 
 def open_checkpoint(
     folder: Path, description: Description, files: list[Path], trace: Tracer
 ) -> Checkpoint:
-    entries, prefix = text_model(
-        {name: entry for path in files for name, entry in safetensors.read_entries(path).items()}
-    )
+    stored = _entries_of(folder, files)
+    entries, prefix = text_model(stored)
+    harmless = rf"{OTHER_TOWERS}|{description.family.unused}"
+    if strays := [name for name in outside(stored, entries) if not re.search(harmless, name)]:
+        more = f" and {len(strays) - 1} more" * (len(strays) > 1)
+        logger.warning("leaving out %.200r%s: the model has no place for it", min(strays), more)
     for stem, path in description.head.dense_files.items() if description.head else ():
         entries |= {f"{stem}.{name}": e for name, e in safetensors.read_entries(path).items()}
     with blaming(folder):
         return description.checkpoint(StoredTensors(entries, prefix), trace)
+
+
+def _entries_of(folder: Path, files: list[Path]) -> dict[str, safetensors.Entry]:
+    """Of a tensor that several shards hold, the copy that the index names."""
+    copies: dict[str, list[safetensors.Entry]] = {}
+    for path in files:
+        for name, entry in safetensors.read_entries(path).items():
+            copies.setdefault(name, []).append(entry)
+    homes = _weight_map(folder) if len(files) > 1 else {}
+
+    def chosen(name: str, found: list[safetensors.Entry]) -> safetensors.Entry:
+        for entry in found:
+            if len(found) == 1 or entry.path == homes.get(name):
+                return entry
+        shards = " and ".join(entry.path.name for entry in found)
+        raise SimdrtError(f"{folder}: {shards} hold {name}, and {SHARD_INDEX} names none of them")
+
+    return {name: chosen(name, found) for name, found in copies.items()}
 
 
 def check_config(folder: Path, trace: Tracer, encodes: bool | None = False) -> Checkpoint:
@@ -131,8 +180,8 @@ def describe(given: Mapping[str, Any]) -> Description:
     inner = given.get("text_config")
     if isinstance(inner, dict) and inner.keys() & {"hidden_size", "model_type"}:  # beside a tower
         require(given, REQUIRED)
-        tie = {"tie_word_embeddings": given.get("tie_word_embeddings")}
-        given = {"model_type": given.get("model_type")} | inner | _without_nulls(tie)
+        outer = {key: given.get(key) for key in ("tie_word_embeddings", "is_causal")}
+        given = {"model_type": given.get("model_type")} | inner | _without_nulls(outer)
     family = families.find("model_type", typed(given, "model_type", str, "llama"))
     stated = {k: value for k, value in given.items() if value is not None or k in family.nullable}
     renamed = {usual: stated.pop(own) for usual, own in family.aliases.items() if own in stated}
@@ -152,6 +201,7 @@ def describe(given: Mapping[str, Any]) -> Description:
     config.refuse_unread(CONSEQUENTIAL, f"{HARMLESS}|{family.unused}")
     if architecture := settings.pop("architecture", None):
         family = families.find("architecture", architecture)
+    require(config, {"is_causal": family.is_causal})
     return Description(family, settings, switched, typed(config, "tie_word_embeddings", bool))
 
 
@@ -161,13 +211,41 @@ def _look_alike(a: Tensor, b: Tensor) -> bool:
     return all(np.array_equal(a.read(row, row + 1), b.read(row, row + 1)) for row in rows)
 
 
+def named_files(path: Path) -> list[Path]:
+    """The weights of a folder, or those that a file in one stands for: a shard does for all."""
+    if path.is_dir():
+        if (path / WEIGHTS).exists() and (path / SHARD_INDEX).exists():
+            _warn_of_shards(path)
+        return weight_files(path)
+    is_indexed = path.name != WEIGHTS and path.with_name(SHARD_INDEX).exists()
+    shards = _shards(path.parent) if is_indexed else []
+    return shards if path in shards else [path]
+
+
+def _warn_of_shards(folder: Path) -> None:
+    """Saving into a folder again may leave the older model beside the newer."""
+    with contextlib.suppress(SimdrtError):
+        if others := [p for p in _shards(folder) if p.name != WEIGHTS and p.exists()]:
+            logger.warning("using %s; for the shards beside it, name %s", WEIGHTS, others[0])
+
+
 def weight_files(folder: Path) -> list[Path]:
     if (folder / WEIGHTS).exists() or not (folder / SHARD_INDEX).exists():
         return [folder / WEIGHTS]
+    return _shards(folder)
+
+
+def _shards(folder: Path) -> list[Path]:
+    return sorted(set(_weight_map(folder).values()))
+
+
+def _weight_map(folder: Path) -> dict[str, Path]:
     shards = read_json_object(folder / SHARD_INDEX).get("weight_map")
-    if not isinstance(shards, dict) or not all(map(_is_plain_file_name, shards.values())):
+    if not (shards and isinstance(shards, dict) and all(map(_is_plain_file_name, shards.values()))):
         raise SimdrtError(f"{folder / SHARD_INDEX} has no weight_map of file names in its folder")
-    return [folder / name for name in sorted(set(shards.values()))]
+    # The names are UTF-8 whatever the locale is.
+    paths = {name: folder / os.fsdecode(name.encode()) for name in set(shards.values())}
+    return {tensor: paths[name] for tensor, name in shards.items()}
 
 
 def _is_plain_file_name(name: object) -> bool:
@@ -189,7 +267,8 @@ def end_ids(folder: Path) -> frozenset[int]:
     for name in "config.json", "generation_config.json":
         settings = read_json_object(folder / name, optional=True)
         inner = settings.get("text_config")
-        listed = ((inner if isinstance(inner, dict) else {}) | settings).get("eos_token_id")
+        settings = (inner if isinstance(inner, dict) else {}) | _without_nulls(settings)
+        listed = settings.get("eos_token_id")
         ids += map(
             _whole, listed if isinstance(listed, list) else [] if listed is None else [listed]
         )

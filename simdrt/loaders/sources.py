@@ -6,10 +6,11 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from simdrt import families
 from simdrt.errors import SimdrtError
-from simdrt.families.blocks.family import Family, Tracer
+from simdrt.families.blocks.family import POOLING_KEY, Family, Tracer
 from simdrt.loaders import (
     gguf,
     gguf_file,
@@ -25,6 +26,9 @@ from simdrt.loaders.purpose import Recipe, no_pooling
 from simdrt.loaders.tokenizer_files import fits, gguf_tokenizer, is_gguf, open_tokenizer, search
 from simdrt.tokenizer.base import Tokenizer
 from simdrt.transformer.graph import Checkpoint
+
+if TYPE_CHECKING:
+    from simdrt.loaders.adapters import Adapter
 
 logger = logging.getLogger(__name__)
 
@@ -43,6 +47,7 @@ class Source:
     sampling: Callable[[], dict[str, float]] = dict  # that its makers recommend
     adapter_files: tuple[Path, ...] = ()
     recipe: Recipe | None = None  # an encoder's
+    has_pooling: bool = False  # even if it was opened to write text
     # Of every file that decides the weights, from when it was opened.
     versions: dict[Path, tuple[int, ...]] = field(default_factory=dict)
 
@@ -63,24 +68,54 @@ def open_model(
     `encodes` asks for an encoder, or for a model that writes text. None takes either.
     """
     spelled("model", name)
-    if lora is None:
-        return _open(name, progress, Family.trace, on_download, encodes)
+    adapter = None if lora is None else _open_adapter(lora, progress)
+    path = _located(
+        name, progress, adapter.trace if adapter else Family.trace, on_download, encodes
+    )
+    with reading(os.fspath(name)):
+        adapter = _adapter_for(path, adapter)
+        source = _open(path, adapter.trace if adapter else Family.trace, encodes)
+    if not adapter:
+        return source
+    versions = source.versions | adapter.versions
+    return replace(source, adapter_files=tuple(adapter.versions), versions=versions)
+
+
+def _open_adapter(name: str | os.PathLike[str], progress: bool) -> "Adapter":
     from simdrt.loaders.adapters import open_adapter
 
-    with reading(spelled("lora", lora)):
-        adapter = open_adapter(locate_adapter(lora, progress))
-    versions = versions_of(adapter.files)  # now, since the model may take long to download
-    source = _open(name, progress, adapter.trace, on_download, encodes)
-    return replace(source, adapter_files=tuple(adapter.files), versions=source.versions | versions)
+    with reading(spelled("lora", name)):
+        return open_adapter(locate_adapter(name, progress))
 
 
-def _open(
+def _adapter_for(model: Path, given: "Adapter | None") -> "Adapter | None":
+    """As in `transformers`, a model's folder may hold an adapter for it."""
+    folder = model.parent if model.suffix == ".safetensors" else model
+    own = folder / hugging_face.ADAPTER_CONFIG
+    if not (own.is_file() and (folder / "config.json").exists()):
+        return given
+    if given or model != folder:
+        if not (given and any(map(own.samefile, given.versions))):
+            logger.warning("leaving out the LoRA adapter in %s", folder)
+        return given
+    if not (weights := hugging_face.weight_files(model)[0]).exists():
+        raise SimdrtError(f"{model} has no {weights.name}; an adapter goes after --lora")
+    advice = f"for the model without it, name {weights}"
+    try:
+        adapter = _open_adapter(model, False)
+    except SimdrtError as error:
+        raise SimdrtError(f"{model} has an adapter; {error}; {advice}") from error
+    logger.warning("applying the LoRA adapter in %s; %s", model, advice)
+    return adapter
+
+
+def _located(
     name: str | os.PathLike[str],
     progress: bool,
     trace: Tracer,
     on_download: Callable[[Preview], object],
     encodes: bool | None,
-) -> Source:
+) -> Path:
     def check(folder: Path) -> None:
         expected = hugging_face.check_config(folder, trace, encodes)
         on_download(lambda: Source(folder, "Hugging Face", expected, []))
@@ -90,22 +125,24 @@ def _open(
 
     with reading(os.fspath(name)):
         extras = functools.partial(hugging_face.head_files, encodes=encodes)
-        path = locate(name, progress, check=check, peek=peek, extras=extras)
-        if path.is_dir() or safetensors.is_safetensors(path):
-            return _hugging_face_source(path, trace, encodes)
-        if is_gguf(path):
-            return _gguf_source(path, trace, encodes)
-        checkpoint = llama2c.open_checkpoint(path, trace)
-        if encodes:
-            raise no_pooling(families.find("architecture", checkpoint.architecture))
-        return Source(path, "llama2.c", checkpoint, [path], versions=versions_of([path]))
+        return locate(name, progress, check=check, peek=peek, extras=extras)
+
+
+def _open(path: Path, trace: Tracer, encodes: bool | None) -> Source:
+    if path.is_dir() or safetensors.is_safetensors(path):
+        return _hugging_face_source(path, trace, encodes)
+    if is_gguf(path):
+        return _gguf_source(path, trace, encodes)
+    checkpoint = llama2c.open_checkpoint(path, trace)
+    if encodes:
+        raise no_pooling(families.find("architecture", checkpoint.architecture))
+    return Source(path, "llama2.c", checkpoint, [path], versions=versions_of([path]))
 
 
 def _hugging_face_source(path: Path, trace: Tracer, encodes: bool | None) -> Source:
     """A folder, or a safetensors file in one: a shard stands for them all."""
     folder = path if path.is_dir() else path.parent
-    files = hugging_face.weight_files(folder)
-    files = files if path == folder or path in files else [path]
+    files = hugging_face.named_files(path)
     settings = folder / "config.json", folder / hugging_face.SHARD_INDEX
     versions = versions_of([*sorted(files), *settings])
     description = hugging_face.read_config(folder, encodes)
@@ -119,8 +156,8 @@ def _hugging_face_source(path: Path, trace: Tracer, encodes: bool | None) -> Sou
     own_tokenizer = functools.partial(open_tokenizer, folder, False)
     source = Source(path, "Hugging Face", checkpoint, files, own_tokenizer, end_ids)
     advised = functools.partial(sampling.of_folder, folder)
-    recipe = head.recipe if head else None
-    return replace(source, versions=versions, sampling=advised, recipe=recipe)
+    recipe, pools = head.recipe if head else None, (folder / "modules.json").exists()
+    return replace(source, versions=versions, sampling=advised, recipe=recipe, has_pooling=pools)
 
 
 def _gguf_source(path: Path, trace: Tracer, encodes: bool | None) -> Source:
@@ -131,11 +168,12 @@ def _gguf_source(path: Path, trace: Tracer, encodes: bool | None) -> Source:
     files = [*{entry.path for entry in file.entries.values()}]
     end_ids = frozenset(vocabulary.end_ids)
     own_tokenizer = functools.partial(gguf_tokenizer, path, vocabulary)
-    template, versions = vocabulary.chat_template, versions_of(sorted(files))
+    template, versions = vocabulary.chat_template, versions_of(file.paths)
     source = Source(path, "GGUF", checkpoint, files, own_tokenizer, end_ids, template)
-    advised = functools.partial(sampling.of_gguf, gguf.under(file.settings, sampling.GGUF_GROUP))
+    advised = functools.partial(sampling.of_gguf, file.settings)
     recipe = Recipe() if checkpoint.pooling else None
-    return replace(source, versions=versions, sampling=advised, recipe=recipe)
+    pools = bool(file.settings.get(f"{checkpoint.architecture}.{POOLING_KEY}"))
+    return replace(source, versions=versions, sampling=advised, recipe=recipe, has_pooling=pools)
 
 
 def _gguf_preview(path: Path, urls: list[str], trace: Tracer) -> Source:
@@ -146,6 +184,18 @@ def _gguf_preview(path: Path, urls: list[str], trace: Tracer) -> Source:
         with hub_stream(url) as (file, size):
             parts.append(gguf_file.read_header(file, size, path, gguf_file.ExpectedEntry))
     return Source(path, "GGUF", gguf.open_checkpoint(gguf_file.joined(parts), trace), [])
+
+
+def _warn_of_adapters_template(source: Source, tokenizer: Tokenizer) -> None:
+    """Training saves the template that it used beside a PEFT adapter."""
+    for config in (f for f in source.adapter_files if f.name == hugging_face.ADAPTER_CONFIG):
+        if (path := config.with_name("chat_template.jinja")).is_file():
+            with reading(path):
+                own = path.read_text("utf-8-sig", errors="replace")
+            if own != tokenizer._chat_template:
+                logger.warning(
+                    "the adapter has another chat template; --chat-template %s uses it", path
+                )
 
 
 def tokenizer_for(
@@ -164,6 +214,8 @@ def tokenizer_for(
         tokenizer = search(source.path.parent, vocab_size, progress)
         logger.info("using the tokenizer %s", tokenizer._path)
     tokenizer._chat_template = chat_template or tokenizer._chat_template
+    if chat_template is None:
+        _warn_of_adapters_template(source, tokenizer)
     if not fits(tokenizer, vocab_size):
         raise SimdrtError(
             f"wrong tokenizer: {tokenizer._path} has {tokenizer.vocab_size} tokens, "

@@ -14,6 +14,7 @@ from simdrt.transformer.tensors import Shape, Tensor, Tensors
 T = TypeVar("T")
 
 CLASSIFIERS = "lm_head.", "classifier."
+OTHER_TOWERS = r"vision|visual|audio|projector|connector"
 # Where the text model may be, beside a vision tower or alone.
 PREFIXES = (
     "model.language_model.",
@@ -36,6 +37,12 @@ def text_model(entries: Mapping[str, T]) -> tuple[dict[str, T], str]:
         if (short := name.removeprefix("language_model.")).startswith(CLASSIFIERS):
             found[short] = entry
     return found, prefix
+
+
+def outside(entries: Mapping[str, T], inside: Mapping[str, T]) -> dict[str, T]:
+    """The entries that `text_model` left out."""
+    taken = set(map(id, inside.values()))
+    return {name: each for name, each in entries.items() if id(each) not in taken}
 
 
 class Translated:

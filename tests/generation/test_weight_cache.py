@@ -16,6 +16,7 @@ import simdrt
 from simdrt.generation import filling, weight_cache
 from simdrt.generation.loading import build, draw_up
 from simdrt.kernels.packing import pack_rows
+from simdrt.loaders import sources
 from simdrt.runtime.cache import KERNEL_PACKAGES, source_files
 from simdrt.transformer.importance import guess_importances
 from simdrt.transformer.weights import Weights
@@ -106,8 +107,10 @@ def test_an_entry_that_is_cut_short_as_it_is_read(cache, monkeypatch):
         assert not cache.has(threads=1) and np.array_equal(cache.logits, cache.expected)
 
 
-@pytest.mark.skipif(os.name == "nt", reason="its ctime is the time of creation")
-def test_a_shard_that_changes_but_keeps_its_size_and_date(cache, tmp_path):
+@pytest.mark.parametrize("has_ctime", [True, False], ids=["here", "as on Windows"])
+def test_a_shard_that_changes_but_keeps_its_size_and_date(has_ctime, cache, tmp_path, monkeypatch):
+    for module in () if has_ctime else (sources, weight_cache):
+        monkeypatch.setattr(module, "versions_of", lambda paths: dict.fromkeys(paths, ()))
     cache.check(False)
     other = TinyLlama(seed=1).save_hugging_face(tmp_path / "other", n_shards=2)
     shard = max(cache.model.glob("*.safetensors"))

@@ -1,3 +1,4 @@
+import json
 import sys
 from pathlib import Path
 
@@ -12,7 +13,11 @@ from simdrt.cli.parser import build_parser
 from simdrt.cli.quantize import names_in
 from simdrt.formats import PACKABLE
 from simdrt.lab.quantization.quantize import quantize
+from simdrt.loaders.sources import open_model
 from tests.builders import TinyLlama
+from tests.families.configs import CONFIGS
+from tests.families.random_models import save_model
+from tests.loaders.test_adapters import Lora
 from tests.tokenizer.test_hugging_face import TEXTS, llama2_style  # noqa: F401 (a fixture)
 from tests.transformer.test_forward import VARIANTS
 
@@ -124,11 +129,81 @@ def test_a_default_name_replaces_no_file(tiny_path, tmp_path, monkeypatch, capsy
 
 
 def test_the_source_is_never_the_output(tiny_path, tmp_path):
-    (tmp_path / "link.gguf").symlink_to(tiny_path)
+    (tmp_path / "link.gguf").hardlink_to(tiny_path)  # Windows lets few users make a symlink
     with pytest.raises(SimdrtError, match="own files"):
         written(tiny_path, tmp_path / "link.gguf")
     with pytest.raises(SimdrtError, match="cannot write"):
         written(tiny_path, tmp_path / "no folder" / "m.gguf")
+
+
+def test_no_other_file_of_the_source_is_the_output(tmp_path):
+    folder = TinyLlama().save_hugging_face(tmp_path, n_shards=2)
+    TinyLlama().save_gguf(folder / "m.gguf", split_max_tensors=12, small_first_shard=True)
+    first = min(folder.glob("m-*.gguf"))  # has the settings, and no tensor
+    names = "config.json", "tokenizer.json", "model.safetensors.index.json"
+    for source, out in (first, first), *((folder, folder / name) for name in names):
+        with pytest.raises(SimdrtError, match="own files"):
+            written(source, out)
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_a_file_keeps_every_setting_and_the_recommended_sampling(name, tmp_path):
+    sampling = {"temperature": 0.6, "top_p": 0.95, "top_k": 20, "min_p": 0.05}
+    folder = save_model(tmp_path, CONFIGS[name])
+    (folder / "generation_config.json").write_text(json.dumps(sampling | {"repetition_penalty": 2}))
+    out = written(written(folder, tmp_path / "m.gguf", "f32"), tmp_path / "again.gguf", "f32")
+    before, after = (
+        open_model(folder, False).checkpoint,
+        (source := open_model(out, False)).checkpoint,
+    )
+    assert source.sampling() == sampling | {"repeat_penalty": 2}
+    assert after.longest_context == before.longest_context
+    assert after.config.context_length == before.config.context_length
+    assert after.settings.keys() == before.settings.keys()
+    for key, value in before.settings.items():
+        assert after.settings[key] == pytest.approx(value), key  # to a millionth: it is float32
+
+
+def test_the_loss_of_a_pooling_is_named(tmp_path, caplog):
+    folder = TinyLlama().save_hugging_face(tmp_path / "source")
+    written(folder, tmp_path / "out.gguf", "f32")
+    assert not caplog.text
+    (folder / "modules.json").write_text("[]")
+    pooled = TinyLlama().save_gguf(tmp_path / "m.gguf", settings={"llama.pooling_type": 3})
+    for source in folder, pooled:
+        written(source, tmp_path / "out.gguf", "f32")
+    assert caplog.text.count("leaving out the model's pooling") == 2
+
+
+IN_THE_C_LOCALE = """
+import sys
+from simdrt.cli.main import main
+from simdrt.generation import filling
+
+filling.MIN_CACHED_WEIGHTS = 1
+out, adapter, *models = sys.argv[1:]
+for model in models:
+    assert main(["quantize", model, out, "-q", "q8_0", "--lora", adapter]) == 0
+    for name in model, out:
+        assert main(["generate", name, "-q", "q8_0", "-i", "a", "--max-tokens", "1"]) == 0
+"""
+
+
+@pytest.mark.skipif(
+    sys.getfilesystemencoding() != "utf-8", reason="needs to spell the names itself"
+)
+def test_every_kind_of_file_by_a_name_that_the_locale_cannot_spell(tmp_path, python):
+    tiny, folder = TinyLlama(), tmp_path / "modèle 模型"
+    index = tiny.save_hugging_face(folder, n_shards=2) / "model.safetensors.index.json"
+    index.write_text(index.read_text().replace("model-", "modèle-"), "utf-8")
+    for shard in list(folder.glob("model-*")):
+        shard.rename(folder / shard.name.replace("model-", "modèle-"))
+    tiny.save_gguf(folder / "é.gguf", split_max_tensors=12)
+    models = folder, folder / "é-00002-of-00002.gguf", tiny.save_llama2c(folder / "é.bin")
+    env = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    adapter = Lora().save_peft(folder / "à")
+    result = python("-c", IN_THE_C_LOCALE, folder / "ü.gguf", adapter, *models, env=env)
+    assert result.returncode == 0, result.stderr
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ from safetensors.numpy import save_file
 import simdrt
 from simdrt import SimdrtError
 from simdrt.cli.main import main
+from simdrt.lab.quantization.quantize import quantize
 from tests.builders import TinyLlama
 
 RANK, ALPHA = 3, 5
@@ -130,6 +131,7 @@ def test_an_adapter_for_another_model_is_refused(changes, message, tmp_path):
     [
         {"use_dora": True},
         {"peft_type": "IA3"},
+        {"kasa_config": {"beta": 1}},
         {"alora_invocation_tokens": [1]},
         {"layer_replication": [[0, 1]]},
         {"init_lora_weights": "pissa"},
@@ -154,3 +156,42 @@ def test_a_model_and_an_adapter_in_each_others_places(tmp_path):
     for adapter in lora.save_peft(tmp_path / "a"), lora.save_gguf(tmp_path / "a.gguf"):
         with pytest.raises(SimdrtError, match="--lora"):
             load(adapter)
+
+
+def test_the_ways_to_name_a_folder_that_holds_its_own_adapter(tmp_path, caplog):
+    lora, tokens = Lora(), [1, 2, 3]
+    folder = lora.save_peft(lora.base.save_hugging_face(tmp_path / "m", n_shards=2))
+    faint = lora.save_peft(tmp_path / "a", lora_alpha=1e-9)
+    for path, adapter, expected, notice in [
+        (folder, None, lora.merged, "applying"),
+        (folder, folder, lora.merged, ""),  # once, not twice
+        (folder, faint, lora.base, "leaving out"),
+        (min(folder.glob("model-*")), None, lora.base, "leaving out"),
+    ]:
+        caplog.clear()
+        logits = load(path, lora=adapter).logits(tokens)
+        np.testing.assert_allclose(logits, expected.logits(tokens), atol=1e-4)
+        assert "".join(caplog.messages).partition(" the LoRA")[0] == notice
+    quantize(folder, out := tmp_path / "m.gguf", format="f32", progress=False)
+    np.testing.assert_allclose(load(out).logits(tokens), lora.merged.logits(tokens), atol=1e-4)
+
+
+def test_a_folders_own_adapter_that_cannot_be_applied(tmp_path):
+    Lora().save_peft(TinyLlama().save_hugging_face(tmp_path), use_dora=True)
+    with pytest.raises(SimdrtError, match=r"use_dora.*without it, name .*model\.safetensors"):
+        load(tmp_path)
+    (tmp_path / "model.safetensors").unlink()
+    with pytest.raises(SimdrtError, match="goes after --lora"):
+        load(tmp_path)
+
+
+def test_an_adapters_own_chat_template_gets_a_notice(tmp_path, caplog):
+    base, adapter = TinyLlama().save_hugging_face(tmp_path / "m"), Lora().save_peft(tmp_path / "a")
+    (template := adapter / "chat_template.jinja").write_text("{{ messages }}")
+    load(base, lora=adapter)
+    assert f"--chat-template {template}" in caplog.text
+    caplog.clear()
+    load(base, lora=adapter, chat_template=template)
+    (base / template.name).write_text("{{ messages }}")
+    load(base, lora=adapter)
+    assert not caplog.text

@@ -14,6 +14,7 @@ from simdrt.loaders import catalogue
 from simdrt.runtime.cache import cache_folder
 from tests.builders import TinyLlama
 from tests.embedding.tiny_encoders import PIECES, save_encoder
+from tests.loaders.test_adapters import Lora
 from tests.tokenizer.test_sentencepiece import write_tokenizer_model
 
 COMMIT, V1_COMMIT = "0123456789" * 4, "abcde" * 8
@@ -34,9 +35,10 @@ class Handler(BaseHTTPRequestHandler):
         path = self.path.partition("?")[0].replace(COMMIT, "main").replace(V1_COMMIT, "v1")
         body = self.listing(path) if path.startswith("/api/") else self.server.files.get(path)
         self.send_response(404 if body is None else 200)
-        self.send_header("X-Repo-Commit", V1_COMMIT if "/v1/" in path else COMMIT)
-        if body is None:
-            self.send_header("X-Error-Code", "EntryNotFound")
+        if body is not None or self.server.error_code:  # a mirror's 404 may say nothing
+            self.send_header("X-Repo-Commit", V1_COMMIT if "/v1/" in path else COMMIT)
+        if body is None and self.server.error_code:
+            self.send_header("X-Error-Code", self.server.error_code)
         self.send_header("ETag", hashlib.sha256(body or b"").hexdigest())
         self.send_header("Content-Length", len(body or b""))
         self.end_headers()
@@ -59,7 +61,7 @@ class Handler(BaseHTTPRequestHandler):
 def hub(tmp_path, tiny, python):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.files, server.requests, server.url = {}, [], f"http://127.0.0.1:{server.server_port}"
-    server.cache = tmp_path / "cache"
+    server.cache, server.error_code = tmp_path / "cache", "EntryNotFound"
     shutil.copytree(
         cache_folder() / "kernels",
         server.cache / "kernels",
@@ -197,6 +199,67 @@ def test_a_name_that_the_hub_lacks(hub):
     assert "cannot download owner/nothing" in result.stderr
 
 
+def cache_by_hand(folder, tmp_path, but=()):
+    """With copies for links, as on Windows, and no note of what the repository lacks."""
+    repo = tmp_path / "hf" / "hub" / "models--owner--tiny"
+    shutil.copytree(folder, repo / "snapshots" / COMMIT, ignore=shutil.ignore_patterns(*but))
+    (repo / "refs").mkdir()
+    (repo / "refs" / "main").write_text(COMMIT)
+    return repo
+
+
+def listed(folder):
+    return str(sorted(path.name for path in folder.iterdir()))
+
+
+@pytest.mark.parametrize(
+    ("missing", "error_code"),
+    [
+        ("generation_config.json", None),
+        ("tokenizer_config.json", None),
+        ("*.index.json", "EntryNotFound"),
+        ("adapter_model.safetensors", "EntryNotFound"),
+    ],
+)
+def test_what_a_cache_lacks_is_fetched_once(missing, error_code, hub, tmp_path):
+    folder = Lora().save_peft(TinyLlama().save_hugging_face(tmp_path / "source", n_shards=2))
+    (folder / "generation_config.json").write_text("{}")
+    publish(hub, folder)
+    cache_by_hand(folder, tmp_path, [missing])
+    hub.error_code = error_code
+    assert hub.located("locate", "owner/tiny", "owner/tiny") == [listed(folder)] * 2
+    assert sum(path.endswith("chat_template.jinja") for path in hub.requests) == 1
+
+
+def test_a_hub_models_own_adapter_is_fetched(hub, tmp_path):
+    publish(hub, folder := Lora().save_peft(TinyLlama().save_hugging_face(tmp_path / "source")))
+    assert hub.located("locate", "owner/tiny") == [listed(folder)]
+
+
+def test_a_whole_download_needs_no_network(hub, tmp_path):
+    repo = cache_by_hand(folder := TinyLlama().save_hugging_face(tmp_path / "source"), tmp_path)
+    (repo / "trees").mkdir()
+    files = {path.name: {"size": 1, "blob_id": ""} for path in folder.iterdir()}
+    (repo / "trees" / f"{COMMIT}.json").write_text(
+        json.dumps({"format_version": 1, "files": files})
+    )
+    assert hub.located("locate", "owner/tiny") == [listed(folder)] and not hub.requests
+
+
+@pytest.mark.parametrize("reason", ["offline", "no server", "commit gone"])
+def test_a_cache_that_cannot_be_completed_runs_with_a_notice(reason, hub, tmp_path):
+    cache_by_hand(folder := TinyLlama().save_hugging_face(tmp_path / "source"), tmp_path)
+    hub.error_code = "RevisionNotFound"
+    if reason == "no server":
+        hub.shutdown()
+        hub.server_close()
+    start = "import logging, os; logging.basicConfig()"
+    start += "; os.environ['HF_HUB_OFFLINE'] = '1'" * (reason == "offline")
+    result = hub.python("-c", start + LOCATE, "locate", "owner/tiny")
+    assert result.stdout.splitlines() == [listed(folder)]
+    assert "without any generation_config.json or chat_template.jinja" in result.stderr
+
+
 def publish_names(hub, names, revision="main"):
     """Each file holds its own name and revision."""
     hub.files |= {f"/o/r/resolve/{revision}/{n}": f"{n}@{revision}".encode() for n in names}
@@ -205,6 +268,7 @@ def publish_names(hub, names, revision="main"):
 def test_a_tag_picks_its_file_and_then_needs_no_network(hub):
     parts = [f"Q8_0/m-Q8_0-0000{n}-of-00002.gguf" for n in (1, 2)]
     others = ["m-Q4_K.gguf", "m-BF16.gguf", "mmproj-F16.gguf", "mtp-m-Q4_K_M.gguf", "README.md"]
+    others.append("._m.Q4_K_M.gguf")
     publish_names(hub, ["m.Q4_K_M.gguf", "m-f16.gguf", *parts, *others])
     publish_names(hub, ["old-q4_k_m.gguf"], "v1")
     expected = {

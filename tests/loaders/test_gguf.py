@@ -75,6 +75,27 @@ def test_version_2_and_any_part_of_a_split_file(tmp_path):
         load(parts[0])
 
 
+@pytest.mark.parametrize(
+    ("changes", "number", "message"),
+    [
+        ({}, 1, "m-00003-of-00003.gguf is not the part that its name says"),
+        ({"tie_word_embeddings": False}, 3, "hold 21 tensors, not 20"),
+    ],
+)
+def test_a_part_that_does_not_belong(changes, number, message, tmp_path):
+    TinyLlama().save_gguf(tmp_path / "m.gguf", split_max_tensors=7)
+    TinyLlama(**changes).save_gguf(tmp_path / "other.gguf", split_max_tensors=7)
+    (tmp_path / f"other-0000{number}-of-00003.gguf").replace(tmp_path / "m-00003-of-00003.gguf")
+    with pytest.raises(SimdrtError, match=message):
+        load(tmp_path / "m-00001-of-00003.gguf")
+
+
+def test_recommended_sampling_that_is_not_applied_is_named(tmp_path, caplog):
+    settings = {"general.sampling.mirostat": 2, "tokenizer.ggml.suppress_tokens": [5]}
+    path = TinyLlama().save_gguf(tmp_path / "m.gguf", settings=settings)
+    assert open_model(path, False).sampling() == {} and "suppress_tokens, mirostat" in caplog.text
+
+
 @pytest.mark.parametrize("formats", [MIXED, LOW_BITS], ids=["4 to 8 bits", "2 to 4 bits"])
 def test_mixed_types_run_as_one_step_with_the_same_bits_everywhere(formats, tmp_path, target):
     tiny = TinyLlama(hidden_size=256, intermediate_size=96)
@@ -99,6 +120,9 @@ def test_mixed_types_run_as_one_step_with_the_same_bits_everywhere(formats, tmp_
         ({"llama.attention.causal": False}, "attention.causal False"),
         ({"llama.attention.max_alibi_bias": 8.0}, "max_alibi_bias 8.0"),
         ({"llama.attn_logit_softcapping": 50.0}, "attn_logit_softcapping 50.0"),
+        ({"llama.classifier_free_guidance": True}, "classifier_free_guidance"),
+        ({"llama.classifier.activation": "gelu"}, "classifier.activation 'gelu'"),
+        ({"prism.hadamard.version": 1}, "prism.hadamard.version 1"),
         ({"llama.attention.head_count_kv": [2]}, "head_count_kv lists 1 layers, not 2"),
         ({"llama.block_count": 1}, r"blk\.1.* no place"),
         ({"llama.feed_forward_length": 32}, r"has shape \(96, 64\)"),
@@ -128,6 +152,8 @@ def header(*parts):
         (lambda data: data[:500], "truncated"),
         (lambda data: b"GGUF\1" + data[5:], "version 1"),
         (lambda data: b"GGUF\0\0\0\3" + data[8:], "big-endian"),
+        (lambda data: data.replace(b"blk.1.attn_q", b"blk.0.attn_q"), "attn_q.weight' twice"),
+        (lambda data: data.replace(b"rope.freq_base", b"context_length"), "length' twice"),
         (lambda data: with_embedding_type(data, 16), "type IQ2_XXS"),
         (lambda data: with_embedding_type(data, 999), "type 999"),
         (lambda data: with_embedding_type(data, 12), "cannot be in Q4_K"),

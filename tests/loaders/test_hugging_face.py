@@ -4,6 +4,7 @@ import random
 import ml_dtypes
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 import simdrt
 from simdrt import SimdrtError
@@ -57,6 +58,76 @@ def test_a_stored_classifier_is_dropped_only_if_it_is_a_copy(tmp_path):
     )
 
 
+@pytest.mark.parametrize("format", [None, "q8_0"])
+def test_a_tied_classifier_that_differs_in_one_row_is_refused(format, tmp_path):
+    tiny = TinyLlama()
+    tiny.weights["lm_head.weight"] = tiny.weights["model.embed_tokens.weight"].copy()
+    assert_loads_as(tiny, tiny.save_hugging_face(tmp_path))
+    tiny.weights["lm_head.weight"][271] += 1  # as when only new tokens are trained
+    with pytest.raises(SimdrtError, match="set tie_word_embeddings to false"):
+        load(tiny.save_hugging_face(tmp_path), quantize=format)
+
+
+@pytest.mark.parametrize(
+    ("name", "is_named"),
+    [
+        ("score.weight", True),
+        ("base_model.model.model.layers.0.mlp.up_proj.lora_A.weight", True),
+        ("layers.0.mlp.up_proj.weight", True),
+        ("vision_tower.norm.weight", False),
+    ],
+)
+def test_a_tensor_outside_the_model_is_named_unless_it_is_a_towers(
+    name, is_named, tmp_path, caplog
+):
+    tiny = TinyLlama()
+    tiny.weights[name] = np.ones(3, np.float32)
+    assert_loads_as(tiny, tiny.save_hugging_face(tmp_path))
+    assert (name in caplog.text) == is_named
+
+
+def test_two_copies_that_the_index_does_not_decide_between(tmp_path):
+    folder = TinyLlama().save_hugging_face(tmp_path, n_shards=2)
+    for shard in folder.glob("*.safetensors"):
+        save_file(load_file(shard) | {"lm_head.weight": np.ones((300, 64), np.float32)}, shard)
+    with pytest.raises(SimdrtError, match=r"00001-of-00002.* and .* hold lm_head\.weight"):
+        load(folder)
+
+
+def test_other_files_beside_the_shards(tmp_path, caplog):
+    sharded, single = TinyLlama(), TinyLlama(seed=1)
+    sharded.save_hugging_face(tmp_path, n_shards=2)
+    for name in "consolidated.safetensors", "model-00003-of-00003.safetensors":
+        save_file(single.weights, tmp_path / name)
+    for name in ".DS_Store", "._config.json", "._model.safetensors":
+        (tmp_path / name).write_bytes(b"\0\5\x16\7")
+    assert_loads_as(sharded, tmp_path)
+    assert not caplog.text
+    assert_loads_as(single, single.save_hugging_face(tmp_path))
+    assert_loads_as(sharded, caplog.messages[0].partition("beside it, name ")[2])
+
+
+def test_an_end_token_that_only_the_text_model_lists(tmp_path):
+    tiny = TinyLlama(eos_token_id=7)
+    tiny.save_hugging_face(tmp_path, settings={"text_config": tiny.settings, "eos_token_id": None})
+    assert load(tmp_path).generate("a", logit_bias={7: 100}).finish_reason == "stop"
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ({"num_beams": 1, "typical_p": 1.0, "min_length": 0, "suppress_tokens": []}, None),
+        ({"num_beams": 4, "suppress_tokens": [0]}, "num_beams, suppress_tokens"),
+        ({"presence_penalty": 1.5, "stop_strings": ["x"]}, "presence_penalty, stop_strings"),
+    ],
+)
+def test_recommended_sampling_that_is_not_applied_is_named(settings, named, tmp_path, caplog):
+    path = TinyLlama().save_hugging_face(tmp_path) / "generation_config.json"
+    path.write_text(json.dumps(settings | {"top_k": 5}))
+    assert open_model(tmp_path, False).sampling() == {"top_k": 5}
+    assert caplog.messages == [f"leaving out the model's recommended {named}"] * bool(named)
+
+
 def test_rope_parameters_as_newer_transformers_writes_them(tmp_path):
     tiny = TinyLlama(rope_theta=500.0, rope_scaling=LLAMA3_ROPE)
     settings = {key: value for key, value in tiny.settings.items() if not key.startswith("rope")}
@@ -99,7 +170,15 @@ def test_a_config_as_windows_saves_it(encoding, tmp_path):
     [
         ({"model_type": "mamba"}, "model_type 'mamba' is not supported"),
         ({"model_type": "qwen2"}, "no tensor model.layers.0.self_attn.q_proj.bias"),
-        ({"is_causal": False}, "is_causal False"),
+        ({"attention_chunk_size": 8}, "attention_chunk_size 8"),
+        ({"transformers_weights": "other.safetensors"}, "transformers_weights"),
+        ({"rope_scaling": {"factor": 4}}, "factor 4"),
+        ({"rope_parameters": {"full_attention": {"rope_theta": 5}}}, "full_attention"),
+        (
+            {"rope_parameters": {"rope_theta": 5}, "rope_scaling": LLAMA3_ROPE},
+            "lose its rope_theta",
+        ),
+        ({"text_config": TinyLlama().settings, "is_causal": False}, "is_causal False"),
         ({"attn_logit_softcapping": 50.0}, "attn_logit_softcapping 50"),
         ({"residual_multiplier": 0.2}, "residual_multiplier 0.2"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor 0.5"),

@@ -27,6 +27,18 @@ EVERY = {"target_modules": "all-linear"}
         ("gpt2", {"target_modules": ["c_attn", "attn.c_proj", "lm_head"]}),
         ("ministral", {"target_modules": ["embed_tokens", "lm_head"]}),
         ("gemma 3", {"target_modules": ["v_proj"], "modules_to_save": ["lm_head", "norm"]}),
+        ("smollm3", {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
+        (
+            "smollm3",
+            {"target_modules": ["v_proj"], "modules_to_save": ["embed_tokens"]}
+            | {"ensure_weight_tying": True},
+        ),
+        ("smollm3", {"target_modules": ["v_proj"], "modules_to_save": ["embed_tokens"]}),
+        ("granite", {"target_modules": ["q_proj"], "bias": "all", "layers_to_transform": [1]}),
+        *(
+            ("ministral", {"target_modules": ["q_proj", "v_proj"], "init_lora_weights": start})
+            for start in ("mica", "nora", "orthogonal")
+        ),
     ],
     ids=str,
 )

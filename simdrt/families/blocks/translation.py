@@ -15,6 +15,7 @@ FULL, SLIDING = "full_attention", "sliding_attention"
 
 # Text has one position where an image has three, so M-RoPE is plain RoPE to it.
 PLAIN_ROPE = "default", "mrope"
+USUAL_THETA, TRAINED_CONTEXT = 10000, "original_max_position_embeddings"
 HARMLESS_ROPE = "^mrope_|^finetuned$|max_position_embeddings$|^llama_4_|^attn_factor$"
 
 
@@ -62,13 +63,18 @@ def window_settings(config: Settings, kinds: Sequence[str] = (SLIDING,)) -> dict
 
 def rope_settings(config: Settings, *, may_be_partial: bool = False) -> dict[str, Any]:
     """Of a model with one RoPE."""
-    own = typed(config, "rope_scaling", dict) or typed(config, "rope_parameters", dict, {})
-    outer = "rope_theta", "partial_rotary_factor", "original_max_position_embeddings"
+    parameters = typed(config, "rope_parameters", dict, {})
+    own = typed(config, "rope_scaling", dict) or parameters
+    given = {key: config.get(key) for key in ("rope_theta", "partial_rotary_factor")}
+    given |= {key: value for key, value in own.items() if value is not None}
+    # Of this one alone, `transformers` takes the outer value first.
+    given[TRAINED_CONTEXT] = config.get(TRAINED_CONTEXT) or own.get(TRAINED_CONTEXT)
+    if parameters.get("rope_theta") not in (None, given["rope_theta"] or USUAL_THETA):
+        raise SimdrtError(
+            "rope_scaling would replace rope_parameters, and lose its rope_theta; "
+            "put both in rope_parameters"
+        )
     head_dim = usual_settings(config)["attention.key_length"]
-    given = {key: config.get(key) for key in outer} | {
-        k: v for k, v in own.items() if v is not None
-    }
-    config.get("rope_parameters")  # counts as read, even where rope_scaling overrides it
     return translate_rope(given, config, head_dim, may_be_partial)
 
 
@@ -97,12 +103,12 @@ def translate_rope(
     kind = typed(rope, "rope_type", str, rope.get("type", "default"))
     kind = "longrope" if "long_factor" in rope else kind
     share = positive(rope, "partial_rotary_factor", 1)
-    theta = float(positive(rope, "rope_theta", 10000))
+    theta = float(positive(rope, "rope_theta", USUAL_THETA))
     if share > 1 or (share < 1 and not may_be_partial and kind != "proportional"):
         require(rope, {"partial_rotary_factor": 1})
     n_turned = head_dim if kind == "proportional" else int(head_dim * share)
     context = usual_settings(config)["context_length"]
-    trained = count(rope, "original_max_position_embeddings", LIMITS["context_length"], context)
+    trained = count(rope, TRAINED_CONTEXT, LIMITS["context_length"], context)
     settings: dict[str, Any] = {"rope.freq_base": theta, "rope.dimension_count": n_turned}
     if kind == "linear":
         settings |= {
@@ -123,6 +129,8 @@ def translate_rope(
         rope.refuse_unread(EVERYTHING, HARMLESS_ROPE)  # these two have many variants
     elif kind not in PLAIN_ROPE:
         raise SimdrtError(f"RoPE scaling of type {kind!r} is not supported")
+    elif not rope.keys() & {"rope_type", "type"}:  # such as a factor, with no word of its use
+        rope.refuse_unread(EVERYTHING, HARMLESS_ROPE)
     if growth := positive_if_set(rope, "llama_4_scaling_beta"):
         settings["attention.temperature_scale"] = float(growth)
         settings["rope.scaling.original_context_length"] = trained

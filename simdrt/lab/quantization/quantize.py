@@ -1,6 +1,7 @@
 """Converts a model to a GGUF file."""
 
 import dataclasses
+import logging
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +24,8 @@ from simdrt.tokenizer.vocabulary import Vocabulary
 from simdrt.transformer import weight_loading
 from simdrt.transformer.importance import guess_importances
 
+logger = logging.getLogger(__name__)
+
 
 def quantize(
     model: PathLike,
@@ -42,12 +45,13 @@ def quantize(
     A `calibration_text` implies `calibrate`, which alone uses text that the model writes.
     """
     plan = draw_up(model, quantize=format, pure=pure, threads=threads, lora=lora, progress=progress)
-    if out.exists() and (
-        not out.is_file()
-        or any(map(out.samefile, [*plan.source.files, *plan.source.adapter_files]))
-    ):
+    own_tokenizer = tokenizer_for(plan.source, tokenizer, progress)
+    own_files = filter(Path.exists, [*plan.source.versions, own_tokenizer._path])
+    if out.exists() and (not out.is_file() or any(map(out.samefile, own_files))):
         raise SimdrtError(f"{out} is one of the model's own files, or not a file at all")
-    vocabulary = vocabulary_of(tokenizer_for(plan.source, tokenizer, progress))
+    vocabulary = vocabulary_of(own_tokenizer)
+    if plan.source.has_pooling:
+        logger.warning("leaving out the model's pooling: %s will write text, and not embed it", out)
     with atomic_output(out) as path:  # first, so that a bad name fails before the long work
         n_threads, packed = threads or machine_threads().count, {}
         if calibrate or calibration_text is not None:
