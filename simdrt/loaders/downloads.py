@@ -19,13 +19,14 @@ logger = logging.getLogger(__name__)
 TEMPLATE = "chat_template.jinja"
 GENERATION_FILES = "generation_config.json", TEMPLATE  # a model runs without them, but differently
 TOKENIZER_FILES = "tokenizer_config.json", "tokenizer.json"
-# For a repository with no tokenizer.json.
-OLDER_TOKENIZER_FILES = (
+RARER_FILES = (
     "added_tokens.json",
     "special_tokens_map.json",
-    "tokenizer.model",
-    "vocab.txt",
+    "chat_template.json",
+    "additional_chat_templates/tool_use.jinja",
 )
+# For a repository with no tokenizer.json.
+VOCABULARY_FILES = "tokenizer.model", "vocab.txt", "vocab.json", "merges.txt"
 TIMEOUT_SECONDS = 30
 PROBE_SECONDS = 3  # a model that could already run waits for this
 READ_BYTES = 2**16
@@ -50,7 +51,9 @@ def hub_model(
         if not _is_complete(folder, with_weights):
             if check:
                 check(folder)  # refuse another architecture now, not after gigabytes
-            _fetch_the_rest(repo, folder, with_weights, progress)
+            _fetch_small_files(repo, folder)
+            for path in weight_files(folder) if with_weights else []:
+                _fetch(repo, folder, path.name, progress)
         elif not any(extras(folder)):  # only an encoder has those, and it generates nothing
             _fetch_if_online(repo, folder)
         if with_weights and hub_cache.has(folder, ADAPTER_CONFIG):
@@ -58,34 +61,30 @@ def hub_model(
     return folder
 
 
-def _fetch_the_rest(repo: str, folder: Path, with_weights: bool, progress: bool) -> None:
-    _fetch_if_there(repo, folder, [*GENERATION_FILES, *TOKENIZER_FILES])
+def _fetch_small_files(repo: str, folder: Path) -> None:
+    names = [*GENERATION_FILES, *TOKENIZER_FILES, *RARER_FILES, SHARD_INDEX, ADAPTER_CONFIG]
+    _fetch_if_there(repo, folder, names)
     if not (folder / "tokenizer.json").exists():
-        _fetch_if_there(repo, folder, OLDER_TOKENIZER_FILES)
-    if with_weights:
-        _fetch_if_there(repo, folder, [SHARD_INDEX, ADAPTER_CONFIG])
-        for path in weight_files(folder):
-            _fetch(repo, folder, path.name, progress)
+        _fetch_if_there(repo, folder, VOCABULARY_FILES)
 
 
 def _fetch_if_online(repo: str, folder: Path) -> None:
     """Another program may have cached only what it needed. Offline, the model runs as it is."""
+    if not (unknown := [name for name in GENERATION_FILES if not hub_cache.knows(folder, name)]):
+        return
     try:
-        for name in GENERATION_FILES:
-            if not hub_cache.knows(folder, name):
-                with _unless_missing(folder, name):
-                    _probe(repo, folder, name)
-                    _fetch(repo, folder, name, False)
+        _probe(repo, folder, unknown[0])
     except SimdrtError as error:
-        lacking = [name for name in GENERATION_FILES if not hub_cache.knows(folder, name)]
         settings = read_json_object(folder / "tokenizer_config.json", optional=True)
-        if lacking := [n for n in lacking if n != TEMPLATE or "chat_template" not in settings]:
+        if lacking := [n for n in unknown if n != TEMPLATE or "chat_template" not in settings]:
             logger.warning("%s; running without any %s that it has", error, " or ".join(lacking))
+    else:
+        _fetch_small_files(repo, folder)
 
 
 def _probe(repo: str, folder: Path, name: str) -> None:
-    """Raises if the file cannot be had. A download would first try again for half a minute."""
-    with explained(f"the rest of {repo} from Hugging Face"):
+    """Raises if the hub cannot be asked. A download would first try again for half a minute."""
+    with _unless_missing(folder, name), explained(f"the rest of {repo} from Hugging Face"):
         _require_online()
         from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
@@ -103,7 +102,7 @@ def _require_online() -> None:
 def _is_complete(folder: Path, with_weights: bool) -> bool:
     names = [
         *TOKENIZER_FILES,
-        *([] if (folder / "tokenizer.json").exists() else OLDER_TOKENIZER_FILES),
+        *([] if (folder / "tokenizer.json").exists() else VOCABULARY_FILES),
     ]
     return all(hub_cache.knows(folder, name) for name in names) and all(
         path.exists() for path in (weight_files(folder) if with_weights else [])

@@ -22,7 +22,7 @@ from simdrt.loaders.stored import ExpectedTensors, StoredTensors
 from simdrt.loaders.translated import OTHER_TOWERS, Translated, outside, text_model
 from simdrt.settings import Settings, require, typed
 from simdrt.transformer.graph import Checkpoint
-from simdrt.transformer.tensors import Shape, Tensor
+from simdrt.transformer.tensors import Shape, Tensor, Tensors
 
 if TYPE_CHECKING:
     from simdrt.loaders.sentence_transformers import Head
@@ -66,26 +66,32 @@ class Description(NamedTuple):
         family, settings, switched = self.family, self.settings, dict(self.switched)
         if self.is_tied is False:
             switched["output.weight"] = True
-        tensors = Translated(stored, family, settings, switched)
+        tensors: Tensors = Translated(stored, family, settings, switched)
         if self.is_tied and tensors.has("output.weight"):
             # Some tied models store a copy. As in `transformers`, one that differs is used.
             shape = settings["vocab_size"], settings["embedding_length"]
             copy = tensors.get("output.weight", shape)
             if _look_alike(copy, tensors.get("token_embd.weight", shape)):
-                tensors = _Tied(stored, family, settings, switched | {"output.weight": False})
-                tensors.copy = copy
+                tensors = _Tied(tensors, copy)
         checkpoint = trace(family, settings, tensors)
         stored.refuse_leftovers(rf"{family.unused}|^classifier\.")
         return checkpoint
 
 
-class _Tied(Translated):
+class _Tied(NamedTuple):
     """Compares the embedding with its copy as it is read, so a start from a cache pays nothing."""
 
+    tensors: Tensors
     copy: Tensor
 
+    def has(self, name: str) -> bool:
+        return name != "output.weight" and self.tensors.has(name)
+
+    def skip(self, stem: str) -> None:
+        self.tensors.skip(stem)
+
     def get(self, name: str, shape: Shape) -> Tensor:
-        tensor = super().get(name, shape)
+        tensor = self.tensors.get(name, shape)
 
         def read(start: int, stop: int) -> np.ndarray:
             rows = tensor.read(start, stop)

@@ -69,16 +69,18 @@ def open_model(
     """
     spelled("model", name)
     adapter = None if lora is None else _open_adapter(lora, progress)
-    path = _located(
-        name, progress, adapter.trace if adapter else Family.trace, on_download, encodes
-    )
+    path = _located(name, progress, _tracer(adapter), on_download, encodes)
     with reading(os.fspath(name)):
         adapter = _adapter_for(path, adapter)
-        source = _open(path, adapter.trace if adapter else Family.trace, encodes)
+        source = _open(path, _tracer(adapter), encodes)
     if not adapter:
         return source
     versions = source.versions | adapter.versions
     return replace(source, adapter_files=tuple(adapter.versions), versions=versions)
+
+
+def _tracer(adapter: "Adapter | None") -> Tracer:
+    return adapter.trace if adapter else Family.trace
 
 
 def _open_adapter(name: str | os.PathLike[str], progress: bool) -> "Adapter":
@@ -214,11 +216,11 @@ def tokenizer_for(
         tokenizer = search(source.path.parent, vocab_size, progress)
         logger.info("using the tokenizer %s", tokenizer._path)
     tokenizer._chat_template = chat_template or tokenizer._chat_template
-    if chat_template is None:
-        _warn_of_adapters_template(source, tokenizer)
     if not fits(tokenizer, vocab_size):
         raise SimdrtError(
             f"wrong tokenizer: {tokenizer._path} has {tokenizer.vocab_size} tokens, "
             f"and the model has {vocab_size}"
         )
+    if chat_template is None:
+        _warn_of_adapters_template(source, tokenizer)
     return tokenizer

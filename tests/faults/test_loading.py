@@ -31,7 +31,7 @@ def test_a_tensor_in_two_shards_is_the_indexed_copy(tmp_path):
 
 def test_key_biases_of_600_cost_under_5_percent_or_give_a_notice(tmp_path, caplog):
     shape = {"hidden_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1}
-    tiny = TinyLlama(model_type="qwen2", rope_theta=1e6, **shape)
+    tiny = TinyLlama(model_type="qwen2", **shape)
     for name in "qk":
         tiny.weights[f"model.layers.0.self_attn.{name}_proj.bias"][31::32] = 600
     found, expected = logits(tiny.save_hugging_face(tmp_path), quantize="q8_0"), tiny.logits(TOKENS)

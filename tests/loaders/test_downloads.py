@@ -217,13 +217,15 @@ def listed(folder):
     [
         ("generation_config.json", None),
         ("tokenizer_config.json", None),
+        ("special_tokens_map.json", None),
         ("*.index.json", "EntryNotFound"),
         ("adapter_model.safetensors", "EntryNotFound"),
     ],
 )
 def test_what_a_cache_lacks_is_fetched_once(missing, error_code, hub, tmp_path):
     folder = Lora().save_peft(TinyLlama().save_hugging_face(tmp_path / "source", n_shards=2))
-    (folder / "generation_config.json").write_text("{}")
+    for name in "generation_config.json", "special_tokens_map.json":
+        (folder / name).write_text("{}")
     publish(hub, folder)
     cache_by_hand(folder, tmp_path, [missing])
     hub.error_code = error_code

@@ -50,7 +50,7 @@ def test_info_gives_each_types_memory(tmp_path, capsys):
 
 def qwen2_with_biases(q, k):
     """In one pair that RoPE turns slowly."""
-    tiny = TinyLlama(model_type="qwen2", rope_theta=1e6, **WIDE_HEADS)
+    tiny = TinyLlama(model_type="qwen2", **WIDE_HEADS)
     for name, bias in ("q", q), ("k", k):
         tiny.weights[f"model.layers.0.self_attn.{name}_proj.bias"][31::32] = bias
     return tiny
