@@ -215,9 +215,7 @@ def listed(folder):
 @pytest.mark.parametrize(
     ("missing", "error_code"),
     [
-        ("generation_config.json", None),
-        ("tokenizer_config.json", None),
-        ("special_tokens_map.json", None),
+        ("[gs]*.json", None),  # generation_config and special_tokens_map
         ("*.index.json", "EntryNotFound"),
         ("adapter_model.safetensors", "EntryNotFound"),
     ],

@@ -18,7 +18,7 @@ NONE: Mapping[str, Any] = MappingProxyType({})
 
 # GGUF's settings that could change the logits, and those of them that only some layers would read.
 CONSEQUENTIAL = re.compile(
-    r"^(attention|rope|expert|decision)[._]|_scale$|capping$|_guidance$|_delay_tokens$"
+    r"^(attention|rope|expert)[._]|_scale$|capping$|_guidance$|_delay_tokens$"
     r"|^classifier\.(pooling_type|activation)"
 )
 HARMLESS = rf"{rope.KEYS}|_swa$|\.layer_norm_|\.sliding_window(_pattern)?$|_length$"
