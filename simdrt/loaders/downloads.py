@@ -12,7 +12,7 @@ from simdrt.loaders.files import read_json_object
 from simdrt.loaders.gguf_file import part_names
 from simdrt.loaders.gguf_tags import files_by_tag, with_tag
 from simdrt.loaders.hugging_face import ADAPTER_CONFIG, ADAPTER_WEIGHTS, SHARD_INDEX, weight_files
-from simdrt.progress import progress_bar
+from simdrt.progress import bar_class, progress_bar
 
 logger = logging.getLogger(__name__)
 
@@ -254,16 +254,9 @@ def hub_file(
     repo: str, name: str, progress: bool, *, revision: str | None = None, folder: str | None = None
 ) -> Path:
     from huggingface_hub import hf_hub_download
-    from tqdm import tqdm
 
-    class Bar(tqdm):
-        """The library would hide its bar from logs, and cannot be told to for one call."""
-
-        def __init__(self, *args: object, **options: object) -> None:
-            options.pop("name", None)
-            super().__init__(*args, **options | {"disable": not progress})
-
-    return Path(hf_hub_download(repo, name, revision=revision, local_dir=folder, tqdm_class=Bar))
+    bar = bar_class(progress)  # the library's own cannot be turned off for one call
+    return Path(hf_hub_download(repo, name, revision=revision, local_dir=folder, tqdm_class=bar))
 
 
 def url_file(url: str, path: Path, n_bytes: int, progress: bool) -> Path:

@@ -9,6 +9,7 @@ from simdrt.errors import SimdrtError
 from simdrt.loaders import gguf_file, gguf_vocabulary, llama2c
 from simdrt.loaders.files import blaming, read_start, reading
 from simdrt.loaders.names import locate, spelled
+from simdrt.spelling import did_you_mean
 from simdrt.tokenizer.base import Tokenizer
 from simdrt.tokenizer.scored import ScoredTokenizer
 from simdrt.tokenizer.vocabulary import Vocabulary
@@ -52,7 +53,8 @@ def open_chat_template(name: str | os.PathLike[str]) -> str:
     if name in NAMED:
         return NAMED[name]
     if not os.path.isfile(path):
-        raise ValueError(f"chat_template must be a Jinja file, or one of {', '.join(NAMED)}")
+        guess = did_you_mean(str(path), NAMED)
+        raise ValueError(f"chat_template must be a Jinja file, or one of {', '.join(NAMED)}{guess}")
     with reading(path), blaming(path):
         if path.stat().st_size > MAX_TEMPLATE_BYTES:
             raise SimdrtError(f"it is over the limit of {MAX_TEMPLATE_BYTES:,} bytes")

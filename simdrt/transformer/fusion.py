@@ -11,6 +11,7 @@ from typing import Any
 
 from simdrt.formats.format import Format
 from simdrt.kernels.epilogues import Epilogue
+from simdrt.spelling import did_you_mean
 from simdrt.transformer.operations import (
     Attend,
     Combine,
@@ -190,7 +191,9 @@ def fusion_names(names: str | Iterable[str] | None) -> frozenset[str]:
         {name.strip() for name in names.split(",")} if isinstance(names, str) else set(names or ())
     )
     if unknown := chosen - {*FUSIONS, "all", ""}:
+        name = min(unknown)
         raise ValueError(
-            f"unknown fusion {unknown.pop()!r}; choose from {', '.join(FUSIONS)} or all"
+            f"unknown fusion {name!r}; choose from {', '.join(FUSIONS)} or all"
+            + did_you_mean(name, FUSIONS)
         )
     return frozenset(FUSIONS if "all" in chosen else chosen - {""})

@@ -98,6 +98,7 @@ def test_a_catalogue_name_downloads_once_with_progress(tinyllamas, llama2c_expec
     first = tinyllamas.simdrt("generate", "stories260K.bin", *case["args"])
     assert first.stdout == case["stdout"], first.stderr
     assert "stories260K.bin: 100%" in first.stderr and "tok512.bin: 100%" in first.stderr
+    assert "%|" not in first.stderr  # a pipe gets no bar
     tinyllamas.requests.clear()
     assert tinyllamas.simdrt("generate", "stories260K", *case["args"]).stdout == case["stdout"]
     assert tinyllamas.requests == []

@@ -13,6 +13,7 @@ from simdrt.lab.speed.peers.llama_cpp import IkLlamaCpp, LlamaCpp
 from simdrt.lab.speed.peers.numpy_baseline import NumpyBaseline
 from simdrt.lab.speed.peers.programs import find_program
 from simdrt.lab.speed.race import Runner
+from simdrt.spelling import did_you_mean
 
 Starter = Callable[[Any], Any]  # from a `Subject` to a `Runner`, or from and to an encoder's
 Peer = str | Starter  # `PEER` or `PEER=PATH`, or a script's own
@@ -34,7 +35,8 @@ def check_peers(peers: Iterable[Peer], is_encoder: bool | None = None) -> None:
     """Their names, and if the kind of model is known, that they take it."""
     for name in (peer.partition("=")[0] for peer in peers if not callable(peer)):
         if name not in (known := [*PEERS, *ENCODER_PEERS]):
-            raise ValueError(f"unknown peer {name!r}; choose from {', '.join(known)}")
+            guess = did_you_mean(name, known)
+            raise ValueError(f"unknown peer {name!r}; choose from {', '.join(known)}{guess}")
         if is_encoder is not None and name not in (
             fitting := ENCODER_PEERS if is_encoder else PEERS
         ):
