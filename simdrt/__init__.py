@@ -1,7 +1,6 @@
 """simdrt: a SIMD runtime for language models on CPUs, in pure Python."""
 
 import importlib
-import logging
 from typing import TYPE_CHECKING
 
 from simdrt.errors import SimdrtError as SimdrtError
@@ -42,8 +41,6 @@ _HOMES = {
     "Config": "transformer.config",
 }
 __all__ = ["SimdrtError", *_HOMES]
-
-logging.getLogger(__name__).addHandler(logging.NullHandler())
 
 
 def __getattr__(name: str) -> object:

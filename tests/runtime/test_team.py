@@ -163,3 +163,29 @@ if os.fork():
 print(words, flush=True)
 """
     assert python("-c", script).stdout == "[0 0]\n[7 7]\n"
+
+
+def test_the_caller_alone_finishes_where_no_thread_can_start(monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    team, (plan, buffers, expected) = Team(8, choose_target()), fibonacci(8, 60)
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    team.run(plan)
+    assert np.array_equal([buffer.array for buffer in buffers], expected)
+
+
+def test_sleeping_helpers_wake_and_run_a_plan_without_the_caller():
+    team, (plan, buffers, expected) = Team(3, choose_target()), fibonacci(3, 1)
+    team.ready()
+    time.sleep(0.2)  # far longer than they spin
+
+    def is_done_without_us():
+        deadline = time.monotonic() + 30
+        while time.monotonic() < deadline:
+            if np.array_equal([buffer.array for buffer in buffers], expected):
+                return True
+            time.sleep(0.001)
+        return False
+
+    assert team.run_beside(plan, is_done_without_us)
