@@ -12,7 +12,7 @@ from simdrt.errors import NotEnoughMemory
 from simdrt.generation.drafting import PromptLookup
 from simdrt.generation.options import Options
 from simdrt.generation.sampler import Sampler
-from simdrt.generation.scheduler import MAX_MIXED_ROWS, MAX_RUNNING
+from simdrt.generation.scheduler import MAX_MIXED_ROWS, MAX_RUNNING, Scheduler
 from simdrt.generation.speculation import Speculator
 from simdrt.kernels.launch import FEW_ROWS
 from simdrt.transformer.kv_cache import shared_length
@@ -282,3 +282,67 @@ def test_a_cold_first_pass_does_not_make_a_tiny_model_draft(stories):
         assert speculator.allot([generation]) == [0]
         speculator.learn(1, 1, seconds)
     assert speculator.allot([generation]) == [0]
+
+
+def queued(model, prompts, n_kept=0, **options):
+    scheduler = Scheduler(model._engine, Speculator(), n_kept)
+    options = Options(**{"ignore_eos": True, "speculate": "off", "seed": 1} | options)
+    generations = [model._loaded.generation(prompt, options) for prompt in prompts]
+    for generation in generations:
+        scheduler.add(generation)
+    return scheduler, generations
+
+
+def until_all_end(scheduler):
+    ended = []
+    while len(scheduler):
+        ended += [generation for generation in scheduler.step() if generation.is_done]
+    return ended
+
+
+def test_when_pages_run_out_sequences_still_end_in_their_order(stories):
+    prompts = [[1, 300 + n] for n in range(6)]
+    scheduler, generations = queued(stories, prompts, max_tokens=250)
+    scheduler._prefix_cache.max_bytes = 6 * stories._engine.layout.shared_bytes(64)
+    assert until_all_end(scheduler) == generations
+
+
+def test_a_sequence_that_is_cancelled_while_it_waits_never_runs(stories):
+    scheduler, (first, second) = queued(stories, ["Tom", "Ben"], max_tokens=3)
+    scheduler.cancel(second)
+    assert until_all_end(scheduler) == [first] and not second.pieces
+
+
+def test_results_wait_for_a_slow_one_only_so_far_ahead(stories):
+    scheduler, taken = stories._loaded.scheduler(), []
+
+    def work():
+        for n in range(30):
+            taken.append(n)
+            options = Options(max_tokens=1 if n else 100, ignore_eos=True)
+            yield stories._loaded.generation("Tom", options), lambda n=n: n
+
+    results = scheduler.run_in_order(work(), max_ahead=5)
+    assert next(results) == 0 and len(taken) == 5
+    assert list(results) == list(range(1, 30))
+
+
+def test_a_lone_sequence_makes_kept_caches_give_way(stories):
+    scheduler, _ = queued(stories, [STORY], n_kept=2, max_tokens=2)
+    until_all_end(scheduler)
+    prefix_cache = scheduler._prefix_cache
+    prefix_cache.max_bytes = 4 * stories._engine.layout.shared_bytes(64)
+    scheduler.add(queued(stories, ["Tom"], max_tokens=200)[1][0])
+    while len(scheduler):
+        scheduler.step()
+        assert sum(len(cache.pages) for cache in prefix_cache._caches()) <= 4
+
+
+def test_the_prefix_that_was_last_of_use_is_kept_longest(stories):
+    scheduler, reused = queued(stories, [], n_kept=3)[0], []
+    common, others = list(range(300, 340)), [list(range(n, n + 9)) for n in (3, 23, 43)]
+    for prompt in common, others[0], others[1], [*common[:20], 5], others[2], common:
+        scheduler.add(generation := queued(stories, [prompt], max_tokens=1)[1][0])
+        until_all_end(scheduler)
+        reused.append(generation.n_reused)
+    assert reused == [0, 0, 0, 20, 0, 39]

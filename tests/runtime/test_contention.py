@@ -60,6 +60,11 @@ def test_the_team_returns_when_the_contention_ends(n_threads, patience, monkeypa
     assert n_threads - 3 in seen and seen[-1] == n_threads
 
 
+def test_a_long_contention_is_forgotten_once_the_machine_is_idle(monkeypatch):
+    seen = sizes(monkeypatch, 2, lambda time: time < 30 or 40 < time < 40.2, seconds=41)
+    assert 1 in seen[-35:] and (seen[-15:] == 2).all()
+
+
 def test_a_large_team_is_asked_less_often(monkeypatch):
     n_polls = [len(sizes(monkeypatch, n, lambda time: 0, seconds=10)) for n in (16, 64)]
     assert n_polls[0] > 3.5 * n_polls[1]

@@ -70,10 +70,10 @@ def test_every_chunk_runs_once_and_in_its_step_under_random_sleeps(n_threads, ra
 def test_a_model_keeps_its_bits_under_random_sleeps(n_threads, tiny, tiny_path, random_sleeps):
     model = simdrt.load(tiny_path, threads=n_threads, progress=False)
     model._engine.team = Team(n_threads, choose_target(), hook=random_sleeps)
-    tokens, session = TinyLlama().tokens(40), model.session()
-    session.feed(tokens[:30])
+    tokens, session = TinyLlama().tokens(200), model.session()
+    session.feed(tokens[:190])  # several pages, which the last thread to finish must merge
     assert np.array_equal(
-        [session.feed([token]) for token in tokens[30:]], tiny.logits(tokens)[30:]
+        [session.feed([token]) for token in tokens[190:]], tiny.logits(tokens)[190:]
     )
 
 

@@ -9,7 +9,7 @@ from simdrt.codegen.structs import address_of
 from simdrt.generation.loading import draw_up
 from simdrt.kernels.launch import MAX_ROWS
 from simdrt.runtime import linker
-from simdrt.runtime.threads import choose_threads
+from simdrt.runtime.threads import choose_threads, usable_cpus
 from simdrt.system import cpus as system_cpus
 from simdrt.system import linux
 from simdrt.system.memory import require_memory
@@ -82,6 +82,7 @@ QUOTA_OF_2 = {"pod/box/cpu.max": "200000 100000"}
         ({"cpus": {}, "allowed": {0, 1, 2}}, 3, "physical core"),
         ({"files": {"pod/box/cpu.max": "max 100000"}}, 64, "physical core"),
         ({"files": QUOTA_OF_2}, 2, "quota"),
+        ({"files": {"pod/box/cpu.max": "250000 100000"}}, 2, "quota"),
         ({"files": {"pod/box/cpu.max": "max 100000", "pod/cpu.max": "50000 100000"}}, 1, "quota"),
         ({"groups": "3:cpu,cpuacct:/docker/1f", "files": VERSION_1}, 3, "quota"),
         (
@@ -115,6 +116,12 @@ def test_a_hybrid_chip_uses_all_but_its_little_cores(
     machine(**description)
     assert system_cpus.cores().n_performance == n_performance
     assert [choice.count for choice in choose_threads(LARGE_STEP)] == [n_threads] * 2
+
+
+@pytest.mark.parametrize(("files", "n_usable"), [({}, 32), (QUOTA_OF_2, 2)])
+def test_tuning_may_use_every_logical_cpu_within_the_quota(files, n_usable, machine):
+    machine(SERVER, files=files)
+    assert usable_cpus() == n_usable
 
 
 def test_64_cpus_with_a_quota_of_2_give_a_model_2_threads(smollm2_folder, machine):

@@ -1,4 +1,7 @@
+import pytest
+
 from simdrt.codegen.structs import address_of
+from simdrt.errors import NotEnoughMemory
 from simdrt.kernels.batch import Heads
 from simdrt.kernels.cache_formats import CACHE_FORMATS
 from simdrt.kernels.rope import Rope
@@ -44,3 +47,35 @@ def test_a_shared_page_is_free_only_when_its_last_holder_lets_go():
     second.truncate(0)
     third.reserve(384)
     assert shared in addresses(third)
+
+
+@pytest.mark.parametrize("position", range(130, 137))
+def test_a_window_holds_the_pages_that_the_next_row_sees_and_no_others(position):
+    heads = Heads(8, 8, 16, CACHE_FORMATS["f16"], 4096, window=70)
+    cache = one_cache(heads, Rope(), n_layers=1)[0]
+    cache.reserve(position)
+    cache.tokens += range(position)
+    cache.reserve(1)
+    assert len(cache.pages) == len({seen // 64 for seen in range(position - 69, position + 1)})
+
+
+def test_going_back_frees_the_later_pages_and_forgets_the_later_snapshots():
+    cache = KVCache(new_layout())
+    cache.snapshot(150)
+    cache.reserve(200)
+    cache.tokens += range(200)
+    cache.truncate(128)
+    assert len(cache.pages) == 2 and not cache.snapshots
+
+
+def test_a_fork_that_fails_leaves_nothing(monkeypatch):
+    def refuse(page, position):
+        raise NotEnoughMemory("no room")
+
+    first, second = map(KVCache, [layout := new_layout()] * 2)
+    first.reserve(100)
+    first.tokens += range(100)
+    monkeypatch.setattr(layout.kinds[0].pool, "copy_of", refuse)
+    with pytest.raises(NotEnoughMemory):
+        second.fork(first, 70)
+    assert not second.pages and not second.tokens
