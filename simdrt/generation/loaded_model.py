@@ -19,6 +19,7 @@ from simdrt.generation.session import fitting_ids
 from simdrt.generation.speculation import Speculator
 from simdrt.generation.text_reader import Reader, TextReader
 from simdrt.tokenizer.base import TAG, StreamDecoder, Tokenizer
+from simdrt.tokenizer.template_choice import turn_ends
 from simdrt.transformer.config import Config
 from simdrt.transformer.engine import Engine
 from simdrt.transformer.kv_cache import KVCache
@@ -49,7 +50,9 @@ class LoadedModel:
     ) -> None:
         """`recommended` gives the sampling that the model's makers advise."""
         self._recommended, self._has_met_markers = recommended, False
-        self.engine, self.tokenizer, self.end_ids = engine, tokenizer, end_ids
+        self.engine, self.tokenizer = engine, tokenizer
+        self.end_ids = frozenset({*end_ids, *turn_ends(tokenizer)})
+        tokenizer._n_rows = engine.config.vocab_size
         self.speculator, self._load_draft = Speculator(), load_draft
         self._checked_drafts: weakref.WeakSet[LoadedModel] = weakref.WeakSet()
 
@@ -129,12 +132,17 @@ class LoadedModel:
     def prompt_ids(self, prompt: Prompt, special: bool = False) -> list[int]:
         if isinstance(prompt, str):
             tokenizer, text = self.tokenizer, self.short_text(prompt)
-            # A model needs one token to start from, even where its rule is to have no BOS.
-            needs_start = not text and tokenizer.bos_id is not None
-            prompt = tokenizer.encode(text, bos=needs_start or None, special=special)
+            prompt = tokenizer.encode(text, special=special) or self._start_ids()
             if not special and not self._has_met_markers:
                 self._notice_markers(text)
         return fitting_ids(prompt, self.config)
+
+    def _start_ids(self) -> list[int]:
+        """A model needs one token to start from. In training, a text follows the end of another."""
+        tokenizer = self.tokenizer
+        ends = [tokenizer._tags.get("<|endoftext|>"), *tokenizer._end_ids, *sorted(self.end_ids)]
+        choices = [tokenizer.bos_id, *filter(self.end_ids.__contains__, ends)]
+        return [token for token in choices if token is not None][:1]
 
     def _notice_markers(self, text: str) -> None:
         tokenizer = self.tokenizer

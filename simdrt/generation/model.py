@@ -277,10 +277,10 @@ class Model:
         if isinstance(prefix, str) and all(isinstance(text, str) for text in texts):
             prefix, spaces = prefix.rstrip(" "), prefix[len(prefix.rstrip(" ")) :]
         engine, prefix_ids = self._engine, self._loaded.prompt_ids(prefix)
-        endings = []
+        endings, is_empty = [], isinstance(prefix, str) and not prefix
         for text in texts:
             if isinstance(text, str):
-                starts_the_text = prefix_ids == [self.tokenizer.bos_id]
+                starts_the_text = prefix_ids == [self.tokenizer.bos_id] or is_empty
                 text = self.tokenizer._encode_continuation(
                     self._loaded.short_text(spaces + text), starts_the_text
                 )

@@ -28,7 +28,8 @@ class TextReader:
     def add(self, token: int, logprob: TokenLogprob | None = None) -> Piece:
         text = self._decoder.add(token)
         if self._has_stops:
-            text = self._stop.add(text)
+            marker = self._decoder.hidden_spelling(token)
+            text = self._stop.add_marker(marker) if marker else self._stop.add(text)
             self.has_stopped = self._stop.found
         elif self._schema:  # which has no stop texts
             self._text += text

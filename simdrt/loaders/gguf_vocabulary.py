@@ -1,9 +1,11 @@
 """The vocabulary in a GGUF file, by llama.cpp's conventions."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from simdrt.errors import SimdrtError
+from simdrt.loaders.gguf import under
 from simdrt.loaders.gguf_file import GgufFile
 from simdrt.settings import typed
 from simdrt.tokenizer.base import Tokenizer
@@ -17,14 +19,19 @@ from simdrt.tokenizer.vocabulary import (
     UNIGRAM,
     WORDPIECE,
     Kind,
+    Prepend,
     Vocabulary,
 )
 
 if TYPE_CHECKING:
     from gguf import GGUFWriter
 
-PREFIX = "tokenizer.ggml."
+GROUP = "tokenizer.ggml"
 NFC_KEY = "normalizer.nfc"
+TEMPLATE_KEY, DESCRIPTION_KEY = "tokenizer.chat_template", "tokenizer.huggingface.json"
+OWN_GROUP = "tokenizer.simdrt"  # for what llama.cpp has no key for
+# Besides BOS and EOS, by a template's names.
+NAMED_KEYS = {"unk": "unknown", "pad": "padding", "sep": "seperator", "mask": "mask"}
 END_KEYS = "eos", "eot", "eom"
 # Many files list one end token only, so llama.cpp also stops at these.
 END_MARKERS = "<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"
@@ -40,11 +47,15 @@ PHI_3_UNSTRIPPED = "<unk>", "<s>", "<|endoftext|>"  # its other markers swallow 
 
 def open_tokenizer(vocabulary: Vocabulary, path: Path) -> Tokenizer:
     tokenizer = _tokenizer_of(vocabulary, path)
-    tokenizer._closing_id = vocabulary.closing_id
+    tokenizer._closing_id, tokenizer._n_rows = vocabulary.closing_id, len(vocabulary.pieces)
+    tokenizer._special_tokens = vocabulary.special_tokens
+    tokenizer._other_templates = vocabulary.other_templates
     return tokenizer
 
 
 def _tokenizer_of(vocabulary: Vocabulary, path: Path) -> Tokenizer:
+    if vocabulary.description:
+        return _described(vocabulary, vocabulary.description, path)
     if vocabulary.model in (WORDPIECE, UNIGRAM):
         from simdrt.tokenizer import word_level  # imports `tokenizers`
 
@@ -62,8 +73,53 @@ def _tokenizer_of(vocabulary: Vocabulary, path: Path) -> Tokenizer:
     return build_tokenizer(path, vocabulary)
 
 
+def _described(vocabulary: Vocabulary, description: str, path: Path) -> Tokenizer:
+    from simdrt.tokenizer.hugging_face import HuggingFaceTokenizer, parsed  # imports `tokenizers`
+
+    ends = vocabulary.bos_id, vocabulary.end_ids, vocabulary.adds_bos
+    try:
+        inner = parsed(description)
+        unused = {t for t in inner.get_added_tokens_decoder() if t >= len(vocabulary.pieces)}
+        return HuggingFaceTokenizer(path, inner, *ends, vocabulary.chat_template, unused)
+    except Exception as error:  # the library raises no narrower type
+        raise SimdrtError(f"{DESCRIPTION_KEY} is damaged: {error}") from error
+
+
 def read_vocabulary(file: GgufFile) -> Vocabulary:
-    settings = {k.removeprefix(PREFIX): v for k, v in file.settings.items() if k.startswith(PREFIX)}
+    vocabulary, own = _by_conventions(file), under(file.settings, OWN_GROUP)
+    return _as_written(vocabulary, file, own) if own else vocabulary
+
+
+def _as_written(guessed: Vocabulary, file: GgufFile, own: dict[str, Any]) -> Vocabulary:
+    """`add_vocabulary` leaves nothing to be guessed or mended."""
+    settings, tokens = under(file.settings, GROUP), range(len(guessed.pieces))
+    ends, strips_after = (typed(own, key, list, []) for key in ("end_ids", "rstrip_ids"))
+    prepend, names = typed(own, "prepend", str), under(own, "special")
+    if prepend not in (None, *Prepend) or not all(type(t) is int and t in tokens for t in ends):
+        raise SimdrtError(f"its {OWN_GROUP}.* settings are damaged")
+    bos_id = guessed.bos_id if "bos_token_id" in settings else None
+    markers = _end_markers(file)
+    ends += [end for end in guessed.end_ids if guessed.pieces[end] in markers]
+    return replace(
+        guessed,
+        kinds=settings.get("token_type", guessed.kinds),
+        uses_nfc=typed(settings, NFC_KEY, bool, False),
+        bos_id=bos_id,
+        end_ids=tuple(dict.fromkeys(ends)),
+        adds_bos=typed(settings, "add_bos_token", bool, False),
+        prepend=Prepend(prepend) if prepend else None,
+        strips_after=frozenset(strips_after),
+        special_tokens={name: typed(names, name, str) for name in names},
+    )
+
+
+def _end_markers(file: GgufFile) -> set[str]:
+    architecture = typed(file.settings, "general.architecture", str)
+    return {*END_MARKERS, *OWN_END_MARKERS.get(architecture, ())}
+
+
+def _by_conventions(file: GgufFile) -> Vocabulary:
+    settings, templates = under(file.settings, GROUP), under(file.settings, TEMPLATE_KEY)
     model = typed(settings, "model", str)
     architecture = typed(file.settings, "general.architecture", str)
 
@@ -83,7 +139,7 @@ def read_vocabulary(file: GgufFile) -> Vocabulary:
     kinds, rule = array("token_type", int, filler=int(Kind.NORMAL)), typed(settings, "pre", str)
     rule = RULE_ALIASES.get(rule, rule)
     ends = [token(key, 2 if is_sentencepiece and key == "eos" else None) for key in END_KEYS]
-    end_markers = {*END_MARKERS, *OWN_END_MARKERS.get(architecture, ())}
+    end_markers = _end_markers(file)
     ends += [token for token, piece in enumerate(pieces) if piece in end_markers]
     bos_id = token("bos", 1 if is_sentencepiece else None)
     closing_id = ends[0] if typed(settings, "add_eos_token", bool) else None
@@ -100,6 +156,8 @@ def read_vocabulary(file: GgufFile) -> Vocabulary:
             kinds[marker] = Kind.CONTROL
     adds_bos = typed(settings, "add_bos_token", bool, is_sentencepiece or rule in BOS_RULES)
     is_phi_3 = is_sentencepiece and architecture == "phi3"
+    named = {"bos": bos_id, "eos": next((end for end in ends if end is not None), None)}
+    named |= {name: token(key) for name, key in NAMED_KEYS.items()}
     return Vocabulary(
         model=model,
         pieces=pieces,
@@ -118,7 +176,10 @@ def read_vocabulary(file: GgufFile) -> Vocabulary:
             for token, kind in enumerate(kinds if is_phi_3 else [])
             if kind in (Kind.CONTROL, Kind.USER_DEFINED) and pieces[token] not in PHI_3_UNSTRIPPED
         ),
-        chat_template=typed(file.settings, "tokenizer.chat_template", str),
+        chat_template=typed(file.settings, TEMPLATE_KEY, str),
+        other_templates={name: typed(templates, name, str) for name in templates},
+        special_tokens={f"{name}_token": pieces[t] for name, t in named.items() if t is not None},
+        description=typed(file.settings, DESCRIPTION_KEY, str),
         closing_id=closing_id,
         unknown_id=token("unknown", unknown_id) or 0,
         lowercases=lowercases,
@@ -128,6 +189,7 @@ def read_vocabulary(file: GgufFile) -> Vocabulary:
 
 
 def add_vocabulary(writer: "GGUFWriter", vocabulary: Vocabulary, size: int) -> None:
+    vocabulary = replace(vocabulary, end_ids=tuple(t for t in vocabulary.end_ids if 0 <= t < size))
     padding = range(len(vocabulary.pieces), size)  # GGUF has a token for every row of the embedding
     pieces = [*vocabulary.pieces, *(f"[PAD{token}]" for token in padding)]
     for token, kind in enumerate(vocabulary.kinds):
@@ -140,14 +202,30 @@ def add_vocabulary(writer: "GGUFWriter", vocabulary: Vocabulary, size: int) -> N
     if vocabulary.model != BYTE_LEVEL:
         writer.add_token_scores([*vocabulary.scores, *[0.0] * len(padding)])
         writer.add_add_space_prefix(vocabulary.adds_space)
-    if vocabulary.model != SENTENCEPIECE:
+    if vocabulary.model in (UNIGRAM, WORDPIECE):
+        writer.add_unk_token_id(vocabulary.unknown_id)
+    elif vocabulary.model != SENTENCEPIECE:
         writer.add_token_merges(vocabulary.merges)
     if vocabulary.uses_nfc:
-        writer.add_bool(PREFIX + NFC_KEY, True)
+        writer.add_bool(f"{GROUP}.{NFC_KEY}", True)
     if vocabulary.bos_id is not None:
         writer.add_bos_token_id(vocabulary.bos_id)
     writer.add_add_bos_token(vocabulary.adds_bos)
     for key, token in zip(END_KEYS, vocabulary.end_ids, strict=False):
-        writer.add_uint32(f"{PREFIX}{key}_token_id", token)
+        writer.add_uint32(f"{GROUP}.{key}_token_id", token)
     if vocabulary.chat_template:
         writer.add_chat_template(vocabulary.chat_template)
+    writer.add_array(f"{TEMPLATE_KEY}s", [*vocabulary.other_templates])
+    for name, template in vocabulary.other_templates.items():
+        writer.add_string(f"{TEMPLATE_KEY}.{name}", template)
+    writer.add_string(DESCRIPTION_KEY, vocabulary.description or "")  # empty ones are left out
+    _add_own(writer, vocabulary)
+
+
+def _add_own(writer: "GGUFWriter", vocabulary: Vocabulary) -> None:
+    writer.add_uint32(f"{OWN_GROUP}.version", 1)  # so that there is always one
+    writer.add_array(f"{OWN_GROUP}.end_ids", [*vocabulary.end_ids])
+    writer.add_array(f"{OWN_GROUP}.rstrip_ids", sorted(vocabulary.strips_after))
+    writer.add_string(f"{OWN_GROUP}.prepend", str(vocabulary.prepend or ""))
+    for name, spelling in vocabulary.special_tokens.items():
+        writer.add_string(f"{OWN_GROUP}.special.{name}", spelling)

@@ -65,7 +65,7 @@ def open_chat_template(name: str | os.PathLike[str]) -> str:
 
 
 def _file_in(folder: Path) -> Path:
-    for name in "tokenizer.json", "tokenizer.model", "vocab.txt":
+    for name in "tokenizer.json", "tokenizer.model", "vocab.txt", "vocab.json":
         if (folder / name).exists():
             return folder / name
     raise SimdrtError(
@@ -82,6 +82,22 @@ def gguf_tokenizer(path: Path, vocabulary: Vocabulary | None = None) -> Tokenize
         return gguf_vocabulary.open_tokenizer(
             vocabulary or gguf_vocabulary.read_vocabulary(gguf_file.read_gguf(path)), path
         )
+
+
+def inherit(tokenizer: Tokenizer, own: Vocabulary) -> None:
+    """A tokenizer that stands in for a GGUF file's own keeps what only that file says."""
+    if not tokenizer._chat_template and not tokenizer._other_templates:
+        tokenizer._chat_template, tokenizer._other_templates = (
+            own.chat_template,
+            own.other_templates,
+        )
+    known = range(tokenizer.vocab_size)  # it may be the wrong one
+    lacks_bos = tokenizer.bos_id is None or not tokenizer._has_bos_rule
+    if lacks_bos and own.bos_id is not None and own.bos_id in known:
+        tokenizer.bos_id, tokenizer._adds_bos = own.bos_id, own.adds_bos
+    tokenizer._end_ids = tokenizer._end_ids or tuple(filter(known.__contains__, own.end_ids))
+    named = {**own.special_tokens, **tokenizer._bos_and_eos(), **tokenizer._special_tokens}
+    tokenizer._special_tokens = named
 
 
 def fits(tokenizer: Tokenizer, vocab_size: int) -> bool:

@@ -7,6 +7,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 from simdrt.tokenizer.wrapping import TEXT, Wrapping
@@ -27,8 +28,11 @@ class Tokenizer(ABC):
     _whole_ids: frozenset[int]  # those, and the others that are one token wherever they are spelled
     _end_ids: tuple[int, ...]  # EOS first
     _chat_template: str | None
+    _has_bos_rule = True  # its files say whether a text starts with BOS
     _closing_id: int | None = None  # which an encoder puts after each text
-    _strips_after: frozenset[int] = frozenset()  # markers that swallow the whitespace after them
+    _other_templates: Mapping[str, str] = MappingProxyType({})  # by name, such as "tool_use"
+    _special_tokens: Mapping[str, str] = MappingProxyType({})  # spelled, by a template's names
+    _n_rows = 0  # of a model's embedding, which may be padded past the vocabulary
 
     def encode(self, text: str, *, bos: bool | None = None, special: bool = False) -> list[int]:
         """`bos=None` follows the model's rule. Control markers stay text unless `special`."""
@@ -44,8 +48,8 @@ class Tokenizer(ABC):
     def decode(self, token_ids: Iterable[int], *, special: bool = False) -> str:
         """Control tokens are left out unless `special`. Broken UTF-8 becomes U+FFFD."""
         decoder = StreamDecoder(self, special)
-        pieces = [decoder.add(token) for token in checked_ids(token_ids, self.vocab_size)]
-        return "".join(pieces) + decoder.flush()
+        ids = checked_ids(token_ids, max(self.vocab_size, self._n_rows))
+        return "".join(map(decoder.add, ids)) + decoder.flush()
 
     def apply_chat_template(
         self,
@@ -54,7 +58,7 @@ class Tokenizer(ABC):
         add_generation_prompt: bool = True,
         template_vars: Mapping[str, Any] | None = None,
     ) -> list[int]:
-        """The ids of a conversation in the model's own form, or else in Llama 2's.
+        """The ids of a conversation in the model's own form, or else in a likely one.
 
         Each message has a "role" and a "content". `add_generation_prompt` opens the assistant's
         turn. Control markers in the messages stay text.
@@ -80,24 +84,30 @@ class Tokenizer(ABC):
     def _wrapping(self, n_texts: int) -> Wrapping:
         """An encoder's. RoBERTa's kind has two markers between a pair, and BERT's one."""
         start, end = self.bos_id if self._adds_bos else None, self._closing_id
-        again = end if end is not None and self._piece(end) == b"</s>" else None
+        again = end if end is not None and self._spelling(end) == "</s>" else None
         return Wrapping.of(*[(start, TEXT, end), (again, TEXT, end)][:n_texts])
 
     def _markers(self) -> dict[str, int]:
         """The control tokens, by their spellings."""
-        markers = {
-            self._piece(token).decode(errors="replace"): token for token in self._control_ids
-        }
+        markers = {self._spelling(token): token for token in self._control_ids}
         return {spelling: token for spelling, token in markers.items() if spelling}
 
     @functools.cached_property
     def _tags(self) -> dict[str, int]:
         """The tokens that look like markers, as <think> does, whether or not they are control."""
-        pieces = ((self._piece(token).decode(errors="replace"), token) for token in self._whole_ids)
+        pieces = ((self._spelling(token), token) for token in self._whole_ids)
         return {spelling: token for spelling, token in pieces if TAG.fullmatch(spelling)}
 
-    def _stripped(self, text: str, after: Sequence[int]) -> str:
-        return text.lstrip() if after and after[-1] in self._strips_after else text
+    def _spelling(self, token: int) -> str:
+        return self._piece(token).decode(errors="replace")
+
+    def _named_tokens(self) -> Mapping[str, str]:
+        """As a template knows them."""
+        return self._special_tokens or self._bos_and_eos()
+
+    def _bos_and_eos(self) -> dict[str, str]:
+        ids = {"bos_token": self.bos_id, "eos_token": next(iter(self._end_ids), None)}
+        return {name: self._spelling(token) for name, token in ids.items() if token is not None}
 
     def _has_same_tokens(self, other: "Tokenizer") -> bool:
         """A file may pad one vocabulary with unused tokens."""
@@ -115,6 +125,10 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def _encode(self, text: str, special: bool) -> list[int]: ...
+
+    @abstractmethod
+    def _encode_parts(self, parts: Sequence[str], markers: Mapping[str, int]) -> list[int]:
+        """Texts and `markers` take turns, a text first. A marker inside a text stays text."""
 
     @abstractmethod
     def _piece(self, token: int) -> bytes:
@@ -137,17 +151,23 @@ class StreamDecoder:
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         for token in after[-MAX_UTF8_BYTES:]:
             self.add(token)
+            self._is_at_start = token == tokenizer.bos_id
 
     def add(self, token: int) -> str:
         tokenizer, was_at_start = self._tokenizer, self._is_at_start
-        self._is_at_start = token == tokenizer.bos_id
+        is_bos = token == tokenizer.bos_id
         # A model's embedding may be padded past the vocabulary.
         if token in self._hidden or token >= tokenizer.vocab_size:
+            self._is_at_start = was_at_start or is_bos
             return ""
-        piece = tokenizer._piece(token)
+        self._is_at_start, piece = is_bos, tokenizer._piece(token)
         if was_at_start and tokenizer._adds_space:
             piece = piece.removeprefix(b" ")
         return self._utf8.decode(piece)
+
+    def hidden_spelling(self, token: int) -> str:
+        """Of a token that `add` leaves out."""
+        return self._tokenizer._spelling(token) if token in self._hidden else ""
 
     def flush(self) -> str:
         return self._utf8.decode(b"", final=True)

@@ -1,6 +1,6 @@
 """Between a byte-level BPE `Vocabulary` and the `tokenizers` library."""
 
-import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +8,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from tokenizers.pre_tokenizers import ByteLevel, Digits, Sequence, Split
 
 from simdrt.errors import SimdrtError
-from simdrt.tokenizer.hugging_face import HuggingFaceTokenizer
+from simdrt.tokenizer.hugging_face import HuggingFaceTokenizer, steps_of
 from simdrt.tokenizer.vocabulary import Kind, Vocabulary
 
 _LEAD, _ENDING = r"[^\r\n\p{L}\p{N}]?", "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -39,6 +39,18 @@ SPLIT_RULES = {
 WHOLE_WORD_RULES = "llama-bpe", "smaug-bpe", "tekken"  # a word that is a token skips the merges
 
 
+def byte_level(ids: dict[str, int], merges: Iterable[str], rule: str, uses_nfc: bool) -> Tokenizer:
+    pairs = [merge.partition(" ")[::2] for merge in merges]
+    # Checked here, because the library may panic over a merge that makes no token.
+    if not all(map(ids.__contains__, map("".join, pairs))):
+        raise ValueError("a merge makes no token")
+    inner = Tokenizer(models.BPE(ids, pairs, ignore_merges=rule in WHOLE_WORD_RULES))
+    inner.pre_tokenizer, inner.decoder = SPLIT_RULES[rule](), decoders.ByteLevel()
+    if uses_nfc:
+        inner.normalizer = normalizers.NFC()
+    return inner
+
+
 def build_tokenizer(path: Path, vocabulary: Vocabulary) -> HuggingFaceTokenizer:
     rule = vocabulary.split_rule
     if rule not in SPLIT_RULES:
@@ -48,25 +60,27 @@ def build_tokenizer(path: Path, vocabulary: Vocabulary) -> HuggingFaceTokenizer:
     pieces = vocabulary.pieces
     try:
         ids = dict(zip(pieces, range(len(pieces)), strict=True))
-        merges = [merge.partition(" ")[::2] for merge in vocabulary.merges]
-        # Checked here, because the library may panic over a merge that makes no token.
-        if len(ids) < len(pieces) or not all(map(ids.__contains__, map("".join, merges))):
-            raise ValueError("a token is repeated, or a merge makes none")
-        inner = Tokenizer(models.BPE(ids, merges, ignore_merges=rule in WHOLE_WORD_RULES))
+        if len(ids) < len(pieces):
+            raise ValueError("a token is repeated")
+        inner = byte_level(ids, vocabulary.merges, rule, vocabulary.uses_nfc)
     except Exception as error:  # the library raises no narrower type
         raise SimdrtError(f"the vocabulary is damaged: {error}") from error
-    inner.pre_tokenizer, inner.decoder = SPLIT_RULES[rule](), decoders.ByteLevel()
-    if vocabulary.uses_nfc:
-        inner.normalizer = normalizers.NFC()
-    whole = {Kind.CONTROL, Kind.USER_DEFINED}
+    normal, whole, strips = (
+        int(Kind.NORMAL),
+        (Kind.CONTROL, Kind.USER_DEFINED),
+        vocabulary.strips_after,
+    )
+    listed = [(token, kind) for token, kind in enumerate(vocabulary.kinds) if kind != normal]
     inner.add_tokens(
         [
-            AddedToken(piece, special=kind == Kind.CONTROL, normalized=False)
-            for piece, kind in zip(pieces, vocabulary.kinds, strict=True)
+            AddedToken(
+                pieces[t], special=kind == Kind.CONTROL, rstrip=t in strips, normalized=False
+            )
+            for t, kind in listed
             if kind in whole
         ]
     )
-    return HuggingFaceTokenizer(
+    tokenizer = HuggingFaceTokenizer(
         path,
         inner,
         vocabulary.bos_id,
@@ -74,6 +88,8 @@ def build_tokenizer(path: Path, vocabulary: Vocabulary) -> HuggingFaceTokenizer:
         vocabulary.adds_bos,
         vocabulary.chat_template,
     )
+    tokenizer._blank_ids = frozenset(t for t, kind in listed if kind == Kind.UNUSED)
+    return tokenizer
 
 
 def split_rule_of(inner: Tokenizer) -> str | None:
@@ -86,8 +102,7 @@ def split_rule_of(inner: Tokenizer) -> str | None:
 
 def _steps(pre_tokenizer: Any) -> list[dict[str, Any]]:
     """What it does, in one spelling."""
-    described = json.loads(pre_tokenizer.__getstate__()) if pre_tokenizer else {}
-    steps = described.get("pretokenizers", [described])
+    steps = steps_of(pre_tokenizer)
     for step in steps:
         step.pop("trim_offsets", None)
         # Our patterns match all of a text, so to remove what lies between matches removes nothing.

@@ -1,9 +1,11 @@
 """Renders a model's chat template in a sandbox, as `transformers` does."""
 
+import contextlib
 import datetime
 import functools
 import itertools
 import json
+import logging
 import re
 import tomllib
 from collections import defaultdict
@@ -17,13 +19,17 @@ from jinja2.meta import find_undeclared_variables
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 
 from simdrt.errors import SimdrtError
-from simdrt.tokenizer.base import Tokenizer, checked_text, marker_pattern
+from simdrt.tokenizer.base import TAG, Tokenizer, checked_text, marker_pattern
+from simdrt.tokenizer.template_choice import guessed_name
+
+logger = logging.getLogger(__name__)
 
 NAMED = tomllib.loads(Path(__file__).with_name("templates.toml").read_text("utf-8"))
 
 MAX_EXTRA_CHARACTERS = 2**22  # that a template may write, beyond four times what it is given
 PRIVATE_USE = 0xF0000  # characters that no template writes
 ESCAPED_CHARACTER = re.compile(r"\\U[0-9a-f]{8}")
+REASONING_KEYS = "reasoning_content", "thinking", "reasoning"  # of a message
 
 
 class _GenerationTag(Extension):
@@ -33,7 +39,8 @@ class _GenerationTag(Extension):
 
     def parse(self, parser: Any) -> Any:
         next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return jinja2.nodes.Scope(body)  # what it sets stays inside
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
@@ -54,8 +61,17 @@ def _refuse(message: str) -> NoReturn:
     raise _Refusal(message)
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)  # Jinja's own escapes HTML
+def _to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | str | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """Jinja's own escapes HTML, and takes other arguments."""
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
 
 
 @functools.lru_cache(maxsize=8)
@@ -94,26 +110,68 @@ def require_template(source: str) -> str:
     return source
 
 
-def template_of(tokenizer: Tokenizer) -> str:
-    """A file may hold a template's name in place of its text."""
-    own = tokenizer._chat_template or "llama2"
-    return NAMED.get(own, own)
+def template_of(tokenizer: Tokenizer, has_tools: bool = False) -> str:
+    """A file may hold a template's name in place of its text, or several templates, or none."""
+    others = tokenizer._other_templates
+    own = others.get("tool_use" if has_tools else "") or tokenizer._chat_template
+    if name := guessed_name(tokenizer):
+        _notice_guess(tokenizer._path, name)
+    elif not own and others:
+        raise SimdrtError(
+            f"none of the model's chat templates ({', '.join(others)}) is the default; "
+            "give one with --chat-template"
+        )
+    elif own and "{" not in own and own.strip() not in NAMED:
+        raise SimdrtError(
+            f"the model's chat template is only the name {own!r:.60}; "
+            f"give a Jinja file with --chat-template, or one of {', '.join(NAMED)}"
+        )
+    own = own or name or "llama2"
+    return NAMED.get(own.strip(), own)
+
+
+@functools.cache
+def _notice_guess(path: Path, name: str) -> None:
+    logger.warning(
+        "%s has no chat template, so its tokens choose %s; --chat-template gives another",
+        *(path, name),
+    )
+
+
+@functools.lru_cache(maxsize=8)
+def turn_tags(template: str, /, **special_tokens: str) -> frozenset[str]:
+    """What looks like a marker in the text of some plain chats."""
+    roles, tags = ["system", "user", "assistant", "user"], set[str]()
+    for chat in roles, roles[1:]:  # it may refuse a system message
+        variables = {"messages": [{"role": role, "content": "?"} for role in chat], "tools": None}
+        with contextlib.suppress(ValueError, SimdrtError):
+            text = render(template, special_tokens | variables | {"add_generation_prompt": True})
+            tags.update(TAG.findall(text))
+    return frozenset(tags)
 
 
 def chat_ids(tokenizer: Tokenizer, variables: dict[str, Any]) -> list[int]:
-    escaper = Escaper(tokenizer, variables)
+    template = template_of(tokenizer, variables["tools"] is not None)
+    escaper = Escaper(tokenizer, template, variables)
     return escaper.encode(escaper.render(escaper.hide(variables)))
 
 
 class Escaper:
-    """Only the template's own control markers become control tokens; the caller's stay text.
+    """Only the template's own markers become tokens; the caller's stay text.
 
-    The caller's are swapped for unused characters while the template runs. So are other `tags`.
-    Of those, one that is a token is then spelled in pieces, and one that is not gets an escape.
+    The caller's are swapped for unused characters while the template runs. Markers are the control
+    tokens, the tokens that frame a turn, and any of `tags`. A tag that is no token gets an escape.
     """
 
-    def __init__(self, tokenizer: Tokenizer, given: object, tags: Collection[str] = ()) -> None:
-        self._tokenizer, self._markers = tokenizer, tokenizer._markers()
+    def __init__(
+        self, tokenizer: Tokenizer, template: str, given: object, tags: Collection[str] = ()
+    ) -> None:
+        self._tokenizer, self._template = tokenizer, template
+        framing = turn_tags(template, **tokenizer._named_tokens())
+        # Templates look for reasoning's tags in the messages.
+        guarded = {*tags, *(tag for tag in framing if "think" not in tag.lower())}
+        self._markers = {tag: token for tag, token in tokenizer._tags.items() if tag in guarded}
+        self._markers |= tokenizer._markers()
         self._pattern = marker_pattern({*self._markers, *tags})
         used = set(ESCAPED_CHARACTER.findall(ascii(given)))
         unused = (c for c in map(chr, itertools.count(PRIVATE_USE)) if _escaped(c) not in used)
@@ -129,31 +187,28 @@ class Escaper:
         return [self.hide(item) for item in value] if isinstance(value, list | tuple) else value
 
     def render(self, variables: Mapping[str, Any]) -> str:
-        tokenizer = self._tokenizer
-        ids = {"bos_token": tokenizer.bos_id, "eos_token": next(iter(tokenizer._end_ids), None)}
-        spelled = {k: tokenizer.decode([t], special=True) for k, t in ids.items() if t is not None}
-        return render(template_of(tokenizer), spelled | {**variables})
+        messages = list(map(_for_template, variables["messages"]))
+        named = self._tokenizer._named_tokens()
+        return render(self._template, {**named, **variables, "messages": messages})
 
     def encode(self, text: str) -> list[int]:
-        tokenizer, markers = self._tokenizer, self._markers
-        if not self._stand_ins:
-            return tokenizer.encode(text, bos=False, special=True)
-        cut, originals, ids = self.unused_character(), {}, list[int]()
+        parts = marker_pattern(self._markers).split(text)
+        originals = {}
         for tag, stand_in in self._stand_ins.items():
-            text = text.replace(_escaped(stand_in), stand_in)  # as `repr` has it
-            joint = "" if tag in markers else cut if tag in tokenizer._tags else " "
-            originals[ord(stand_in)] = tag[0] + joint + tag[1:]
-        # Some vocabularies add a space at the very start only, and some after every marker.
-        sample = tokenizer.encode(next(iter(markers), "") + "a", bos=False, special=True)
-        is_spaced = sample[1:] == tokenizer.encode("a", bos=False)
-        for part in marker_pattern(markers).split(text):
-            if part in markers:
-                ids.append(markers[part])
-                continue
-            first, *others = tokenizer._stripped(part.translate(originals), after=ids).split(cut)
-            ids += tokenizer._encode_continuation(first, is_spaced or not ids)
-            ids += [token for other in others for token in tokenizer._encode_continuation(other)]
-        return ids
+            tag = tag if tag in self._markers else f"{tag[0]} {tag[1:]}"
+            originals[stand_in] = originals[_escaped(stand_in)] = tag  # the second, from `repr`
+            originals[json.dumps(stand_in)[1:-1]] = json.dumps(tag)[1:-1]
+        pattern = marker_pattern(originals)
+        parts[::2] = [pattern.sub(lambda m: originals[m[0]], part) for part in parts[::2]]
+        return self._tokenizer._encode_parts(list(map(checked_text, parts)), self._markers)
+
+
+def _for_template(message: Mapping[str, Any]) -> dict[str, Any]:
+    """Templates test whether a key is there, and know reasoning by either of two names."""
+    message = {key: value for key, value in message.items() if value is not None}
+    if key := next(filter(message.__contains__, REASONING_KEYS), None):
+        return {"thinking": message[key], **message, "reasoning_content": message[key]}
+    return message
 
 
 def _escaped(character: str) -> str:

@@ -1,55 +1,201 @@
-"""Any tokenizer as a `Vocabulary`, for writing it to a file."""
+"""Any tokenizer as a `Vocabulary`, for writing it to a file.
+
+GGUF's lists hold most tokenizers, and load quickly. Any other comes with its whole description.
+"""
 
 import json
-
-from tokenizers.normalizers import NFC
+import logging
+from collections.abc import Collection
+from dataclasses import replace
+from itertools import groupby, permutations
+from typing import Any
 
 from simdrt.errors import SimdrtError
-from simdrt.tokenizer.base import Tokenizer
-from simdrt.tokenizer.byte_level import split_rule_of
-from simdrt.tokenizer.hugging_face import BYTE_TOKEN, HuggingFaceTokenizer
-from simdrt.tokenizer.scored import ScoredTokenizer
-from simdrt.tokenizer.vocabulary import BYTE_LEVEL, GEMMA_4, SENTENCEPIECE, Kind, Vocabulary
+from simdrt.tokenizer.base import TAG, Tokenizer
+from simdrt.tokenizer.byte_level import WHOLE_WORD_RULES, split_rule_of
+from simdrt.tokenizer.hugging_face import BYTE_TOKEN, CONTINUES, HuggingFaceTokenizer, steps_of
+from simdrt.tokenizer.scored import ListedTokenizer, ScoredTokenizer
+from simdrt.tokenizer.vocabulary import (
+    BYTE_LEVEL,
+    GEMMA_4,
+    SENTENCEPIECE,
+    SPACE_MARK,
+    UNIGRAM,
+    WORDPIECE,
+    Kind,
+    Prepend,
+    Vocabulary,
+    splits,
+)
+
+logger = logging.getLogger(__name__)
 
 GEMMA_4_MARKER = "<|turn>"  # Gemma 3's tokenizer.json differs only in its tokens
+N_TRIED_PIECES = 2**13  # a fraction of a second's encoding
+BPE_EXTRAS = "continuing_subword_prefix", "end_of_word_suffix"
+EAGER_STEPS: list[dict[str, Any]] = [  # which add a space even before another
+    {"type": "Prepend", "prepend": SPACE_MARK},
+    {"type": "Replace", "pattern": {"Regex": rf"\A[ {SPACE_MARK}]"}, "content": SPACE_MARK * 2},
+]
+# The steps that only respell spaces and add one. The last finds no space left to cut at.
+SPACING_STEPS: list[dict[str, Any]] = [
+    *EAGER_STEPS,
+    {"type": "Replace", "pattern": {"String": " "}, "content": SPACE_MARK},
+    {"type": "Metaspace", "replacement": SPACE_MARK, "split": False},
+    {"type": "Split", "pattern": {"String": " "}, "behavior": "MergedWithPrevious"},
+]
 
 
 def vocabulary_of(tokenizer: Tokenizer) -> Vocabulary:
     if isinstance(tokenizer, ScoredTokenizer):
-        return tokenizer._vocabulary
-    assert isinstance(tokenizer, HuggingFaceTokenizer)
-    inner, is_byte_level = tokenizer._inner, tokenizer._is_byte_level
-    model = json.loads(inner.to_str())["model"]
-    rule = split_rule_of(inner) if is_byte_level else None
-    if model["type"] != "BPE" or (is_byte_level and rule is None):
-        raise SimdrtError(
-            f"{tokenizer._path} splits text in a way that simdrt cannot write to GGUF"
-        )
-    pieces = [inner.id_to_token(token) or f"[PAD{token}]" for token in range(tokenizer.vocab_size)]
+        vocabulary = tokenizer._vocabulary
+    else:
+        assert isinstance(tokenizer, HuggingFaceTokenizer)
+        vocabulary = _exported(tokenizer)
+    return replace(
+        vocabulary,
+        bos_id=tokenizer.bos_id,
+        end_ids=tokenizer._end_ids,
+        adds_bos=tokenizer._adds_bos,
+        chat_template=tokenizer._chat_template,
+        other_templates=tokenizer._other_templates,
+        special_tokens=tokenizer._named_tokens(),
+    )
 
-    def kind_of(token: int, piece: str) -> Kind:
-        if piece == model["unk_token"] and not is_byte_level:
+
+def _exported(tokenizer: HuggingFaceTokenizer) -> Vocabulary:
+    description = tokenizer._inner.to_str()
+    model = json.loads(description)["model"]
+    vocabulary = _as_lists(tokenizer, model)
+    if not (loss := _loss(tokenizer, vocabulary, model)):
+        return vocabulary
+    logger.warning(
+        "GGUF's vocabulary cannot hold %s. The file gets the whole tokenizer too, so simdrt's "
+        "ids stay the same; llama.cpp's may differ",
+        loss,
+    )
+    return replace(vocabulary, description=description)
+
+
+def _as_lists(tokenizer: HuggingFaceTokenizer, model: dict[str, Any]) -> Vocabulary:
+    inner, added = tokenizer._inner, tokenizer._added
+    if model["type"] not in ("BPE", "Unigram", "WordPiece"):
+        raise SimdrtError(f"{tokenizer._path} is a {model['type']} model, which GGUF cannot hold")
+    found = [added.get(token) or inner.id_to_token(token) for token in range(tokenizer.vocab_size)]
+    pieces = [piece or f"[PAD{token}]" for token, piece in enumerate(found)]
+    unknown_id = model.get("unk_id", inner.token_to_id(model.get("unk_token") or ""))
+
+    def kind_of(token: int, piece: str | None) -> Kind:
+        if piece is None or token in tokenizer._blank_ids:
+            return Kind.UNUSED
+        if token == unknown_id and not tokenizer._is_byte_level:
             return Kind.UNKNOWN
-        if token in tokenizer._added:
+        if token in added:
             return Kind.CONTROL if token in tokenizer._control_ids else Kind.USER_DEFINED
-        return Kind.BYTE if BYTE_TOKEN.fullmatch(piece) and not is_byte_level else Kind.NORMAL
+        is_byte = BYTE_TOKEN.fullmatch(piece) and not tokenizer._is_byte_level
+        return Kind.BYTE if is_byte else Kind.NORMAL
 
+    kinds = [kind_of(*entry) for entry in enumerate(found)]
     # SentencePiece merges by the score of the result: the rank of the first merge that makes it.
-    ranks = {
-        left + right: rank for rank, (left, right) in reversed(list(enumerate(model["merges"])))
-    }
-    is_gemma_4 = GEMMA_4_MARKER in pieces and not tokenizer._adds_space
+    merges = model.get("merges", [])
+    scores = {left + right: -rank for rank, (left, right) in reversed([*enumerate(merges)])}
+    if model["type"] == "Unigram":
+        name, scores = UNIGRAM, dict(model["vocab"])
+    elif model["type"] == "WordPiece":
+        name, pieces = WORDPIECE, list(map(_with_word_mark, pieces, kinds))
+    elif tokenizer._is_byte_level:
+        name = BYTE_LEVEL
+    else:
+        name = GEMMA_4 if GEMMA_4_MARKER in pieces and not tokenizer._adds_space else SENTENCEPIECE
     return Vocabulary(
-        model=BYTE_LEVEL if is_byte_level else GEMMA_4 if is_gemma_4 else SENTENCEPIECE,
+        model=name,
         pieces=pieces,
-        kinds=[kind_of(*entry) for entry in enumerate(pieces)],
-        scores=[-float(ranks.get(piece, len(model["merges"]))) for piece in pieces],
-        merges=[" ".join(pair) for pair in model["merges"]],
-        split_rule=rule,
-        uses_nfc=isinstance(inner.normalizer, NFC),
+        kinds=kinds,
+        scores=[float(scores.get(piece, -len(merges))) for piece in pieces],
+        merges=[" ".join(pair) for pair in merges],
+        split_rule=split_rule_of(inner) if name == BYTE_LEVEL else None,
+        uses_nfc=steps_of(inner.normalizer) == [{"type": "NFC"}],
         bos_id=tokenizer.bos_id,
         end_ids=tokenizer._end_ids,
         adds_bos=tokenizer._adds_bos,
         adds_space=tokenizer._adds_space,
-        chat_template=tokenizer._chat_template,
+        prepend=None if name == BYTE_LEVEL else _prepend_of(tokenizer),
+        strips_after=frozenset(t for t, entry in tokenizer._entries.items() if entry.rstrip),
+        unknown_id=unknown_id or 0,
     )
+
+
+def _with_word_mark(piece: str, kind: Kind) -> str:
+    """GGUF marks the pieces that start a word, where BERT marks those that do not."""
+    if kind != Kind.NORMAL:
+        return piece
+    return piece.removeprefix(CONTINUES) if piece.startswith(CONTINUES) else SPACE_MARK + piece
+
+
+def _prepend_of(tokenizer: HuggingFaceTokenizer) -> Prepend:
+    inner = tokenizer._inner
+    if any(step in EAGER_STEPS for step in steps_of(inner.normalizer)):
+        return Prepend.EVEN_TO_A_SPACE
+    schemes = (step.get("prepend_scheme") for step in steps_of(inner.pre_tokenizer))
+    return Prepend(next(filter(None, schemes), Prepend.NEVER))
+
+
+def _loss(tokenizer: HuggingFaceTokenizer, lists: Vocabulary, model: dict[str, Any]) -> str | None:
+    """The first thing in which a tokenizer that was made of the lists would differ."""
+    if model["type"] != "BPE" or any(map(model.get, BPE_EXTRAS)):
+        return f"all the rules of this {model['type']} model"
+    inner, is_byte_level = tokenizer._inner, lists.model == BYTE_LEVEL
+    normalizing, cutting = steps_of(inner.normalizer), steps_of(inner.pre_tokenizer)
+    held = [{"type": "NFC"}] if is_byte_level else SPACING_STEPS
+    for step in normalizing if is_byte_level else normalizing + cutting:
+        if not any(each.items() <= step.items() for each in held):
+            return f"its {step['type']} {'normaliser' if step in normalizing else 'pre-tokenizer'}"
+    for entry in tokenizer._entries.values():
+        # Normalised tokens are looked for last. That shows only where two can overlap.
+        is_normalized = entry.normalized and (normalizing or not TAG.fullmatch(entry.content))
+        flags = {
+            "lstrip": entry.lstrip,
+            "single_word": entry.single_word,
+            "normalized": is_normalized,
+        }
+        if flag := next(filter(flags.get, flags), None):
+            return f"the {flag} flag of the token {entry.content!r}"
+    if not is_byte_level:
+        return _sentencepiece_loss(tokenizer, lists, model)
+    if not lists.split_rule or model["ignore_merges"] != (lists.split_rule in WHOLE_WORD_RULES):
+        return "its rule for cutting text into words"
+    return None
+
+
+def _follow_scores(merges: list[list[str]], pieces: Collection[str]) -> bool:
+    """Whether every way to make a piece is listed, and all of them side by side."""
+    made = [piece for piece, _ in groupby(map("".join, merges))]
+    words = [piece for piece in made if piece in pieces and piece.strip(f"{SPACE_MARK}\n\t")]
+    possible = (pair for piece in pieces for pair in splits(piece, pieces))
+    return len(words) == len({*words}) and {*map(tuple, merges)}.issuperset(possible)
+
+
+def _sentencepiece_loss(
+    tokenizer: HuggingFaceTokenizer, lists: Vocabulary, model: dict[str, Any]
+) -> str | None:
+    if not model["byte_fallback"] or lists.kinds.count(Kind.BYTE) != 256:
+        return "a SentencePiece vocabulary without byte fallback"
+    normal = {p: t for t, p in enumerate(lists.pieces) if lists.kinds[t] == Kind.NORMAL}
+    is_listed = lists.model == GEMMA_4
+    if model["ignore_merges"] or not (is_listed or _follow_scores(model["merges"], normal)):
+        return "merges that do not follow from scores"
+    # What is left is runs of spaces, and how added tokens meet text. Samples show those.
+    other = (ListedTokenizer if is_listed else ScoredTokenizer)(tokenizer._path, lists)
+    words = "".join([*normal][:: len(normal) // N_TRIED_PIECES + 1]).replace(SPACE_MARK, " ")
+    runs = [f"{space * n}a{space * n}" for space in " \n\t" for n in range(70)]
+    added = [*tokenizer._added.values(), lists.pieces[lists.unknown_id]]
+    added = [s for s in added if s.strip(SPACE_MARK)]  # Gemma 3's runs of spaces are tried above
+    spellings = {s.replace(a, b) for s in added for a, b in permutations([" ", SPACE_MARK])}
+    marked = (f"{s}a {s} a{s}{s}\n{s}  a" for s in sorted(spellings))
+    for text in words, words[::-1], "".join(map(chr, range(0x800))), *runs, *marked:
+        ids = tokenizer._encode(text, True)
+        if ids != other._encode(text, True) or any(
+            tokenizer.decode(ids, special=s) != other.decode(ids, special=s) for s in (False, True)
+        ):
+            return f"its way with the text {text[:30]!r}"
+    return None

@@ -1,16 +1,20 @@
 """A vocabulary that the `tokenizers` library encodes. Streaming needs each token's bytes too."""
 
 import functools
+import itertools
 import json
+import os
 import re
-from collections.abc import Sequence, Set
+import sys
+from collections.abc import Container, Iterable, Mapping, Sequence, Set
 from pathlib import Path
+from typing import Any
 
 import tokenizers
 
 from simdrt.errors import SimdrtError
-from simdrt.tokenizer.base import Tokenizer
-from simdrt.tokenizer.vocabulary import SPACE_MARK
+from simdrt.tokenizer.base import Tokenizer, checked_text
+from simdrt.tokenizer.vocabulary import MAX_TOKENS, SPACE_MARK
 from simdrt.tokenizer.wrapping import TEXT, Wrapping
 
 # Byte-level vocabularies spell a printable byte as itself, and the others as U+0100 and up.
@@ -18,9 +22,15 @@ _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF = {0x100 + n: byte for n, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))}
 CONTINUES = "##"  # WordPiece's mark on a piece that does not start a word
 BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+LARGE_NUMBER = re.compile(r'":\s*\d{7}')
+# Only the library's batch call lets other threads run, but it starts threads of its own. So it is
+# kept for texts that take over about 10 ms.
+LONG_TEXT = 10_000
 
 
 class HuggingFaceTokenizer(Tokenizer):
+    _blank_ids: frozenset[int] = frozenset()  # that only pad the vocabulary
+
     def __init__(
         self,
         path: Path,
@@ -43,33 +53,103 @@ class HuggingFaceTokenizer(Tokenizer):
         self.vocab_size = max(
             inner.get_vocab_size(with_added_tokens=False), max(added, default=-1) + 1
         )
+        self._entries = added
         self._added = {token: entry.content for token, entry in added.items()}
         self._control_ids = frozenset(token for token, entry in added.items() if entry.special)
         self._whole_ids = frozenset(added)
+        self._aliased: dict[frozenset[str], tuple[tokenizers.Tokenizer, dict[int, int]]] = {}
+        self._alias_stem = f"<{os.urandom(8).hex()}"  # which no text has
 
-        decoder = json.loads(inner.decoder.__getstate__()) if inner.decoder else {"type": "none"}
-        kinds = {part["type"] for part in decoder.get("decoders", [decoder])}
+        kinds = {step["type"] for step in steps_of(inner.decoder)} or {"none"}
         self._is_byte_level, self._is_wordpiece = kinds == {"ByteLevel"}, kinds == {"WordPiece"}
         if not (self._is_byte_level or kinds & {"ByteFallback", "Metaspace", "WordPiece"}):
             raise ValueError(f"unsupported decoder: {', '.join(sorted(kinds))}")
-        self._adds_space = (
-            not self._is_byte_level and self._piece(self._encode("a", False)[0])[:1] == b" "
-        )
+        first = [] if self._is_byte_level else self._encode("a", False)[:1]
+        self._adds_space = b"".join(map(self._piece, first)).startswith(b" ")
 
     def _encode(self, text: str, special: bool) -> list[int]:
         # The library's switch is not per call, so threads could not share one object.
-        inner = self._inner_with_markers if special else self._inner
-        try:
-            return inner.encode(text, add_special_tokens=False).ids
-        except Exception as error:  # the library raises no narrower type
-            raise SimdrtError(f"{self._path} cannot encode this text: {error}") from error
+        if special:
+            return self._run(self._inner_with_markers, text).ids
+        return self._as_text(self._run(self._inner, text).ids, self._control_ids)
 
     def _encode_all(self, texts: Sequence[str]) -> list[list[int]]:
         try:
             encodings = self._inner.encode_batch_fast(texts, add_special_tokens=False)
         except Exception:  # one by one, it says why
             return super()._encode_all(texts)
-        return [encoding.ids for encoding in encodings]
+        return [self._as_text(encoding.ids, self._control_ids) for encoding in encodings]
+
+    def _encode_continuation(self, text: str, is_at_start: bool = False) -> list[int]:
+        if is_at_start or not self._is_byte_level:
+            return super()._encode_continuation(text, is_at_start)
+        ids = self._run(self._inner_with_no_prefix, checked_text(text)).ids
+        return self._as_text(ids, self._control_ids)
+
+    def _encode_parts(self, parts: Sequence[str], markers: Mapping[str, int]) -> list[int]:
+        """The library gets each marker under an alias, and does not know its real spelling."""
+        inner, originals = self._with_aliases(markers)
+        places = range(1, len(parts), 2)
+        aliased, marked = {*places}, {*markers.values()}
+        while True:
+            spelled = [self._alias(markers[p]) if n in aliased else p for n, p in enumerate(parts)]
+            encoding = self._run(inner, "".join(spelled))
+            ids, ends = encoding.ids, [*itertools.accumulate(map(len, spelled))]
+            if sum(originals.get(token) in marked for token in ids) >= len(aliased):
+                break
+            # Its flags may keep a marker from being one just there. Then it goes to the model.
+            found = {n: ids[encoding.char_to_token(ends[n] - 1) or 0] for n in aliased}
+            matched = {n for n in aliased if originals.get(found[n]) == markers[parts[n]]}
+            aliased = matched if matched < aliased else set()
+        untyped = {encoding.char_to_token(ends[n] - 1) for n in places if n not in aliased}
+        ids = self._as_text(ids, marked - originals.keys(), but=untyped)
+        return [originals.get(token, token) for token in ids]
+
+    def _alias(self, token: int) -> str:
+        return f"{self._alias_stem}{token}>"
+
+    def _with_aliases(
+        self, markers: Mapping[str, int]
+    ) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
+        """A copy, and the tokens that its own ids stand for."""
+        if (key := frozenset(markers)) not in self._aliased:
+            entries, marked = dict(self._entries), {*markers.values()}
+            for token in marked:
+                entries[token] = changed(entries[token], content=self._alias(token))
+            inner = self._copy(entries)
+            originals = {inner.token_to_id(entry.content): t for t, entry in entries.items()}
+            self._aliased[key] = inner, originals
+        return self._aliased[key]
+
+    def _as_text(self, ids: list[int], markers: Set[int], but: Container[int] = ()) -> list[int]:
+        """Spells out the markers that the model itself made of text, as Unigram does with <s>.
+
+        Those at the places in `but` stay.
+        """
+        if markers.isdisjoint(ids):
+            return ids
+        model, out = self._inner.model, list[int]()
+        for place, token in enumerate(ids):
+            is_marker = token in markers and token != self._unknown_id and place not in but
+            letters = model.id_to_token(token) if is_marker else ""
+            out += [each.id for letter in letters for each in model.tokenize(letter)] or [token]
+        return out
+
+    @functools.cached_property
+    def _unknown_id(self) -> int | None:
+        """What the model makes of a character that it has no other way to spell."""
+        made = self._inner.model.tokenize(chr(sys.maxunicode))
+        return made[0].id if len(made) == 1 else None
+
+    def _run(self, inner: tokenizers.Tokenizer, text: str) -> tokenizers.Encoding:
+        try:
+            if len(text) > LONG_TEXT:
+                return inner.encode_batch([text], add_special_tokens=False)[0]
+            return inner.encode(text, add_special_tokens=False)
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as error:  # the library's panics are no `Exception`
+            raise SimdrtError(f"{self._path} cannot encode this text: {error}") from error
 
     def _wrapping(self, n_texts: int) -> Wrapping:
         if self._inner.post_processor is None:
@@ -85,24 +165,86 @@ class HuggingFaceTokenizer(Tokenizer):
 
     @functools.cached_property
     def _inner_with_markers(self) -> tokenizers.Tokenizer:
+        return self._copy(self._entries)
+
+    @functools.cached_property
+    def _inner_with_no_prefix(self) -> tokenizers.Tokenizer:
+        if not any(step.get("add_prefix_space") for step in steps_of(self._inner.pre_tokenizer)):
+            return self._inner
+        inner = self._copy(self._entries)
+        inner.pre_tokenizer = with_prefix_space(inner.pre_tokenizer, False)
+        inner.encode_special_tokens = True
+        return inner
+
+    def _copy(self, added: Mapping[int, tokenizers.AddedToken]) -> tokenizers.Tokenizer:
         """It shares the model, which would take seconds to copy."""
-        inner, copy = self._inner, tokenizers.Tokenizer(self._inner.model)
+        inner = tokenizers.Tokenizer(self._inner.model)
         for step in "normalizer", "pre_tokenizer":
-            if getattr(inner, step) is not None:
-                setattr(copy, step, getattr(inner, step))
-        added = inner.get_added_tokens_decoder()
-        copy.add_tokens([added[token] for token in sorted(self._added)])
-        return copy
+            if getattr(self._inner, step) is not None:
+                setattr(inner, step, getattr(self._inner, step))
+        inner.add_tokens([added[token] for token in sorted(added)])
+        return inner
+
+    def _spelling(self, token: int) -> str:
+        return self._added.get(token) or super()._spelling(token)
 
     def _piece(self, token: int) -> bytes:
         # Gemma adds runs of spaces, and spells them like any other token.
-        if token in self._control_ids or (self._is_byte_level and token in self._added):
+        is_marker = token in self._control_ids and not self._is_wordpiece
+        if is_marker or (self._is_byte_level and token in self._added):
             return self._added[token].encode()
-        spelling = self._inner.id_to_token(token) or ""
+        if token in self._blank_ids:
+            return b""
+        spelling = self._added.get(token) or self._inner.id_to_token(token) or ""
         if self._is_byte_level:
             return spelling.translate(_BYTE_OF).encode("latin-1", errors="replace")
-        if self._is_wordpiece:
-            return (spelling[2:] if spelling.startswith(CONTINUES) else f" {spelling}").encode()
+        if self._is_wordpiece:  # its decoder knows which pieces have a space before them
+            return self._inner.decoder.decode(["", spelling]).encode() if spelling else b""
         if byte := BYTE_TOKEN.fullmatch(spelling):
             return bytes.fromhex(byte[1])
         return spelling.replace(SPACE_MARK, " ").encode()
+
+
+def parsed(description: str) -> tokenizers.Tokenizer:
+    """The text of a tokenizer.json, less what is only for training."""
+    if LARGE_NUMBER.search(description):  # far quicker than listing the ids
+        described = json.loads(description)
+        ids = described["model"]["vocab"]  # Unigram's is a list
+        require_small_ids(ids.values() if isinstance(ids, dict) else ())
+        require_small_ids(token["id"] for token in described.get("added_tokens", ()))
+    inner = tokenizers.Tokenizer.from_str(description)
+    inner.no_padding()
+    inner.no_truncation()
+    if isinstance(inner.model, tokenizers.models.BPE):
+        inner.model.dropout = None
+    return inner
+
+
+def require_small_ids(ids: Iterable[int]) -> None:
+    if (last := max(ids, default=0)) >= MAX_TOKENS:
+        raise ValueError(f"the token id {last} is over the limit of {MAX_TOKENS:,} tokens")
+
+
+def changed(token: tokenizers.AddedToken, **changes: Any) -> tokenizers.AddedToken:
+    return tokenizers.AddedToken(**token.__getstate__() | changes)
+
+
+def steps_of(stage: Any) -> list[dict[str, Any]]:
+    """What a normaliser, a pre-tokenizer or a decoder does, as tokenizer.json says it."""
+
+    def flat(step: dict[str, Any]) -> list[dict[str, Any]]:
+        inner = step.get("normalizers", step.get("pretokenizers", step.get("decoders")))
+        return [step] if inner is None else [each for part in inner for each in flat(part)]
+
+    return [] if stage is None else flat(json.loads(stage.__getstate__()))
+
+
+def with_prefix_space(pre_tokenizer: Any, adds_space: bool) -> Any:
+    """A copy of a byte-level one."""
+    steps = steps_of(pre_tokenizer)
+    for step in steps:
+        if step["type"] == "ByteLevel":
+            step["add_prefix_space"] = adds_space
+    copy = tokenizers.pre_tokenizers.Sequence([])
+    copy.__setstate__(json.dumps({"type": "Sequence", "pretokenizers": steps}).encode())
+    return copy

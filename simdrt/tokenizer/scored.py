@@ -4,11 +4,12 @@ import functools
 import heapq
 import itertools
 import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from simdrt.errors import SimdrtError
 from simdrt.tokenizer.base import Tokenizer, marker_pattern
-from simdrt.tokenizer.vocabulary import SPACE_MARK, Kind, Vocabulary
+from simdrt.tokenizer.vocabulary import SPACE_MARK, Kind, Prepend, Vocabulary
 
 
 class ScoredTokenizer(Tokenizer):
@@ -19,7 +20,8 @@ class ScoredTokenizer(Tokenizer):
         self._end_ids = vocabulary.end_ids
         self._adds_bos = vocabulary.adds_bos and self.bos_id is not None
         self._adds_space, self._chat_template = vocabulary.adds_space, vocabulary.chat_template
-        self._strips_after = vocabulary.strips_after
+        usual = Prepend.EVEN_TO_A_SPACE if vocabulary.adds_space else Prepend.NEVER
+        self._prepend = vocabulary.prepend or usual
 
         spellings = [piece.replace(SPACE_MARK, " ") for piece in vocabulary.pieces]
         self._pieces = [spelling.encode("utf-8", "surrogateescape") for spelling in spellings]
@@ -28,7 +30,10 @@ class ScoredTokenizer(Tokenizer):
             of_kind.get(kind, []).append(token)
         self._ids = {self._pieces[token]: token for token in of_kind[Kind.NORMAL]}
         self._whole_tokens = {spellings[t]: t for t in of_kind[Kind.USER_DEFINED] if spellings[t]}
-        self._control_ids = frozenset(of_kind[Kind.CONTROL])
+        unknown = of_kind[Kind.UNKNOWN] if vocabulary.prepend else []  # llama2.c prints it
+        self._control_ids = frozenset(of_kind[Kind.CONTROL] + unknown)
+        for token in self._control_ids:  # as a template spells them
+            self._pieces[token] = vocabulary.pieces[token].encode("utf-8", "surrogateescape")
         self._whole_ids = self._control_ids.union(of_kind[Kind.USER_DEFINED])
         for token in of_kind[Kind.UNUSED]:
             self._pieces[token] = b""
@@ -47,19 +52,41 @@ class ScoredTokenizer(Tokenizer):
         return self._pieces[token]
 
     def _encode(self, text: str, special: bool) -> list[int]:
-        (whole, pattern), ids = self._splitters[special], list[int]()
-        for part in pattern.split(text):
-            ids += [whole[part]] if part in whole else self._encode_text(self._stripped(part, ids))
+        markers, pattern = self._control_splitter if special else ({}, None)
+        return self._encode_parts(pattern.split(text) if pattern else [text], markers)
+
+    def _encode_parts(self, parts: Sequence[str], markers: Mapping[str, int]) -> list[int]:
+        whole, pattern, ids = self._whole_tokens, self._whole_pattern, list[int]()
+        if guarded := whole.keys() & markers.keys():
+            pattern = marker_pattern(whole.keys() - guarded)
+        for text, marker in itertools.zip_longest(parts[::2], parts[1::2]):
+            start = 0
+            for found in pattern.finditer(self._with_spaces(text)):
+                ids += [*self._encode_text(text[start : found.start()], ids), whole[found[0]]]
+                start = found.end()
+            ids += self._encode_text(text[start:], after=ids)
+            ids += [markers[marker]] if marker else []
         return ids
 
     @functools.cached_property
-    def _splitters(self) -> dict[bool, tuple[dict[str, int], re.Pattern[str]]]:
-        """The tokens that are never merged and a pattern that finds them, by `special`."""
-        choices = {False: self._whole_tokens, True: self._whole_tokens | self._markers()}
-        return {special: (whole, marker_pattern(whole)) for special, whole in choices.items()}
+    def _control_splitter(self) -> tuple[dict[str, int], re.Pattern[str]]:
+        return (markers := self._markers()), marker_pattern(markers)
 
-    def _encode_text(self, text: str) -> list[int]:
-        return self._encode_words(" " + text if text and self._adds_space else text)
+    @functools.cached_property
+    def _whole_pattern(self) -> re.Pattern[str]:
+        return marker_pattern(self._whole_tokens)
+
+    def _with_spaces(self, text: str) -> str:
+        """To the `tokenizers` library, the mark that spells a space is one."""
+        return text.replace(SPACE_MARK, " ") if self._vocabulary.prepend else text
+
+    def _encode_text(self, text: str, after: Sequence[int]) -> list[int]:
+        if after and after[-1] in self._vocabulary.strips_after:
+            text = text.lstrip()
+        text, prepend = self._with_spaces(text), self._prepend
+        may_add = prepend is Prepend.ALWAYS or (prepend is Prepend.FIRST and not after)
+        adds_space = prepend is Prepend.EVEN_TO_A_SPACE or (may_add and text[:1] != " ")
+        return self._encode_words(" " + text if text and adds_space else text)
 
     def _encode_words(self, text: str) -> list[int]:
         """Word by word, which keeps the time linear."""
@@ -126,5 +153,5 @@ class ListedTokenizer(ScoredTokenizer):
         pieces = self._vocabulary.pieces
         return self._ranks.get(f"{pieces[first]} {pieces[second]}")
 
-    def _encode_text(self, text: str) -> list[int]:
-        return super()._encode_text(text.replace(SPACE_MARK, " "))
+    def _with_spaces(self, text: str) -> str:
+        return text.replace(SPACE_MARK, " ")

@@ -1,38 +1,59 @@
-"""A SentencePiece model with tokens added to it, encoded as `transformers` does."""
+"""SentencePiece's models and its way with spaces, as the `tokenizers` library has them."""
 
-from collections.abc import Set
-from pathlib import Path
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from simdrt.tokenizer.base import marker_pattern
-from simdrt.tokenizer.scored import ScoredTokenizer
-from simdrt.tokenizer.vocabulary import SPACE_MARK, Vocabulary
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+
+from simdrt.tokenizer.vocabulary import SPACE_MARK, Kind, Prepend, splits
+
+UNIGRAM = 1  # in a model's `trainer_spec`
 
 
-class SentencePieceTokenizer(ScoredTokenizer):
-    """Added tokens cut the text into parts, and SentencePiece sees each part alone."""
+def converted(model: Any, pieces: Sequence[str], has_symbols: bool) -> Tokenizer:
+    """Of a `ModelProto`, with its pieces respelled. With `has_symbols`, a piece may come whole."""
+    trained, entries = model.trainer_spec, model.pieces
+    if trained.model_type == UNIGRAM:
+        scores = [entry.score for entry in entries] + [0.0] * (len(pieces) - len(entries))
+        scored = list(zip(pieces, scores, strict=True))
+        return Tokenizer(models.Unigram(scored, trained.unk_id, trained.byte_fallback))
+    normal = {p: e.score for p, e in zip(pieces, entries, strict=False) if e.type == Kind.NORMAL}
+    ids = {piece: token for token, piece in enumerate(pieces)}
+    options = {"byte_fallback": trained.byte_fallback, "ignore_merges": has_symbols}
+    unknown = pieces[trained.unk_id]
+    return Tokenizer(models.BPE(ids, _merges(normal), unk_token=unknown, fuse_unk=True, **options))
 
-    def __init__(
-        self,
-        path: Path,
-        vocabulary: Vocabulary,
-        added: Set[int],
-        strips_before: Set[int],
-        is_legacy: bool,  # every part gets a space in front, and not only the first
-    ) -> None:
-        super().__init__(path, vocabulary)
-        self._strips_before, self._is_legacy = strips_before, is_legacy
-        self._symbols = {s: token for s, token in self._whole_tokens.items() if token not in added}
-        self._whole_tokens = {s: token for s, token in self._whole_tokens.items() if token in added}
-        self._symbol_pattern = marker_pattern(self._symbols)
 
-    def _encode(self, text: str, special: bool) -> list[int]:
-        (whole, pattern), ids = self._splitters[special], list[int]()
-        parts = pattern.split(text.replace(SPACE_MARK, " "))
-        for part, marker in zip(parts[::2], [*map(whole.get, parts[1::2]), None], strict=True):
-            part = self._stripped(part.rstrip() if marker in self._strips_before else part, ids)
-            if part and self._adds_space and (self._is_legacy or not (ids or part[0] == " ")):
-                part = " " + part
-            for run in self._symbol_pattern.split(part):
-                ids += [self._symbols[run]] if run in self._symbols else self._encode_words(run)
-            ids += [] if marker is None else [marker]
-        return ids
+def _merges(scores: Mapping[str, float]) -> list[tuple[str, str]]:
+    """SentencePiece merges any two pieces that make a third, the best-scoring third first."""
+    best_first = sorted(scores, key=scores.__getitem__, reverse=True)
+    return [pair for piece in best_first for pair in splits(piece, scores)]
+
+
+def normalizing_steps(rules: Any) -> list[Any]:
+    """Of a model's `normalizer_spec`."""
+    steps: list[Any] = []
+    if rules.precompiled_charsmap:
+        steps.append(normalizers.Precompiled(rules.precompiled_charsmap))
+    if rules.remove_extra_whitespaces:
+        steps.append(normalizers.Replace(Regex(r"\A +| +\z|(?<= ) "), ""))
+    return steps
+
+
+def isolate(inner: Tokenizer, symbols: Sequence[str]) -> None:
+    """A model's user-defined symbols merge with nothing."""
+    longest_first = sorted(symbols, key=len, reverse=True)
+    spelled = ("".join(rf"\x{{{ord(c):x}}}" for c in symbol) for symbol in longest_first)
+    cuts = [inner.pre_tokenizer, pre_tokenizers.Split(Regex("|".join(spelled)), "isolated")]
+    inner.pre_tokenizer = pre_tokenizers.Sequence(cuts)
+
+
+def use_spacing(inner: Tokenizer, prepend: Prepend, first_steps: Sequence[Any] = ()) -> None:
+    """In place of its normaliser, its pre-tokenizer and its decoder."""
+    steps = [*first_steps]
+    if prepend is Prepend.EVEN_TO_A_SPACE:  # which the pre-tokenizer leaves alone
+        steps.append(normalizers.Replace(Regex(rf"\A[ {SPACE_MARK}]"), SPACE_MARK * 2))
+    inner.normalizer = normalizers.Sequence(steps)
+    scheme = Prepend.ALWAYS if prepend is Prepend.EVEN_TO_A_SPACE else prepend
+    inner.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme.value, split=False)
+    inner.decoder = decoders.Sequence([decoders.Replace(SPACE_MARK, " "), decoders.ByteFallback()])

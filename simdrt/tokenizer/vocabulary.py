@@ -1,13 +1,14 @@
 """A vocabulary as plain data, in GGUF's terms."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from enum import IntEnum
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum, StrEnum
 
 SENTENCEPIECE, BYTE_LEVEL = "llama", "gpt2"
 WORDPIECE, UNIGRAM = "bert", "t5"
 GEMMA_4 = "gemma4"  # SentencePiece's pieces, with a list of merges in place of scores
 SPACE_MARK = "\N{LOWER ONE EIGHTH BLOCK}"  # SentencePiece's spelling of a space
+MAX_TOKENS = 2**22
 
 # Other names of the rules by which byte-level BPE cuts text into words.
 _OTHER_NAMES = {
@@ -30,6 +31,15 @@ class Kind(IntEnum):
     BYTE = 6  # spelled <0xNN>
 
 
+class Prepend(StrEnum):
+    """Which parts of a text get a space in front. Added tokens cut it into those parts."""
+
+    NEVER = "never"
+    FIRST = "first"  # these two, unless the part starts with a space
+    ALWAYS = "always"
+    EVEN_TO_A_SPACE = "even_to_a_space"  # as SentencePiece and llama.cpp have it
+
+
 @dataclass(frozen=True, kw_only=True)
 class Vocabulary:
     model: str
@@ -43,11 +53,21 @@ class Vocabulary:
     end_ids: tuple[int, ...]  # EOS first
     adds_bos: bool
     adds_space: bool  # before the first word, so that it is spelled like any other
+    prepend: Prepend | None = None  # only of one that came from the `tokenizers` library
     strips_after: frozenset[int] = frozenset()  # markers that swallow the whitespace after them
     chat_template: str | None = None
+    other_templates: Mapping[str, str] = field(default_factory=dict)  # by name
+    special_tokens: Mapping[str, str] = field(default_factory=dict)  # by a template's names
+    description: str | None = None  # a whole tokenizer.json, which overrules the lists
     # The rest is for encoders.
     closing_id: int | None = None  # which follows each text
     unknown_id: int = 0
     lowercases: bool = True  # these two are WordPiece's
     strips_accents: bool = True
     character_map: bytes = b""  # Unigram's normaliser, as SentencePiece compiles it
+
+
+def splits(piece: str, pieces: Container[str]) -> list[tuple[str, str]]:
+    """The pairs of `pieces` that make it."""
+    cuts = range(1, len(piece))
+    return [(piece[:n], piece[n:]) for n in cuts if piece[:n] in pieces and piece[n:] in pieces]

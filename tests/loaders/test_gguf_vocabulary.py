@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import gguf
 import pytest
-from tokenizers import Regex, Tokenizer, decoders, models, normalizers
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers
 from tokenizers.pre_tokenizers import ByteLevel, Sequence, Split
 
 import simdrt
@@ -68,7 +68,8 @@ def test_phi_3s_markers_swallow_whitespace_only_in_phi_3(gguf_vocabularies, tmp_
     phi = simdrt.load_tokenizer(gguf_vocabularies / "ggml-vocab-phi-3.gguf")
     chat = [{"role": "user", "content": "Hello"}]
     assert phi.apply_chat_template(chat) == [1, 32010, 15043, 32007, 32001]
-    llama = through_gguf(replace(vocabulary_of(phi), end_ids=(32000,)), tmp_path / "m.gguf")
+    plain = replace(vocabulary_of(phi), end_ids=(32000,), strips_after=frozenset())
+    llama = through_gguf(plain, tmp_path / "m.gguf")
     assert 13 in llama.apply_chat_template(chat) and llama._end_ids == (32000,)
 
 
@@ -83,10 +84,11 @@ def test_gemmas_tokenizer_json_is_written(architecture, start, end, model, tmp_p
     pieces = ["<eos>", "<bos>", start, end, *(f"<0x{byte:02X}>" for byte in range(256))]
     merges = [(SPACE, SPACE), ("a", "b"), (SPACE, "a"), (SPACE, "ab")]
     pieces += [SPACE, "a", "b", "\n", *map("".join, merges)]
+    merges.append((SPACE + "a", "b"))  # each way to make a piece is listed
     ids = {piece: token for token, piece in enumerate(pieces)}
     theirs = Tokenizer(models.BPE(ids, merges, byte_fallback=True))
     theirs.add_special_tokens(pieces[:4])
-    theirs.add_tokens(["\n", SPACE * 2])
+    theirs.add_tokens([AddedToken(piece, normalized=False) for piece in ("\n", SPACE * 2)])
     theirs.normalizer = normalizers.Replace(" ", SPACE)
     theirs.decoder = decoders.Sequence([decoders.Replace(SPACE, " "), decoders.ByteFallback()])
     theirs.save(str(tmp_path / "tokenizer.json"))

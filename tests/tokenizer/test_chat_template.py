@@ -57,7 +57,7 @@ def test_there_is_one_bos_only_if_the_template_writes_it(with_template):
     assert (
         with_template("{{ bos_token }}a", add_bos_token=True).apply_chat_template(HI).count(1) == 1
     )
-    assert with_template("a", add_bos_token=True).apply_chat_template(HI).count(1) == 0
+    assert with_template("{{ 1 }}", add_bos_token=True).apply_chat_template(HI).count(1) == 0
 
 
 @pytest.mark.parametrize(
@@ -71,7 +71,13 @@ def test_there_is_one_bos_only_if_the_template_writes_it(with_template):
         ),
         ("{{ {'a': 'é<'} | tojson }}", '{"a": "é<"}'),
         ("{{ add_generation_prompt }} {{ tools is none }} {{ '=' * 3 }}", "True True ==="),
-        ([{"name": "tool_use", "template": "no"}, {"name": "default", "template": "yes"}], "yes"),
+        (
+            [
+                {"name": "tool_use", "template": "{{ 0 }}"},
+                {"name": "default", "template": "{{ 1 }}"},
+            ],
+            "1",
+        ),
     ],
 )
 def test_odd_templates_render(template, text, with_template):
@@ -79,7 +85,7 @@ def test_odd_templates_render(template, text, with_template):
 
 
 def test_a_template_file_wins(with_template, tmp_path):
-    (tmp_path / "chat_template.jinja").write_text("from the file")
+    (tmp_path / "chat_template.jinja").write_text("from the {{ 'file' }}")
     assert rendered(with_template("from the settings")) == "from the file"
 
 

@@ -90,12 +90,10 @@ def test_an_older_folder_runs_and_is_written_to_gguf(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"trainer": {"model_type": "UNIGRAM"}}, "model_type 'UNIGRAM'"),
-        ({"trainer": {"byte_fallback": False}}, "byte_fallback False"),
-        ({"normalizer": {"name": "nfkc", "precompiled_charsmap": b"x"}}, "normalization 'nfkc'"),
-        ({"normalizer": {"remove_extra_whitespaces": True}}, "remove_extra_whitespaces True"),
+        ({"trainer": {"model_type": "WORD"}}, "model_type 'WORD'"),
+        ({"trainer": {"treat_whitespace_as_suffix": True}}, "treat_whitespace_as_suffix True"),
+        ({"normalizer": {"name": "nfkc", "precompiled_charsmap": b"x"}}, "precompiled_charsmap"),
         ({"tokenizer_config": {"tokenizer_class": "T5Tokenizer"}}, "'T5Tokenizer'"),
-        ({"tokenizer_config": {"add_eos_token": True}}, "add_eos_token True"),
         ({"added_tokens": {"<far>": 2**31}}, "out of range"),
     ],
 )

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from simdrt.errors import SimdrtError
 from simdrt.generation.chat.notations import NOTATIONS, QUOTE, Notation
 from simdrt.tokenizer.base import TAG, Tokenizer
-from simdrt.tokenizer.chat_template import render, template_of
+from simdrt.tokenizer.chat_template import render, turn_tags
 
 Message = dict[str, Any]
 
@@ -98,20 +98,21 @@ def markers_of(tokenizer: Tokenizer) -> dict[str, int]:
     return {tag: token for tag, token in tokenizer._tags.items() if tag in KNOWN_TAGS}
 
 
-def reasoning_of(tokenizer: Tokenizer) -> Reasoning | None:
+def reasoning_of(tokenizer: Tokenizer, template: str) -> Reasoning | None:
     for each in REASONINGS:
         tags = each.tags
-        if any(map(template_of(tokenizer).__contains__, tags)) and {*tags} <= {*tokenizer._tags}:
+        if any(map(template.__contains__, tags)) and {*tags} <= {*tokenizer._tags}:
             return each
     return None
 
 
 @functools.lru_cache(maxsize=8)
-def dialect_of(template: str) -> Dialect:
+def dialect_of(template: str, /, **special_tokens: str) -> Dialect:
     """Renders samples, and looks for their parts in the text."""
+    special_tokens = {"bos_token": "", "eos_token": ""} | special_tokens
+    marks = special_tokens | {"add_generation_prompt": True}
 
     def rendered(*messages: Message, **more: Any) -> str:
-        marks = {"bos_token": "", "eos_token": "", "add_generation_prompt": True}
         try:
             return render(template, {"messages": list(messages), **marks, **more})
         except (ValueError, SimdrtError):
@@ -120,9 +121,7 @@ def dialect_of(template: str) -> Dialect:
     question, id = {"role": "user", "content": "?"}, "a" * ID_LENGTH
     chat = question, {"role": "assistant", "content": "!"}, question
     with_system = rendered({"role": "system", "content": "THE_RULES"}, *chat)
-    generic = Dialect(
-        "THE_RULES" in with_system, frozenset(TAG.findall(with_system + rendered(*chat)))
-    )
+    generic = Dialect("THE_RULES" in with_system, turn_tags(template, **special_tokens))
 
     parameter = {"type": "string", "description": "x", "anyOf": [{"const": "THE_DETAIL"}]}
     parameters = {"type": "object", "properties": {"x": parameter}}

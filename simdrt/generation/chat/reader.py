@@ -37,11 +37,10 @@ class ReplyReader:
     def __init__(
         self, tokenizer: Tokenizer, plan: ReplyPlan, stops: Sequence[str], salt: str
     ) -> None:
-        self._plan, self._control_ids = plan, tokenizer._control_ids
-        is_new_text = plan.earlier_text is None and not plan.form
-        self._decoder = StreamDecoder(tokenizer, special=True, is_at_start=is_new_text)
+        self._plan, self._tokenizer = plan, tokenizer
+        self._decoder = self._new_decoder(is_new_text=plan.earlier_text is None)
         self._stop = StopText(() if plan.form else stops)
-        self.has_stopped = False
+        self.has_stopped, self._has_begun = False, plan.earlier_text is not None
         self._text = self._reasoning = ""
 
         tags = plan.reasoning.tags if plan.reasoning else (None, None)
@@ -63,8 +62,13 @@ class ReplyReader:
             self._is_reasoning = True
         elif token == self._closing_id and self._is_reasoning:
             self._is_reasoning, self._follows_reasoning = False, True
-        elif token not in self._control_ids:
+            self._decoder = self._new_decoder(is_new_text=True)
+        elif token not in self._tokenizer._control_ids:
             self._add_text(text, piece)
+        elif not self._is_reasoning:
+            self._show(self._stop.add_marker(self._tokenizer._spelling(token)), piece)
+            if not self._has_begun:
+                self._decoder = self._new_decoder(is_new_text=True)
         return piece
 
     def finish(self, reason: FinishReason) -> Piece:
@@ -89,11 +93,17 @@ class ReplyReader:
         piece.message = self._message()
         return piece
 
+    def _new_decoder(self, is_new_text: bool) -> StreamDecoder:
+        """A space that the vocabulary puts before the first word is no part of free text."""
+        is_at_start = is_new_text and not self._plan.form
+        return StreamDecoder(self._tokenizer, special=True, is_at_start=is_at_start)
+
     def _add_text(self, text: str, piece: Piece) -> None:
         if self._is_reasoning:
             piece.reasoning = self._thoughts.add(text)
             self._reasoning += piece.reasoning
             return
+        self._has_begun = True
         if self._follows_reasoning and not (self._text or self._gap):
             text = text.lstrip("\n")
         text = self._calls_text.add(text)
@@ -104,8 +114,10 @@ class ReplyReader:
         if self._plan.tools:
             spaced = self._gap + text
             text, self._gap = spaced.rstrip(), spaced[len(spaced.rstrip()) :]
-        piece.text = self._stop.add(text)
-        self._text, self.has_stopped = self._text + piece.text, self._stop.found
+        self._show(self._stop.add(text), piece)
+
+    def _show(self, text: str, piece: Piece) -> None:
+        piece.text, self._text, self.has_stopped = text, self._text + text, self._stop.found
 
     def _message(self) -> Message:
         content = (self._plan.earlier_text or "") + self._text

@@ -53,7 +53,7 @@ class Turn:
                 "a message that is continued cannot be held to a form, or made to call"
             )
 
-        dialect = None
+        dialect, template = None, template_of(tokenizer, bool(tools))
         variables = {
             "tools": None,
             "documents": None,
@@ -61,13 +61,15 @@ class Turn:
             "messages": messages,
         }
         if tools or involve_tools(messages):
-            dialect = dialects.dialect_of(template_of(tokenizer))
+            dialect = dialects.dialect_of(template, **tokenizer._named_tokens())
             if form and not dialect.style.opening:  # a call would look like a JSON answer
                 dialect = dialect.generic()
             variables["tools"] = [tool.for_template(dialect.shows_schemas) for tool in tools]
         if options.think is not None:
             variables["enable_thinking"] = options.think
-        self.prompt_ids = prompt_ids(tokenizer, variables, dialect, earlier_text is not None)
+        self.prompt_ids = prompt_ids(
+            tokenizer, template, variables, dialect, earlier_text is not None
+        )
 
         self._plan = ReplyPlan(
             markers=dialects.markers_of(tokenizer),
@@ -80,7 +82,7 @@ class Turn:
         )
         self._bans: dict[int, float] = {}
         if splits or tools or form or options.think is not None:
-            self._plan_reasoning(options.think)
+            self._plan_reasoning(dialects.reasoning_of(tokenizer, template), options.think)
         self._grammar = None
         if form or tools:
             from simdrt.generation.chat.grammar import reply_grammar  # imports llguidance
@@ -94,8 +96,8 @@ class Turn:
         reader = ReplyReader(model.tokenizer, self._plan, options.stop, salt)
         return model.start(model.prompt_ids(self.prompt_ids), options, reader, self._grammar)
 
-    def _plan_reasoning(self, think: bool | None) -> None:
-        if not (reasoning := dialects.reasoning_of(self._model.tokenizer)):
+    def _plan_reasoning(self, reasoning: Reasoning | None, think: bool | None) -> None:
+        if not reasoning:
             if think:
                 raise ValueError("reasoning was asked for, and this model's chat template has none")
             return

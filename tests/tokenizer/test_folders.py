@@ -1,0 +1,163 @@
+"""Odd folders and files, in ways that need no `transformers` to judge them."""
+
+import json
+
+import pytest
+from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
+
+import simdrt
+from simdrt.loaders.sources import open_model, tokenizer_for
+from simdrt.loaders.tokenizer_stamp import first_stamp_of, stamp_of
+from simdrt.tokenizer.export import vocabulary_of
+from tests.faults.test_tokenizers import (
+    CHATML,
+    HI,
+    N_PIECES,
+    NEWLINE,
+    SPACED_A,
+    USER,
+    A,
+    byte_level_folder,
+    chat_text,
+    gguf_with,
+    load,
+    saying,
+    sentencepiece_folder,
+)
+from tests.loaders.test_gguf_vocabulary import through_gguf
+from tests.tokenizer.test_hugging_face import SPACE
+from tests.tokenizer.test_sentencepiece import write_tokenizer_model
+
+START = N_PIECES  # <|im_start|>
+
+
+def edited(folder, change):
+    change(tokenizer := Tokenizer.from_file(str(folder / "tokenizer.json")))
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("stop", "text", "n_tokens"),
+    [
+        ("<|im_start|>user", " a", 3),
+        ("a<|im_start|>", " ", 2),
+        ("<|im_start|>x", " ausera", 4),  # what it held back comes out, less the marker
+        ("auser", " ", 3),  # a marker that no stop spells is not in the way
+        ("start", " ausera", 4),
+    ],
+)
+def test_stops_and_control_tokens(stop, text, n_tokens, tmp_path):
+    folder = sentencepiece_folder(tmp_path, chat_template=CHATML)
+    model = load(saying(folder, NEWLINE, SPACED_A, START, USER, A))
+    options = {"stop": stop, "max_tokens": 4, "temperature": 0}
+    done, reply = model.generate("\n", **options), model.chat(HI, **options)
+    assert (done.text, reply.text) == (text, text[1:])
+    assert len(done.token_ids) == len(reply.token_ids) == n_tokens
+
+
+def test_an_answer_has_no_leading_space_after_reasoning_or_a_marker(tmp_path):
+    folder = sentencepiece_folder(tmp_path, chat_template=CHATML + "{# <think> #}\n")
+    edited(folder, lambda tokenizer: tokenizer.add_special_tokens(["<think>", "</think>"]))
+    for opening in [START], [START + 2, USER, START + 3]:
+        model = load(saying(folder, NEWLINE, *opening, SPACED_A))
+        assert model.chat(HI, max_tokens=len(opening) + 1, temperature=0).text == "a"
+
+
+def test_a_normaliser_makes_no_marker_of_a_message(tmp_path):
+    added = [AddedToken("<end>", special=True, normalized=True)]
+    template = "{{ messages[0].content }}<end>"
+    folder = byte_level_folder(tmp_path, added, normalizers.Lowercase(), chat_template=template)
+    tokenizer = simdrt.load_tokenizer(folder)
+    ids = tokenizer.apply_chat_template([{"role": "user", "content": "<END>"}])
+    assert ids == [*tokenizer.encode("<end>"), N_PIECES] and len(ids) == 6
+
+
+def test_unigram_makes_no_marker_of_a_text(tmp_path):
+    pieces = [("<unk>", 0), ("<s>", 0), *((piece, -1) for piece in (SPACE, "<", "s", ">"))]
+    theirs = Tokenizer(models.Unigram(pieces, 0))
+    theirs.pre_tokenizer, theirs.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    theirs.add_special_tokens(["<unk>", "<s>"])
+    theirs.save(str(tmp_path / "tokenizer.json"))
+    assert simdrt.load_tokenizer(tmp_path).encode("<s>?") == [2, 3, 4, 5, 0]
+
+
+def test_a_typed_marker_is_still_there_after_tojson(tmp_path):
+    template = "{{ messages[0].content | tojson(ensure_ascii=true) }}"
+    tokenizer = simdrt.load_tokenizer(byte_level_folder(tmp_path, chat_template=template))
+    ids = tokenizer.apply_chat_template([{"role": "user", "content": "<eos>"}])
+    assert tokenizer.decode(ids) == '"<eos>"'
+
+
+def test_several_templates_with_no_default(tmp_path):
+    listed = [{"name": "tool_use", "template": "{{ tools[0] }}"}]
+    folder = byte_level_folder(tmp_path / "m", chat_template=listed)
+    tokenizer, tools = simdrt.load_tokenizer(folder), {"template_vars": {"tools": ["f"]}}
+    assert tokenizer.decode(tokenizer.apply_chat_template(HI, **tools)) == "f"
+    with pytest.raises(simdrt.SimdrtError, match=r"tool_use.*--chat-template"):
+        chat_text(tokenizer)
+    tokenizer = load(folder, chat_template="chatml").tokenizer
+    assert "Hi" in tokenizer.decode(tokenizer.apply_chat_template(HI, **tools))
+
+
+def test_a_guessed_templates_turns_end(tmp_path):
+    model = load(sentencepiece_folder(tmp_path))
+    assert model.chat(HI, logit_bias={START + 1: 100}, max_tokens=2).finish_reason == "stop"
+
+
+def test_a_token_with_no_row_is_not_added(tmp_path):
+    added = [f"<{n}>" for n in range(10)]  # which fill the embedding
+    listed = {"added_tokens_decoder": {300: {"content": "<w>"}}}
+    model = load(byte_level_folder(tmp_path, added, pad_token="[PAD]", **listed))
+    assert len(model.tokenizer.encode("[PAD]<w>", special=True)) == 8
+
+
+def test_a_gap_before_an_added_token_is_reported(tmp_path, caplog):
+    folder = byte_level_folder(tmp_path, added_tokens_decoder={295: {"content": "<w>"}})
+    assert simdrt.load_tokenizer(folder).encode("<w>") == [N_PIECES]
+    assert "'<w>' as token 295, but it is token 290" in caplog.text
+
+
+def test_a_continuation_gets_no_prefix_space(tmp_path):
+    folder = byte_level_folder(tmp_path, tokenizer_class="GPT2Tokenizer", add_prefix_space=True)
+    model = load(folder)
+    assert model.tokenizer.decode(model.tokenizer.encode("a")) == " a"
+    assert model.tokenizer.decode(model.score("a", ["b"])[0].token_ids) == "b"
+
+
+@pytest.mark.parametrize("legacy", [True, False])
+@pytest.mark.parametrize("name", ["LlamaTokenizer", "PreTrainedTokenizerFast"])
+def test_an_ordinary_tokenizer_needs_no_description(name, legacy, tmp_path, caplog):
+    pieces = [("<unk>", 0, 2), ("<s>", 0, 3), *((f"<0x{byte:02X}>", 0, 6) for byte in range(256))]
+    settings = {"tokenizer_class": name, "legacy": legacy}
+    pieces += [(SPACE, -2, 1), ("a", -3, 1), (SPACE + "a", -1, 1)]
+    first = simdrt.load_tokenizer(
+        write_tokenizer_model(tmp_path, pieces, tokenizer_config=settings)
+    )
+    vocabulary, text = vocabulary_of(first), " a<s>a<s> a"
+    assert not vocabulary.description and not caplog.text
+    second = through_gguf(vocabulary, tmp_path / "m.gguf")
+    assert second.encode(text, special=True) == first.encode(text, special=True)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [{"huggingface.json": "{"}, {"simdrt.end_ids": [300]}, {"simdrt.prepend": "sometimes"}],
+)
+def test_damaged_additions_to_a_gguf_are_refused(setting, tmp_path):
+    with pytest.raises(simdrt.SimdrtError, match="damaged"):
+        simdrt.load_tokenizer(gguf_with(tmp_path / "m.gguf", **setting))
+
+
+def test_a_first_stamp_knows_none_of_the_files_that_are_read_since(tmp_path):
+    folder = byte_level_folder(tmp_path / "m", add_bos_token=True)
+    (folder / "special_tokens_map.json").write_text('{"bos_token": "<bos>", "eos_token": "<eos>"}')
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": CHATML}))
+    source = open_model(folder, progress=False)
+    tokenizer = tokenizer_for(source, None, progress=False)
+    assert stamp_of(tokenizer, source) == {"start": [1, True], "ends": [2], "template": CHATML}
+    assert first_stamp_of(tokenizer, source) == {
+        "start": [None, False],
+        "ends": [],
+        "template": None,
+    }
