@@ -17,6 +17,7 @@ from simdrt.generation.loaded_model import LoadedModel
 from simdrt.generation.loading import build, draw_up
 from simdrt.loaders.files import reading
 from simdrt.loaders.sources import tokenizer_for
+from simdrt.loaders.tokenizer_stamp import first_stamp_of, stamp_of
 from simdrt.transformer.cache_type import default_cache_type, warn_of_large_biases
 from simdrt.transformer.fusion import fusion_names
 
@@ -106,6 +107,7 @@ class ModelFiles:
         is_as_first = source.kind != "Hugging Face" or settings.keys() <= FIRST_KEYS
         has_default_cache = blueprint.cache_type is default_cache_type(blueprint.formats)
         has_changed = rounded_otherwise(blueprint.checkpoint, blueprint.formats)
+        is_first_job = self.choice.as_first_release and not blueprint.chat_template
         theta = config.rope_theta
         if source.kind == "GGUF" and theta.is_integer():  # as stamps have always spelled it
             theta = int(theta)
@@ -118,10 +120,8 @@ class ModelFiles:
                 "context": [config.context_length, config.sliding_window],
                 "norm": config.norm_epsilon,
                 "rope": [theta, _rounded(linear_divisors(settings))],
-                "start": [tokenizer.bos_id, tokenizer._adds_bos],
-                "ends": sorted(source.end_ids.union(tokenizer._end_ids)),
-                "template": tokenizer._chat_template,
             }
+            | (first_stamp_of if is_first_job else stamp_of)(tokenizer, source)
             | ({} if is_as_first else {"settings": {k: _rounded(v) for k, v in settings.items()}})
             | ({} if has_default_cache else {"kv_cache": blueprint.cache_type.name})
             | ({"rounding": 2} if has_changed and not self.choice.as_first_release else {})

@@ -23,8 +23,16 @@ from simdrt.loaders import (
 from simdrt.loaders.files import blaming, reading, versions_of
 from simdrt.loaders.names import locate, locate_adapter, spelled
 from simdrt.loaders.purpose import Recipe, no_pooling
-from simdrt.loaders.tokenizer_files import fits, gguf_tokenizer, is_gguf, open_tokenizer, search
+from simdrt.loaders.tokenizer_files import (
+    fits,
+    gguf_tokenizer,
+    inherit,
+    is_gguf,
+    open_tokenizer,
+    search,
+)
 from simdrt.tokenizer.base import Tokenizer
+from simdrt.tokenizer.vocabulary import Vocabulary
 from simdrt.transformer.graph import Checkpoint
 
 if TYPE_CHECKING:
@@ -43,7 +51,7 @@ class Source:
     files: list[Path]  # that hold the weights
     own_tokenizer: Callable[[], Tokenizer] | None = None
     end_ids: frozenset[int] = frozenset()  # besides the tokenizer's
-    chat_template: str | None = None  # for a tokenizer that has none
+    vocabulary: Vocabulary | None = None  # a GGUF file's
     sampling: Callable[[], dict[str, float]] = dict  # that its makers recommend
     adapter_files: tuple[Path, ...] = ()
     recipe: Recipe | None = None  # an encoder's
@@ -170,8 +178,8 @@ def _gguf_source(path: Path, trace: Tracer, encodes: bool | None) -> Source:
     files = [*{entry.path for entry in file.entries.values()}]
     end_ids = frozenset(vocabulary.end_ids)
     own_tokenizer = functools.partial(gguf_tokenizer, path, vocabulary)
-    template, versions = vocabulary.chat_template, versions_of(file.paths)
-    source = Source(path, "GGUF", checkpoint, files, own_tokenizer, end_ids, template)
+    versions = versions_of(file.paths)
+    source = Source(path, "GGUF", checkpoint, files, own_tokenizer, end_ids, vocabulary)
     advised = functools.partial(sampling.of_gguf, file.settings)
     recipe = Recipe() if checkpoint.pooling else None
     pools = bool(file.settings.get(f"{checkpoint.architecture}.{POOLING_KEY}"))
@@ -209,13 +217,15 @@ def tokenizer_for(
     vocab_size = source.checkpoint.config.vocab_size
     if name is not None:
         tokenizer = open_tokenizer(name, progress)
-        tokenizer._chat_template = tokenizer._chat_template or source.chat_template
+        if source.vocabulary:
+            inherit(tokenizer, source.vocabulary)
     elif source.own_tokenizer:
         tokenizer = source.own_tokenizer()
     else:
         tokenizer = search(source.path.parent, vocab_size, progress)
         logger.info("using the tokenizer %s", tokenizer._path)
-    tokenizer._chat_template = chat_template or tokenizer._chat_template
+    if chat_template:
+        tokenizer._chat_template, tokenizer._other_templates = chat_template, {}
     if not fits(tokenizer, vocab_size):
         raise SimdrtError(
             f"wrong tokenizer: {tokenizer._path} has {tokenizer.vocab_size} tokens, "

@@ -217,7 +217,7 @@ def test_another_tokenizer_keeps_the_files_end_tokens_and_template(tmp_path):
     settings = {
         "tokenizer.ggml.model": "rwkv",
         "tokenizer.ggml.eos_token_id": 280,
-        "tokenizer.chat_template": "Own",
+        "tokenizer.chat_template": "{{ 'Own' }}",
     }
     write_tokenizer_json(tmp_path / "tokenizer.json", 300)
     model = load(TinyLlama().save_gguf(tmp_path / "m.gguf", settings=settings), tokenizer=tmp_path)
