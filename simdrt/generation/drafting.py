@@ -122,7 +122,7 @@ class DraftModel:
         """It gives fewer where the draft model fails: the real one may well not."""
         engine, history = self.engine, list(tokens)
         self._sampler.rng = copy.copy(sampler.rng)
-        with engine.team.lock, contextlib.suppress(SimdrtError):
+        with engine.team.lock, contextlib.suppress(SimdrtError, MemoryError):
             unread = self.cache.keep_start_of(history)
             self.cache.snapshot(len(tokens))  # what follows may be taken back
             while len(history) < len(tokens) + count and max(unread) < engine.config.vocab_size:

@@ -12,6 +12,8 @@ from simdrt.system import memory
 from simdrt.transformer.engine import Engine
 from simdrt.transformer.kv_cache import KVCache, shared_length
 
+OUT_OF_MEMORY = NotEnoughMemory, MemoryError  # ours, and NumPy's
+
 MEMORY_SHARE = 0.5  # of what is available when a second sequence first needs some
 MIN_SHARED = 4  # copying a page costs about as much as reading a token or two
 MIN_AWAITED = 16  # shared tokens that are worth waiting a pass for
@@ -60,7 +62,7 @@ class PrefixCache:
                     with self._engine.team.lock:
                         cache.reserve(n_tokens, n_drafted)
                     return True
-                except NotEnoughMemory:  # another program has taken what the budget counted on
+                except OUT_OF_MEMORY:  # another program has taken what the budget counted on
                     if not others and not n_drafted:
                         raise
             if n_drafted or not self._kept:
@@ -72,6 +74,9 @@ class PrefixCache:
         cache = self.running.pop(generation)
         if len(cache.tokens) >= MIN_SHARED and not generation.error:
             self._kept.append(cache)
+
+    def free_kept(self) -> None:
+        self._kept.clear()
 
     def evict_newest(self) -> Generation:
         generation, cache = self.running.popitem()
@@ -103,7 +108,7 @@ class PrefixCache:
             matches, key=lambda match: (match[1].resumable(match[0]), match[0]), default=(0, cache)
         )
         if n_shared >= MIN_SHARED:
-            with self._engine.team.lock, contextlib.suppress(NotEnoughMemory):
+            with self._engine.team.lock, contextlib.suppress(*OUT_OF_MEMORY):
                 cache.fork(donor, n_shared)
             if donor in self._kept:  # it has been useful, so it goes last
                 self._kept.remove(donor)
@@ -112,6 +117,13 @@ class PrefixCache:
 
     def _caches(self) -> list[KVCache]:
         return [*self.running.values(), *self._kept]
+
+
+def is_lack_of_memory(error: BaseException | None) -> bool:
+    """Also where a template or a tokenizer has met it, and has been blamed."""
+    return error is not None and (
+        isinstance(error, OUT_OF_MEMORY) or is_lack_of_memory(error.__cause__)
+    )
 
 
 def _n_reusable(cache: KVCache, tokens: list[int]) -> int:

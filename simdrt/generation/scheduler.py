@@ -14,9 +14,9 @@ from typing import TypeVar
 
 import numpy as np
 
-from simdrt.errors import SimdrtError
+from simdrt.errors import NotEnoughMemory, SimdrtError
 from simdrt.generation.generation import Generation
-from simdrt.generation.prefix_cache import PrefixCache
+from simdrt.generation.prefix_cache import OUT_OF_MEMORY, PrefixCache
 from simdrt.generation.results import Piece
 from simdrt.generation.speculation import Speculator
 from simdrt.kernels.batch import PAGE
@@ -30,6 +30,9 @@ MAX_RUNNING = FEW_ROWS
 # While others wait for their next token, a pass has this many rows at most: enough to read a
 # prompt at nearly full speed, and a multiple of every tile's height.
 MAX_MIXED_ROWS = 72
+
+# A prompt with more than this left to read shares its passes with shorter ones that came later.
+LONG_PROMPT = 4 * MAX_ROWS
 
 Result = TypeVar("Result")
 # What to run, if anything, and what gives the result once that has ended.
@@ -56,6 +59,9 @@ class Scheduler:
             self._prefix_cache.retire(generation)
         elif generation in self._waiting:
             self._waiting.remove(generation)
+
+    def free_kept_caches(self) -> None:
+        self._prefix_cache.free_kept()
 
     def stream(self, generation: Generation, cache: KVCache | None = None) -> Iterator[Piece]:
         """Runs it alone. A `cache` is used as far as it matches, and is left holding the text."""
@@ -108,10 +114,28 @@ class Scheduler:
         if self._waiting:
             self._admit()
         start = perf_counter()
-        if not self._decode_alone(start) and (feeds := self._plan()):
-            self._run(feeds, start)
+        try:
+            if not self._decode_alone(start) and (feeds := self._plan()):
+                self._run(feeds, start)
+        except OUT_OF_MEMORY as error:
+            self._take_pass_back(error)
         updated, self._updated = self._updated, []
         return updated
+
+    def _take_pass_back(self, error: SimdrtError | MemoryError) -> None:
+        """One sequence pays for it: the one that has failed, or else the newest."""
+        for generation, cache in self._running.items():
+            cache.truncate(min(len(cache.tokens), generation.first_wanted))
+        for loser in [each for each in self._running if each.error] or [*self._running][-1:]:
+            self._fail(loser, error)
+            self._prefix_cache.retire(loser)
+            self._updated.append(loser)
+
+    def _fail(self, generation: Generation, error: SimdrtError | MemoryError) -> None:
+        if isinstance(error, OUT_OF_MEMORY):
+            self.free_kept_caches()
+            error = _lack_of_memory(error)
+        generation.fail(error.with_traceback(None))  # whose frames would hold on to pages
 
     def _decode_alone(self, start: float) -> bool:
         """The commonest pass, one row, without the planning that a small model would notice."""
@@ -135,19 +159,27 @@ class Scheduler:
         return True
 
     def _admit(self) -> None:
-        """In order of arrival, while the next pass could start on one more prompt."""
-        while self._waiting and len(self._running) < MAX_RUNNING and self._n_unread() < MAX_ROWS:
-            generation = self._waiting[0]
+        while len(self._running) < MAX_RUNNING and (generation := self._next_in_line()):
             try:
                 if not generation.is_done and not self._prefix_cache.admit(generation):
                     return
-            except SimdrtError as error:
-                generation.fail(error)
-            if self._waiting.popleft().is_done:
+            except (SimdrtError, MemoryError) as error:
+                self._fail(generation, error)
+            self._waiting.remove(generation)
+            if generation.is_done:
                 self._updated.append(generation)
 
-    def _n_unread(self) -> int:
-        return sum(each.n_inputs - len(cache.tokens) for each, cache in self._running.items())
+    def _next_in_line(self) -> Generation | None:
+        """In order of arrival, if the next pass could start on one more prompt."""
+        unread = list(map(self._n_unread, self._running))
+        if sum(unread) < MAX_ROWS:
+            return next(iter(self._waiting), None)
+        if (longest := max(unread)) > LONG_PROMPT and sum(unread) - longest < MAX_ROWS:
+            return next((each for each in self._waiting if 2 * each.n_inputs < longest), None)
+        return None
+
+    def _n_unread(self, generation: Generation) -> int:
+        return generation.n_inputs - len(self._running[generation].tokens)
 
     def _plan(self) -> dict[Generation, Feed]:
         feeds, readers = {}, []
@@ -169,9 +201,12 @@ class Scheduler:
         room = MAX_MIXED_ROWS - _n_rows(feeds) if feeds else MAX_ROWS
         for generation in readers:
             if room > 0:
-                feeds[generation] = feed = _feed(generation, self._running[generation], room)
+                shares = generation is not readers[-1] and self._n_unread(generation) > LONG_PROMPT
+                most = math.ceil(room / 2) if shares else room
+                feeds[generation] = feed = _feed(generation, self._running[generation], most)
                 room -= len(feed.tokens)
-                if room and generation.can_draft and generation.matcher:  # an opening quote, say
+                # Where its prompt ends, it may draft an opening quote, say.
+                if room and not shares and generation.can_draft and generation.matcher:
                     most = min(room, generation.n_left - 1)
                     feeds[generation] = feed.with_drafts(
                         drafts := generation.matcher.likely()[:most]
@@ -191,8 +226,8 @@ class Scheduler:
             try:
                 if self._prefix_cache.grow(feed.cache, len(feed.tokens), feed.n_drafted):
                     return
-            except SimdrtError as error:
-                generation.fail(error)
+            except (SimdrtError, MemoryError) as error:
+                self._fail(generation, error)
                 self._prefix_cache.retire(generation)
                 self._updated.append(generation)
                 del feeds[generation]
@@ -232,8 +267,8 @@ class Scheduler:
         n_right = 0
         try:
             n_right = generation.advance(rows, drafts)
-        except SimdrtError as error:
-            generation.fail(error)
+        except (SimdrtError, MemoryError) as error:
+            self._fail(generation, error)
         if drafts:  # the wrong ones leave the cache
             cache.truncate(len(cache.tokens) - len(drafts) + n_right)
         if generation.is_done:
@@ -246,12 +281,22 @@ def _feed(generation: Generation, cache: KVCache, most: int) -> Feed:
     return Feed(cache, generation.tokens[start:stop], max(0, stop - generation.first_wanted))
 
 
+def _lack_of_memory(error: Exception) -> NotEnoughMemory:
+    return NotEnoughMemory(str(error) if isinstance(error, SimdrtError) else "not enough memory")
+
+
 def _n_rows(feeds: dict[Generation, Feed]) -> int:
     return sum(len(feed.tokens) for feed in feeds.values())
 
 
 def _shortlist(feeds: dict[Generation, Feed]) -> np.ndarray | None:
     """The tokens that any of the sequences may choose."""
-    masks = [each.shortlist(feed.drafts) for each, feed in feeds.items() if feed.n_wanted]
+    masks = []
+    for generation, feed in feeds.items():
+        try:
+            masks += [generation.shortlist(feed.drafts)] if feed.n_wanted else []
+        except MemoryError as error:  # its form may be left in the middle of a draft
+            generation.fail(_lack_of_memory(error))
+            raise
     known = [mask for mask in masks if mask is not None]
     return np.bitwise_or.reduce(known) if known and len(known) == len(masks) else None
