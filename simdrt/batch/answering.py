@@ -11,6 +11,7 @@ from simdrt.errors import NotEnoughMemory, SimdrtError
 from simdrt.generation.chat.turn import reply_of
 from simdrt.generation.generation import Generation
 from simdrt.generation.loaded_model import LoadedModel
+from simdrt.generation.prefix_cache import is_lack_of_memory
 from simdrt.generation.scheduler import MAX_RUNNING, Pending
 
 # Records that are ready wait behind a slow line. With this many, the batch stays full beside a
@@ -30,16 +31,20 @@ def answer(
             id = request.id_of(asked)
             options = request.options_of(asked, defaults, job.seed_for(line))
             generation = request.generation_of(asked, model, options)
-        except (ValueError, TypeError, OverflowError, SimdrtError) as error:
-            failure = records.failure(job, line, id, error)
-            return None, lambda: failure
+        except (ValueError, TypeError, OverflowError, SimdrtError, MemoryError) as error:
+            record = failure(line, id, error)
+            return None, lambda: record
         return generation, lambda: finish(line, id, generation)
 
     def finish(line: Line, id: request.Id | None, generation: Generation) -> Record:
-        if isinstance(generation.error, NotEnoughMemory):
-            raise generation.error  # a record is for good, so the job stops and can be resumed
         if generation.error:
-            return records.failure(job, line, id, generation.error)
+            return failure(line, id, generation.error)
         return records.success(job, line, id, reply_of(generation))
+
+    def failure(line: Line, id: request.Id | None, error: Exception) -> Record:
+        if is_lack_of_memory(error):  # a record is for good, so the job stops
+            cause = error if isinstance(error, NotEnoughMemory) else "not enough memory"
+            raise NotEnoughMemory(f"line {line.number}: {cause}; the same command resumes the job")
+        return records.failure(job, line, id, error)
 
     return model.scheduler().run_in_order(map(start, lines), MAX_LINES_AHEAD)

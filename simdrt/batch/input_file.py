@@ -1,6 +1,7 @@
-"""Splits a job's input into lines, without ever holding more than one."""
+"""Splits a job's input into lines, without ever holding more than a few."""
 
 import os
+import re
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -14,6 +15,9 @@ MAX_LINE_CHARACTERS = 2**22  # about a million tokens of text
 
 # JSON's own white space, and the byte-order marks that joining files leaves at the starts of lines.
 PADDING = " \t\n\ufeff"
+
+# A file is of another kind if none of its first lines starts as a request does.
+REQUEST_START, N_TELLING_LINES = re.compile(r'{\s*"'), 16
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,14 @@ def read_lines(name: str) -> Generator[Line, None, None]:
                 f"{label} is {kind}, not JSON Lines; put each request on a line of its own, "
                 "as `jq -c 'arrays[] // .'` does"
             )
+        while not any(REQUEST_START.match(line.text) for line in start):
+            if len(start) == N_TELLING_LINES or not (line := next(lines, None)):
+                raise SimdrtError(
+                    f"{label} is not JSON Lines: each line must be a JSON object, such as "
+                    '{"prompt": "Once"}. For plain text, `jq -Rc \'{prompt: .}\'` makes that; '
+                    'for a table, pandas\' `to_json(path, orient="records", lines=True)`'
+                )
+            start.append(line)
         yield from chain(start, lines)
 
 

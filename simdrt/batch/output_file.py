@@ -1,6 +1,7 @@
 """A job's output, which is also its only checkpoint: the records so far say where to go on."""
 
 import os
+from codecs import BOM_UTF8
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +14,9 @@ from simdrt.batch.input_file import Line
 from simdrt.batch.job import Job, Stamp
 from simdrt.batch.records import OPENING, Record
 from simdrt.errors import SimdrtError
+from simdrt.loaders.files import reading
+
+BLOCK_BYTES = 2**16
 
 
 @contextmanager
@@ -34,17 +38,17 @@ def locked(path: Path) -> Iterator[None]:
 
 class OutputFile:
     def __init__(self, path: Path) -> None:
-        self._path = path
-        self._n_bytes = 0  # of the whole records that were found
+        self._path, self._as_found = path, _size_and_time(path)
+        self._n_bytes = 0  # to the end of the last whole record
         self.n_records = self.n_errors = 0
 
     def first_stamp(self) -> Stamp | None:
         """Of the job that began the file."""
-        return next((stamp for stamp, _ in self._stored()), None)
+        return next((stamp for stamp, *_ in self._stored()), None)
 
     def skip_answered(self, job: Job, lines: Iterator[Line]) -> None:
         """Takes a line for each whole record, and checks that this job would have written it."""
-        for stamp, record in self._stored():
+        for stamp, record, end in self._stored():
             # A torn record is written again, so its line stays; the rest of its stamp must agree.
             line = next(lines, None) if record else None
             if record and not line:
@@ -52,55 +56,110 @@ class OutputFile:
             if difference := _difference(stamp, job, line):
                 raise self._refusal(f"it belongs to another job, with {difference}")
             if record:
-                self._n_bytes += len(record.data)
+                self._n_bytes = end
                 self._count(record)
 
     def append(self, new_records: Iterable[Record], advance: Callable[[int], object]) -> None:
-        """Drops a torn last record, then writes each new one at once."""
-        with _writing(self._path), self._path.open("ab") as file:
-            if file.tell() > self._n_bytes:
-                file.truncate(self._n_bytes)
+        """Drops what follows the last whole record, then writes each new one at once."""
+        if _size_and_time(self._path) != self._as_found:  # a model may take minutes to load
+            raise self._interference("changed or deleted")
+        with _writing(self._path):
+            file = self._path.open("ab", buffering=0)
+        with file:
+            with _writing(self._path):
+                if file.tell() > self._n_bytes:
+                    file.truncate(self._n_bytes)
             for record in new_records:
-                file.write(record.data)
-                file.flush()
+                with _writing(self._path):
+                    self._write(file, record.data)
                 self._count(record)
                 advance(1)
-            os.fsync(file.fileno())
+            with _writing(self._path):
+                os.fsync(file.fileno())
+                self._require_untouched(file)
+
+    def _write(self, file: BinaryIO, data: bytes) -> None:
+        self._require_untouched(file)
+        self._n_bytes += len(data)
+        while data:  # a disk that is nearly full takes only a part
+            data = data[file.write(data) :]
+
+    def _require_untouched(self, file: BinaryIO) -> None:
+        """Writing goes on without a word into a file that has lost its name, or its start."""
+        if not self._path.exists():
+            raise self._interference("deleted or moved")
+        if not os.path.samestat(ours := os.fstat(file.fileno()), self._path.stat()):
+            raise self._interference("replaced")
+        if ours.st_size != self._n_bytes:
+            raise self._interference("cut short or written to")
 
     def _count(self, record: Record) -> None:
         self.n_records += 1
         self.n_errors += record.is_error
 
-    def _stored(self) -> Iterator[tuple[Stamp, Record | None]]:
-        """The records in the file. The last may be torn, with only its stamp left."""
+    def _stored(self) -> Iterator[tuple[Stamp, Record | None, int]]:
+        """The records, and where each ends. The last may be torn, with only its stamp left."""
         if not self._path.exists():
             return
-        with self._path.open("rb") as file:
-            for number, data in enumerate(self._lines(file), start=1):
+        with reading(self._path), self._path.open("rb") as file:
+            torn = None
+            for number, data in self._lines(file):
+                if torn:
+                    advice = "cut the file off before that line, and the job resumes there"
+                    raise self._refusal(f"its line {torn} is a damaged record", advice)
                 try:
                     stamp = records.read_stamp(data)
                 except SimdrtError as error:
                     raise SimdrtError(f"{self._path}: {error}") from None
-                is_whole = data.endswith(b"\n")
-                record = records.read_record(data) if stamp and is_whole else None
-                if is_whole and not record:
-                    raise self._refusal(f"its line {number} is a damaged record")
+                record = records.read_record(data) if stamp and data.endswith(b"\n") else None
+                torn = None if record else number
                 if stamp:
-                    yield stamp, record
+                    yield stamp, record, file.tell()
 
-    def _lines(self, file: BinaryIO) -> Iterator[bytes]:
-        """Looks at a line's start first, since somebody else's file may be one endless line."""
-        number = 0
-        while start := file.readline(len(OPENING)):
+    def _lines(self, file: BinaryIO) -> Iterator[tuple[int, bytes]]:
+        """Those that are not blank, with their numbers.
+
+        It looks at a line's start first, since somebody else's file may be one endless line.
+        """
+        end, number, has_ours = _end_of_content(file), 0, False
+        file.seek(len(BOM_UTF8) if file.read(len(BOM_UTF8)) == BOM_UTF8 else 0)
+        while file.tell() < end and (start := file.readline(min(len(OPENING), end - file.tell()))):
             number += 1
-            if not OPENING.startswith(start):
+            if start.isspace():
+                continue
+            # After a power cut, NUL bytes may stand for any part of the file.
+            is_lost = has_ours and OPENING.startswith(start.partition(b"\0")[0])
+            if not OPENING.startswith(start) and not is_lost:
                 raise self._refusal(f"its line {number} is not a record of `simdrt batch`")
-            yield start + file.readline()
+            has_ours = True
+            rest = b"" if start.endswith(b"\n") else file.readline(end - file.tell())
+            yield number, start + rest
 
-    def _refusal(self, reason: str) -> SimdrtError:
+    def _refusal(self, reason: str, advice: str = "delete it") -> SimdrtError:
         return SimdrtError(
-            f"will not write to {self._path}: {reason}; name another output file, or delete it"
+            f"will not write to {self._path}: {reason}; name another output file, or {advice}"
         )
+
+    def _interference(self, what: str) -> SimdrtError:
+        return SimdrtError(
+            f"{self._path} was {what} while the job ran; the same command goes on from "
+            "the records that are there"
+        )
+
+
+def _size_and_time(path: Path) -> tuple[int, int] | None:
+    return ((found := path.stat()).st_size, found.st_mtime_ns) if path.exists() else None
+
+
+def _end_of_content(file: BinaryIO) -> int:
+    """A power cut can leave a file longer than what reached the disk, and the rest as NULs."""
+    end, content = file.seek(0, os.SEEK_END), b""
+    while end and not content:
+        start = file.seek(max(0, end - BLOCK_BYTES))
+        content = file.read(end - start).rstrip(b"\0")
+        end = start + len(content)
+    file.seek(0)
+    return end
 
 
 def _difference(stamp: Stamp, job: Job, line: Line | None) -> str | None:

@@ -62,12 +62,19 @@ def run_job(
         answers: AbstractContextManager[Iterator[Record]] = nullcontext(iter(()))
         if first := next(lines, None):  # a finished job needs no model and no cluster
             logger.info("job seed %d; starting at line %d", options.seed, first.number)
+            if files.choice.as_first_release:
+                logger.warning("an earlier release began this job, which keeps its rounding")
             answers = _answers(files, job, chain([first], lines), cluster)
         with (
             answers as records,
             progress_bar("batch", n_lines, shown=bool(first), start=n_earlier) as advance,
         ):
             output.append(records, advance)
+    if n_lines and output.n_records < n_lines:
+        raise SimdrtError(
+            f"{input_name} was cut short while the job ran: it had {n_lines:,} lines, "
+            f"and {output.n_records:,} have records"
+        )
     return Summary(
         n_records=output.n_records, n_errors=output.n_errors, n_earlier=n_earlier, seed=options.seed
     )

@@ -27,6 +27,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    try:
+        _run(args)
+    except BrokenPipeError:  # which other commands take for a reader that has had enough
+        raise SimdrtError("a pipe was closed; the same command resumes the job") from None
+
+
+def _run(args: argparse.Namespace) -> None:
     # Here, so that the other commands do not wait for these imports.
     from simdrt.batch.model_files import ModelChoice
     from simdrt.batch.run import run_job

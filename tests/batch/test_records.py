@@ -185,6 +185,9 @@ def test_a_table_with_gaps(batch):
         (json.dumps([GOOD, GOOD], indent=2).encode(), "a JSON array"),
         (b'[{"prompt": "a"},\n{"prompt": "b"}]', "a JSON array"),
         (json.dumps(GOOD, indent=2).encode(), "indented JSON"),
+        (b"one line", "not JSON Lines"),
+        (b'"a prompt"\n"another"\n', "not JSON Lines"),
+        (f"{GOOD}\n".encode() * 99, "not JSON Lines"),
     ],
 )
 def test_another_kind_of_file_is_named(data, cause, batch):

@@ -194,9 +194,7 @@ def test_a_record_lost_among_equal_lines_is_noticed(batch):
     assert "line 2" in batch.refusal()
 
 
-@pytest.mark.parametrize(
-    "data", [b"notes", b"\n", b'{"prompt": "a"}', b'{"text": "a"}\n', b"\0" * 99, b'{"simdrt\n']
-)
+@pytest.mark.parametrize("data", [b"notes", b'{"prompt": "a"}', b'{"text": "a"}\n', b'{"simdrt\n'])
 def test_somebody_elses_file_is_left_alone(data, begun):
     ours = begun.output.read_bytes().splitlines(True)[0]
     for number, start in enumerate([b"", ours], start=1):
@@ -204,10 +202,39 @@ def test_somebody_elses_file_is_left_alone(data, begun):
         assert f"its line {number} is not a record" in begun.refusal()
 
 
+def test_a_binary_file_is_not_taken_for_a_power_cut(begun):
+    begun.output.write_bytes(b"\0\0\0\x18ftypmp42" + bytes(99))
+    assert "its line 1 is not a record" in begun.refusal()
+
+
 def test_damage_before_the_end_is_not_taken_for_a_torn_record(begun):
     first, second, _ = begun.output.read_bytes().splitlines(True)
-    begun.output.write_bytes(first[:-9] + b"\n" + second)
-    assert "line 1 is a damaged record" in begun.refusal()
+    for damaged in second[:-9], bytes(9), bytes(99) + second[-9:-1]:
+        begun.output.write_bytes(first + damaged + b"\n" + second)
+        assert "line 2 is a damaged record" in (refusal := begun.refusal())
+        assert "cut the file off" in refusal
+
+
+def test_padding_after_any_cut_is_dropped(batch):
+    batch.write_many(2)
+    whole = batch.afresh("-s", 7)
+    end = whole.index(b"\n") + 1
+    for size, padding in [
+        *((size, bytes(70_000)) for size in (0, 5, 70, end - 1, end + 5, len(whole))),
+        *((size, b"\r\n \n") for size in (0, end + 70, len(whole))),
+        (end, b"\0\0\n"),
+        (end, b"\n\0\0"),
+    ]:
+        batch.output.write_bytes(whole[:size] + padding)
+        assert batch.run("-s", 7) == 0 and batch.output.read_bytes() == whole
+
+
+def test_an_output_that_an_editor_has_saved_resumes(batch):
+    batch.write_many(3)
+    *records, last = batch.afresh("-s", 7).splitlines()
+    saved = b"\xef\xbb\xbf" + b"\r\n\r\n".join(records) + b"\r\n"
+    batch.output.write_bytes(saved + b"\r\n")
+    assert batch.run() == 0 and batch.output.read_bytes() == saved + last + b"\n"
 
 
 def test_the_output_is_a_regular_file_other_than_the_input(batch, tmp_path):

@@ -1,0 +1,86 @@
+"""Whatever fails in a job, it stops with the cause, and resumes to an undisturbed job's bytes."""
+
+import errno
+import functools
+
+import pytest
+
+from simdrt.batch import run
+from simdrt.batch.model_files import ModelFiles
+from simdrt.cli import parser
+from tests.failures import allocating_every_page, failing_allocations, failing_writes
+
+FLAGS = "-s", 7, "--max-tokens", 2, "--ignore-eos"
+
+
+@pytest.fixture
+def job(batch, monkeypatch):
+    """Its lines share a page, cross into a new one, and have scores and a form."""
+    monkeypatch.setattr(parser, "build_parser", functools.cache(parser.build_parser))  # for speed
+    batch.write(
+        {"prompt": [5] * 70, "max_tokens": 1},
+        {"prompt": [5] * 64, "logprobs": 1},
+        {"prompt": 5},
+        {"messages": [{"role": "user", "content": "Hi"}], "regex": "[a-z]+", "ignore_eos": False},
+    )
+    return batch
+
+
+def check_each_failure(job, failures, cause, flags=FLAGS):
+    whole, n_stops = job.afresh(*flags), 0
+    for failure in failures:
+        with failure:
+            job.run(*flags)
+        if "the job is finished" not in job.stderr:
+            n_stops += 1
+            assert cause in job.stderr.splitlines()[-1]
+            assert not job.output.exists() or whole.startswith(job.output.read_bytes())
+            job.run(*flags)
+        assert job.output.read_bytes() == whole
+        job.output.unlink()
+    assert n_stops
+
+
+@pytest.mark.parametrize("lasts", [False, True], ids=["once", "from then on"])
+def test_each_allocation_of_a_running_job(lasts, job, monkeypatch):
+    load, loaded = ModelFiles.load, []
+
+    def load_once(files):
+        if not loaded:
+            loaded.extend(load(files))
+            allocating_every_page(loaded[0], monkeypatch)
+        return loaded
+
+    monkeypatch.setattr(ModelFiles, "load", load_once)
+    monkeypatch.setattr(run, "ModelFiles", functools.cache(ModelFiles))
+    job.afresh(*(flags := (*FLAGS, "--draft", job.model)))  # which imports all that it needs
+    check_each_failure(job, failing_allocations(monkeypatch).each_k(lasts), "memory", flags)
+
+
+@pytest.mark.parametrize("kind", [errno.ENOSPC, "short", errno.EPIPE, errno.EIO])
+def test_each_write(kind, job, monkeypatch):
+    job.afresh(*FLAGS)
+    check_each_failure(job, failing_writes(monkeypatch, kind).each_k(), f"write {job.output}")
+
+
+def test_an_output_that_is_deleted_while_the_model_loads(job, monkeypatch):
+    whole, load = job.afresh(*FLAGS), ModelFiles.load
+    job.output.write_bytes(whole.splitlines(True)[0])
+    monkeypatch.setattr(ModelFiles, "load", lambda files: job.output.unlink() or load(files))
+    assert job.run(*FLAGS) == 1 and "deleted while the job ran" in job.stderr
+    assert not job.output.exists()
+
+
+def test_an_input_that_is_cut_short_while_the_job_runs(batch, monkeypatch):
+    batch.write(*[b'{"prompt": "a"}'.ljust(2**16 - 1)] * 9)  # more than is read ahead
+    load = ModelFiles.load
+    monkeypatch.setattr(ModelFiles, "load", lambda files: batch.write() or load(files))
+    assert batch.run(*FLAGS) == 1 and "in.jsonl was cut short" in batch.stderr
+
+
+def test_a_closed_stderr_is_not_success(job, monkeypatch):
+    def broken_bar(*_, **__):
+        raise BrokenPipeError
+
+    monkeypatch.setattr(run, "progress_bar", broken_bar)
+    assert job.run(*FLAGS) == 1 and "resumes the job" in job.stderr
