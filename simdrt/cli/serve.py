@@ -14,6 +14,7 @@ from simdrt.generation.loaded_model import LoadedModel
 from simdrt.loaders.sources import DEFAULT_MODEL
 
 MAX_PORT = 65535
+KEY_VARIABLE = "SIMDRT_API_KEY"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,7 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     text = "the address to listen on (default: %(default)s, this machine only)"
     add("--host", default="127.0.0.1", metavar="H", help=text)
     add("--port", type=int, default=8000, metavar="P", help="0 = any free one (default: 8000)")
-    add("--api-key", metavar="KEY", help="refuse requests that lack this key")
+    text = f"refuse requests that lack this key (default: ${KEY_VARIABLE}, which ps does not show)"
+    add("--api-key", metavar="KEY", help=text)
     text = "let web pages from this origin call it, or * for all; may be repeated"
     add("--cors", action="append", default=[], metavar="ORIGIN", help=text)
     text = "always give a chat's reasoning as reasoning_content"
@@ -38,9 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     integer("--port", args.port, 0, MAX_PORT)
-    # An unset shell variable gives an empty key, which must not mean an open server.
-    if args.api_key is not None and not re.fullmatch("[!-~]+", args.api_key):
-        raise ValueError("--api-key must be printable ASCII with no spaces, and not empty")
+    api_key = _api_key(args)
     origins = [origin.lower().removesuffix("/") for origin in args.cors]  # as browsers send them
     if not all(re.fullmatch(r"\*|null|[a-z][\w+.-]*://[^/*,\s]+", origin) for origin in origins):
         raise ValueError("--cors takes * or one origin with no path, such as http://localhost:3000")
@@ -53,21 +53,22 @@ def run(args: argparse.Namespace) -> None:
 
     from simdrt.server.app import build_app
     from simdrt.server.listener import Server, is_loopback, listen
+    from simdrt.server.log import unblocked_log
     from simdrt.server.worker import Worker
 
     with listen(args.host, args.port) as listener:  # first: loading may take minutes
-        if args.api_key is None and not is_loopback(listener):
+        if api_key is None and not is_loopback(listener):
             warning = "anyone who can reach this port can use the model; --api-key prevents that"
             print(f"simdrt: warning: {warning}", file=sys.stderr)
         model = None if args.model is None else flags.load_model(args)
         draft, encoders = model and flags.load_draft(args, model), _encoders(args, model)
-        with Worker(model) as worker:
+        with unblocked_log(), Worker(model) as worker:
             app = build_app(
                 model,
                 worker,
                 model_id=_model_id(args.model or ""),
                 **encoders,
-                api_key=args.api_key,
+                api_key=api_key,
                 speculate=args.speculate,
                 draft=draft,
                 cors=origins,
@@ -75,7 +76,17 @@ def run(args: argparse.Namespace) -> None:
                 think=args.think,
                 splits_reasoning=args.split_reasoning,
             )
-            Server(app, listener).run_until_stopped()
+            Server(app, listener, worker).run_until_stopped()
+
+
+def _api_key(args: argparse.Namespace) -> str | None:
+    for name, key in ("--api-key", args.api_key), (KEY_VARIABLE, os.environ.get(KEY_VARIABLE)):
+        if key is not None:
+            # An unset shell variable gives an empty key, which must not mean an open server.
+            if not re.fullmatch("[!-~]+", key):
+                raise ValueError(f"{name} must be printable ASCII with no spaces, and not empty")
+            return key
+    return None
 
 
 def _check_encoders_alone(args: argparse.Namespace) -> None:

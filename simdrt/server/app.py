@@ -1,6 +1,5 @@
 """The routes, the key that guards them, and an error body for whatever goes wrong."""
 
-import asyncio
 import hmac
 import time
 from collections.abc import Callable, Sequence
@@ -21,6 +20,7 @@ from simdrt.embedding.loaded_encoder import LoadedEncoder
 from simdrt.errors import SimdrtError
 from simdrt.generation.loaded_model import LoadedModel
 from simdrt.generation.options import Options
+from simdrt.generation.prefix_cache import is_lack_of_memory
 from simdrt.server import retrieval, tokens
 from simdrt.server.chat_request import ChatRequest
 from simdrt.server.fields import Fields
@@ -29,8 +29,8 @@ from simdrt.server.reply import Endpoint
 from simdrt.server.request import ApiRequest, Service
 from simdrt.server.response_request import ResponseRequest
 from simdrt.server.text_request import TextRequest
-from simdrt.server.wire import ApiError, Json, internal_error, json_response, read_object
-from simdrt.server.worker import Worker
+from simdrt.server.wire import ApiError, Json, api_error, json_response, read_object
+from simdrt.server.worker import Worker, in_thread
 
 HEALTH = "/health"  # needs no key, since a load balancer has none
 
@@ -75,7 +75,7 @@ def build_app(
 
         async def endpoint(request: Request) -> Response:
             fields = Fields(await read_object(request))
-            return await asyncio.to_thread(lambda: json_response(answer(fields, service)))
+            return await in_thread(lambda: json_response(answer(fields, service)))
 
         return Route(path, endpoint, methods=["POST"])
 
@@ -116,11 +116,11 @@ def build_app(
     if api_key is not None:
         layers.append(Middleware(KeyCheck, api_key))
     # Starlette raises what it catches as `Exception` again, for the log; the others end here.
-    errors = ApiError, HTTPException, SimdrtError, ClientDisconnect, Exception
+    errors = ApiError, HTTPException, SimdrtError, MemoryError, ClientDisconnect, Exception
     app = Starlette(
         routes=routes,
         middleware=layers,
-        exception_handlers=dict.fromkeys(errors, _error_response),
+        exception_handlers=dict.fromkeys(errors, partial(_error_response, worker)),
     )
     app.router.redirect_slashes = False  # a client would get an empty 307, and no error body
     return app
@@ -133,16 +133,13 @@ def _lacking(path: str, needed: str) -> Route:
     return Route(path, refuse, methods=["POST"])
 
 
-async def _error_response(request: Request, error: Exception) -> Response:
-    match error:
-        case ApiError():
-            return error.response()
-        case HTTPException():  # the router's 404 and 405
-            message = f"{error.detail}: {request.method} {request.scope['path']}"
-            return ApiError(error.status_code, message, headers=error.headers).response()
-        case SimdrtError():
-            return ApiError(500, str(error)).response()
-    return internal_error().response()
+async def _error_response(worker: Worker, request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):  # the router's 404 and 405
+        message = f"{error.detail}: {request.method} {request.scope['path']}"
+        return ApiError(error.status_code, message, headers=error.headers).response()
+    if is_lack_of_memory(error):  # or what is only kept could fail every later request too
+        worker.free_kept_caches()
+    return api_error(error).response()
 
 
 class KeyCheck:

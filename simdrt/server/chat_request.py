@@ -9,7 +9,7 @@ from simdrt.generation.results import Piece
 from simdrt.server.choices import ChoicesRequest
 from simdrt.server.fields import Fields
 from simdrt.server.request import MAX_TOP_LOGPROBS, Starter
-from simdrt.server.turns import WHOLE_CONTEXT, TurnFields, message_of
+from simdrt.server.turns import TurnFields, message_of
 from simdrt.server.wire import ApiError, Json
 
 
@@ -23,15 +23,13 @@ class ChatRequest(ChoicesRequest):
             raise ApiError(400, "messages must be a list of one message or more", param="messages")
         effort, splits = fields.take("reasoning_effort"), self._service.splits_reasoning
         self._turn = TurnFields(fields, effort, "reasoning_effort", splits)
-        limits = fields.integer("max_completion_tokens", 0), fields.integer("max_tokens", 0)
         wants_logprobs = fields.flag("logprobs")
         n_top = fields.integer("top_logprobs", 0, MAX_TOP_LOGPROBS) or 0
         if n_top and not wants_logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true", param="top_logprobs")
         self._options = replace(
             self._options,
-            steps=WHOLE_CONTEXT,
-            max_tokens=min((limit for limit in limits if limit is not None), default=None),
+            max_tokens=fields.token_limit("max_completion_tokens", "max_tokens", "n_predict"),
             logprobs=n_top if wants_logprobs else None,
         )
         self._n_calls_sent = Counter[int]()  # for each choice

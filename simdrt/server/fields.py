@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 from simdrt import checks
 from simdrt.server.wire import ApiError, Json, blaming
 
-# OpenAI's features that simdrt, or a route, lacks, each with the values that do not ask for it.
+# Features that simdrt, or a route, lacks, each with the values that do not ask for it.
 LACKING: Mapping[str, list[Any]] = {
     "tools": [[]],
     "tool_choice": ["none", "auto"],
@@ -26,6 +26,17 @@ LACKING: Mapping[str, list[Any]] = {
     "background": [False],
     "truncation": ["disabled"],
     "top_logprobs": [0],
+    # vLLM's
+    "min_tokens": [0],
+    "stop_token_ids": [[]],
+    "use_beam_search": [False],
+    "length_penalty": [1],
+    "include_stop_str_in_output": [False],
+    "skip_special_tokens": [True],
+    # llama.cpp's
+    "typical_p": [1],
+    "mirostat": [0],
+    "n_probs": [0],
 }
 
 # Labels and hints on speed, which could not change an answer.
@@ -40,6 +51,8 @@ IGNORED = (
     "prompt_cache_key",
     "prompt_cache_options",
     "prompt_cache_retention",
+    "cache_prompt",
+    "id_slot",
 )
 
 
@@ -75,6 +88,11 @@ class Fields:
             return None
         with blaming(name):
             return checks.integer(name, value, low, high)
+
+    def token_limit(self, *names: str, default: int | None = None) -> int | None:
+        """The least that is given. None is no limit, which llama.cpp's clients write as -1."""
+        limits = [limit for name in names if (limit := self.integer(name, -1)) is not None]
+        return min((limit for limit in limits if limit >= 0), default=None if limits else default)
 
     def refuse_the_rest(self) -> None:
         for name, value in self._left.items():

@@ -1,5 +1,6 @@
 """The socket, Uvicorn, and what the signals do."""
 
+import asyncio
 import ipaddress
 import logging
 import signal
@@ -10,12 +11,13 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from simdrt.errors import SimdrtError
+from simdrt.server.connection import KEEP_ALIVE_SECONDS, SLICE_BYTES, Connection, InSlices
+from simdrt.server.worker import Worker
 
 logger = logging.getLogger(__name__)
 
 BACKLOG = 2048  # connections that may wait while the model loads; Uvicorn's own figure
-# Longer than clients and proxies keep an idle connection, or their next request races our close.
-KEEP_ALIVE_SECONDS = 75
+POLL_SECONDS = 0.1
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -30,6 +32,8 @@ def listen(host: str, port: int) -> socket.socket:
         ) from None
     # Connections inherit this. Without it, a token may wait 40 ms for the last one's ACK.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    # And this. Linux would otherwise take megabytes for a client that has stopped reading.
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 * SLICE_BYTES)
     return listener
 
 
@@ -43,11 +47,15 @@ def base_url(listener: socket.socket) -> str:
 
 
 class Server(uvicorn.Server):
-    """SIGTERM finishes the requests in progress and returns. Ctrl-C drops them and raises."""
+    """SIGTERM, or Ctrl-Break on Windows, finishes the requests in progress and returns.
 
-    def __init__(self, app: ASGIApp, listener: socket.socket) -> None:
+    Ctrl-C drops them and raises.
+    """
+
+    def __init__(self, app: ASGIApp, listener: socket.socket, worker: Worker) -> None:
         config = uvicorn.Config(
-            app,
+            InSlices(app),
+            http=Connection,
             lifespan="off",
             ws="none",
             log_config=None,
@@ -56,7 +64,12 @@ class Server(uvicorn.Server):
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
         )
         super().__init__(config)
-        self._listener = listener
+        self._listener, self._worker = listener, worker
+
+    def run(self, sockets: list[socket.socket] | None = None) -> None:
+        # Windows' own loop stops accepting for good if one client resets at the wrong moment.
+        with asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:
+            runner.run(self.serve(sockets))
 
     def run_until_stopped(self) -> None:
         self.run([self._listener])
@@ -67,8 +80,26 @@ class Server(uvicorn.Server):
         await super().startup(sockets)
         logger.info("serving at %s", base_url(self._listener))
 
+    async def on_tick(self, counter: int) -> bool:
+        self._drop_connections()
+        return await super().on_tick(counter)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        ending = asyncio.create_task(super().shutdown(sockets))
+        while (await asyncio.wait([ending], timeout=POLL_SECONDS))[1]:
+            self._drop_connections()
+        await ending
+
+    def _drop_connections(self) -> None:
+        for connection in list(self.server_state.connections):
+            assert isinstance(connection, Connection)
+            if self.force_exit:  # from Python 3.12 on, Uvicorn would wait for it even so
+                connection.transport.abort()
+            else:
+                connection.drop_if_stalled(is_urgent=self.should_exit or self._worker.is_crowded)
+
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         self.should_exit = True
-        if sig != signal.SIGTERM:
+        if sig == signal.SIGINT:
             self.force_exit = True
             logging.getLogger("uvicorn.error").disabled = True  # a traceback for each one dropped

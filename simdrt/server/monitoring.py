@@ -69,8 +69,8 @@ class Monitor:
         async def send_and_note(message: Message) -> None:
             nonlocal status, has_answered
             status = message.get("status", status)
-            has_answered = "status" not in message and not message.get("more_body")
             await send(message)
+            has_answered = "status" not in message and not message.get("more_body")
 
         try:
             await self._app(scope, receive_and_note, send_and_note)
@@ -81,8 +81,8 @@ class Monitor:
         usage = scope.get(USAGE)
         route = getattr(scope.get("route"), "path", "other")  # clients must not make up labels
         self._metrics.add(route, status, seconds, usage)
-        path = quote(scope["path"], errors="replace")[:MAX_PATH_CHARACTERS]
-        line = f"{scope['method']} {path} {status} in {seconds:.3f} s"
+        asked = f"{scope['method']} {quote(scope['path'], errors='replace')}"
+        line = f"{asked[:MAX_PATH_CHARACTERS]} {status} in {seconds:.3f} s"
         if usage:
             line += (
                 f"; tokens: {usage.n_prompt} prompt ({usage.n_cached} cached), {usage.n_new} new"

@@ -2,25 +2,23 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import StreamingResponse
-from starlette.types import Receive, Scope, Send
+from starlette.responses import Response, StreamingResponse
+from starlette.types import Message, Receive, Scope, Send
 
-from simdrt.errors import SimdrtError
 from simdrt.server.fields import Fields
 from simdrt.server.monitoring import USAGE
 from simdrt.server.request import ApiRequest
-from simdrt.server.wire import ApiError, json_response, read_object
-from simdrt.server.worker import MAX_SEQUENCES, Job, Worker
+from simdrt.server.wire import ApiError, api_error, json_response, read_object
+from simdrt.server.worker import Job, Worker, in_thread
 
 # A proxy must pass each event on at once. The second header is nginx's switch.
 STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
-# A schema may take seconds to refuse, so no request waits for another's thread.
-_preparers = ThreadPoolExecutor(MAX_SEQUENCES, "simdrt-request")
+# A stream that waits this long for its reader leaves its rows of the passes to others.
+SET_ASIDE_SECONDS = 1
 
 
 @dataclass(frozen=True)
@@ -33,15 +31,32 @@ class Endpoint:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = self.read_request(Fields(await read_object(Request(scope, receive))))
         with self.worker.reserving(request.n_choices):
-            await asyncio.wrap_future(_preparers.submit(request.prepare))
+            await in_thread(request.prepare)
             job = Job(request.generations, request.is_streamed)
             watcher = asyncio.create_task(_fail_when_client_leaves(job, receive))
             try:
                 with self.worker.running(job):
-                    await _answer(request, job, scope, receive, send)
+                    if request.is_streamed:
+                        await self._stream(request, job, send)
+                    else:
+                        await (await _whole(request, job))(scope, receive, send)
             finally:
                 watcher.cancel()
                 scope[USAGE] = request.usage()
+
+    async def _stream(self, request: ApiRequest, job: Job, send: Send) -> None:
+        async def send_at_readers_pace(message: Message) -> None:
+            timer = loop.call_later(SET_ASIDE_SECONDS, self.worker.set_aside, job)
+            try:
+                await send(message)
+            finally:
+                timer.cancel()
+            if job.is_set_aside:
+                self.worker.take_up(job)
+
+        loop = asyncio.get_running_loop()
+        stream = StreamingResponse(_events(request, job), 200, STREAM_HEADERS, "text/event-stream")
+        await stream.stream_response(send_at_readers_pace)
 
 
 async def _fail_when_client_leaves(job: Job, receive: Receive) -> None:
@@ -50,18 +65,11 @@ async def _fail_when_client_leaves(job: Job, receive: Receive) -> None:
     job.fail(ClientDisconnect)
 
 
-async def _answer(
-    request: ApiRequest, job: Job, scope: Scope, receive: Receive, send: Send
-) -> None:
-    if request.is_streamed:
-        stream = StreamingResponse(_events(request, job), 200, STREAM_HEADERS, "text/event-stream")
-        await stream.stream_response(send)
-        return
+async def _whole(request: ApiRequest, job: Job) -> Response:
     async for _ in job.updates():
         pass
     # With logprobs, it can be megabytes.
-    response = await asyncio.to_thread(lambda: json_response(request.whole()))
-    await response(scope, receive, send)
+    return await in_thread(lambda: json_response(request.whole()))
 
 
 async def _events(request: ApiRequest, job: Job) -> AsyncIterator[str]:
@@ -72,7 +80,7 @@ async def _events(request: ApiRequest, job: Job) -> AsyncIterator[str]:
             yield "".join(request.events(index, piece) for index, piece in updates)
     except ClientDisconnect:
         return
-    except (ApiError, SimdrtError) as error:
-        yield request.error_event(ApiError(500, str(error)))
+    except (ApiError, MemoryError) as error:
+        yield request.error_event(api_error(error))
         return
     yield request.closing_events()

@@ -18,6 +18,8 @@ MAX_CHOICES = 32  # n times the prompts: an eighth of the queue, so one request 
 MAX_TOP_LOGPROBS, MAX_BIAS = 20, 100  # OpenAI's
 MAX_STOPS, MAX_STOP_CHARACTERS = 16, 256  # the whole batch waits while stop texts are searched
 TOO_LONG = "context_length_exceeded"  # the code on which clients shorten a conversation
+WHOLE_CONTEXT = 0  # as `steps`
+UNSET_BY_MINUS_ONE = "seed", "top_k"  # as llama.cpp's and vLLM's clients mean it
 
 SAMPLING = (
     *("temperature", "top_p", "top_k", "min_p", "seed", "stop", "ignore_eos"),
@@ -49,7 +51,7 @@ class ApiRequest(ABC):
     def __init__(self, fields: Fields, service: Service) -> None:
         """Quick. What takes time is left to `prepare`."""
         self._service, self._model, self._n_prompts, self._n = service, service.model, 1, 1
-        defaults = replace(service.defaults, seed=None)  # a new random one
+        defaults = replace(service.defaults, steps=WHOLE_CONTEXT, seed=None)  # a new random seed
         self._options = _sampling(fields, defaults, self._model.config.vocab_size)
         self._form_param = next(iter(self._options.form_kinds), None)
         self.is_streamed = fields.flag("stream")
@@ -131,11 +133,20 @@ def _schema_in(format: Any) -> Any:
 
 def _sampling(fields: Fields, options: Options, vocab_size: int) -> Options:
     given = fields.take_all(SAMPLING)
+    given = {
+        k: value for k, value in given.items() if not (k in UNSET_BY_MINUS_ONE and value == -1)
+    }
     with blaming("stop"):
         _check_stops(given.get("stop", []))
     for name, value in given.items():  # one at a time, to know which is at fault
         with blaming(name):
             options = replace(options, **{name: value})
+    if (penalty := fields.take("repetition_penalty")) is not None:  # vLLM's, with no window
+        with blaming("repetition_penalty"):
+            if given.get("repeat_penalty", 1) not in (1, penalty):
+                raise ValueError("it contradicts repeat_penalty; give one of them")
+            if penalty != 1:
+                options = replace(options, repeat_penalty=penalty, penalizes_whole_text=True)
     if options.top_p == 0:  # OpenAI keeps the likeliest token; `generate` would keep them all
         options = replace(options, top_k=1)
     with blaming("logit_bias"):

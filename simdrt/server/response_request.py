@@ -9,7 +9,7 @@ from simdrt.generation.results import Piece
 from simdrt.server.fields import Fields, refuse_feature
 from simdrt.server.request import ApiRequest, Starter
 from simdrt.server.response_output import Output
-from simdrt.server.turns import WHOLE_CONTEXT, TurnFields, message_of, text_of
+from simdrt.server.turns import TurnFields, message_of, text_of
 from simdrt.server.wire import ApiError, Json, blaming, event
 
 HARMLESS_INCLUDES = ["reasoning.encrypted_content"]  # the reasoning is given in the clear
@@ -27,8 +27,8 @@ class ResponseRequest(ApiRequest):
         fields.take("stream_options")  # its one setting pads the events
         self._set_format(text.get("format"), "text.format")
         self._turn = TurnFields(fields, reasoning.get("effort"), "reasoning.effort", splits=True)
-        limit = fields.integer("max_output_tokens", 0)
-        self._options = options = replace(self._options, steps=WHOLE_CONTEXT, max_tokens=limit)
+        limit = fields.token_limit("max_output_tokens")
+        self._options = options = replace(self._options, max_tokens=limit)
         self._output, self._n_events = Output(), 0
         self._heading = {
             "id": f"resp_{uuid.uuid4().hex}",

@@ -1,6 +1,5 @@
 """/v1/embeddings as OpenAI has it, and /v1/rerank as Jina and llama.cpp have it."""
 
-import asyncio
 import base64
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -15,7 +14,7 @@ from simdrt.server.fields import Fields, refuse_feature
 from simdrt.server.monitoring import USAGE
 from simdrt.server.request import Usage
 from simdrt.server.wire import ApiError, Json, blaming, json_response, read_object
-from simdrt.server.worker import Worker
+from simdrt.server.worker import Worker, in_thread
 from simdrt.tokenizer.base import checked_text
 from simdrt.transformer.encoder_engine import Tokens, count_tokens
 
@@ -108,12 +107,12 @@ async def respond(
     """It asks for one pass at a time, so requests take turns with each other and with chats."""
     fields = Fields(await read_object(http))
     with worker.reserving(1):
-        request = await asyncio.to_thread(kind, fields, encoder)
+        request = await in_thread(lambda: kind(fields, encoder))
         fields.refuse_the_rest()
         blocks, n_tokens, n_cut = list[np.ndarray](), 0, 0
         while True:
             with blaming(request.param):
-                if not (batch := await asyncio.to_thread(next, request.passes, None)):
+                if not (batch := await in_thread(lambda: next(request.passes, None))):
                     break
             if await http.is_disconnected():
                 raise ClientDisconnect
@@ -124,4 +123,4 @@ async def respond(
         usage = {"prompt_tokens": n_tokens, "total_tokens": n_tokens, "truncated_texts": n_cut}
         body = {"object": "list", "model": model_id, "usage": usage}
         results = np.concatenate(blocks or [np.empty(0)])
-        return await asyncio.to_thread(lambda: json_response(body | request.answer(results)))
+        return await in_thread(lambda: json_response(body | request.answer(results)))

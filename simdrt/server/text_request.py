@@ -25,11 +25,10 @@ class TextRequest(ChoicesRequest):
         if self.n_choices > MAX_CHOICES:
             message = f"n times the number of prompts must be at most {MAX_CHOICES}"
             raise ApiError(400, message, param="prompt")
-        max_tokens = fields.integer("max_tokens", 0)
         logprobs = fields.integer("logprobs", 0, MAX_TOP_LOGPROBS)
         self._options = replace(
             self._options,
-            max_tokens=DEFAULT_MAX_TOKENS if max_tokens is None else max_tokens,
+            max_tokens=fields.token_limit("max_tokens", "n_predict", default=DEFAULT_MAX_TOKENS),
             logprobs=logprobs,
             scores_prompt=self._echoes and logprobs is not None,
             special=fields.flag("special", default=self._options.special),

@@ -16,7 +16,6 @@ ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"dev
 TEXT_PARTS = "text", "input_text", "output_text", "reasoning_text"
 EFFORTS = "none", "minimal", "low", "medium", "high", "xhigh"  # a model reasons or does not
 MAX_TEMPLATE_CHARACTERS = 1024  # its variables are switches, and must not carry a second prompt
-WHOLE_CONTEXT = 0  # as `steps`
 
 
 class TurnFields:
@@ -78,7 +77,8 @@ def message_of(given: Any, path: str) -> Json:
     for feature in "function_call", "audio":
         if given.get(feature):
             refuse_feature(feature, param=f"{path}.{feature}")
-    content = "" if content is None and role == "assistant" else content
+    if content is None and ("content" in given or role == "assistant"):  # else it may be mistyped
+        content = ""
     kept = {key: given[key] for key in ("tool_calls", "tool_call_id") if given.get(key)}
     if "tool_calls" in kept and isinstance(given.get("reasoning_content"), str):
         kept["reasoning_content"] = given["reasoning_content"]  # it goes on after the results

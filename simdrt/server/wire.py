@@ -10,6 +10,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from simdrt.checks import refuse_constant
+from simdrt.errors import NotEnoughMemory, SimdrtError
+from simdrt.generation.prefix_cache import is_lack_of_memory
 
 Json = dict[str, Any]
 
@@ -34,6 +36,11 @@ class ApiError(Exception):
         super().__init__(message[:MAX_MESSAGE_CHARACTERS] + "..." * is_long)
         self.status, self._param, self._code, self._headers = status, param, code, headers
 
+    def copy(self) -> "ApiError":
+        return ApiError(
+            self.status, str(self), param=self._param, code=self._code, headers=self._headers
+        )
+
     def body(self) -> Json:
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
         kind = "rate_limit_error" if self.status == 429 else kind
@@ -45,7 +52,16 @@ class ApiError(Exception):
         return json_response(self.body(), self.status, self._headers)
 
 
-def internal_error() -> ApiError:
+def api_error(error: Exception) -> ApiError:
+    """For any failure. A bug's own words stay in the log."""
+    match error:
+        case ApiError():
+            return error
+        case _ if is_lack_of_memory(error):
+            cause = error if isinstance(error, NotEnoughMemory) else "not enough memory"
+            return ApiError(503, str(cause), code="not_enough_memory", headers={"Retry-After": "1"})
+        case SimdrtError():
+            return ApiError(500, str(error))
     return ApiError(500, "the server failed on this request; its log says why")
 
 

@@ -7,13 +7,14 @@ import logging
 import queue
 import threading
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
+from simdrt.errors import NotEnoughMemory
 from simdrt.generation.generation import Generation
 from simdrt.generation.loaded_model import LoadedModel
 from simdrt.generation.results import Piece
-from simdrt.server.wire import ApiError, internal_error
+from simdrt.server.wire import ApiError, api_error
 
 logger = logging.getLogger(__name__)
 
@@ -22,12 +23,25 @@ MAX_SEQUENCES = 256
 
 Result = TypeVar("Result")
 
+# A schema may take seconds to refuse, and a text to encode, so no request waits for a thread.
+_threads = ThreadPoolExecutor(MAX_SEQUENCES, "simdrt-request")
+
+
+async def in_thread(work: Callable[[], Result]) -> Result:
+    """For what would hold up the event loop, and runs no model."""
+    try:
+        future = _threads.submit(work)
+    except RuntimeError:
+        raise NotEnoughMemory("not enough memory to start a thread") from None
+    return await asyncio.wrap_future(future)
+
 
 class Job:
     """One request's generations. The worker adds pieces to them, and the request reads those."""
 
     def __init__(self, generations: Sequence[Generation], is_streamed: bool) -> None:
         self.generations, self.is_streamed = generations, is_streamed
+        self.is_set_aside = False
         self._loop, self._has_updates = asyncio.get_running_loop(), asyncio.Event()
         self._make_error: Callable[[], Exception] | None = None
 
@@ -60,7 +74,7 @@ class Job:
                 raise self._make_error()
             for generation in self.generations:
                 if generation.error:
-                    raise generation.error
+                    raise api_error(generation.error)
 
 
 class Worker:
@@ -82,6 +96,10 @@ class Worker:
         self._inbox.put(None)
         self._thread.join()
 
+    @property
+    def is_crowded(self) -> bool:
+        return self.n_reserved > MAX_SEQUENCES // 2
+
     @contextlib.contextmanager
     def reserving(self, n_sequences: int) -> Iterator[None]:
         """Places in the queue, or a 429."""
@@ -97,11 +115,24 @@ class Worker:
     @contextlib.contextmanager
     def running(self, job: Job) -> Iterator[None]:
         """However the block ends, what is left of the job is dropped."""
-        self._inbox.put(functools.partial(self._add, job))
+        self.take_up(job)
         try:
             yield
         finally:
-            self._inbox.put(functools.partial(self._drop, job.generations))
+            self.set_aside(job)
+
+    def set_aside(self, job: Job) -> None:
+        """Its sequences leave the scheduler. They keep their tokens, so they can go on later."""
+        job.is_set_aside = True
+        self._inbox.put(functools.partial(self._drop, job.generations))
+
+    def take_up(self, job: Job) -> None:
+        job.is_set_aside = False
+        self._inbox.put(functools.partial(self._add, job))
+
+    def free_kept_caches(self) -> None:
+        if self._model:
+            self._inbox.put(lambda: self._scheduler.free_kept_caches())
 
     async def call(self, work: Callable[[], Result]) -> Result:
         """Has it done between two of the scheduler's passes."""
@@ -128,9 +159,9 @@ class Worker:
                 return
             try:
                 action()
-            except Exception:
+            except Exception as error:
                 logger.exception("a forward pass failed, and so do the requests in progress")
-                self._start_afresh()
+                self._start_afresh(api_error(error))
             del action  # or an idle server would hold on to its last job
 
     def _add(self, job: Job) -> None:
@@ -150,9 +181,9 @@ class Worker:
         for job in {job for job, is_done in advanced if is_done or job.is_streamed}:
             job.wake()
 
-    def _start_afresh(self) -> None:
+    def _start_afresh(self, error: ApiError) -> None:
         """A scheduler that raised may be in any state, so it is not used again."""
         for job in set(self._jobs.values()):
-            job.fail(internal_error)
+            job.fail(error.copy)
         assert self._model
         self._jobs, self._scheduler = {}, self._model.scheduler()

@@ -35,7 +35,7 @@ class Valve:
     def __init__(self, scheduler):
         self._scheduler, self.n_allowed, self.error = scheduler, float("inf"), None
         self.added, self.most_in_a_pass = [], 0
-        self.cancel = scheduler.cancel
+        self.cancel, self.free_kept_caches = scheduler.cancel, scheduler.free_kept_caches
 
     def __len__(self):
         return len(self._scheduler)
@@ -96,7 +96,8 @@ def serving(model, **settings):
     watched = copy.copy(loaded)
     watched.scheduler = lambda: Valve(loaded.scheduler())
     with listen("127.0.0.1", 0) as listener, Worker(watched) as worker:
-        server = Server(build_app(loaded, worker, model_id="owner/tiny", **settings), listener)
+        app = build_app(loaded, worker, model_id="owner/tiny", **settings)
+        server = Server(app, listener, worker)
         served = Served(worker, listener)
         thread = threading.Thread(target=server.run, args=[[listener]])
         thread.start()

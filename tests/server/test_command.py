@@ -1,20 +1,25 @@
 """`simdrt serve` as a process: starting, refusing to start, and stopping."""
 
 import contextlib
+import logging
 import re
 import signal
 import socket
 import subprocess
 import sys
+from http.client import HTTPConnection
 
 import pytest
 
 from simdrt.cli.main import main
-from simdrt.server import listener
+from simdrt.server import listener, log
 from tests.builders import TinyLlama
 from tests.server.helpers import ENDLESS, PATIENCE, client_of, wait_until
 
-needs_signals = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+IS_WINDOWS = sys.platform == "win32"
+needs_signals = pytest.mark.skipif(IS_WINDOWS, reason="needs POSIX signals")
+GENTLE_SIGNAL = signal.CTRL_BREAK_EVENT if IS_WINDOWS else signal.SIGTERM
+OWN_GROUP = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP} if IS_WINDOWS else {}
 
 # The command, but each pass first reads a byte of stdin: closing that lets them all run.
 HELD_SERVER = """
@@ -31,7 +36,7 @@ sys.exit(main())
 def started(*args):
     command = [sys.executable, "-c", HELD_SERVER, "serve", *map(str, args), "--port", "0"]
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
-    with subprocess.Popen(command, text=True, **pipes) as process:
+    with subprocess.Popen(command, text=True, **pipes, **OWN_GROUP) as process:
         try:
             line = next(line for line in process.stderr if line.startswith("serving at "))
             url, port = re.search(r"(http://127\.0\.0\.1:(\d+)/v1)", line).groups()
@@ -49,14 +54,13 @@ def is_taken(port):
     return False
 
 
-@needs_signals
 def test_sigterm_finishes_what_is_running(tiny_path, tiny, tmp_path):
     draft = TinyLlama(seed=1).save_llama2c(tmp_path / "draft.bin")
     options = {"prompt": "Once", "seed": 1, "top_p": 1, "max_tokens": 50}
     with started(tiny_path, "--api-key", "sesame", "--draft", draft) as (process, client, port):
         assert [card.id for card in client.models.list()] == ["tiny.bin"]
         stream = client.completions.create(model="", stream=True, **options)
-        process.send_signal(signal.SIGTERM)
+        process.send_signal(GENTLE_SIGNAL)
         wait_until(lambda: not is_taken(port))
         process.stdin.close()
         assert "".join(chunk.choices[0].text for chunk in stream) == tiny.generate(**options).text
@@ -77,6 +81,35 @@ def test_ctrl_c_drops_what_is_running(tiny_path):
             list(stream)
         process.stdin.close()
         assert process.wait(PATIENCE) == 130 and "Traceback" not in process.stderr.read()
+
+
+def test_a_stderr_that_nobody_reads_holds_up_nothing(tiny_path):
+    with started(tiny_path) as (process, _, port):
+        with contextlib.closing(HTTPConnection("127.0.0.1", port, timeout=PATIENCE)) as connection:
+            for _ in range(400):  # more than a pipe holds
+                connection.request("GET", "/" + "a" * 200)
+                assert b"Not Found" in connection.getresponse().read()
+        process.send_signal(GENTLE_SIGNAL)
+        assert process.wait(PATIENCE) == 0
+
+
+def test_lines_that_stderr_has_no_room_for_are_counted(monkeypatch, capfd):
+    logger = logging.getLogger("simdrt.server")
+    with log.unblocked_log():
+        with monkeypatch.context() as full:
+            full.setattr(log, "MAX_WAITING_LINES", 0)
+            logger.warning("one")
+            logger.warning("two")
+        logger.warning("thr\u00e9e")
+    lines = capfd.readouterr().err.splitlines()
+    assert lines == ["2 lines were dropped while stderr was blocked", "thr\\xe9e"]
+
+
+def test_an_empty_key_in_the_environment_is_refused_unless_the_flag_gives_one(monkeypatch, capsys):
+    monkeypatch.setenv("SIMDRT_API_KEY", "")
+    assert main(["serve", "./missing.bin", "--port=0"]) == 2
+    assert "SIMDRT_API_KEY must be" in capsys.readouterr().err
+    assert main(["serve", "./missing.bin", "--port=0", "--api-key=k"]) == 1
 
 
 def test_a_busy_port_is_reported_before_the_model_is_opened(capsys):

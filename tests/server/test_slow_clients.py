@@ -1,0 +1,112 @@
+"""Clients that are slow to read or to ask, or that have stopped; and a prompt that is slow."""
+
+import contextlib
+import json
+import socket
+import time
+from http.client import HTTPResponse, IncompleteRead
+
+import pytest
+
+from simdrt.generation.options import Options
+from simdrt.generation.scheduler import LONG_PROMPT
+from simdrt.server import connection, reply
+from tests.server.helpers import PATIENCE, serving, wait_until
+
+TEXT = "/v1/completions"
+OPTIONS = {"prompt": "a", "ignore_eos": True, "max_tokens": 150, "logprobs": 20}
+LARGE = OPTIONS | {"n": 16, "seed": 1}  # over a megabyte
+HEALTH = b"GET /health HTTP/1.1\r\nHost: a\r\n\r\n"
+
+
+@pytest.fixture
+def served(tiny):
+    with serving(tiny) as server:
+        yield server
+
+
+def test_a_stream_that_is_not_read_leaves_the_passes_and_later_goes_on(served, tiny, monkeypatch):
+    monkeypatch.setattr(reply, "SET_ASIDE_SECONDS", 0.01)
+    monkeypatch.setattr(connection, "URGENT_STALL_SECONDS", 0)  # nobody is kept waiting
+    with contextlib.closing(served.send(TEXT, LARGE | {"stream": True})) as paused:
+        served.valve.n_allowed = 100
+        wait_until(lambda: served.valve.added and not len(served.valve))
+        assert not any(generation.is_done for generation in served.valve.added)
+        served.valve.open()
+        assert served.complete().choices
+        *events, last = paused.getresponse().read().decode().split("data: ")[1:]
+    texts = [""] * 16
+    for [choice] in (json.loads(event)["choices"] for event in events):
+        texts[choice["index"]] += choice["text"]
+    assert last == "[DONE]\n\n"
+    assert texts == [tiny.generate(seed=1 + n, top_p=1, **OPTIONS).text for n in range(16)]
+
+
+def test_a_slow_reader_gets_it_all_and_one_that_has_stopped_is_dropped(served, monkeypatch):
+    monkeypatch.setattr(connection, "STALL_SECONDS", 1)
+    stopped, slow = served.send(TEXT, LARGE), served.send(TEXT, LARGE)
+    with contextlib.closing(stopped), contextlib.closing(slow):
+        response, body = slow.getresponse(), b""
+        while part := response.read(2**15):  # for longer than the limit, in all
+            body += part
+            time.sleep(0.03)
+        assert len(json.loads(body)["choices"]) == 16 and len(body) > 40 * 2**15
+        wait_until(lambda: not served.worker.n_reserved)
+        with pytest.raises((ConnectionError, IncompleteRead)):
+            stopped.getresponse().read()
+
+
+@pytest.mark.parametrize(
+    "sent",
+    [
+        [b""],
+        [HEALTH[:-2]],
+        [HEALTH, HEALTH[:9]],
+        [b"POST /other HTTP/1.1\r\nHost: a\r\nContent-Length: 9\r\n\r\n", b"{"],
+    ],
+    ids=["nothing", "some headers", "some of a second request", "some of a refused body"],
+)
+def test_a_client_that_never_finishes_asking_is_dropped(served, sent, monkeypatch):
+    monkeypatch.setattr(connection, "KEEP_ALIVE_SECONDS", 0.3)
+    with socket.create_connection(served.address, PATIENCE / 2) as client:  # before Uvicorn would
+        for part in sent[:-1]:
+            client.sendall(part)
+            (response := HTTPResponse(client)).begin()
+            assert response.read()
+        with contextlib.suppress(ConnectionError):  # if this thread has been slower than the limit
+            client.sendall(sent[-1])
+            assert client.recv(1) == b""
+
+
+def test_an_answer_may_take_longer_than_headers_may(held, monkeypatch):
+    monkeypatch.setattr(connection, "KEEP_ALIVE_SECONDS", 0.5)
+    with contextlib.closing(held.send(TEXT, {"prompt": "a"})) as waiting:
+        wait_until(lambda: held.valve.added)
+        with socket.create_connection(held.address, PATIENCE) as idle:
+            assert idle.recv(1) == b""
+        held.valve.open()
+        assert waiting.getresponse().status == 200
+
+
+def test_a_connection_past_the_limit_is_closed_and_the_others_go_on(served, monkeypatch):
+    monkeypatch.setattr(connection, "MAX_CONNECTIONS", 1)
+    assert served.complete().choices  # the client keeps its connection
+    with pytest.raises(ConnectionError):
+        served.ask("/health", method="GET")
+    assert served.complete().choices
+
+
+def test_a_short_prompt_passes_long_ones(talker):
+    loaded, options = talker._loaded, {"max_tokens": 3, "seed": 1, "logprobs": 0}
+    prompts = [[5] * (2 * LONG_PROMPT), [6] * (2 * LONG_PROMPT), [7] * 200]
+    first, second, short = (loaded.generation(each, Options(**options)) for each in prompts)
+    scheduler = loaded.scheduler()
+    for generation in first, second, short:
+        scheduler.add(generation)
+    while not short.is_done:
+        scheduler.step()
+    assert not first.pieces and not second.pieces
+    while len(scheduler):
+        scheduler.step()
+    for prompt, generation in zip(prompts, [first, second, short], strict=True):
+        assert generation.completion().logprobs == talker.generate(prompt, **options).logprobs
