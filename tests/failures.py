@@ -49,23 +49,23 @@ def failing_allocations(monkeypatch):
     """In all of simdrt: its own allocations and checks, and every call of a NumPy function."""
     countdown = Countdown()
 
-    def failing(function, kind):
+    def failing(function):
         def call(*args, **options):
             if countdown.tick():
-                raise kind("not enough memory")
+                raise NotEnoughMemory("not enough memory")
             return function(*args, **options)
 
         return call
 
     class NumPy:
         def __getattr__(self, name):
-            is_function = callable(found := getattr(np, name))
-            is_plain = is_function and not isinstance(found, type) and name != "bitwise_or"
-            return failing(found, MemoryError) if is_plain else found
+            found = getattr(np, name)
+            if callable(found) and not isinstance(found, type) and countdown.tick():
+                raise MemoryError
+            return found
 
-    stand_ins = {id(np): NumPy()}
-    for function in memory.allocate, memory.require_memory:
-        stand_ins[id(function)] = failing(function, NotEnoughMemory)
+    stand_ins = {id(each): failing(each) for each in (memory.allocate, memory.require_memory)}
+    stand_ins[id(np)] = NumPy()
     for module in [each for name, each in sys.modules.items() if name.startswith("simdrt.")]:
         for name, value in list(vars(module).items()):
             if id(value) in stand_ins:

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Iterator
 
 MAX_WAITING_LINES = 10_000  # about a megabyte; further ones are counted and dropped
-LAST_LINES_SECONDS = 2  # how long a server that is ending waits for stderr
+LAST_LINES_SECONDS = 1  # how long a server that is ending waits for stderr
 
 
 class _Handler(logging.Handler):

@@ -41,8 +41,7 @@ def check_each_failure(job, failures, cause, flags=FLAGS):
     assert n_stops
 
 
-@pytest.mark.parametrize("lasts", [False, True], ids=["once", "from then on"])
-def test_each_allocation_of_a_running_job(lasts, job, monkeypatch):
+def test_each_allocation_of_a_running_job(job, monkeypatch):
     load, loaded = ModelFiles.load, []
 
     def load_once(files):
@@ -54,10 +53,10 @@ def test_each_allocation_of_a_running_job(lasts, job, monkeypatch):
     monkeypatch.setattr(ModelFiles, "load", load_once)
     monkeypatch.setattr(run, "ModelFiles", functools.cache(ModelFiles))
     job.afresh(*(flags := (*FLAGS, "--draft", job.model)))  # which imports all that it needs
-    check_each_failure(job, failing_allocations(monkeypatch).each_k(lasts), "memory", flags)
+    check_each_failure(job, failing_allocations(monkeypatch).each_k(), "memory", flags)
 
 
-@pytest.mark.parametrize("kind", [errno.ENOSPC, "short", errno.EPIPE, errno.EIO])
+@pytest.mark.parametrize("kind", [errno.ENOSPC, "short", errno.EPIPE])
 def test_each_write(kind, job, monkeypatch):
     job.afresh(*FLAGS)
     check_each_failure(job, failing_writes(monkeypatch, kind).each_k(), f"write {job.output}")

@@ -77,9 +77,9 @@ def test_an_output_that_is_lost_while_the_job_runs(meddle, cause, job, monkeypat
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limit on address space")
 def test_a_lack_of_address_space_stops_the_job_and_spoils_no_record(tmp_path, python):
-    large_pages = TinyLlama(num_hidden_layers=16, num_key_value_heads=8, head_dim=128)
+    large_pages = TinyLlama(num_hidden_layers=16, head_dim=512)
     model, source = large_pages.save_hugging_face(tmp_path / "model"), tmp_path / "in.jsonl"
-    source.write_text("\n".join(json.dumps({"prompt": [5] * n}) for n in (3, 300, 4)), "ascii")
+    source.write_text("\n".join(json.dumps({"prompt": [5] * n}) for n in (3, 260, 4)), "ascii")
     command = ["batch", "-s=7", "--max-tokens=2", "-j=1", str(model), str(source)]
     assert main([*command, str(whole := tmp_path / "whole.jsonl")]) == 0
     stopped = python("-c", LIMITED, *command, output := tmp_path / "out.jsonl")

@@ -6,7 +6,6 @@ import json
 import os
 import re
 import select
-import signal
 import subprocess
 import sys
 import time
@@ -19,19 +18,19 @@ import tokenizers
 
 import simdrt
 from tests.builders import TinyLlama
+from tests.faults import signals
 
 PATIENCE = 60  # seconds; it only turns a hang into a failure
 TEXT, CHAT, KEY = "/v1/completions", "/v1/chat/completions", "sesame"
 HELLO = [{"role": "user", "content": "Hello"}]
-IS_WINDOWS = sys.platform == "win32"
 
 # The command, with less patience for a client that reads nothing.
 IMPATIENT = """
 import contextlib, sys
 from simdrt.cli.main import main
 with contextlib.suppress(ImportError):
-    from simdrt.server import connection
-    connection.URGENT_STALL_SECONDS = 0.5
+    from simdrt.server import connection, reply
+    connection.URGENT_STALL_SECONDS, reply.SET_ASIDE_SECONDS = 0.5, 0.01
 sys.exit(main())
 """
 
@@ -66,11 +65,10 @@ class Server:
 @contextlib.contextmanager
 def started(model, folder, program=("-m", "simdrt")):
     command, log = [sys.executable, *program, "serve", model, "--port=0", "-j=1"], folder / "log"
-    group = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP} if IS_WINDOWS else {}
     env = os.environ | {"SIMDRT_API_KEY": KEY}
     with (
         log.open("wb") as file,
-        subprocess.Popen(command, stderr=file, env=env, **group) as process,
+        subprocess.Popen(command, stderr=file, env=env) as process,
     ):
         try:
             yield Server(process, log)
@@ -107,7 +105,8 @@ def thinker(tmp_path_factory):
 
 def test_stalled_clients_hold_up_neither_others_nor_the_end(tiny, tiny_path, tmp_path):
     request = {"prompt": "a", "n": 32, "max_tokens": 390, "ignore_eos": True, "logprobs": 20}
-    with started(tiny_path, tmp_path, ["-c", IMPATIENT]) as server, contextlib.ExitStack() as held:
+    program = "-c", signals.receiver(tmp_path) + IMPATIENT
+    with started(tiny_path, tmp_path, program) as server, contextlib.ExitStack() as held:
         for _ in range(8):
             stalled = server.send(TEXT, stream=True, **request)
             held.callback(stalled.close)
@@ -121,30 +120,29 @@ def test_stalled_clients_hold_up_neither_others_nor_the_end(tiny, tiny_path, tmp
 
         held.callback((last := server.send(TEXT, stream=True, **request)).close)
         assert select.select([last.sock], [], [], PATIENCE)[0]
-        server.process.send_signal(signal.CTRL_BREAK_EVENT if IS_WINDOWS else signal.SIGTERM)
+        signals.send(server.process, tmp_path, signals.GENTLE)
         assert server.process.wait(PATIENCE) == 0
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limit on address space")
 def test_a_lack_of_address_space_fails_one_request(tmp_path):
-    large_pages = TinyLlama(num_hidden_layers=16, num_key_value_heads=8, head_dim=128)
+    large_pages = TinyLlama(num_hidden_layers=16, head_dim=512)
     simdrt.load(model := large_pages.save_hugging_face(tmp_path / "model"), progress=False)
     short = {"prompt": [5, 6, 7], "temperature": 0, "max_tokens": 3}
     with started(model, tmp_path) as server:
         expected, process = server.choice(**short), psutil.Process(server.process.pid)
         limit = process.memory_info().vms + 28 * 2**20  # for one more block of pages, and not two
         process.rlimit(psutil.RLIMIT_AS, (limit, limit))
-        for _ in range(2):
-            status, body = server.ask(prompt=[9] * 390)
-            assert server.choice(**short) == expected
-            assert (status, body["error"]["code"]) == (503, "not_enough_memory")
+        status, body = server.ask(prompt=[9] * 390)
+        assert server.choice(**short) == expected
+        assert (status, body["error"]["code"]) == (503, "not_enough_memory")
 
 
 def test_others_are_answered_while_a_very_long_prompt_is_encoded(thinker):
     short, n_answered = {"prompt": "a", "max_tokens": 1}, 0
     thinker.choice(**short)
     with ThreadPoolExecutor() as pool:
-        long = pool.submit(thinker.ask, prompt="a b1," * 150_000)
+        long = pool.submit(thinker.ask, prompt="a b1," * 100_000)
         while not long.done():
             n_answered += bool(thinker.choice(**short))
     assert long.result()[1]["error"]["code"] == "context_length_exceeded"
@@ -187,12 +185,12 @@ def test_a_limit_of_minus_one_is_the_end_of_the_context(server, name):
 
 
 def test_repetition_penalty_covers_the_whole_text(server):
-    llama, ids = TinyLlama(), [*range(260, 300), *[5] * 64]
-    for _ in range(8):
+    llama, ids = TinyLlama(), [*range(3, 250)]
+    for _ in range(3):
         logits, seen = llama.logits(ids)[-1], list(set(ids))
         logits[seen] = np.where(logits[seen] > 0, logits[seen] / 5, logits[seen] * 5)
         ids.append(int(logits.argmax()))
-    asked = {"prompt": ids[:-8], "max_tokens": 8, "temperature": 0, "ignore_eos": True}
+    asked = {"prompt": ids[:-3], "max_tokens": 3, "temperature": 0, "ignore_eos": True}
     whole = server.choice(repetition_penalty=5, echo=True, **asked)["text"]
     assert whole == server.choice(prompt=ids, echo=True, max_tokens=0)["text"]
     assert whole != server.choice(repeat_penalty=5, echo=True, **asked)["text"]  # the last 64

@@ -1,25 +1,24 @@
 """`simdrt serve` as a process: starting, refusing to start, and stopping."""
 
 import contextlib
+import functools
 import logging
 import re
 import signal
 import socket
 import subprocess
 import sys
+import tempfile
 from http.client import HTTPConnection
+from pathlib import Path
 
 import pytest
 
 from simdrt.cli.main import main
 from simdrt.server import listener, log
 from tests.builders import TinyLlama
+from tests.faults import signals
 from tests.server.helpers import ENDLESS, PATIENCE, client_of, wait_until
-
-IS_WINDOWS = sys.platform == "win32"
-needs_signals = pytest.mark.skipif(IS_WINDOWS, reason="needs POSIX signals")
-GENTLE_SIGNAL = signal.CTRL_BREAK_EVENT if IS_WINDOWS else signal.SIGTERM
-OWN_GROUP = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP} if IS_WINDOWS else {}
 
 # The command, but each pass first reads a byte of stdin: closing that lets them all run.
 HELD_SERVER = """
@@ -34,9 +33,12 @@ sys.exit(main())
 
 @contextlib.contextmanager
 def started(*args):
-    command = [sys.executable, "-c", HELD_SERVER, "serve", *map(str, args), "--port", "0"]
+    scratch = tempfile.TemporaryDirectory()
+    program = signals.receiver(folder := Path(scratch.name)) + HELD_SERVER
+    command = [sys.executable, "-c", program, "serve", *map(str, args), "--port", "0"]
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
-    with subprocess.Popen(command, text=True, **pipes, **OWN_GROUP) as process:
+    with scratch, subprocess.Popen(command, text=True, **pipes) as process:
+        process.signal = functools.partial(signals.send, process, folder)
         try:
             line = next(line for line in process.stderr if line.startswith("serving at "))
             url, port = re.search(r"(http://127\.0\.0\.1:(\d+)/v1)", line).groups()
@@ -60,7 +62,7 @@ def test_sigterm_finishes_what_is_running(tiny_path, tiny, tmp_path):
     with started(tiny_path, "--api-key", "sesame", "--draft", draft) as (process, client, port):
         assert [card.id for card in client.models.list()] == ["tiny.bin"]
         stream = client.completions.create(model="", stream=True, **options)
-        process.send_signal(GENTLE_SIGNAL)
+        process.signal(signals.GENTLE)
         wait_until(lambda: not is_taken(port))
         process.stdin.close()
         assert "".join(chunk.choices[0].text for chunk in stream) == tiny.generate(**options).text
@@ -72,11 +74,10 @@ def test_sigterm_finishes_what_is_running(tiny_path, tiny, tmp_path):
         )
 
 
-@needs_signals
 def test_ctrl_c_drops_what_is_running(tiny_path):
     with started(tiny_path) as (process, client, _):
         stream = client.completions.create(model="", prompt="a", stream=True, logit_bias=ENDLESS)
-        process.send_signal(signal.SIGINT)
+        process.signal(signal.SIGINT)
         with pytest.raises(Exception, match=r"(?i)connection"):  # its type is the HTTP library's
             list(stream)
         process.stdin.close()
@@ -89,7 +90,7 @@ def test_a_stderr_that_nobody_reads_holds_up_nothing(tiny_path):
             for _ in range(400):  # more than a pipe holds
                 connection.request("GET", "/" + "a" * 200)
                 assert b"Not Found" in connection.getresponse().read()
-        process.send_signal(GENTLE_SIGNAL)
+        process.signal(signals.GENTLE)
         assert process.wait(PATIENCE) == 0
 
 

@@ -111,9 +111,8 @@ def is_readable(connection):
     return select.select([connection.sock], [], [], 0)[0]
 
 
-@pytest.mark.parametrize("trouble", [BrokenPipeError, ConnectionResetError, "short"])
 @pytest.mark.parametrize("name", REQUESTS)
-def test_each_write(served, name, trouble, monkeypatch, caplog):
+def test_each_write(served, name, monkeypatch, caplog):
     countdown, send, victim = Countdown(), socket.socket.send, None
     requests = [BYSTANDER, REQUESTS[name]]
     expected = [outcome(served.send(*each)) for each in requests]
@@ -126,7 +125,8 @@ def test_each_write(served, name, trouble, monkeypatch, caplog):
         return send(sock, data, *flags)
 
     monkeypatch.setattr(socket.socket, "send", failing_send)
-    for failure in countdown.each_k():
+    troubles = BrokenPipeError, ConnectionResetError, "short"
+    for trouble, failure in ((each, k) for each in troubles for k in countdown.each_k()):
         with failure:
             running = served.send(*BYSTANDER)
             (other := http.client.HTTPConnection(*served.address, timeout=PATIENCE)).connect()

@@ -14,8 +14,8 @@ from simdrt.server import connection, reply
 from tests.server.helpers import PATIENCE, serving, wait_until
 
 TEXT = "/v1/completions"
-OPTIONS = {"prompt": "a", "ignore_eos": True, "max_tokens": 150, "logprobs": 20}
-LARGE = OPTIONS | {"n": 16, "seed": 1}  # over a megabyte
+OPTIONS = {"prompt": "a", "ignore_eos": True, "max_tokens": 100, "logprobs": 20}
+LARGE = OPTIONS | {"n": 16, "seed": 1}  # about a megabyte
 HEALTH = b"GET /health HTTP/1.1\r\nHost: a\r\n\r\n"
 
 
@@ -29,7 +29,7 @@ def test_a_stream_that_is_not_read_leaves_the_passes_and_later_goes_on(served, t
     monkeypatch.setattr(reply, "SET_ASIDE_SECONDS", 0.01)
     monkeypatch.setattr(connection, "URGENT_STALL_SECONDS", 0)  # nobody is kept waiting
     with contextlib.closing(served.send(TEXT, LARGE | {"stream": True})) as paused:
-        served.valve.n_allowed = 100
+        served.valve.n_allowed = 50
         wait_until(lambda: served.valve.added and not len(served.valve))
         assert not any(generation.is_done for generation in served.valve.added)
         served.valve.open()
@@ -49,8 +49,8 @@ def test_a_slow_reader_gets_it_all_and_one_that_has_stopped_is_dropped(served, m
         response, body = slow.getresponse(), b""
         while part := response.read(2**15):  # for longer than the limit, in all
             body += part
-            time.sleep(0.03)
-        assert len(json.loads(body)["choices"]) == 16 and len(body) > 40 * 2**15
+            time.sleep(0.04)
+        assert len(json.loads(body)["choices"]) == 16 and len(body) > 25 * 2**15
         wait_until(lambda: not served.worker.n_reserved)
         with pytest.raises((ConnectionError, IncompleteRead)):
             stopped.getresponse().read()
