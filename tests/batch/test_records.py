@@ -31,7 +31,7 @@ def test_each_record_is_what_generate_gives_with_its_seed(batch, tiny):
     asked = [(prompts[n // 10], each) for n, each in enumerate(options)]
     batch.write(*({"id": f"r{n}", **prompt, **each} for n, (prompt, each) in enumerate(asked)))
     assert batch.run("--max-tokens", 20, "-t", 0.8, "-s", 3) == 0
-    assert "records: 40, of which 40 new" in batch.stderr and "40/40" in batch.stderr
+    assert "records: 40, of which 40 new" in batch.stderr and "100% of 40" in batch.stderr
 
     for n, (record, (prompt, each)) in enumerate(zip(batch.records, asked, strict=True)):
         defaults = {"max_tokens": 20, "temperature": 0.8, "seed": record["seed"]}

@@ -44,13 +44,13 @@ def test_a_stream_that_is_not_read_leaves_the_passes_and_later_goes_on(served, t
 
 def test_a_slow_reader_gets_it_all_and_one_that_has_stopped_is_dropped(served, monkeypatch):
     monkeypatch.setattr(connection, "STALL_SECONDS", 1)
-    stopped, slow = served.send(TEXT, LARGE), served.send(TEXT, LARGE)
+    stopped, slow = served.send(TEXT, LARGE), served.send(TEXT, LARGE | {"max_tokens": 250})
     with contextlib.closing(stopped), contextlib.closing(slow):
         response, body = slow.getresponse(), b""
         while part := response.read(2**15):  # for longer than the limit, in all
             body += part
-            time.sleep(0.04)
-        assert len(json.loads(body)["choices"]) == 16 and len(body) > 25 * 2**15
+            time.sleep(0.025)
+        assert len(json.loads(body)["choices"]) == 16 and len(body) > 60 * 2**15
         wait_until(lambda: not served.worker.n_reserved)
         with pytest.raises((ConnectionError, IncompleteRead)):
             stopped.getresponse().read()
