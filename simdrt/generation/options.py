@@ -49,6 +49,7 @@ class Options:
     grammar: str | None = None
     think: bool | None = None  # for a chat
     scores_prompt: bool = False  # with `logprobs`; only the server asks for it
+    penalizes_whole_text: bool = False  # with `repeat_penalty`; likewise
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> "Options":

@@ -56,6 +56,7 @@ class Sampler:
         self._penalties = options.presence_penalty, options.frequency_penalty
         self._has_penalties, self._n_prompt = any(self._penalties), n_prompt
         self.rng, self._repeat_penalty = RNG(options.seed), options.repeat_penalty
+        self._repeat_start = 0 if options.penalizes_whole_text else -REPEAT_WINDOW
         self._biased = checked_ids(options.logit_bias, vocab_size)
         self._biases = np.array([*options.logit_bias.values()]).clip(-MAX_FACTOR).astype(np.float32)
         if np.count_nonzero(self._biases == -MAX_FACTOR) == vocab_size:
@@ -93,7 +94,7 @@ class Sampler:
     def choose(self, logits: np.ndarray, history: Sequence[int]) -> int:
         """Changes `logits`, which must have room behind them up to a multiple of STRIDE."""
         if self._repeat_penalty != 1:
-            recent = list(set(history[-REPEAT_WINDOW:]))
+            recent = list(set(history[self._repeat_start :]))
             logits[recent] *= np.where(
                 logits[recent] > 0, 1 / self._repeat_penalty, self._repeat_penalty
             )
