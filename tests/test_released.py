@@ -2,10 +2,12 @@
 
 import hashlib
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 import simdrt
 from simdrt.cli.main import main
@@ -85,12 +87,45 @@ def test_a_half_done_batch_job_resumes(name, tmp_path):
     assert output.read_bytes() == whole and whole.count(b'"token_ids"') == 3
 
 
+def with_an_adapter(folder):
+    factors = {"A": np.ones((2, 64), np.float32), "B": np.ones((64, 2), np.float32)}
+    name = "base_model.model.model.layers.0.self_attn.v_proj.lora_{}.weight"
+    save_file({name.format(n): v for n, v in factors.items()}, folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 2, "lora_alpha": 6}')
+
+
+def with_a_fetched_template(folder):
+    (folder / "chat_template.jinja").write_text("{{ messages[0].content }}")
+
+
+def as_mistral_with_no_context(folder):
+    config = json.loads((folder / "config.json").read_text()) | {"model_type": "mistral"}
+    del config["max_position_embeddings"]
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+@pytest.mark.parametrize(
+    ("change", "name"),
+    [
+        (with_an_adapter, "folder"),
+        (with_a_fetched_template, "folder"),
+        (as_mistral_with_no_context, "mistral"),
+    ],
+)
+def test_a_job_resumes_on_a_folder_that_is_now_read_otherwise(change, name, tmp_path, capsys):
+    change(folder := shutil.copytree(RELEASED / "model", tmp_path / "model"))
+    lines = (RELEASED / f"{name}.jsonl").read_text().splitlines(keepends=True)
+    (output := tmp_path / "out.jsonl").write_text(lines[0], newline="")
+    assert main(["batch", str(folder), str(RELEASED / "prompts.jsonl"), str(output)]) == 0
+    assert "an earlier release began" in capsys.readouterr().err
+    assert output.read_text() == "".join(lines)
+
+
 @pytest.mark.parametrize("name", JOBS)
-def test_a_new_job_has_another_stamp_only_where_four_bits_round_otherwise(name, tmp_path):
+def test_a_new_job_differs_in_its_stamp_by_the_models_checksum_alone(name, tmp_path):
     (model, *flags), output = JOBS[name], tmp_path / "out.jsonl"
     first_record = (RELEASED / f"{name}.jsonl").read_text().splitlines()[0]
     seed, checksum, *rest = json.loads(first_record)["job"].split(":")
     files = map(str, [RELEASED / model, RELEASED / "prompts.jsonl", output])
     assert main(["batch", *files, *flags, "-s", seed]) == 0
-    assert ":".join(rest) in output.read_text()
-    assert (checksum in output.read_text()) == (name == "folder")
+    assert ":".join(rest) in output.read_text() and checksum not in output.read_text()

@@ -12,16 +12,17 @@ import numpy as np
 
 from simdrt.batch.job import checksum
 from simdrt.families.blocks.rope import linear_divisors
-from simdrt.generation.first_release import rounded_otherwise
 from simdrt.generation.loaded_model import LoadedModel
 from simdrt.generation.loading import build, draw_up
-from simdrt.loaders.files import reading
+from simdrt.loaders.files import read_json_object, reading
 from simdrt.loaders.sources import tokenizer_for
 from simdrt.loaders.tokenizer_stamp import first_stamp_of, stamp_of
 from simdrt.transformer.cache_type import default_cache_type, warn_of_large_biases
 from simdrt.transformer.fusion import fusion_names
 
 READ_BYTES = 2**20  # small enough to be summed while it is still in the CPU's cache
+
+FIRST_DEFAULT_CONTEXT = 2048
 
 # Stamps cover these settings in other ways. A model that has any other adds them all.
 FIRST_KEYS = {
@@ -48,6 +49,7 @@ class ModelChoice:
     no_fuse: str | None = None
     draft: str | None = None
     as_first_release: bool = False  # for a job that the first release began
+    lacked_template: bool = False  # that release did not fetch one that the hub's cache lacked
 
     def from_any_folder(self) -> "ModelChoice":
         """With absolute paths. Names in the catalogue or on the hub stay as they are."""
@@ -89,9 +91,26 @@ class ModelFiles:
         """A job that the first release began must go on with the bits that it had."""
         if self.checksum() == model_checksum:
             return self
-        first = copy.copy(self)
-        first.choice = replace(self.choice, as_first_release=True)
-        return first if first.checksum() == model_checksum else self
+        choice = self._as_first_release_read_it()
+        first = copy.copy(self) if choice == self.choice else ModelFiles(choice, self._progress)
+        for lacked_template in False, True:
+            first.choice = replace(choice, as_first_release=True, lacked_template=lacked_template)
+            if first.checksum() == model_checksum:
+                return first
+        return self
+
+    def _as_first_release_read_it(self) -> ModelChoice:
+        """It saw no adapter in a model's folder, and had one default context for all families."""
+        choice, source = self.choice, self._blueprint.source
+        if source.kind != "Hugging Face":
+            return choice
+        if source.adapter_files and not choice.lora:
+            choice = replace(choice, model=str(source.files[0]))
+        config = read_json_object(source.files[0].with_name("config.json"))
+        if not (choice.context or config.get("max_position_embeddings")):
+            context = min(FIRST_DEFAULT_CONTEXT, self._blueprint.checkpoint.config.context_length)
+            choice = replace(choice, context=context)
+        return choice
 
     @cached_property
     def _file_checksums(self) -> list[int]:
@@ -101,13 +120,11 @@ class ModelFiles:
 
     def checksum(self) -> str:
         """Of what can change the output: the files' contents, and not their names or the CPU."""
-        blueprint, tokenizer = self._blueprint, self._tokenizer
+        blueprint = self._blueprint
         source, config = blueprint.source, blueprint.checkpoint.config
         settings = blueprint.checkpoint.settings
         is_as_first = source.kind != "Hugging Face" or settings.keys() <= FIRST_KEYS
         has_default_cache = blueprint.cache_type is default_cache_type(blueprint.formats)
-        has_changed = rounded_otherwise(blueprint.checkpoint, blueprint.formats)
-        is_first_job = self.choice.as_first_release and not blueprint.chat_template
         theta = config.rope_theta
         if source.kind == "GGUF" and theta.is_integer():  # as stamps have always spelled it
             theta = int(theta)
@@ -121,11 +138,17 @@ class ModelFiles:
                 "norm": config.norm_epsilon,
                 "rope": [theta, _rounded(linear_divisors(settings))],
             }
-            | (first_stamp_of if is_first_job else stamp_of)(tokenizer, source)
+            | self._tokenizer_stamp()
             | ({} if is_as_first else {"settings": {k: _rounded(v) for k, v in settings.items()}})
             | ({} if has_default_cache else {"kv_cache": blueprint.cache_type.name})
-            | ({"rounding": 2} if has_changed and not self.choice.as_first_release else {})
+            | ({} if self.choice.as_first_release else {"release": 2})
         )
+
+    def _tokenizer_stamp(self) -> dict[str, Any]:
+        if self.choice.as_first_release and not self._blueprint.chat_template:
+            lacked_template = self.choice.lacked_template
+            return first_stamp_of(self._tokenizer, self._blueprint.source, lacked_template)
+        return stamp_of(self._tokenizer, self._blueprint.source)
 
     def load(self, max_threads: int | None = None) -> tuple[LoadedModel, LoadedModel | None]:
         """The model and its draft. `max_threads` gives way to a count that was asked for."""

@@ -112,10 +112,9 @@ def generation_of(request: Request, model: LoadedModel, options: Options) -> Gen
             raise ValueError(f"{key} does not go with {kind}")
     if kind == "messages":
         settings = {key: request[key] for key in CHAT_KEYS if key in request}
-        turn = Turn(model, request["messages"], options, **settings)
-        if settings or options.form_kinds or options.think is not None:
-            return turn.generation(options)
-        return model.generation(turn.prompt_ids, options)  # the bytes of a job that has begun
+        # A line with none of a chat's own settings keeps any reasoning in its text.
+        turn = Turn(model, request["messages"], options, splits=bool(settings), **settings)
+        return turn.generation(options)
     if not isinstance(request["prompt"], str | list):
         raise TypeError("prompt must be a text or a list of token ids")
     return model.generation(request["prompt"], options)

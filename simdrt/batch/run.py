@@ -63,7 +63,9 @@ def run_job(
         if first := next(lines, None):  # a finished job needs no model and no cluster
             logger.info("job seed %d; starting at line %d", options.seed, first.number)
             if files.choice.as_first_release:
-                logger.warning("an earlier release began this job, which keeps its rounding")
+                logger.warning(
+                    "an earlier release began this job; faults mended since may change its answers"
+                )
             answers = _answers(files, job, chain([first], lines), cluster)
         with (
             answers as records,

@@ -11,11 +11,6 @@ from simdrt.transformer.graph import Checkpoint
 from simdrt.transformer.weight_loading import FOUR_BIT_FORMATS
 
 
-def rounded_otherwise(checkpoint: Checkpoint, formats: Mapping[str, Format]) -> bool:
-    """Whether its logits for this model were other than today's."""
-    return Q4_0 in formats.values() or bool(_guessed_matrices(checkpoint, formats))
-
-
 def first_formats(formats: Mapping[str, Format]) -> dict[str, Format]:
     return {name: FINE_Q4_0 if format is Q4_0 else format for name, format in formats.items()}
 

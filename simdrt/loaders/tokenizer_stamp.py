@@ -16,17 +16,19 @@ def stamp_of(tokenizer: Tokenizer, source: Source) -> dict[str, Any]:
     }
 
 
-def first_stamp_of(tokenizer: Tokenizer, source: Source) -> dict[str, Any]:
+def first_stamp_of(
+    tokenizer: Tokenizer, source: Source, lacked_template: bool = False
+) -> dict[str, Any]:
     """As the first release had it, which read fewer files, and lent a GGUF's template alone."""
     first = open_tokenizer(tokenizer._path, progress=False)
     if tokenizer._path.suffix == ".json":
-        _forget_later_files(first)
+        _forget_later_files(first, lacked_template)
     if source.vocabulary:
         first._chat_template = first._chat_template or source.vocabulary.chat_template
     return stamp_of(first, source)
 
 
-def _forget_later_files(tokenizer: Tokenizer) -> None:
+def _forget_later_files(tokenizer: Tokenizer, lacked_template: bool) -> None:
     from simdrt.loaders.tokenizer_settings import content_of, listed_templates
     from simdrt.tokenizer.hugging_face import parsed  # these import `tokenizers`
 
@@ -39,6 +41,6 @@ def _forget_later_files(tokenizer: Tokenizer) -> None:
     if inner.encode("a").special_tokens_mask[:1] != [1]:  # or the post-processor has said which
         tokenizer.bos_id, tokenizer._adds_bos = bos_id, tokenizer._adds_bos and bos_id is not None
     tokenizer._end_ids = () if eos_id is None else (eos_id,)
-    if not path.with_name("chat_template.jinja").is_file():
+    if lacked_template or not path.with_name("chat_template.jinja").is_file():
         is_dict = isinstance(settings.get("chat_template"), dict)
         tokenizer._chat_template = None if is_dict else listed_templates(settings).get("default")

@@ -41,7 +41,7 @@ def test_a_version_1_file_resumes(batch, llama2c_data):
     assert batch.output.read_bytes() == VERSION_1_OUTPUT
 
 
-def test_a_job_that_keeps_an_earlier_releases_rounding_says_so(batch):
+def test_a_job_that_an_earlier_release_began_says_so(batch):
     batch.model, batch.input = RELEASED / "model.gguf", RELEASED / "prompts.jsonl"
     batch.output.write_bytes((RELEASED / "gguf.jsonl").read_bytes()[:-9])
     assert batch.run() == 0 and "an earlier release began this job" in batch.stderr

@@ -82,6 +82,7 @@ def test_the_numpy_baseline_refuses_what_it_lacks(tmp_path):
 def test_every_family_has_a_config_here():
     tested = {config["model_type"] for config in CONFIGS.values()} | {"llama", "qwen3"}
     tested |= {config["model_type"] for config, _ in ENCODERS.values()}
+    tested |= {"qwen2_vl", "qwen3_vl_text"}  # other defaults alone: see tests/slow/test_settings.py
     named = [family.model_types for family in families.every_family() if family.model_types]
     assert all(tested & {*model_types} for model_types in named)
 
