@@ -88,7 +88,7 @@ def test_a_half_done_batch_job_resumes(name, tmp_path):
 
 
 def with_an_adapter(folder):
-    factors = {"A": np.ones((2, 64), np.float32), "B": np.ones((64, 2), np.float32)}
+    factors = {"A": np.ones((2, 32), np.float32), "B": np.ones((16, 2), np.float32)}
     name = "base_model.model.model.layers.0.self_attn.v_proj.lora_{}.weight"
     save_file({name.format(n): v for n, v in factors.items()}, folder / "adapter_model.safetensors")
     (folder / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 2, "lora_alpha": 6}')

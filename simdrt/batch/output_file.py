@@ -15,6 +15,7 @@ from simdrt.batch.job import Job, Stamp
 from simdrt.batch.records import OPENING, Record
 from simdrt.errors import SimdrtError
 from simdrt.loaders.files import reading
+from simdrt.system.files import sync
 
 BLOCK_BYTES = 2**16
 
@@ -75,7 +76,7 @@ class OutputFile:
                 self._count(record)
                 advance(1)
             with _writing(self._path):
-                os.fsync(file.fileno())
+                sync(file.fileno())
                 self._require_untouched(file)
 
     def _write(self, file: BinaryIO, data: bytes) -> None:

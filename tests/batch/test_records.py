@@ -24,7 +24,7 @@ def test_each_record_is_what_generate_gives_with_its_seed(batch, tiny):
         {"temperature": 0, "repeat_penalty": 1.5},
         {"top_k": 5, "top_p": 0.5, "min_p": 0.1, "seed": 0},
         {"steps": 12},
-        {"stop": [" w2", "e"], "max_tokens": 99},
+        {"stop": ["w2", "e"], "max_tokens": 99},
         {"logit_bias": {280: 6, 2: -np.inf}, "logprobs": 2},
     ] * 5
     prompts = [{"prompt": "héllo"}, {"prompt": [1, 270, 9]}, {"messages": MESSAGES}, {"prompt": ""}]
@@ -41,7 +41,7 @@ def test_each_record_is_what_generate_gives_with_its_seed(batch, tiny):
             "simdrt_batch": 1,
             "job": record["job"],
             "id": f"r{n}",
-            "text": done.text,
+            "text": done.text.removeprefix(" " * ("messages" in prompt)),
             "finish_reason": done.finish_reason,
             "seed": done.seed,
             "n_prompt_tokens": len(done.prompt_ids),

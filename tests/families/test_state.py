@@ -146,3 +146,13 @@ def test_an_overflow_spoils_no_later_sequence(name, tmp_path):
         with pytest.raises(simdrt.SimdrtError, match="NaN"):
             model.logits(bad)
     assert all(map(np.array_equal, (model.logits(tokens), model.logits(tokens[:1])), before))
+
+
+def test_a_fork_and_its_origin_go_on_apart(tmp_path):
+    engine, tokens = load("qwen3.5", tmp_path)._engine, random_tokens(41)
+    expected = engine.feed(engine.new_cache(), tokens).copy()
+    origin, fork = engine.new_cache(), engine.new_cache()
+    engine.feed(origin, tokens[:40])
+    fork.fork(origin, 40)
+    engine.step(fork, 1)
+    assert np.array_equal(engine.step(origin, tokens[40]), expected)

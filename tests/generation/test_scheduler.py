@@ -346,3 +346,15 @@ def test_the_prefix_that_was_last_of_use_is_kept_longest(stories):
         until_all_end(scheduler)
         reused.append(generation.n_reused)
     assert reused == [0, 0, 0, 20, 0, 39]
+
+
+def test_a_sequence_that_failed_leaves_no_cache_for_others(stories, monkeypatch):
+    def refuse(*_):
+        raise simdrt.SimdrtError("the logits are not finite")
+
+    scheduler, (failing,) = queued(stories, [STORY], n_kept=2)
+    monkeypatch.setattr(failing, "advance", refuse)
+    until_all_end(scheduler)
+    scheduler.add(later := queued(stories, [STORY], max_tokens=1)[1][0])
+    until_all_end(scheduler)
+    assert failing.error and later.n_reused == 0

@@ -65,7 +65,7 @@ def test_damaged_entries_are_rebuilt(first_run, tiny_path, python, tmp_path):
     environment = {"SIMDRT_CACHE_DIR": str(tmp_path)}
     mended, warm = (python("-c", GENERATE, tiny_path, env=environment) for _ in range(2))
     assert mended.stdout == warm.stdout == cold.stdout
-    assert "4/4" in mended.stderr and warm.stderr == ""
+    assert "100% of 4" in mended.stderr and warm.stderr == ""
 
 
 def test_with_no_writable_folder_the_code_stays_in_memory(first_run, tiny_path, python, tmp_path):

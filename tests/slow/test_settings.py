@@ -5,9 +5,10 @@ import json
 import pytest
 
 import simdrt
+from simdrt.generation.loading import draw_up
 from tests.families.configs import BASE, CONFIGS, FULL, SLIDING, YARN
-from tests.families.random_models import random_tokens
-from tests.slow.references import largest_error, logits_of, random_model, save
+from tests.families.random_models import random_tokens, save_model
+from tests.slow.references import largest_error, logits_of, random_model, save, transformers
 
 TOKENS = random_tokens(90)
 MODELS = CONFIGS | {name: BASE | {"model_type": name} for name in ("llama", "mistral", "qwen3")}
@@ -54,3 +55,15 @@ def test_a_setting_is_honoured_or_refused(name, tmp_path):
         n_honoured += 1
         wrong += [change] * (largest_error(ours, theirs, TOKENS) > 2e-3)
     assert not wrong and n_honoured > 5
+
+
+@pytest.mark.parametrize("model_type", ["qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text"])
+def test_the_defaults_of_a_vision_models_text_part(model_type, tmp_path):
+    left_out = "rope_theta", "rms_norm_eps", "max_position_embeddings"
+    config = {key: value for key, value in BASE.items() if key not in left_out}
+    theirs = transformers.AutoConfig.for_model(model_type, **config)
+    folder = save_model(tmp_path, config | {"model_type": model_type})
+    ours = draw_up(folder).checkpoint.config
+    assert ours.rope_theta == theirs.rope_parameters["rope_theta"]
+    assert ours.norm_epsilon == pytest.approx(theirs.rms_norm_eps)
+    assert ours.context_length == theirs.max_position_embeddings
