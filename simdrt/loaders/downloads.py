@@ -27,6 +27,7 @@ RARER_FILES = (
 )
 # For a repository with no tokenizer.json.
 VOCABULARY_FILES = "tokenizer.model", "vocab.txt", "vocab.json", "merges.txt"
+WHOLE_VOCABULARIES = "tokenizer.json", "tokenizer.model", "vocab.txt"  # in one file
 TIMEOUT_SECONDS = 30
 PROBE_SECONDS = 3  # a model that could already run waits for this
 READ_BYTES = 2**16
@@ -100,10 +101,8 @@ def _require_online() -> None:
 
 
 def _is_complete(folder: Path, with_weights: bool) -> bool:
-    names = [
-        *TOKENIZER_FILES,
-        *([] if (folder / "tokenizer.json").exists() else VOCABULARY_FILES),
-    ]
+    has_vocabulary = any((folder / name).exists() for name in WHOLE_VOCABULARIES)
+    names = [*TOKENIZER_FILES, *([] if has_vocabulary else VOCABULARY_FILES)]
     return all(hub_cache.knows(folder, name) for name in names) and all(
         path.exists() for path in (weight_files(folder) if with_weights else [])
     )

@@ -98,7 +98,8 @@ def _as_written(guessed: Vocabulary, file: GgufFile, own: dict[str, Any]) -> Voc
     if prepend not in (None, *Prepend) or not all(type(t) is int and t in tokens for t in ends):
         raise SimdrtError(f"its {OWN_GROUP}.* settings are damaged")
     bos_id = guessed.bos_id if "bos_token_id" in settings else None
-    markers = _end_markers(file)
+    markers, keys = _end_markers(file), [f"{key}_token_id" for key in END_KEYS]
+    ends[: len(keys)] = [settings[key] for key in keys if settings.get(key) in tokens]  # if edited
     ends += [end for end in guessed.end_ids if guessed.pieces[end] in markers]
     return replace(
         guessed,
@@ -110,6 +111,7 @@ def _as_written(guessed: Vocabulary, file: GgufFile, own: dict[str, Any]) -> Voc
         prepend=Prepend(prepend) if prepend else None,
         strips_after=frozenset(strips_after),
         special_tokens={name: typed(names, name, str) for name in names},
+        description=typed(file.settings, DESCRIPTION_KEY, str),
     )
 
 
@@ -179,7 +181,6 @@ def _by_conventions(file: GgufFile) -> Vocabulary:
         chat_template=typed(file.settings, TEMPLATE_KEY, str),
         other_templates={name: typed(templates, name, str) for name in templates},
         special_tokens={f"{name}_token": pieces[t] for name, t in named.items() if t is not None},
-        description=typed(file.settings, DESCRIPTION_KEY, str),
         closing_id=closing_id,
         unknown_id=token("unknown", unknown_id) or 0,
         lowercases=lowercases,

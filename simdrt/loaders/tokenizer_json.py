@@ -6,7 +6,7 @@ import tokenizers
 from tokenizers import decoders, models, normalizers, processors
 
 from simdrt.loaders.files import not_a, read_json_object
-from simdrt.loaders.tokenizer_settings import GENERIC, TokenizerSettings
+from simdrt.loaders.tokenizer_settings import GENERIC, TokenizerSettings, say_once
 from simdrt.tokenizer.hugging_face import (
     HuggingFaceTokenizer,
     parsed,
@@ -29,7 +29,7 @@ def open_tokenizer(path: Path) -> HuggingFaceTokenizer:
     kind = path.name if path.name in readers else "tokenizer.json"
     try:
         inner = readers.get(kind, _of_json)(path, settings)
-        _follow_settings(inner, settings)
+        _follow_settings(path, inner, settings)
         settings.add_tokens(inner)
         if kind == "vocab.json":
             settings.write_markers(inner)
@@ -38,7 +38,7 @@ def open_tokenizer(path: Path) -> HuggingFaceTokenizer:
         raise not_a(f"usable {kind}", path, str(error)) from error
 
 
-def _follow_settings(inner: tokenizers.Tokenizer, settings: TokenizerSettings) -> None:
+def _follow_settings(path: Path, inner: tokenizers.Tokenizer, settings: TokenizerSettings) -> None:
     """A class of `transformers` lets some of them overrule the file."""
     name, is_byte_level = settings.tokenizer_class, isinstance(inner.decoder, decoders.ByteLevel)
     if isinstance(inner.normalizer, normalizers.BertNormalizer) and name != GENERIC:
@@ -49,7 +49,11 @@ def _follow_settings(inner: tokenizers.Tokenizer, settings: TokenizerSettings) -
     elif name == "LlamaTokenizer" and isinstance(inner.model, models.BPE) and not is_byte_level:
         from simdrt.tokenizer.sentencepiece import use_spacing
 
+        sample = f"a{settings.named.get('eos_token', '</s>')}a"
+        own_ids = inner.encode(sample).ids
         use_spacing(inner, settings.prepend())
+        if inner.encode(sample).ids != own_ids:
+            say_once(f"`legacy` and `add_prefix_space` overrule where {path} adds spaces")
 
 
 def _of_json(path: Path, settings: TokenizerSettings) -> tokenizers.Tokenizer:

@@ -101,9 +101,8 @@ class TokenizerSettings:
             found = inner.token_to_id(entry.content)
             if found != token and token < (self.n_rows or MAX_TOKENS):
                 place = "left out" if found is None else f"token {found}, as in transformers"
-                _warn_once(
-                    f"{self._folder} lists {entry.content!r} as token {token}, but it is {place}"
-                )
+                listing = f"{self._folder} lists {entry.content!r} as token {token}"
+                say_once(f"{listing}, but it is {place}", logging.WARNING)
                 break
 
     def _wanted_tokens(self, own: dict[int, AddedToken]) -> list[AddedToken]:
@@ -142,7 +141,7 @@ class TokenizerSettings:
             bos_id = sample.ids[0]
         adds_bos = writes_bos if self.adds_bos is None else self.adds_bos
         if adds_bos != writes_bos and bos_id is not None:
-            _warn_once(f"add_bos_token overrules {path}, which transformers 5 would go by")
+            say_once(f"add_bos_token overrules {path}, which transformers 5 would go by")
         # Gemma 3's text-only models list a marker for images that their embedding has no row for.
         unused = {inner.token_to_id("<image_soft_token>")} & {self.n_rows}
         ends, templates = () if eos_id is None else (eos_id,), self._templates()
@@ -186,9 +185,9 @@ class TokenizerSettings:
 
 
 @functools.cache
-def _warn_once(message: str) -> None:
+def say_once(message: str, level: int = logging.INFO) -> None:
     """A command may open a tokenizer several times."""
-    logger.warning("%s", message)
+    logger.log(level, "%s", message)
 
 
 def listed_templates(settings: dict[str, Any]) -> dict[str, str]:

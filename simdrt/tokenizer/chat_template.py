@@ -30,6 +30,7 @@ MAX_EXTRA_CHARACTERS = 2**22  # that a template may write, beyond four times wha
 PRIVATE_USE = 0xF0000  # characters that no template writes
 ESCAPED_CHARACTER = re.compile(r"\\U[0-9a-f]{8}")
 REASONING_KEYS = "reasoning_content", "thinking", "reasoning"  # of a message
+REASONING_TAG = re.compile("think|channel", re.IGNORECASE)  # templates look for these in messages
 
 
 class _GenerationTag(Extension):
@@ -168,8 +169,7 @@ class Escaper:
     ) -> None:
         self._tokenizer, self._template = tokenizer, template
         framing = turn_tags(template, **tokenizer._named_tokens())
-        # Templates look for reasoning's tags in the messages.
-        guarded = {*tags, *(tag for tag in framing if "think" not in tag.lower())}
+        guarded = {*tags, *(tag for tag in framing if not REASONING_TAG.search(tag))}
         self._markers = {tag: token for tag, token in tokenizer._tags.items() if tag in guarded}
         self._markers |= tokenizer._markers()
         self._pattern = marker_pattern({*self._markers, *tags})

@@ -116,10 +116,18 @@ class HuggingFaceTokenizer(Tokenizer):
             entries, marked = dict(self._entries), {*markers.values()}
             for token in marked:
                 entries[token] = changed(entries[token], content=self._alias(token))
-            inner = self._copy(entries)
+            inner = self._copy(self._fillers(len(entries)) | entries)
             originals = {inner.token_to_id(entry.content): t for t, entry in entries.items()}
             self._aliased[key] = inner, originals
         return self._aliased[key]
+
+    def _fillers(self, n_new: int) -> dict[int, tokenizers.AddedToken]:
+        """The library numbers new tokens by a count, so after gaps it reuses the model's ids."""
+        count = self._inner.get_vocab_size(with_added_tokens=False)
+        if not any(map(self._inner.model.id_to_token, range(count, count + n_new))):
+            return {}
+        n_gaps = max(self._inner.get_vocab(with_added_tokens=False).values()) + 1 - count
+        return {n: tokenizers.AddedToken(self._alias(n)) for n in range(-n_gaps, 0)}
 
     def _as_text(self, ids: list[int], markers: Set[int], but: Container[int] = ()) -> list[int]:
         """Spells out the markers that the model itself made of text, as Unigram does with <s>.

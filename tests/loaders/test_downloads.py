@@ -247,6 +247,16 @@ def test_a_whole_download_needs_no_network(hub, tmp_path):
     assert hub.located("locate", "owner/tiny") == [listed(folder)] and not hub.requests
 
 
+def test_a_cached_tokenizer_model_needs_no_word_of_other_vocabularies(hub, tmp_path):
+    folder = write_tokenizer_model(TinyLlama().save_hugging_face(tmp_path / "source")).parent
+    (folder / "tokenizer.json").unlink()
+    absent = cache_by_hand(folder, tmp_path) / ".no_exist" / COMMIT
+    absent.mkdir(parents=True)
+    for name in "tokenizer.json", "generation_config.json", "chat_template.jinja":
+        (absent / name).touch()
+    assert hub.located("locate", "owner/tiny") == [listed(folder)] and not hub.requests
+
+
 @pytest.mark.parametrize("reason", ["offline", "no server", "commit gone"])
 def test_a_cache_that_cannot_be_completed_runs_with_a_notice(reason, hub, tmp_path):
     cache_by_hand(folder := TinyLlama().save_hugging_face(tmp_path / "source"), tmp_path)

@@ -149,7 +149,6 @@ def test_ids_texts_and_ends_are_those_of_transformers(seed, tmp_path, caplog, re
     is_described = "tokenizer.huggingface.json" in read_gguf(file).settings
     assert is_described == ("llama.cpp's may differ" in caplog.text)
     record_property("is_described", is_described)
-    record_property("overrules_bos", "add_bos_token overrules" in caplog.text)
 
     reference = Reference(case, folder)
     ends = {reference.theirs.eos_token_id, *case.end_ids} - {None}

@@ -2,10 +2,12 @@
 
 import json
 
+import gguf
 import pytest
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 import simdrt
+from simdrt.generation.chat.dialect import REASONINGS
 from simdrt.loaders.sources import open_model, tokenizer_for
 from simdrt.loaders.tokenizer_stamp import first_stamp_of, stamp_of
 from simdrt.tokenizer.export import vocabulary_of
@@ -21,6 +23,7 @@ from tests.faults.test_tokenizers import (
     chat_text,
     gguf_with,
     load,
+    quantized,
     saying,
     sentencepiece_folder,
 )
@@ -146,7 +149,7 @@ def test_an_ordinary_tokenizer_needs_no_description(name, legacy, tmp_path, capl
 )
 def test_damaged_additions_to_a_gguf_are_refused(setting, tmp_path):
     with pytest.raises(simdrt.SimdrtError, match="damaged"):
-        simdrt.load_tokenizer(gguf_with(tmp_path / "m.gguf", **setting))
+        simdrt.load_tokenizer(gguf_with(tmp_path / "m.gguf", **{"simdrt.version": 1} | setting))
 
 
 def test_a_first_stamp_knows_none_of_the_files_that_are_read_since(tmp_path):
@@ -161,3 +164,46 @@ def test_a_first_stamp_knows_none_of_the_files_that_are_read_since(tmp_path):
         "ends": [],
         "template": None,
     }
+
+
+def test_gaps_in_the_ids_make_no_marker_of_a_text(tmp_path):
+    folder = byte_level_folder(tmp_path, chat_template="{{ messages[0].content }}<eos>")
+    described = json.loads((folder / "tokenizer.json").read_bytes())
+    ids = described["model"]["vocab"]
+    ids["a"], ids["b"], ids["c"] = range(N_PIECES, N_PIECES + 3)  # where new tokens would go
+    (folder / "tokenizer.json").write_text(json.dumps(described))
+    found = simdrt.load_tokenizer(folder).apply_chat_template([{"role": "user", "content": "cba"}])
+    assert found == [ids["c"], ids["b"], ids["a"], 2]
+
+
+@pytest.mark.parametrize("reasoning", REASONINGS, ids=str)
+def test_a_template_finds_reasonings_tags_in_a_message(reasoning, tmp_path):
+    opening, closing = reasoning.tags
+    template = f"{{{{ messages[0].content.split('{closing}')[-1] }}}}{opening}{closing}"
+    tokenizer = simdrt.load_tokenizer(
+        byte_level_folder(tmp_path, reasoning.tags, chat_template=template)
+    )
+    ids = tokenizer.apply_chat_template([{"role": "user", "content": f"{opening}a{closing}b"}])
+    assert tokenizer.decode(ids) == f"b{opening}{closing}"
+
+
+@pytest.mark.parametrize("legacy", [True, False])
+def test_a_class_that_changes_the_files_spaces_says_so(legacy, tmp_path, caplog):
+    caplog.set_level("INFO")
+    folder = sentencepiece_folder(tmp_path, tokenizer_class="LlamaTokenizer", legacy=legacy)
+    ids = simdrt.load_tokenizer(folder).encode("<s>a", special=True)
+    assert ids == [1, SPACED_A if legacy else A]
+    assert ("adds spaces" in caplog.text) is not legacy
+
+
+def test_an_end_token_that_was_edited_after_quantize_holds(tmp_path):
+    folder = byte_level_folder(tmp_path)
+    (folder / "generation_config.json").write_text('{"eos_token_id": [2, 270, 271, 272]}')
+    key = gguf.GGUFReader(path := quantized(folder), "r+").fields["tokenizer.ggml.eos_token_id"]
+    key.parts[-1][0] = 280  # as gguf-set-metadata does
+    assert load(path)._loaded.end_ids == {280, 270, 271, 272}
+
+
+def test_another_writers_copy_of_a_tokenizer_is_not_read(tmp_path):
+    path = gguf_with(tmp_path / "m.gguf", **{"huggingface.json": "{"})
+    assert simdrt.load_tokenizer(path).encode("\n") == [1, NEWLINE]
