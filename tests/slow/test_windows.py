@@ -64,9 +64,12 @@ def test_the_kernels_give_the_known_bits_and_windows_counts_the_cores(folder):
 
 
 def test_quantize_writes_the_same_file(folder):
-    run(WINDOWS_PYTHON, folder, "quantize", "stories260K.bin", "théirs.gguf", "-q", "q4_0")
-    run(sys.executable, folder, "quantize", "stories260K.bin", "ours.gguf", "-q", "q4_0")
-    assert (folder / "théirs.gguf").read_bytes() == (folder / "ours.gguf").read_bytes()
+    written = []
+    for python in WINDOWS_PYTHON, sys.executable:  # a file holds its name, so both have this one
+        run(python, folder, "quantize", "stories260K.bin", "modèle.gguf", "-q", "q4_0")
+        written.append((folder / "modèle.gguf").read_bytes())
+        (folder / "modèle.gguf").unlink()
+    assert written[0] == written[1]
 
 
 def test_generate(folder):
