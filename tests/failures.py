@@ -10,8 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
-from simdrt.errors import NotEnoughMemory
+from simdrt.errors import NotEnoughMemory, SimdrtError
 from simdrt.system import memory
+from simdrt.tokenizer.base import Tokenizer
 
 
 class Countdown:
@@ -70,6 +71,21 @@ def failing_allocations(monkeypatch):
         for name, value in list(vars(module).items()):
             if id(value) in stand_ins:
                 monkeypatch.setattr(module, name, stand_ins[id(value)])
+    return countdown
+
+
+def failing_spellings(monkeypatch, is_wrapped=False):
+    """The tokenizer lacks memory when llguidance calls it. A `tokenizer.json` wraps the error."""
+    countdown, encode = Countdown(), Tokenizer._encode_continuation
+
+    def failing(tokenizer, *args):
+        if countdown.tick():
+            if is_wrapped:
+                raise SimdrtError("cannot encode this text") from MemoryError()
+            raise MemoryError
+        return encode(tokenizer, *args)
+
+    monkeypatch.setattr(Tokenizer, "_encode_continuation", failing)
     return countdown
 
 

@@ -1,7 +1,9 @@
 """Follows one sequence through a grammar, and says which tokens may come next."""
 
+import contextlib
 import functools
-from collections.abc import Sequence, Set
+import threading
+from collections.abc import Iterator, Sequence, Set
 from itertools import takewhile
 
 import numpy as np
@@ -12,12 +14,23 @@ from simdrt.errors import SimdrtError
 from simdrt.system.interrupts import deferred_interrupts
 from simdrt.tokenizer.base import Tokenizer
 
+_this_thread = threading.local()
+
+
+@contextlib.contextmanager
+def _deferred_failures() -> Iterator[None]:
+    """llguidance panics if a `Speller` raises. So Ctrl-C and a lack of memory wait until after."""
+    _this_thread.lacked_memory = False
+    with deferred_interrupts():
+        try:
+            yield
+        finally:
+            if _this_thread.lacked_memory:
+                raise MemoryError
+
 
 class Speller:
-    """A tokenizer, as llguidance's `TokenizerWrapper` reads one.
-
-    llguidance panics if a call to it raises, so whatever may tokenize defers Ctrl-C.
-    """
+    """A tokenizer, as llguidance's `TokenizerWrapper` reads one."""
 
     def __init__(self, tokenizer: Tokenizer, size: int, markers: Set[int], eos_id: int) -> None:
         self._tokenizer, self.eos_token_id, self.bos_token_id = tokenizer, eos_id, None
@@ -29,17 +42,22 @@ class Speller:
         self.tokens = [text or b"<%d>" % token for token, text in enumerate(self._texts)]
 
     def __call__(self, text: str) -> list[int]:
-        """Byte by byte where the tokenizer would normalise the text, or make a marker of it."""
-        ids, exact = self._tokenizer._encode_continuation(text), text.encode()
-        if b"".join(self._texts[token] for token in ids) == exact:
-            return ids
+        """Byte by byte where the tokenizer fails, normalises the text, or makes a marker of it."""
+        exact = text.encode()
+        try:
+            ids = self._tokenizer._encode_continuation(text)
+            if b"".join(self._texts[token] for token in ids) == exact:
+                return ids
+        except (MemoryError, SimdrtError) as error:
+            if isinstance(error.__cause__ or error, MemoryError):
+                _this_thread.lacked_memory = True
         return [self._byte_ids[byte] for byte in takewhile(self._byte_ids.__contains__, exact)]
 
 
 class TokenTrie:
     """A model's tokens, ready for matching. Control tokens and `markers` are never text."""
 
-    @deferred_interrupts()
+    @_deferred_failures()
     def __init__(
         self, tokenizer: Tokenizer, vocab_size: int, end_ids: Set[int], markers: Set[int]
     ) -> None:
@@ -68,7 +86,7 @@ class Matcher:
         del self._masks[: len(tokens)]
         self._check()
 
-    @deferred_interrupts()
+    @_deferred_failures()
     def add_forced(self, most: int) -> list[int]:
         """The tokens that must come next, less any that could merge with what follows them."""
         if forced := [] if self.is_complete else self._inner.compute_ff_tokens()[:most]:
@@ -81,7 +99,7 @@ class Matcher:
         text = self._inner.compute_ff_bytes()
         return self.tokens_for(text) if text else []
 
-    @deferred_interrupts()
+    @_deferred_failures()
     def tokens_for(self, text: bytes) -> list[int]:
         return self.fitting(self._trie.inner.tokenize_bytes(text))
 
@@ -93,7 +111,7 @@ class Matcher:
         drafts = list(takewhile(lambda token: token not in self._trie.end_ids, drafts))
         return drafts[: self._inner.validate_tokens(drafts)]
 
-    @deferred_interrupts()
+    @_deferred_failures()
     def look_ahead(self, drafts: Sequence[int]) -> np.ndarray:
         """Computes the masks for a pass, and gives their union. `fitting` must allow the drafts."""
         self._masks = [self._mask()]

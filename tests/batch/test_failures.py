@@ -8,7 +8,12 @@ import pytest
 from simdrt.batch import run
 from simdrt.batch.model_files import ModelFiles
 from simdrt.cli import parser
-from tests.failures import allocating_every_page, failing_allocations, failing_writes
+from tests.failures import (
+    allocating_every_page,
+    failing_allocations,
+    failing_spellings,
+    failing_writes,
+)
 
 FLAGS = "-s", 7, "--max-tokens", 2, "--ignore-eos"
 
@@ -54,6 +59,13 @@ def test_each_allocation_of_a_running_job(job, monkeypatch):
     monkeypatch.setattr(run, "ModelFiles", functools.cache(ModelFiles))
     job.afresh(*(flags := (*FLAGS, "--draft", job.model)))  # which imports all that it needs
     check_each_failure(job, failing_allocations(monkeypatch).each_k(), "memory", flags)
+
+
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_each_spelling_of_a_forms_text(is_wrapped, job, monkeypatch):
+    job.write({"prompt": [5], "regex": "ab[cd]ef[gh]"}, {"prompt": 5})
+    failures = failing_spellings(monkeypatch, is_wrapped).each_k()
+    check_each_failure(job, failures, "memory", ["-s", 7])
 
 
 @pytest.mark.parametrize("kind", [errno.ENOSPC, "short", errno.EPIPE])

@@ -278,6 +278,14 @@ def test_ctrl_c_while_llguidance_tokenizes_is_still_ctrl_c(tiny, monkeypatch):
         signal.signal(signal.SIGINT, before)
 
 
+def test_a_text_that_the_tokenizer_refuses_is_spelled_in_bytes(tiny, monkeypatch):
+    def refuse(text):
+        raise simdrt.SimdrtError("cannot encode this text")
+
+    monkeypatch.setattr(tiny.tokenizer, "_encode_continuation", refuse)
+    assert tiny.generate([1], regex="abc[de]fg").text in ("abcdfg", "abcefg")
+
+
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_after_a_fork(tiny_path, tiny, python):
     code = f"""

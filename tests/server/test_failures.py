@@ -13,7 +13,7 @@ import simdrt
 from simdrt.server import worker
 from simdrt.server.app import Served
 from tests.embedding.tiny_encoders import save_encoder, words
-from tests.failures import Countdown, allocating_every_page, failing_allocations
+from tests.failures import Countdown, allocating_every_page, failing_allocations, failing_spellings
 from tests.families.test_state import load
 from tests.server.helpers import HELLO, PATIENCE, error_of, serving, wait_until
 
@@ -105,6 +105,17 @@ def test_each_allocation(served, name, lasts, monkeypatch, caplog):
         n_failed += len(failed)
         check_nothing_is_held(served)
     assert n_failed and served.valve is valve and not caplog.records
+
+
+def test_each_spelling_of_a_forms_text(served, monkeypatch, caplog):
+    request, valve = {"prompt": [5], "seed": 1, "regex": "ab[cd]ef[gh]"}, served.valve
+    expected = outcome(served.send(TEXT, request))
+    for failure in (countdown := failing_spellings(monkeypatch)).each_k():
+        with failure:
+            got = outcome(served.send(TEXT, request))
+        assert got == ("not_enough_memory" if countdown.went_off else expected)
+        check_nothing_is_held(served)
+    assert served.valve is valve and not caplog.records
 
 
 def is_readable(connection):
