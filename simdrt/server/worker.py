@@ -30,10 +30,20 @@ _threads = ThreadPoolExecutor(MAX_SEQUENCES, "simdrt-request")
 async def in_thread(work: Callable[[], Result]) -> Result:
     """For what would hold up the event loop, and runs no model."""
     try:
-        future = _threads.submit(work)
+        future = _threads.submit(_guarded, work)
     except RuntimeError:
         raise NotEnoughMemory("not enough memory to start a thread") from None
     return await asyncio.wrap_future(future)
+
+
+def _guarded(work: Callable[[], Result]) -> Result:
+    """A Rust library's panic is no `Exception`, so it would pass every handler."""
+    try:
+        return work()
+    except Exception:
+        raise
+    except BaseException as error:
+        raise RuntimeError("a library panicked") from error
 
 
 class Job:
@@ -143,7 +153,7 @@ class Worker:
     def _call(self, work: Callable[[], Result], future: Future[Result]) -> None:
         if future.set_running_or_notify_cancel():
             try:
-                future.set_result(work())
+                future.set_result(_guarded(work))
             except Exception as error:
                 future.set_exception(error)
         if self._is_generating():  # or calls that keep coming would stop every chat
@@ -158,7 +168,7 @@ class Worker:
             if (action := self._step if has_work else self._inbox.get()) is None:
                 return
             try:
-                action()
+                _guarded(action)
             except Exception as error:
                 logger.exception("a forward pass failed, and so do the requests in progress")
                 self._start_afresh(api_error(error))

@@ -151,7 +151,7 @@ def test_each_write(served, name, monkeypatch, caplog):
 
 
 def test_a_thread_that_cannot_start_fails_one_request_and_frees_the_kept_pages(served, monkeypatch):
-    def refuse(work):
+    def refuse(*_):
         raise RuntimeError("can't start new thread")
 
     expected = outcome(served.send(*BYSTANDER))

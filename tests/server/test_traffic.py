@@ -122,10 +122,19 @@ def test_others_are_answered_while_a_prompt_is_encoded(server, tiny, monkeypatch
         assert slow.result().choices
 
 
-def test_the_worker_survives_a_failed_pass(held, caplog):
+class Panic(BaseException):
+    """As a Rust library raises."""
+
+
+def panic(*_):
+    raise Panic("a private detail")
+
+
+@pytest.mark.parametrize("kind", [RuntimeError, Panic, SystemExit])
+def test_the_worker_survives_a_failed_pass(kind, held, caplog):
     whole, stream = held.send(TEXT, LONG), held.complete(stream=True)
     wait_until(lambda: len(held.valve) == 2)
-    held.valve.error = RuntimeError("a private detail")
+    held.valve.error = kind("a private detail")
     with pytest.raises(openai.APIError, match="its log says why"):
         list(stream)
     assert whole.getresponse().status == 500 and "a private detail" in caplog.text
@@ -133,8 +142,16 @@ def test_the_worker_survives_a_failed_pass(held, caplog):
     assert held.complete().choices
 
 
-def test_a_bug_gives_an_error_body(server, monkeypatch, caplog):
-    monkeypatch.setattr(TextRequest, "whole", lambda *_: {}["a private detail"])
+def test_the_worker_survives_a_panic_between_passes(held):
+    with pytest.raises(RuntimeError, match="panicked"):
+        asyncio.run(asyncio.wait_for(held.worker.call(panic), PATIENCE))
+    held.valve.open()
+    assert held.complete().choices
+
+
+@pytest.mark.parametrize("bug", [lambda *_: {}["a private detail"], panic])
+def test_a_bug_gives_an_error_body(bug, server, monkeypatch, caplog):
+    monkeypatch.setattr(TextRequest, "whole", bug)
     response = server.ask(TEXT, {"prompt": "a"})
     assert error_of(response, 500)["type"] == "server_error" and "private" not in response.text
     wait_until(lambda: "a private detail" in caplog.text)
