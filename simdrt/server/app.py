@@ -75,7 +75,8 @@ def build_app(
 
         async def endpoint(request: Request) -> Response:
             fields = Fields(await read_object(request))
-            return await in_thread(lambda: json_response(answer(fields, service)))
+            with worker.reserving(1):  # which also bounds the threads in use
+                return await in_thread(lambda: json_response(answer(fields, service)))
 
         return Route(path, endpoint, methods=["POST"])
 

@@ -89,6 +89,8 @@ def test_a_full_queue(held):
     with pytest.raises(openai.RateLimitError, match=str(MAX_SEQUENCES)) as caught:
         held.chat(stream=True)
     assert caught.value.response.headers["retry-after"] == "1"
+    for path, fields in ("/tokenize", {"content": "a"}), ("/detokenize", {"tokens": [5]}):
+        assert error_of(held.ask(path, fields), 429)["code"] == "rate_limit_exceeded"
     assert held.ask("/health", method="GET").status == 200
     for connection in connections:
         connection.close()
