@@ -106,13 +106,15 @@ class OutputFile:
             torn = None
             for number, data in self._lines(file):
                 if torn:
-                    advice = "cut the file off before that line, and the job resumes there"
-                    raise self._refusal(f"its line {torn} is a damaged record", advice)
+                    raise self._damage(torn)
                 try:
                     stamp = records.read_stamp(data)
                 except SimdrtError as error:
                     raise SimdrtError(f"{self._path}: {error}") from None
-                record = records.read_record(data) if stamp and data.endswith(b"\n") else None
+                is_whole = data.endswith(b"\n") and b"\0" not in data  # else a kill or a power cut
+                record = records.read_record(data) if stamp and is_whole else None
+                if is_whole and not record:
+                    raise self._damage(number)
                 torn = None if record else number
                 if stamp:
                     yield stamp, record, file.tell()
@@ -140,6 +142,10 @@ class OutputFile:
         return SimdrtError(
             f"will not write to {self._path}: {reason}; name another output file, or {advice}"
         )
+
+    def _damage(self, line_number: int) -> SimdrtError:
+        advice = "cut the file off before that line, and the job resumes there"
+        return self._refusal(f"its line {line_number} is a damaged record", advice)
 
     def _interference(self, what: str) -> SimdrtError:
         return SimdrtError(

@@ -223,13 +223,22 @@ def test_damage_before_the_end_is_not_taken_for_a_torn_record(begun):
         assert "cut the file off" in refusal
 
 
+def test_a_whole_last_line_is_never_taken_for_a_torn_record(begun):
+    first, second, _ = begun.output.read_bytes().splitlines(True)
+    for damaged in second[:30], second[:-9], second[:-1] + b" checked", second[:-1] * 2:
+        for ending in b"\n", b"\r\n\n", b"\n\0\0":
+            begun.output.write_bytes(first + damaged + ending)
+            assert "line 2 is a damaged record" in begun.refusal()
+
+
 def test_padding_after_any_cut_is_dropped(batch):
     batch.write_many(2)
     whole = batch.afresh("-s", 7)
     end = whole.index(b"\n") + 1
     for size, padding in [
         *((size, bytes(70_000)) for size in (0, 5, 70, end - 1, end + 5, len(whole))),
-        *((size, b"\r\n \n") for size in (0, end + 70, len(whole))),
+        *((size, b"\r\n \n") for size in (0, end, len(whole))),
+        (end + 70, b"\0\0}\n"),
         (end, b"\0\0\n"),
         (end, b"\n\0\0"),
     ]:
