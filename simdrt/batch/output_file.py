@@ -86,13 +86,16 @@ class OutputFile:
             data = data[file.write(data) :]
 
     def _require_untouched(self, file: BinaryIO) -> None:
-        """Writing goes on without a word into a file that has lost its name, or its start."""
+        """Writing goes on without a word into a file that has lost its name, or its start.
+
+        Inode numbers may change or be 0 on FUSE and SMB. Sizes tell a copy too, one record later.
+        """
         if not self._path.exists():
             raise self._interference("deleted or moved")
-        if not os.path.samestat(ours := os.fstat(file.fileno()), self._path.stat()):
-            raise self._interference("replaced")
-        if ours.st_size != self._n_bytes:
+        if os.fstat(file.fileno()).st_size != self._n_bytes:
             raise self._interference("cut short or written to")
+        if self._path.stat().st_size != self._n_bytes:
+            raise self._interference("replaced")
 
     def _count(self, record: Record) -> None:
         self.n_records += 1

@@ -96,10 +96,8 @@ def _require_two_files(input_name: str, output_path: Path) -> None:
     if str(output_path) == STDIN:
         raise ValueError("the output must be a file, since a job resumes from it")
     try:
-        is_same = os.path.samestat(
-            os.stat(0 if input_name == STDIN else input_name), output_path.stat()
-        )
+        source, output = os.stat(0 if input_name == STDIN else input_name), output_path.stat()
     except OSError:  # whichever is missing, they are not one file
         return
-    if is_same:
+    if output.st_ino and os.path.samestat(source, output):  # some file systems give every file 0
         raise SimdrtError(f"{output_path} is the input too; name another output file")

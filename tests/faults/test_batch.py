@@ -1,6 +1,8 @@
 """Faults of the first release's `batch`."""
 
+import itertools
 import json
+import os
 import sys
 
 import pytest
@@ -72,6 +74,21 @@ def test_an_output_that_is_lost_while_the_job_runs(meddle, cause, job, monkeypat
     monkeypatch.setattr(Scheduler, "step", meddle_once)
     assert main(command) == 1
     assert cause in capsys.readouterr().err.splitlines()[-1]
+    assert main(command) == 0 and output.read_bytes() == whole
+
+
+@pytest.mark.parametrize("step", [0, 1], ids=["all 0", "always new"])
+def test_a_file_system_with_no_true_inode_numbers(step, job, monkeypatch):
+    (command, output, whole), numbers, stat = job, itertools.count(0, step), os.stat
+
+    def stat_with_another_number(path, **options):
+        found = stat(path, **options)
+        if not str(path).endswith(".jsonl"):
+            return found
+        return os.stat_result([found.st_mode, next(numbers), *found[2:]])
+
+    output.write_bytes(whole[: len(whole) // 2])
+    monkeypatch.setattr(os, "stat", stat_with_another_number)
     assert main(command) == 0 and output.read_bytes() == whole
 
 
