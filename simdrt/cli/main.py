@@ -12,7 +12,7 @@ import sys
 from collections.abc import Sequence
 
 from simdrt.cli.collector import paused_collector
-from simdrt.cli.terminal import printable
+from simdrt.cli.terminal import PrintableFormatter, printable
 from simdrt.errors import SimdrtError
 
 FAILURE, USAGE, INTERRUPTED = 1, 2, 130
@@ -45,7 +45,8 @@ def _run(argv: Sequence[str] | None) -> int:
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     logger = logging.getLogger("simdrt")
     logger.setLevel(logging.INFO)
-    logger.handlers = [logging.StreamHandler()]
+    logger.handlers = [handler := logging.StreamHandler()]
+    handler.setFormatter(PrintableFormatter())
     args = parse(sys.argv[1:] if argv is None else argv)
     args.run(args)
     sys.stdout.flush()

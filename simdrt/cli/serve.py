@@ -9,6 +9,7 @@ from typing import Any
 
 from simdrt.checks import integer
 from simdrt.cli import flags
+from simdrt.cli.terminal import PrintableFormatter
 from simdrt.errors import SimdrtError
 from simdrt.generation.loaded_model import LoadedModel
 from simdrt.loaders.sources import DEFAULT_MODEL
@@ -62,7 +63,7 @@ def run(args: argparse.Namespace) -> None:
             print(f"simdrt: warning: {warning}", file=sys.stderr)
         model = None if args.model is None else flags.load_model(args)
         draft, encoders = model and flags.load_draft(args, model), _encoders(args, model)
-        with unblocked_log(), Worker(model) as worker:
+        with unblocked_log(PrintableFormatter()), Worker(model) as worker:
             app = build_app(
                 model,
                 worker,

@@ -1,5 +1,6 @@
 """The standard streams: keeps text from being taken for commands, and says what stdin is."""
 
+import logging
 import os
 import stat
 import sys
@@ -13,6 +14,13 @@ _ESCAPES |= str.maketrans({"\t": "\t", "\n": "\n", "\r": ""})
 
 def printable(text: str) -> str:
     return text.translate(_ESCAPES)
+
+
+class PrintableFormatter(logging.Formatter):
+    """A notice may quote a file's name, or what a model's file says."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
 
 
 def show(text: str) -> None:

@@ -28,9 +28,10 @@ class _Handler(logging.Handler):
 
 
 @contextlib.contextmanager
-def unblocked_log() -> Iterator[None]:
+def unblocked_log(formatter: logging.Formatter) -> Iterator[None]:
     """Takes over simdrt's log, and the warnings of Uvicorn and asyncio."""
     handler, ours, root = _Handler(), logging.getLogger("simdrt"), logging.getLogger()
+    handler.setFormatter(formatter)
     writer = threading.Thread(target=_write, args=[handler.lines], name="simdrt-log", daemon=True)
     writer.start()
     earlier, ours.handlers = ours.handlers, []

@@ -1,5 +1,6 @@
 """The first release's faults at the terminal."""
 
+import logging
 import os
 import select
 import signal
@@ -9,6 +10,7 @@ import time
 
 import pytest
 
+from simdrt.cli import flags
 from simdrt.cli.main import main
 
 
@@ -85,3 +87,13 @@ def test_a_log_gets_plain_lines_and_no_bar(tiny, tiny_path, tmp_path, capsys):
     assert main(["batch", *map(str, files)]) == 0
     log = capsys.readouterr().err
     assert "\r" not in log and "|" not in log and "batch: 100% of 3" in log
+
+
+def test_a_notice_spells_out_control_characters(tiny, monkeypatch, capsys):
+    def load_with_a_notice(args, **_):
+        logging.getLogger("simdrt.loaders").warning("reading %s", args.model)
+        return tiny._loaded
+
+    monkeypatch.setattr(flags, "load_model", load_with_a_notice)
+    assert main(["generate", "a\x1b[2J\x9b.bin", "-n", "1"]) == 0
+    assert "reading a\\x1b[2J\\x9b.bin\n" in capsys.readouterr().err

@@ -96,7 +96,7 @@ def test_a_stderr_that_nobody_reads_holds_up_nothing(tiny_path):
 
 def test_lines_that_stderr_has_no_room_for_are_counted(monkeypatch, capfd):
     logger = logging.getLogger("simdrt.server")
-    with log.unblocked_log():
+    with log.unblocked_log(logging.Formatter()):
         with monkeypatch.context() as full:
             full.setattr(log, "MAX_WAITING_LINES", 0)
             logger.warning("one")
@@ -104,6 +104,13 @@ def test_lines_that_stderr_has_no_room_for_are_counted(monkeypatch, capfd):
         logger.warning("thr\u00e9e")
     lines = capfd.readouterr().err.splitlines()
     assert lines == ["2 lines were dropped while stderr was blocked", "thr\\xe9e"]
+
+
+def test_the_log_spells_out_control_characters(tiny_path, monkeypatch, capfd):
+    logger = logging.getLogger("simdrt.server")
+    monkeypatch.setattr(listener.Server, "run_until_stopped", lambda _: logger.info("a\x1b[2Jb"))
+    assert main(["serve", str(tiny_path), "--port=0"]) == 0
+    assert "a\\x1b[2Jb" in capfd.readouterr().err
 
 
 def test_an_empty_key_in_the_environment_is_refused_unless_the_flag_gives_one(monkeypatch, capsys):
