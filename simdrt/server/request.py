@@ -141,12 +141,12 @@ def _sampling(fields: Fields, options: Options, vocab_size: int) -> Options:
     for name, value in given.items():  # one at a time, to know which is at fault
         with blaming(name):
             options = replace(options, **{name: value})
-    if (penalty := fields.take("repetition_penalty")) is not None:  # vLLM's, with no window
-        with blaming("repetition_penalty"):
+    with blaming("repetition_penalty"):  # vLLM's, with no window
+        penalty = checks.number("repetition_penalty", fields.take("repetition_penalty", 1), 0)
+        if penalty != 1:
             if given.get("repeat_penalty", 1) not in (1, penalty):
                 raise ValueError("it contradicts repeat_penalty; give one of them")
-            if penalty != 1:
-                options = replace(options, repeat_penalty=penalty, penalizes_whole_text=True)
+            options = replace(options, repeat_penalty=penalty, penalizes_whole_text=True)
     if options.top_p == 0:  # OpenAI keeps the likeliest token; `generate` would keep them all
         options = replace(options, top_k=1)
     with blaming("logit_bias"):

@@ -63,11 +63,22 @@ def test_neutral_values_and_nulls_pass(server, path):
         assert server.ask(path, GOOD[path] | fields).status == 200
 
 
+@pytest.mark.parametrize(
+    ("name", "neutral"),
+    [("repeat_penalty", "repetition_penalty"), ("repetition_penalty", "repeat_penalty")],
+)
+def test_a_penalty_of_one_leaves_the_other_in_force(server, name, neutral):
+    def text(fields):
+        return server.complete(temperature=0, extra_body=fields).choices[0].text
+
+    assert text({name: 0.1, neutral: 1}) == text({name: 0.1}) != text({})
+
+
 BAD_VALUES = {
     "temperature": [-1, "hot", True, 10**400, [[1]]],
     "top_p": [1.5],
     "top_k": [-2, 1.5],
-    "repetition_penalty": [0, "1"],
+    "repetition_penalty": [0, "1", True],
     "seed": ["1", 0.5],
     "n": [0, 33, "2"],
     "max_tokens": [-2, 1.5, "x" * 10_000],
