@@ -17,7 +17,7 @@ MAX_LINE_CHARACTERS = 2**22  # about a million tokens of text
 PADDING = " \t\n\ufeff"
 
 # A file is of another kind if none of its first lines starts as a request does.
-REQUEST_START, N_TELLING_LINES = re.compile(r'{\s*"'), 16
+REQUEST_START, N_TELLING_LINES = re.compile(r'{\s*["}]'), 16
 
 
 @dataclass(frozen=True)

@@ -195,6 +195,11 @@ def test_another_kind_of_file_is_named(data, cause, batch):
     assert cause in batch.refusal()
 
 
+def test_an_empty_object_is_a_line_that_lacks_a_prompt(batch):
+    batch.write({})
+    assert batch.run() == 1 and "either prompt or messages" in batch.records[0]["error"]
+
+
 def test_a_missing_input_or_folder(batch, tmp_path):
     assert "cannot read" in batch.refusal()
     batch.write(GOOD)
