@@ -51,7 +51,8 @@ def run(args: argparse.Namespace) -> None:
         if value is not None:
             raise ValueError(f"{flag} is for -m chat")
     options, prompt = flags.options(args), args.prompt
-    if args.prompt_file is None and is_stdin_fed():  # reading it could block, or take another's
+    # Reading it could block, or take a shell loop's lines. Beside a prompt, it is not meant for us.
+    if not prompt and args.prompt_file is None and is_stdin_fed():
         print("stdin is not read: to take the prompt from it, use `-f -`", file=sys.stderr)
     model = flags.load_model(args, quick_start=not args.json)
     generation = model.generation(prompt, options)

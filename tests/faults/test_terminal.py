@@ -22,12 +22,15 @@ def refusal(capsys, *args):
     return capsys.readouterr().err
 
 
-def test_text_piped_to_generate_gets_a_hint_and_stays_unread(tiny, tiny_path, python):
+@pytest.mark.parametrize("prompt", [[], ["-i", "a"]])
+def test_piped_text_stays_unread_and_gets_a_hint_if_there_is_no_prompt(
+    prompt, tiny, tiny_path, python
+):
     reader, writer = os.pipe()
     with open(reader, "rb", 0) as stdin, open(writer, "wb", 0) as pipe:
         pipe.write(b"Once")  # it stays open, so reading it to its end would hang
-        result = python("-m", "simdrt", "generate", tiny_path, "-i", "a", "-n", 1, stdin=stdin)
-        assert (result.returncode, result.stdout) == (0, "a\n") and "-f -" in result.stderr
+        result = python("-m", "simdrt", "generate", tiny_path, *prompt, "-n", 1, stdin=stdin)
+        assert result.returncode == 0 and ("-f -" in result.stderr) == (not prompt)
         pipe.close()
         assert stdin.read() == b"Once"
 
