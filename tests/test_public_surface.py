@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import itertools
 import json
 import os
 
@@ -20,8 +21,10 @@ from simdrt.lab.speed.benchmark import Speed
 from simdrt.lab.workbench.recording import Recorded
 from simdrt.lab.workbench.side_by_side import Comparison
 from simdrt.server.app import build_app
+from simdrt.server.wire import api_error
 from simdrt.server.worker import Worker
 from tests.embedding.tiny_encoders import save_encoder
+from tests.server.helpers import HELLO, serving
 
 REQUIRED = inspect.Parameter.empty
 SAMPLING = {
@@ -234,6 +237,13 @@ ROUTES = [
     "GET /metrics",
 ]
 
+REQUEST_FIELDS = [
+    {"n_predict": 1},
+    {"repetition_penalty": 1.1},
+    {"cache_prompt": True},
+    {"id_slot": 0},
+]
+
 JSON_KEYS = {
     "generate": "text token_ids prompt_ids finish_reason seed n_threads target "
     "prefill_tps decode_tps n_drafted n_accepted n_forced",
@@ -295,6 +305,24 @@ def test_subpackages_need_no_import_of_their_own(python):
 def test_routes(tiny):
     routes = build_app(tiny._loaded, Worker(tiny._loaded), model_id="tiny").routes
     assert {f"{verb} {route.path}" for route in routes for verb in route.methods} >= set(ROUTES)
+
+
+def test_request_fields(tiny):
+    requests = {"/v1/completions": {"prompt": "a"}, "/v1/chat/completions": {"messages": HELLO}}
+    with serving(tiny) as served:
+        for (path, request), field in itertools.product(requests.items(), REQUEST_FIELDS):
+            assert served.ask(path, request | field).status == 200, (path, field)
+
+
+def test_the_status_and_code_for_a_lack_of_memory():
+    error = api_error(MemoryError())
+    assert (error.status, error.body()["error"]["code"]) == (503, "not_enough_memory")
+
+
+def test_the_variable_for_the_servers_key(monkeypatch, capsys):
+    monkeypatch.setenv("SIMDRT_API_KEY", "")  # refused, which shows that it is read
+    assert main(["serve", "./missing.bin", "--port=0"]) == 2
+    assert "SIMDRT_API_KEY" in capsys.readouterr().err
 
 
 def test_fusion_names(tiny_path):
