@@ -9,7 +9,6 @@ import select
 import subprocess
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
@@ -31,6 +30,25 @@ from simdrt.cli.main import main
 with contextlib.suppress(ImportError):
     from simdrt.server import connection, reply
     connection.URGENT_STALL_SECONDS, reply.SET_ASIDE_SECONDS = 0.5, 0.01
+sys.exit(main())
+"""
+
+# The command, but it encodes a long text again and again until the prompt "enough" comes. Python
+# takes the GIL from no thread here, so others run only if the tokenizer gives it up.
+ENDLESS_ENCODING = """
+import sys
+from simdrt.cli.main import main
+from simdrt.tokenizer.base import Tokenizer
+encode, texts = Tokenizer.encode, set()
+def encode_until_told(tokenizer, text, **options):
+    texts.add(text)
+    if len(text) > 50_000:
+        sys.setswitchinterval(1000)
+        print("encoding", file=sys.stderr, flush=True)
+        while "enough" not in texts:
+            encode(tokenizer, text, **options)
+    return encode(tokenizer, text, **options)
+Tokenizer.encode = encode_until_told
 sys.exit(main())
 """
 
@@ -83,7 +101,7 @@ def server(tiny, tiny_path, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def thinker(tmp_path_factory):
+def thinker_path(tmp_path_factory):
     """With a long context, and a `tokenizer.json` that has reasoning's tags."""
     folder = tmp_path_factory.mktemp("thinker")
     TinyLlama(vocab_size=302, max_position_embeddings=2**15).save_hugging_face(folder)
@@ -99,7 +117,12 @@ def thinker(tmp_path_factory):
         "ascii",
     )
     simdrt.load(folder, progress=False)  # any compiling is done outside the server's patience
-    with started(folder, folder) as running:
+    return folder
+
+
+@pytest.fixture(scope="module")
+def thinker(thinker_path):
+    with started(thinker_path, thinker_path) as running:
         yield running
 
 
@@ -138,15 +161,15 @@ def test_a_lack_of_address_space_fails_one_request(tmp_path):
         assert (status, body["error"]["code"]) == (503, "not_enough_memory")
 
 
-def test_others_are_answered_while_a_very_long_prompt_is_encoded(thinker):
-    short, n_answered = {"prompt": "a", "max_tokens": 1}, 0
-    thinker.choice(**short)
-    with ThreadPoolExecutor() as pool:
-        long = pool.submit(thinker.ask, prompt="a b1," * 100_000)
-        while not long.done():
-            n_answered += bool(thinker.choice(**short))
-    assert long.result()[1]["error"]["code"] == "context_length_exceeded"
-    assert n_answered > 15  # a few slip in before and after; hundreds do meanwhile
+def test_others_are_answered_while_a_very_long_prompt_is_encoded(thinker_path, tmp_path):
+    with (
+        started(thinker_path, tmp_path, ("-c", ENDLESS_ENCODING)) as server,
+        contextlib.closing(server.send(TEXT, prompt="a b1," * 20_000)) as long,
+    ):
+        server.logged("encoding")
+        for prompt in "a", "enough":
+            assert server.choice(prompt=prompt, max_tokens=1)
+        assert json.load(long.getresponse())["error"]["code"] == "context_length_exceeded"
 
 
 def test_no_reasoning_effort_is_no_reasoning(thinker):

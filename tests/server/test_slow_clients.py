@@ -1,7 +1,9 @@
 """Clients that are slow to read or to ask, or that have stopped; and a prompt that is slow."""
 
+import asyncio
 import contextlib
 import json
+import select
 import socket
 import time
 from http.client import HTTPResponse, IncompleteRead
@@ -25,6 +27,35 @@ def served(tiny):
         yield server
 
 
+class Clock:
+    """The event loop's, which a test moves on instead of waiting."""
+
+    def __init__(self):
+        self.skipped = 0
+
+    def now(self):
+        return time.monotonic() + self.skipped
+
+    def skip_until(self, condition, step):
+        def skip_and_look():
+            self.skipped += step
+            return condition()
+
+        wait_until(skip_and_look)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    monkeypatch.setattr(asyncio.BaseEventLoop, "time", (ours := Clock()).now)
+    return ours
+
+
+def wait_until_closed(client, clock):
+    clock.skip_until(lambda: select.select([client], [], [], 0)[0], connection.KEEP_ALIVE_SECONDS)
+    with contextlib.suppress(ConnectionResetError):  # if the server had not read it all
+        assert client.recv(1) == b""
+
+
 def test_a_stream_that_is_not_read_leaves_the_passes_and_later_goes_on(served, tiny, monkeypatch):
     monkeypatch.setattr(reply, "SET_ASIDE_SECONDS", 0.01)
     monkeypatch.setattr(connection, "URGENT_STALL_SECONDS", 0)  # nobody is kept waiting
@@ -42,18 +73,19 @@ def test_a_stream_that_is_not_read_leaves_the_passes_and_later_goes_on(served, t
     assert texts == [tiny.generate(seed=1 + n, top_p=1, **OPTIONS).text for n in range(16)]
 
 
-def test_a_slow_reader_gets_it_all_and_one_that_has_stopped_is_dropped(served, monkeypatch):
-    monkeypatch.setattr(connection, "STALL_SECONDS", 1)
+def test_a_slow_reader_gets_it_all_and_one_that_has_stopped_is_dropped(served, clock):
     stopped, slow = served.send(TEXT, LARGE), served.send(TEXT, LARGE | {"max_tokens": 250})
     with contextlib.closing(stopped), contextlib.closing(slow):
-        response, body = slow.getresponse(), b""
-        while part := response.read(2**15):  # for longer than the limit, in all
+        slow.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**16)  # or it would grow
+        unread, response, body = stopped.getresponse(), slow.getresponse(), b""
+        while part := response.read(2**15):  # a mebibyte in the time allowed
             body += part
-            time.sleep(0.025)
+            clock.skipped += connection.STALL_SECONDS / 32
+            assert served.ask("/health", method="GET").status == 200  # the loop has seen the time
         assert len(json.loads(body)["choices"]) == 16 and len(body) > 60 * 2**15
-        wait_until(lambda: not served.worker.n_reserved)
+        clock.skip_until(lambda: not served.worker.n_reserved, connection.STALL_SECONDS)
         with pytest.raises((ConnectionError, IncompleteRead)):
-            stopped.getresponse().read()
+            unread.read()
 
 
 @pytest.mark.parametrize(
@@ -66,24 +98,23 @@ def test_a_slow_reader_gets_it_all_and_one_that_has_stopped_is_dropped(served, m
     ],
     ids=["nothing", "some headers", "some of a second request", "some of a refused body"],
 )
-def test_a_client_that_never_finishes_asking_is_dropped(served, sent, monkeypatch):
-    monkeypatch.setattr(connection, "KEEP_ALIVE_SECONDS", 0.3)
-    with socket.create_connection(served.address, PATIENCE / 2) as client:  # before Uvicorn would
+def test_a_client_that_never_finishes_asking_is_dropped(served, sent, clock, monkeypatch):
+    # Uvicorn's own limit must not be what ends it.
+    monkeypatch.setattr(connection.Connection, "timeout_keep_alive_handler", lambda _: None)
+    with socket.create_connection(served.address, PATIENCE) as client:
         for part in sent[:-1]:
             client.sendall(part)
             (response := HTTPResponse(client)).begin()
             assert response.read()
-        with contextlib.suppress(ConnectionError):  # if this thread has been slower than the limit
-            client.sendall(sent[-1])
-            assert client.recv(1) == b""
+        client.sendall(sent[-1])
+        wait_until_closed(client, clock)
 
 
-def test_an_answer_may_take_longer_than_headers_may(held, monkeypatch):
-    monkeypatch.setattr(connection, "KEEP_ALIVE_SECONDS", 0.5)
+def test_an_answer_may_take_longer_than_headers_may(held, clock):
     with contextlib.closing(held.send(TEXT, {"prompt": "a"})) as waiting:
         wait_until(lambda: held.valve.added)
         with socket.create_connection(held.address, PATIENCE) as idle:
-            assert idle.recv(1) == b""
+            wait_until_closed(idle, clock)
         held.valve.open()
         assert waiting.getresponse().status == 200
 
