@@ -1,10 +1,12 @@
 """The socket, Uvicorn, and what the signals do."""
 
 import asyncio
+import contextlib
 import ipaddress
 import logging
 import signal
 import socket
+import sys
 from types import FrameType
 
 import uvicorn
@@ -18,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 BACKLOG = 2048  # connections that may wait while the model loads; Uvicorn's own figure
 POLL_SECONDS = 0.1
+MAX_UNSENT_BYTES = 4 * SLICE_BYTES
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -30,11 +33,20 @@ def listen(host: str, port: int) -> socket.socket:
         raise SimdrtError(
             f"cannot listen on {host} port {port}: {reason}; choose another --host or --port"
         ) from None
-    # Connections inherit this. Without it, a token may wait 40 ms for the last one's ACK.
+    # Connections inherit both options. Without this one, a token may wait 40 ms for an ACK.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    # And this. Linux would otherwise take megabytes for a client that has stopped reading.
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 * SLICE_BYTES)
+    _limit_unsent_bytes(listener)
     return listener
+
+
+def _limit_unsent_bytes(listener: socket.socket) -> None:
+    """Or the system would take megabytes for a client that has stopped reading."""
+    if sys.platform == "linux":  # macOS has the option too, but its writes ignore it
+        with contextlib.suppress(OSError):
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, MAX_UNSENT_BYTES)
+            return
+    # This counts the bytes in flight too, so it slows a long link.
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, MAX_UNSENT_BYTES)
 
 
 def is_loopback(listener: socket.socket) -> bool:

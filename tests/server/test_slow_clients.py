@@ -5,6 +5,7 @@ import contextlib
 import json
 import select
 import socket
+import sys
 import time
 from http.client import HTTPResponse, IncompleteRead
 
@@ -12,7 +13,7 @@ import pytest
 
 from simdrt.generation.options import Options
 from simdrt.generation.scheduler import LONG_PROMPT
-from simdrt.server import connection, reply
+from simdrt.server import connection, listener, reply
 from tests.server.helpers import PATIENCE, serving, wait_until
 
 TEXT = "/v1/completions"
@@ -117,6 +118,18 @@ def test_an_answer_may_take_longer_than_headers_may(held, clock):
             wait_until_closed(idle, clock)
         held.valve.open()
         assert waiting.getresponse().status == 200
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has such a limit")
+def test_only_unsent_bytes_are_limited_so_that_a_long_link_stays_full():
+    unsent, all_bytes = (
+        (socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT),
+        (socket.SOL_SOCKET, socket.SO_SNDBUF),
+    )
+    with listener.listen("127.0.0.1", 0) as ours, socket.socket() as untouched:
+        assert ours.getsockopt(*all_bytes) == untouched.getsockopt(*all_bytes)
+        with socket.create_connection(ours.getsockname()), ours.accept()[0] as accepted:
+            assert accepted.getsockopt(*unsent) == listener.MAX_UNSENT_BYTES
 
 
 def test_a_connection_past_the_limit_is_closed_and_the_others_go_on(served, monkeypatch):
