@@ -86,13 +86,16 @@ class OutputFile:
             data = data[file.write(data) :]
 
     def _require_untouched(self, file: BinaryIO) -> None:
-        """Writing goes on without a word into a file that has lost its name, or its start."""
+        """Writing goes on without a word into a file that has lost its name, or its start.
+
+        Inode numbers may change or be 0 on FUSE and SMB. Sizes tell a copy too, one record later.
+        """
         if not self._path.exists():
             raise self._interference("deleted or moved")
-        if not os.path.samestat(ours := os.fstat(file.fileno()), self._path.stat()):
-            raise self._interference("replaced")
-        if ours.st_size != self._n_bytes:
+        if os.fstat(file.fileno()).st_size != self._n_bytes:
             raise self._interference("cut short or written to")
+        if self._path.stat().st_size != self._n_bytes:
+            raise self._interference("replaced")
 
     def _count(self, record: Record) -> None:
         self.n_records += 1
@@ -106,13 +109,15 @@ class OutputFile:
             torn = None
             for number, data in self._lines(file):
                 if torn:
-                    advice = "cut the file off before that line, and the job resumes there"
-                    raise self._refusal(f"its line {torn} is a damaged record", advice)
+                    raise self._damage(torn)
                 try:
                     stamp = records.read_stamp(data)
                 except SimdrtError as error:
                     raise SimdrtError(f"{self._path}: {error}") from None
-                record = records.read_record(data) if stamp and data.endswith(b"\n") else None
+                is_whole = data.endswith(b"\n") and b"\0" not in data  # else a kill or a power cut
+                record = records.read_record(data) if stamp and is_whole else None
+                if is_whole and not record:
+                    raise self._damage(number)
                 torn = None if record else number
                 if stamp:
                     yield stamp, record, file.tell()
@@ -140,6 +145,10 @@ class OutputFile:
         return SimdrtError(
             f"will not write to {self._path}: {reason}; name another output file, or {advice}"
         )
+
+    def _damage(self, line_number: int) -> SimdrtError:
+        advice = "cut the file off before that line, and the job resumes there"
+        return self._refusal(f"its line {line_number} is a damaged record", advice)
 
     def _interference(self, what: str) -> SimdrtError:
         return SimdrtError(

@@ -1,5 +1,6 @@
 """The first release's faults at the terminal."""
 
+import logging
 import os
 import select
 import signal
@@ -9,6 +10,7 @@ import time
 
 import pytest
 
+from simdrt.cli import flags
 from simdrt.cli.main import main
 
 
@@ -20,12 +22,15 @@ def refusal(capsys, *args):
     return capsys.readouterr().err
 
 
-def test_text_piped_to_generate_gets_a_hint_and_stays_unread(tiny, tiny_path, python):
+@pytest.mark.parametrize("prompt", [[], ["-i", "a"]])
+def test_piped_text_stays_unread_and_gets_a_hint_if_there_is_no_prompt(
+    prompt, tiny, tiny_path, python
+):
     reader, writer = os.pipe()
     with open(reader, "rb", 0) as stdin, open(writer, "wb", 0) as pipe:
         pipe.write(b"Once")  # it stays open, so reading it to its end would hang
-        result = python("-m", "simdrt", "generate", tiny_path, "-i", "a", "-n", 1, stdin=stdin)
-        assert (result.returncode, result.stdout) == (0, "a\n") and "-f -" in result.stderr
+        result = python("-m", "simdrt", "generate", tiny_path, *prompt, "-n", 1, stdin=stdin)
+        assert result.returncode == 0 and ("-f -" in result.stderr) == (not prompt)
         pipe.close()
         assert stdin.read() == b"Once"
 
@@ -85,3 +90,13 @@ def test_a_log_gets_plain_lines_and_no_bar(tiny, tiny_path, tmp_path, capsys):
     assert main(["batch", *map(str, files)]) == 0
     log = capsys.readouterr().err
     assert "\r" not in log and "|" not in log and "batch: 100% of 3" in log
+
+
+def test_a_notice_spells_out_control_characters(tiny, monkeypatch, capsys):
+    def load_with_a_notice(args, **_):
+        logging.getLogger("simdrt.loaders").warning("reading %s", args.model)
+        return tiny._loaded
+
+    monkeypatch.setattr(flags, "load_model", load_with_a_notice)
+    assert main(["generate", "a\x1b[2J\x9b.bin", "-n", "1"]) == 0
+    assert "reading a\\x1b[2J\\x9b.bin\n" in capsys.readouterr().err

@@ -13,7 +13,7 @@ import simdrt
 from simdrt.server import worker
 from simdrt.server.app import Served
 from tests.embedding.tiny_encoders import save_encoder, words
-from tests.failures import Countdown, allocating_every_page, failing_allocations
+from tests.failures import Countdown, allocating_every_page, failing_allocations, failing_spellings
 from tests.families.test_state import load
 from tests.server.helpers import HELLO, PATIENCE, error_of, serving, wait_until
 
@@ -107,6 +107,17 @@ def test_each_allocation(served, name, lasts, monkeypatch, caplog):
     assert n_failed and served.valve is valve and not caplog.records
 
 
+def test_each_spelling_of_a_forms_text(served, monkeypatch, caplog):
+    request, valve = {"prompt": [5], "seed": 1, "regex": "ab[cd]ef[gh]"}, served.valve
+    expected = outcome(served.send(TEXT, request))
+    for failure in (countdown := failing_spellings(monkeypatch)).each_k():
+        with failure:
+            got = outcome(served.send(TEXT, request))
+        assert got == ("not_enough_memory" if countdown.went_off else expected)
+        check_nothing_is_held(served)
+    assert served.valve is valve and not caplog.records
+
+
 def is_readable(connection):
     return select.select([connection.sock], [], [], 0)[0]
 
@@ -140,7 +151,7 @@ def test_each_write(served, name, monkeypatch, caplog):
 
 
 def test_a_thread_that_cannot_start_fails_one_request_and_frees_the_kept_pages(served, monkeypatch):
-    def refuse(work):
+    def refuse(*_):
         raise RuntimeError("can't start new thread")
 
     expected = outcome(served.send(*BYSTANDER))
