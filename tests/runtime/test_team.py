@@ -66,6 +66,15 @@ def test_every_chunk_runs_once_and_in_its_step_under_random_sleeps(n_threads, ra
         assert np.array_equal([buffer.array for buffer in buffers], expected)
 
 
+def test_a_thread_sets_up_once_for_all_its_chunks_of_a_step():
+    launch = Launch(choose_target(), n_threads=8, max_rows=40)
+    one, *counts = (activations(np.full((40, 1), x, np.float32)) for x in (1, 0, 0))
+    sinks = [Sink(out=n, other=n, epilogue=Epilogue.RESIDUAL, constant=1) for n in counts]
+    setup, task = (combine_task(launch, one, sink, all_rows(launch)) for sink in sinks)
+    Team(1, launch.target).run(Plan([Step("count", [task], [setup])] * 3, launch.target))
+    assert task.n_chunks > 1 and all((count.array == 3).all() for count in counts)
+
+
 @pytest.mark.parametrize("n_threads", [2, 5, 8])
 def test_a_model_keeps_its_bits_under_random_sleeps(n_threads, tiny, tiny_path, random_sleeps):
     model = simdrt.load(tiny_path, threads=n_threads, progress=False)
