@@ -338,6 +338,17 @@ def test_a_lone_sequence_makes_kept_caches_give_way(stories):
         assert sum(len(cache.pages) for cache in prefix_cache._caches()) <= 4
 
 
+def test_the_oldest_kept_cache_gives_way_first(stories):
+    scheduler, reused = queued(stories, [], n_kept=9)[0], []
+    scheduler._prefix_cache.max_bytes = 2 * stories._engine.layout.shared_bytes(64)
+    for first in 3, 23, 43, 23:
+        prompt = list(range(first, first + 9))
+        scheduler.add(generation := queued(stories, [prompt], max_tokens=1)[1][0])
+        until_all_end(scheduler)
+        reused.append(generation.n_reused)
+    assert reused == [0, 0, 0, 8]
+
+
 def test_the_prefix_that_was_last_of_use_is_kept_longest(stories):
     scheduler, reused = queued(stories, [], n_kept=3)[0], []
     common, others = list(range(300, 340)), [list(range(n, n + 9)) for n in (3, 23, 43)]

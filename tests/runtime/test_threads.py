@@ -84,6 +84,7 @@ QUOTA_OF_2 = {"pod/box/cpu.max": "200000 100000"}
         ({"files": QUOTA_OF_2}, 2, "quota"),
         ({"files": {"pod/box/cpu.max": "250000 100000"}}, 2, "quota"),
         ({"files": {"pod/box/cpu.max": "max 100000", "pod/cpu.max": "50000 100000"}}, 1, "quota"),
+        ({"files": QUOTA_OF_2 | {"pod/cpu.max": "800000 100000"}}, 2, "quota"),
         ({"groups": "3:cpu,cpuacct:/docker/1f", "files": VERSION_1}, 3, "quota"),
         (
             {"groups": "3:cpu:/", "files": VERSION_1 | {"cpu/cpu.cfs_quota_us": "-1"}},
