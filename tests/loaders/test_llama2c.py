@@ -1,6 +1,7 @@
 import random
 import shutil
 import struct
+import sys
 
 import numpy as np
 import pytest
@@ -120,6 +121,8 @@ def test_weights_that_overflow_are_an_error_and_leave_no_trace(tmp_path):
 
 
 def sparse_checkpoint(path, dim, hidden, layers, heads):
+    if sys.platform == "win32":
+        pytest.skip("Windows would write out every zero, until the disk is full")
     vocab, context = 32000, 4096
     n_floats = (
         vocab * dim + layers * dim * (2 + 4 * dim + 3 * hidden) + dim + context * dim // heads
