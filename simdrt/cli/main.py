@@ -41,8 +41,9 @@ def _run(argv: Sequence[str] | None) -> int:
     _import_commands()
     from simdrt.cli.parser import parse
 
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+    for stream in sys.stdout, sys.stderr:  # Windows would give a pipe its code page
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     logger = logging.getLogger("simdrt")
     logger.setLevel(logging.INFO)
     logger.handlers = [handler := logging.StreamHandler()]

@@ -100,3 +100,13 @@ def test_a_notice_spells_out_control_characters(tiny, monkeypatch, capsys):
     monkeypatch.setattr(flags, "load_model", load_with_a_notice)
     assert main(["generate", "a\x1b[2J\x9b.bin", "-n", "1"]) == 0
     assert "reading a\\x1b[2J\\x9b.bin\n" in capsys.readouterr().err
+
+
+def test_messages_are_utf_8_whatever_the_code_page(tmp_path):
+    done = subprocess.run(
+        [sys.executable, "-m", "simdrt", "generate", "./modèle.bin"],
+        capture_output=True,
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONIOENCODING": "cp1252"},
+    )
+    assert "modèle".encode() in done.stderr
