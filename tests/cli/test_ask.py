@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 
 import pytest
@@ -22,7 +23,8 @@ def test_only_the_answer_is_printed(tiny, tiny_path, python):
         "-i",
         "Hi",
     )
-    report = json.loads(python(*args, "--json", input="\ufeffmore\r\nlines\r\n").stdout)
+    typed = "\ufeffmore\r\nlines\r\n".replace(os.linesep, "\n")  # the pipe undoes that
+    report = json.loads(python(*args, "--json", input=typed).stdout)
     assert "Be brief" in (prompt := tiny.tokenizer.decode(report["prompt_ids"]))
     assert "Hi\n\nmore\nlines [" in prompt and report["message"]["content"] == report["text"]
     result = python(*args[:-4], "-i", "Hi", "--regex", "[a-z]{20}", stdin=subprocess.DEVNULL)
