@@ -127,6 +127,8 @@ def test_mach_o_that_needs_another_library_is_refused():
 
 @pytest.mark.parametrize("triple", [ARM, INTEL, "aarch64-linux-gnu", "x86_64-pc-windows-msvc-elf"])
 def test_a_call_that_only_the_code_generator_adds_is_seen(triple):
+    if sys.platform == "win32" and "apple" in triple:
+        pytest.skip("on Windows, llvmlite makes ELF of every triple")
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     machine = llvm.Target.from_triple(triple).create_target_machine()
