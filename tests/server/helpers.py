@@ -99,6 +99,7 @@ def serving(model, **settings):
         app = build_app(loaded, worker, model_id="owner/tiny", **settings)
         server = Server(app, listener, worker)
         served = Served(worker, listener)
+        served.uvicorn = server
         thread = threading.Thread(target=server.run, args=[[listener]])
         thread.start()
         try:

@@ -1,6 +1,5 @@
 """Clients that are slow to read or to ask, or that have stopped; and a prompt that is slow."""
 
-import asyncio
 import contextlib
 import json
 import select
@@ -29,10 +28,12 @@ def served(tiny):
 
 
 class Clock:
-    """The event loop's, which a test moves on instead of waiting."""
+    """A server's, which a test moves on instead of waiting. It must never be put back."""
 
-    def __init__(self):
+    def __init__(self, served):
+        wait_until(lambda: served.uvicorn.started)
         self.skipped = 0
+        served.uvicorn.servers[0].get_loop().time = self.now
 
     def now(self):
         return time.monotonic() + self.skipped
@@ -46,9 +47,8 @@ class Clock:
 
 
 @pytest.fixture
-def clock(monkeypatch):
-    monkeypatch.setattr(asyncio.BaseEventLoop, "time", (ours := Clock()).now)
-    return ours
+def clock(served):
+    return Clock(served)
 
 
 def wait_until_closed(client, clock):
@@ -111,7 +111,8 @@ def test_a_client_that_never_finishes_asking_is_dropped(served, sent, clock, mon
         wait_until_closed(client, clock)
 
 
-def test_an_answer_may_take_longer_than_headers_may(held, clock):
+def test_an_answer_may_take_longer_than_headers_may(held):
+    clock = Clock(held)
     with contextlib.closing(held.send(TEXT, {"prompt": "a"})) as waiting:
         wait_until(lambda: held.valve.added)
         with socket.create_connection(held.address, PATIENCE) as idle:
