@@ -60,8 +60,8 @@ class Valve:
 
 
 class Served:
-    def __init__(self, worker, listener):
-        self.worker, self.address = worker, listener.getsockname()
+    def __init__(self, uvicorn, worker, listener):
+        self.uvicorn, self.worker, self.address = uvicorn, worker, listener.getsockname()
         self.url = base_url(listener)
         self.client = client_of(self.url)
 
@@ -98,8 +98,7 @@ def serving(model, **settings):
     with listen("127.0.0.1", 0) as listener, Worker(watched) as worker:
         app = build_app(loaded, worker, model_id="owner/tiny", **settings)
         server = Server(app, listener, worker)
-        served = Served(worker, listener)
-        served.uvicorn = server
+        served = Served(server, worker, listener)
         thread = threading.Thread(target=server.run, args=[[listener]])
         thread.start()
         try:
