@@ -66,9 +66,9 @@ def test_the_kernels_give_the_known_bits_and_windows_counts_the_cores(folder):
 def test_quantize_writes_the_same_file(folder):
     written = []
     for python in WINDOWS_PYTHON, sys.executable:  # a file holds its name, so both have this one
-        run(python, folder, "quantize", "stories260K.bin", "modèle.gguf", "-q", "q4_0")
-        written.append((folder / "modèle.gguf").read_bytes())
-        (folder / "modèle.gguf").unlink()
+        run(python, folder, "quantize", "stories260K.bin", "quantisé.gguf", "-q", "q4_0")
+        written.append((folder / "quantisé.gguf").read_bytes())
+        (folder / "quantisé.gguf").unlink()
     assert written[0] == written[1]
 
 
