@@ -7,3 +7,13 @@ class SimdrtError(Exception):
 
 class NotEnoughMemory(SimdrtError):
     """The machine's fault and not the input's, so another try may work."""
+
+
+OUT_OF_MEMORY = NotEnoughMemory, MemoryError  # ours, and NumPy's
+
+
+def is_lack_of_memory(error: BaseException | None) -> bool:
+    """Also where a template or a tokenizer has met it, and has been blamed."""
+    return error is not None and (
+        isinstance(error, OUT_OF_MEMORY) or is_lack_of_memory(error.__cause__)
+    )

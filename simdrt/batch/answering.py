@@ -7,11 +7,10 @@ from simdrt.batch import records, request
 from simdrt.batch.input_file import Line
 from simdrt.batch.job import Job
 from simdrt.batch.records import Record
-from simdrt.errors import NotEnoughMemory, SimdrtError
+from simdrt.errors import NotEnoughMemory, SimdrtError, is_lack_of_memory
 from simdrt.generation.chat.turn import reply_of
 from simdrt.generation.generation import Generation
 from simdrt.generation.loaded_model import LoadedModel
-from simdrt.generation.prefix_cache import is_lack_of_memory
 from simdrt.generation.scheduler import MAX_RUNNING, Pending
 
 # Records that are ready wait behind a slow line. With this many, the batch stays full beside a

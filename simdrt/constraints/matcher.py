@@ -10,7 +10,7 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from simdrt.constraints.trial import LIMITS
-from simdrt.errors import SimdrtError
+from simdrt.errors import SimdrtError, is_lack_of_memory
 from simdrt.system.interrupts import deferred_interrupts
 from simdrt.tokenizer.base import Tokenizer
 
@@ -49,7 +49,7 @@ class Speller:
             if b"".join(self._texts[token] for token in ids) == exact:
                 return ids
         except (MemoryError, SimdrtError) as error:
-            if isinstance(error.__cause__ or error, MemoryError):
+            if is_lack_of_memory(error):
                 _this_thread.lacked_memory = True
         return [self._byte_ids[byte] for byte in takewhile(self._byte_ids.__contains__, exact)]
 

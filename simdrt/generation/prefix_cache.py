@@ -5,14 +5,12 @@ import functools
 from collections import deque
 from collections.abc import Iterable
 
-from simdrt.errors import NotEnoughMemory
+from simdrt.errors import OUT_OF_MEMORY
 from simdrt.generation.generation import Generation
 from simdrt.kernels.batch import PAGE
 from simdrt.system import memory
 from simdrt.transformer.engine import Engine
 from simdrt.transformer.kv_cache import KVCache, shared_length
-
-OUT_OF_MEMORY = NotEnoughMemory, MemoryError  # ours, and NumPy's
 
 MEMORY_SHARE = 0.5  # of what is available when a second sequence first needs some
 MIN_SHARED = 4  # copying a page costs about as much as reading a token or two
@@ -117,13 +115,6 @@ class PrefixCache:
 
     def _caches(self) -> list[KVCache]:
         return [*self.running.values(), *self._kept]
-
-
-def is_lack_of_memory(error: BaseException | None) -> bool:
-    """Also where a template or a tokenizer has met it, and has been blamed."""
-    return error is not None and (
-        isinstance(error, OUT_OF_MEMORY) or is_lack_of_memory(error.__cause__)
-    )
 
 
 def _n_reusable(cache: KVCache, tokens: list[int]) -> int:

@@ -14,9 +14,9 @@ from typing import TypeVar
 
 import numpy as np
 
-from simdrt.errors import NotEnoughMemory, SimdrtError
+from simdrt.errors import OUT_OF_MEMORY, NotEnoughMemory, SimdrtError
 from simdrt.generation.generation import Generation
-from simdrt.generation.prefix_cache import OUT_OF_MEMORY, PrefixCache
+from simdrt.generation.prefix_cache import PrefixCache
 from simdrt.generation.results import Piece
 from simdrt.generation.speculation import Speculator
 from simdrt.kernels.batch import PAGE

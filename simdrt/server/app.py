@@ -17,10 +17,9 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from simdrt.embedding.loaded_encoder import LoadedEncoder
-from simdrt.errors import SimdrtError
+from simdrt.errors import SimdrtError, is_lack_of_memory
 from simdrt.generation.loaded_model import LoadedModel
 from simdrt.generation.options import Options
-from simdrt.generation.prefix_cache import is_lack_of_memory
 from simdrt.server import retrieval, tokens
 from simdrt.server.chat_request import ChatRequest
 from simdrt.server.fields import Fields

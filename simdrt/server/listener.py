@@ -41,7 +41,7 @@ def listen(host: str, port: int) -> socket.socket:
 
 def _limit_unsent_bytes(listener: socket.socket) -> None:
     """Or the system would take megabytes for a client that has stopped reading."""
-    if sys.platform == "linux":  # macOS has the option too, but its writes ignore it
+    if sys.platform == "linux":  # macOS has the option too, but is untested with it
         with contextlib.suppress(OSError):
             listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, MAX_UNSENT_BYTES)
             return

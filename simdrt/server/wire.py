@@ -10,8 +10,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from simdrt.checks import refuse_constant
-from simdrt.errors import NotEnoughMemory, SimdrtError
-from simdrt.generation.prefix_cache import is_lack_of_memory
+from simdrt.errors import NotEnoughMemory, SimdrtError, is_lack_of_memory
 
 Json = dict[str, Any]
 
