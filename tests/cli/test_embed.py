@@ -123,7 +123,7 @@ def test_no_texts(embed, tmp_path):
     ("flags", "message"),
     [
         ("-f missing.txt", "missing.txt"),
-        ("-f .", "cannot read ."),
+        ("-f .", "Permission denied" if sys.platform == "win32" else "directory"),
         ("-i a --out v.csv", ".npy or .json"),
         ("-i a --out missing/v.npy", "cannot write"),
         ("-f t.json --out t.json", "is the input"),

@@ -31,6 +31,7 @@ def test_piped_text_stays_unread_and_gets_a_hint_if_there_is_no_prompt(
         pipe.write(b"Once")  # it stays open, so reading it to its end would hang
         result = python("-m", "simdrt", "generate", tiny_path, *prompt, "-n", 1, stdin=stdin)
         assert result.returncode == 0 and ("-f -" in result.stderr) == (not prompt)
+        assert not prompt or result.stdout == "a\n"
         pipe.close()
         assert stdin.read() == b"Once"
 
@@ -102,11 +103,6 @@ def test_a_notice_spells_out_control_characters(tiny, monkeypatch, capsys):
     assert "reading a\\x1b[2J\\x9b.bin\n" in capsys.readouterr().err
 
 
-def test_messages_are_utf_8_whatever_the_code_page(tmp_path):
-    done = subprocess.run(
-        [sys.executable, "-m", "simdrt", "generate", "./modèle.bin"],
-        capture_output=True,
-        cwd=tmp_path,
-        env=os.environ | {"PYTHONIOENCODING": "cp1252"},
-    )
-    assert "modèle".encode() in done.stderr
+def test_messages_are_utf_8_whatever_the_code_page(python):
+    done = python("-m", "simdrt", "generate", "./modèle.bin", env={"PYTHONIOENCODING": "cp1252"})
+    assert "modèle" in done.stderr
