@@ -1,7 +1,7 @@
 """A soak of `simdrt serve`: many `openai` clients at once, some of which leave early.
 
-Each answer is compared with what `generate` gives alone, without speculation. The script prints
-counts and the server's memory over time, and fails on a wrong answer or an error.
+Each answer is compared with what `generate` or `chat` gives alone, without speculation. The script
+prints counts and the server's memory over time, and fails on a wrong answer or an error.
 """
 
 import argparse
@@ -60,11 +60,12 @@ def solo_requests(name: str, quantize: str | None) -> list[Request]:
             given = {"prompt": prompt}
             # Outside its template, a chat model would often end at once.
             options["logit_bias"] = dict.fromkeys(loaded.end_ids, -100)
+            done = model.generate(prompt, speculate="off", **options)
         else:
             messages = [{"role": "system", "content": prefix}] if prefix else []
             messages.append({"role": "user", "content": task})
-            prompt, given = model.tokenizer.apply_chat_template(messages), {"messages": messages}
-        done = model.generate(prompt, speculate="off", **options)
+            given = {"messages": messages}
+            done = model.chat(messages, speculate="off", **options)
         expected = done.text, done.finish_reason, len(done.token_ids)
         requests.append(Request(given | options, expected))
     return requests
