@@ -16,8 +16,8 @@ import pytest
 
 from simdrt.cli.main import main
 from simdrt.server import listener, log
+from tests import signals
 from tests.builders import TinyLlama
-from tests.faults import signals
 from tests.server.helpers import ENDLESS, PATIENCE, client_of, wait_until
 
 # The command, but each pass first reads a byte of stdin: closing that lets them all run.

@@ -1,4 +1,4 @@
-"""Faults of the first release's server, on real processes."""
+"""The server as a real process."""
 
 import contextlib
 import http.client
@@ -16,8 +16,8 @@ import pytest
 import tokenizers
 
 import simdrt
+from tests import signals
 from tests.builders import TinyLlama
-from tests.faults import signals
 
 PATIENCE = 60  # seconds; it only turns a hang into a failure
 TEXT, CHAT, KEY = "/v1/completions", "/v1/chat/completions", "sesame"
