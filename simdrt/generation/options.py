@@ -50,6 +50,8 @@ class Options:
     think: bool | None = None  # for a chat
     scores_prompt: bool = False  # with `logprobs`; only the server asks for it
     penalizes_whole_text: bool = False  # with `repeat_penalty`; likewise
+    cache_salt: str | None = None  # sequences with different salts share no cached prefix
+    cache_prompt: bool = True  # if not, it takes no cached prefix and leaves none
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> "Options":

@@ -39,19 +39,20 @@ LACKING: Mapping[str, list[Any]] = {
     "n_probs": [0],
 }
 
+# Requests that differ in any of these share no cached prefix.
+CACHE_OWNERS = "user", "safety_identifier", "prompt_cache_key", "cache_salt"
+
 # Labels and hints on speed, which could not change an answer.
 IGNORED = (
     "model",
-    "user",
     "metadata",
-    "safety_identifier",
     "service_tier",
     "prediction",
     "parallel_tool_calls",
-    "prompt_cache_key",
     "prompt_cache_options",
     "prompt_cache_retention",
-    "cache_prompt",
+    "cache_prompt",  # these two, on the routes that keep no cache
+    *CACHE_OWNERS,
     "id_slot",
 )
 

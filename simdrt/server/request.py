@@ -10,7 +10,7 @@ from simdrt.generation.generation import Generation
 from simdrt.generation.loaded_model import LoadedModel
 from simdrt.generation.options import FORM_KINDS, Options
 from simdrt.generation.results import Piece
-from simdrt.server.fields import Fields
+from simdrt.server.fields import CACHE_OWNERS, Fields
 from simdrt.server.wire import ApiError, Json, blaming
 from simdrt.tokenizer.base import checked_ids
 
@@ -51,7 +51,13 @@ class ApiRequest(ABC):
     def __init__(self, fields: Fields, service: Service) -> None:
         """Quick. What takes time is left to `prepare`."""
         self._service, self._model, self._n_prompts, self._n = service, service.model, 1, 1
-        defaults = replace(service.defaults, steps=WHOLE_CONTEXT, seed=None)  # a new random seed
+        defaults = replace(
+            service.defaults,
+            steps=WHOLE_CONTEXT,
+            seed=None,  # a new random one
+            cache_salt=repr(owner) if (owner := fields.take_all(CACHE_OWNERS)) else None,
+            cache_prompt=fields.flag("cache_prompt", default=True),
+        )
         self._options = _sampling(fields, defaults, self._model.config.vocab_size)
         self._form_param = next(iter(self._options.form_kinds), None)
         self.is_streamed = fields.flag("stream")
