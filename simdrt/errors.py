@@ -5,8 +5,12 @@ class SimdrtError(Exception):
     """A file, a model or this machine cannot be used. The message says why."""
 
 
-class NotEnoughMemory(SimdrtError):
+class Unavailable(SimdrtError):
     """The machine's fault and not the input's, so another try may work."""
+
+
+class NotEnoughMemory(Unavailable):
+    pass
 
 
 OUT_OF_MEMORY = NotEnoughMemory, MemoryError  # ours, and NumPy's

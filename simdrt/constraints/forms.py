@@ -5,7 +5,7 @@ import json
 import logging
 import re
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import llguidance
 from llguidance.gbnf_to_lark import gbnf_to_lark
@@ -29,11 +29,16 @@ LITERAL_OR_COMMENT = re.compile(r'"(?:\\.|[^"\\])*"|(?://|#).*|/(?:\\.|[^/\\])+/
 class Form(NamedTuple):
     lark: str
     schema: str | None = None  # as JSON, if that is where it came from
+    python_type: Any = None  # that the schema describes
+
+
+def form_of(kind: str, given: str | Sequence[str], python_type: Any = None) -> Form:
+    """`kind` is the option's name. One that cannot be used raises ValueError, with the cause."""
+    return _form_of(kind, given)._replace(python_type=python_type)
 
 
 @functools.lru_cache(N_REMEMBERED)
-def form_of(kind: str, given: str | Sequence[str]) -> Form:
-    """`kind` is the option's name. One that cannot be used raises ValueError, with the cause."""
+def _form_of(kind: str, given: str | Sequence[str]) -> Form:
     if (
         len(given) if isinstance(given, str) else sum(map(len, given)) + len(given)
     ) > MAX_CHARACTERS:

@@ -19,7 +19,7 @@ import jsonschema_rs
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from simdrt.constraints import schemas
-from simdrt.errors import SimdrtError
+from simdrt.errors import Unavailable
 from simdrt.system import forks
 from simdrt.system.children import child_environment
 
@@ -113,7 +113,7 @@ def _child() -> subprocess.Popen[str]:
     assert child.stdout
     if not child.stdout.readline():
         _end(child)
-        raise SimdrtError(f"cannot start {sys.executable}, which checks the form of an answer")
+        raise Unavailable(f"cannot start {sys.executable}, which checks the form of an answer")
     return child
 
 

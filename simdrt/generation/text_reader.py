@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 from simdrt.errors import SimdrtError
 from simdrt.generation.results import FinishReason, Piece, TokenLogprob
@@ -20,7 +20,8 @@ class Reader(Protocol):
 
 
 class TextReader:
-    def __init__(self, decoder: StreamDecoder, stops: Sequence[str], schema: str | None) -> None:
+    def __init__(self, decoder: StreamDecoder, stops: Sequence[str], form: Any) -> None:
+        schema = getattr(form, "schema", form)
         self._decoder, self._stop = decoder, StopText(stops)
         self._has_stops, self.has_stopped = bool(stops), False
         self._schema, self._text = schema, ""

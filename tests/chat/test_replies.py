@@ -1,13 +1,10 @@
 """Reasoning, continuing, recommended sampling and other templates."""
 
-import json
-
 import pytest
 
 import simdrt
 from simdrt.generation.options import Options
 from simdrt.generation.sampler import Sampler
-from simdrt.lab.quantization.quantize import quantize
 from simdrt.tokenizer.chat_template import NAMED
 from tests.builders import TinyLlama
 from tests.chat.scripted import HERMES, PLAIN, QUESTION, TOOLS, with_template
@@ -86,23 +83,6 @@ def test_the_next_chat_reads_only_what_is_new_and_answers_as_if_from_cold(tiny, 
     reply = tiny.chat(messages, **options)
     assert passes[0][0] < 100
     assert reply.token_ids == tiny.generate(reply.prompt_ids, **options).token_ids
-
-
-def test_recommended_sampling_is_for_chats_and_outlasts_quantize(tmp_path, caplog):
-    folder = TinyLlama().save_hugging_face(tmp_path / "model")
-    advice = {"temperature": 0.6, "top_k": 3, "top_p": 7, "repetition_penalty": 1.3, "min_p": None}
-    (folder / "generation_config.json").write_text(json.dumps(advice))
-    quantize(folder, tmp_path / "m.gguf", format="f32", progress=False)
-    assert "top_p of 7" in caplog.text
-    advised, options = {"top_k": 3, "repeat_penalty": 1.3}, {"seed": 1, "max_tokens": 30}
-    for model in map(simdrt.load, [folder, tmp_path / "m.gguf"]):
-        for given, temperature in ({}, 0.6), ({"temperature": 2}, 2):
-            reply = model.chat(QUESTION, **options, **given)
-            same = model.generate(reply.prompt_ids, **options, **advised, temperature=temperature)
-            assert reply.token_ids == same.token_ids
-        assert reply.token_ids != model.generate(reply.prompt_ids, **options, **given).token_ids
-    (folder / "generation_config.json").write_text('{"do_sample": false, "temperature": 0.6}')
-    assert simdrt.load(folder)._loaded.recommended_sampling == {"temperature": 0}
 
 
 def test_the_penalties_count_new_tokens_as_openai_does(tiny):

@@ -68,9 +68,10 @@ REASONINGS = [Reasoning(**fields) for fields in _DATA["reasoning"]]
 GENERIC_STYLE = STYLES["hermes"]
 INSTRUCTIONS, RESULT = Template(_DATA["instructions"]), Template(_DATA["result"])
 AFTER_RESULTS = _DATA["after_results"]
+RESULT_TAGS = _DATA["result_tags"]
 
 # These have a meaning whether or not the vocabulary has tokens for them.
-GENERIC_TAGS = frozenset(TAG.findall(INSTRUCTIONS.template) + _DATA["result_tags"])
+GENERIC_TAGS = frozenset(TAG.findall(INSTRUCTIONS.template) + RESULT_TAGS)
 KNOWN_TAGS = GENERIC_TAGS.union(
     [QUOTE],
     *(TAG.findall(f"{style.calls} {style.call}") for style in STYLES.values()),

@@ -10,6 +10,8 @@ from simdrt.generation.options import schema_text
 
 MAX_TOOLS = 128  # OpenAI's
 NAME = r"[\w.-]{1,128}"
+KEYS = {"type", "name", "description", "parameters", "strict"}
+KEYS |= {"allowed_callers", "async", "async_", "defer_loading", "output_schema"}  # change no call
 NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
@@ -55,11 +57,27 @@ def chosen(tools: list[Tool], choice: Any) -> tuple[list[Tool], bool]:
             return tools, True
         case "required":
             raise ValueError('tool_choice is "required", but there are no tools')
+        case {"type": "allowed_tools"}:
+            match choice.get("allowed_tools", choice):  # a chat completion nests it
+                case {"mode": "auto" | "required" as mode, "tools": list(allowed)}:
+                    names = {chosen(tools, each)[0][0].name for each in allowed if names_one(each)}
+                    if all(map(names_one, allowed)):
+                        return chosen([tool for tool in tools if tool.name in names], mode)
+            raise ValueError(
+                'allowed_tools needs `tools` by name, and a mode, "auto" or "required"'
+            )
         case str(name) | {"function": {"name": name}} | {"type": "function", "name": name}:
             if named := [tool for tool in tools if tool.name == name]:
                 return named, True
             raise ValueError(f"tool_choice names {name!r}, which is not among the tools")
     raise ValueError('tool_choice must be "auto", "none", "required", or name one of the tools')
+
+
+def names_one(choice: Any) -> bool:
+    """Whether this `tool_choice` asks for one call of one tool."""
+    if isinstance(choice, Mapping):
+        return choice.get("type") != "allowed_tools"
+    return choice not in ("auto", "none", "required")
 
 
 def _described(function: Any) -> dict[str, Any]:
@@ -87,8 +105,10 @@ def _tool(given: Any) -> Tool:
             raise ValueError("it needs a name, of up to 128 letters, digits, _, . and -")
     if function is not given and (misplaced := {*given} & {"description", "parameters"}):
         raise ValueError(f"its {misplaced.pop()} must be inside `function`")
-    if unknown := {*function} - {"type", "name", "description", "parameters", "strict"}:
+    if unknown := {key for key, value in function.items() if value is not None} - KEYS:
         raise ValueError(f"unknown key {unknown.pop()!r}; the arguments' schema is `parameters`")
+    if "direct" not in (function.get("allowed_callers") or ["direct"]):
+        raise ValueError('its allowed_callers must include "direct": no program is run here')
     if not isinstance(description, str):
         raise TypeError("its description must be a text")
     parameters = NO_PARAMETERS if parameters in (None, {}) else parameters
