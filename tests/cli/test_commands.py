@@ -6,6 +6,8 @@ import signal
 import subprocess
 import sys
 
+import gguf
+import numpy as np
 import pytest
 
 from simdrt import load
@@ -244,3 +246,16 @@ def test_the_exit_code_holds_when_no_one_reads(args, code):
     command, env = [sys.executable, "-m", "simdrt", *args], os.environ | {"PYTHONUNBUFFERED": ""}
     with open(writer, "wb") as pipe:
         assert subprocess.call(command, stdout=pipe, stderr=pipe, env=env, timeout=300) == code
+
+
+@pytest.mark.skipif(
+    sys.getfilesystemencoding() != "utf-8", reason="needs to spell the file's name itself"
+)
+def test_quantize_to_a_name_that_the_locale_cannot_spell(tiny_path, tmp_path, python):
+    out, locale = tmp_path / "modèle.gguf", {"LC_ALL": "C", "PYTHONUTF8": "0"}
+    locale["PYTHONCOERCECLOCALE"] = "0"
+    result = python("-m", "simdrt", "quantize", tiny_path, out, "-q", "f32", env=locale)
+    assert result.returncode == 0, result.stderr
+    assert gguf.GGUFReader(out).fields["general.name"].contents() == "modèle"
+    tokens = list(range(99))
+    np.testing.assert_allclose(load(out).logits(tokens), TinyLlama().logits(tokens), atol=1e-4)

@@ -22,6 +22,10 @@ def test_each_example_parses_and_is_whole_in_a_narrow_window(command, simdrt, mo
         assert parse(words).run.__module__ == f"simdrt.cli.{command}"
 
 
+def test_the_examples_start_with_the_command(simdrt):  # noqa: F811
+    assert "examples:\n  simdrt generate " in simdrt("generate", "--help")[1]
+
+
 def test_no_arguments_give_the_help_as_an_error(simdrt):  # noqa: F811
     code, text, _ = simdrt("--help")
     assert code == 0 and all(f"\n    {name}" in text for name in NAMES)
@@ -35,6 +39,9 @@ def test_no_arguments_give_the_help_as_an_error(simdrt):  # noqa: F811
     ("line", "advice"),
     [
         ("help chta", "did you mean chat? (see `simdrt --help`)"),
+        ("genrate", "did you mean generate?"),
+        ("generate --temprature 0", "did you mean --temperature?"),
+        ("generate stories15", "did you mean stories15M?"),
         ("list", "did you mean models?"),
         ("zebra", "'zebra'; choose from generate, ask"),
         ("--verison", "did you mean --version?"),

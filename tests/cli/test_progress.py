@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from simdrt import progress
+from simdrt.cli.main import main
 from simdrt.progress import bar_class, progress_bar
 
 
@@ -56,3 +57,11 @@ def test_work_goes_on_when_the_log_is_closed(monkeypatch):
     stream.write = write
     count_to_four()
     assert attempts[-1].startswith("Work: 100%")
+
+
+def test_a_log_gets_plain_lines_and_no_bar(tiny, tiny_path, tmp_path, capsys):
+    (tmp_path / "in.jsonl").write_text('{"prompt": "a", "max_tokens": 1}\n' * 3)
+    files = tiny_path, tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    assert main(["batch", *map(str, files)]) == 0
+    log = capsys.readouterr().err
+    assert "\r" not in log and "|" not in log and "batch: 100% of 3" in log

@@ -375,3 +375,21 @@ def test_the_right_kernels_compile_before_the_weights_arrive(hub, tmp_path):
     publish(hub, folder)
     result = hub.python("-c", WHILE_DOWNLOADING)
     assert result.stdout == "True\nTrue\n", result.stderr
+
+
+CHAT = """
+import simdrt
+tokenizer = simdrt.load("owner/tiny", progress=False).tokenizer
+print(tokenizer.decode(tokenizer.apply_chat_template([{"role": "user", "content": "hi"}])))
+"""
+
+
+def test_a_hub_model_that_is_cached_without_its_template(hub, tmp_path, python):
+    folder = TinyLlama().save_hugging_face(tmp_path / "source")
+    names = [path.name for path in folder.iterdir()]
+    (folder / "chat_template.jinja").write_text("Own:{{ messages[0].content }}")
+    publish(hub, folder)
+    fetch = "import huggingface_hub as h; [h.hf_hub_download('owner/tiny', n) for n in {}]"
+    env = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "hf"), "HF_HUB_OFFLINE": "0"}
+    result = python("-c", fetch.format(names) + CHAT, env=env)
+    assert result.stdout == "Own:hi\n", result.stderr

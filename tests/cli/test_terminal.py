@@ -1,4 +1,4 @@
-"""The first release's faults at the terminal."""
+"""The standard streams: what is read, what Ctrl-C does, and how messages are spelled."""
 
 import logging
 import os
@@ -12,14 +12,6 @@ import pytest
 
 from simdrt.cli import flags
 from simdrt.cli.main import main
-
-
-def refusal(capsys, *args):
-    try:
-        assert main(args)
-    except SystemExit as exit:
-        assert exit.code
-    return capsys.readouterr().err
 
 
 @pytest.mark.parametrize("prompt", [[], ["-i", "a"]])
@@ -65,32 +57,6 @@ def test_ctrl_c_clears_a_half_typed_line(tiny, tiny_path):
         finally:
             process.kill()
             os.close(ours), os.close(theirs)
-
-
-@pytest.mark.parametrize(
-    ("args", "meant"),
-    [
-        ("genrate", "generate"),
-        ("generate --temprature 0", "--temperature"),
-        ("generate stories15", "stories15M"),
-    ],
-)
-def test_a_mistyped_word_gets_did_you_mean(args, meant, capsys):
-    assert f"did you mean {meant}?" in refusal(capsys, *args.split())
-
-
-def test_help_has_examples(capsys):
-    with pytest.raises(SystemExit):
-        main(["generate", "--help"])
-    assert "examples:\n  simdrt generate " in capsys.readouterr().out
-
-
-def test_a_log_gets_plain_lines_and_no_bar(tiny, tiny_path, tmp_path, capsys):
-    (tmp_path / "in.jsonl").write_text('{"prompt": "a", "max_tokens": 1}\n' * 3)
-    files = tiny_path, tmp_path / "in.jsonl", tmp_path / "out.jsonl"
-    assert main(["batch", *map(str, files)]) == 0
-    log = capsys.readouterr().err
-    assert "\r" not in log and "|" not in log and "batch: 100% of 3" in log
 
 
 def test_a_notice_spells_out_control_characters(tiny, monkeypatch, capsys):
