@@ -11,6 +11,7 @@ from simdrt.generation.options import Options
 from simdrt.generation.results import Completion, FinishReason, Piece, TokenLogprob
 from simdrt.generation.sampler import Sampler, log_softmax
 from simdrt.generation.text_reader import Reader
+from simdrt.kernels.batch import PAGE
 from simdrt.transformer.engine import Engine
 
 if TYPE_CHECKING:
@@ -56,6 +57,11 @@ class Generation:
     def n_inputs(self) -> int:
         """Of its tokens, how many a cache must take: all but one that is sure to be the last."""
         return len(self.tokens) - bool(self._ending)
+
+    @property
+    def n_cached(self) -> int:
+        """`n_reused` in whole pages, for clients: the exact count would confirm a guessed token."""
+        return self.n_reused - self.n_reused % PAGE
 
     @property
     def can_draft(self) -> bool:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 from collections import deque
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from simdrt.errors import OUT_OF_MEMORY
 from simdrt.generation.generation import Generation
@@ -20,14 +21,22 @@ MIN_AWAITED = 16  # shared tokens that are worth waiting a pass for
 SNAPSHOT_MARGIN = 16
 
 
+class Kept(NamedTuple):
+    cache: KVCache
+    salt: object
+
+
 class PrefixCache:
-    """A sequence that runs alone may pass the budget, since waiting would free nothing."""
+    """A sequence that runs alone may pass the budget, since waiting would free nothing.
+
+    Sharing shows in the time to a first token, so only sequences with the same salt share or wait.
+    """
 
     def __init__(self, engine: Engine, n_kept: int) -> None:
         """The caches of the last `n_kept` finished sequences stay, for later ones to share."""
         self._engine = engine
         self.running: dict[Generation, KVCache] = {}  # the oldest first
-        self._kept: deque[KVCache] = deque(maxlen=n_kept)
+        self._kept: deque[Kept] = deque(maxlen=n_kept)
 
     @functools.cached_property
     def max_bytes(self) -> int:
@@ -36,9 +45,9 @@ class PrefixCache:
     def admit(self, generation: Generation) -> bool:
         """Gives it a cache with room for its tokens, unless it should wait."""
         start = generation.tokens[: generation.first_wanted]  # the rest are read for their logits
-        if self.running and self._should_wait(start):
+        if self.running and self._should_wait(start, _salt(generation)):
             return False
-        cache = self._cache_like(start)
+        cache = self._cache_like(start, _salt(generation))
         if has_room := self.grow(cache, generation.n_inputs - len(cache.tokens)):
             self.adopt(generation, cache)
         return has_room
@@ -70,8 +79,12 @@ class PrefixCache:
     def retire(self, generation: Generation) -> None:
         """Its cache may be kept."""
         cache = self.running.pop(generation)
-        if len(cache.tokens) >= MIN_SHARED and not generation.error:
-            self._kept.append(cache)
+        if (
+            len(cache.tokens) >= MIN_SHARED
+            and generation.options.cache_prompt
+            and not generation.error
+        ):
+            self._kept.append(Kept(cache, _salt(generation)))
 
     def free_kept(self) -> None:
         self._kept.clear()
@@ -83,11 +96,11 @@ class PrefixCache:
             generation.drafter.model.cache.truncate(0)
         return generation
 
-    def _should_wait(self, start: list[int]) -> bool:
-        n_ready = max(_n_reusable(cache, start) for cache in self._caches())
+    def _should_wait(self, start: list[int], salt: object) -> bool:
+        n_ready = max((_n_reusable(cache, start) for cache in self._donors(salt)), default=0)
         n_shared = 0  # with running ones
         for other, cache in self.running.items():
-            n_common = shared_length(start, other.tokens)
+            n_common = shared_length(start, other.tokens) if _salt(other) == salt else 0
             if n_common >= max(n_ready + MIN_AWAITED, len(cache.tokens) + 1):
                 cache.snapshot(n_common)
                 return True  # it is still reading their common prefix
@@ -98,23 +111,32 @@ class PrefixCache:
         n_spare = len(self.running) * layout.shared_bytes(PAGE)
         return _n_bytes(self.running.values()) + n_new + n_spare > self.max_bytes
 
-    def _cache_like(self, start: list[int]) -> KVCache:
+    def _cache_like(self, start: list[int], salt: object) -> KVCache:
         """A new cache, with as much of `start` as any other can give."""
         cache = self._engine.new_cache()
-        matches = [(shared_length(start, other.tokens), other) for other in self._caches()]
+        matches = [(shared_length(start, other.tokens), other) for other in self._donors(salt)]
         n_shared, donor = max(
             matches, key=lambda match: (match[1].resumable(match[0]), match[0]), default=(0, cache)
         )
         if n_shared >= MIN_SHARED:
             with self._engine.team.lock, contextlib.suppress(*OUT_OF_MEMORY):
                 cache.fork(donor, n_shared)
-            if donor in self._kept:  # it has been useful, so it goes last
-                self._kept.remove(donor)
-                self._kept.append(donor)
+            if (kept := Kept(donor, salt)) in self._kept:  # it has been useful, so it goes last
+                self._kept.remove(kept)
+                self._kept.append(kept)
         return cache
 
     def _caches(self) -> list[KVCache]:
-        return [*self.running.values(), *self._kept]
+        return [*self.running.values(), *(kept.cache for kept in self._kept)]
+
+    def _donors(self, salt: object) -> list[KVCache]:
+        running = [cache for other, cache in self.running.items() if _salt(other) == salt]
+        return running + [kept.cache for kept in self._kept if kept.salt == salt]
+
+
+def _salt(generation: Generation) -> object:
+    """Without `cache_prompt`, it equals no other's."""
+    return generation.options.cache_salt if generation.options.cache_prompt else generation
 
 
 def _n_reusable(cache: KVCache, tokens: list[int]) -> int:

@@ -369,3 +369,30 @@ def test_a_sequence_that_failed_leaves_no_cache_for_others(stories, monkeypatch)
     scheduler.add(later := queued(stories, [STORY], max_tokens=1)[1][0])
     until_all_end(scheduler)
     assert failing.error and later.n_reused == 0
+
+
+@pytest.mark.parametrize("is_together", [False, True])
+@pytest.mark.parametrize(
+    ("first", "second", "shares"),
+    [
+        ({}, {}, True),
+        ({"cache_salt": "a"}, {"cache_salt": "a"}, True),
+        ({"cache_salt": "a"}, {"cache_salt": "b"}, False),
+        ({"cache_salt": "a"}, {}, False),
+        ({}, {"cache_salt": ""}, False),
+        ({"cache_prompt": False}, {}, False),
+        ({}, {"cache_prompt": False}, False),
+        ({"cache_prompt": False}, {"cache_prompt": False}, False),
+    ],
+)
+def test_only_equal_salts_share_a_prefix_or_wait_for_it(first, second, shares, is_together, tiny):
+    prompt = list(range(3, 103))
+    scheduler, _ = queued(tiny, [prompt], n_kept=2, max_tokens=3, **first)
+    if not is_together:
+        until_all_end(scheduler)
+        assert len(scheduler._prefix_cache._kept) == first.get("cache_prompt", True)
+    scheduler.add(later := queued(tiny, [prompt], max_tokens=3, **second)[1][0])
+    scheduler.step()
+    assert (not later.pieces) == (shares and is_together)
+    until_all_end(scheduler)
+    assert (later.n_reused, later.n_cached) == ((99, 64) if shares else (0, 0))
