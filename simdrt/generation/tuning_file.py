@@ -20,7 +20,7 @@ from simdrt.kernels.launch import Tuning
 from simdrt.loaders.files import blaming, read_json_object
 from simdrt.runtime.threads import MAX_THREADS, machine_threads, usable_cpus
 from simdrt.system import cpus
-from simdrt.system.files import atomic_output
+from simdrt.system.files import atomic_output, make_folders
 
 logger = logging.getLogger(__name__)
 
@@ -109,6 +109,6 @@ def store(workload: Workload, tuning: Tuning | None) -> None:
     """Replaces one entry, or with None removes it. A file that cannot be read is left as it is."""
     entries = read_entries() | {workload: tuning}
     listed = [{"workload": asdict(w), "tuning": asdict(t)} for w, t in entries.items() if t]
-    tuning_path().parent.mkdir(parents=True, exist_ok=True)
-    with atomic_output(tuning_path()) as path:
+    make_folders(tuning_path().parent)
+    with atomic_output(tuning_path(), private=True) as path:
         path.write_text(json.dumps({"version": VERSION, "entries": listed}, indent=2) + "\n")

@@ -14,7 +14,7 @@ import llvmlite.binding as llvm
 from simdrt.codegen.targets import Target
 from simdrt.errors import SimdrtError
 from simdrt.runtime.kernel import Kernel
-from simdrt.system.files import atomic_output
+from simdrt.system.files import atomic_output, make_private, open_private
 
 KERNEL_PACKAGES = ("codegen", "system", "runtime", "formats", "kernels")
 CHECKSUM_BYTES = hashlib.sha256().digest_size
@@ -26,6 +26,18 @@ def cache_folder() -> Path:
     import platformdirs
 
     return platformdirs.user_cache_path("simdrt")
+
+
+def prepare_entry(path: Path) -> None:
+    """Call it before writing a file anywhere in the cache. It raises OSError if that is unsafe."""
+    root = cache_folder()
+    # A folder that the user chose may be shared on purpose, so only ours inside it are closed.
+    own = [] if os.environ.get("SIMDRT_CACHE_DIR") else [root]
+    inner = [folder for folder in reversed(path.parents) if root in folder.parents]
+    for folder in own + inner:
+        make_private(folder)
+    if path.is_symlink():  # writing would follow it
+        path.unlink()
 
 
 def source_files(packages: Iterable[str]) -> list[Path]:
@@ -81,9 +93,10 @@ def _checksum(symbol: str, code: bytes) -> bytes:
 
 
 def read(symbol: str) -> bytes | None:
-    """The stored code, unless it is missing or damaged."""
+    """The stored code, unless it is missing or damaged, or others could have written it."""
     try:
-        stored = _entry(symbol).read_bytes()
+        with open_private(_entry(symbol)) as file:
+            stored = file.read()
     except OSError:
         return None
     code, checksum = stored[:-CHECKSUM_BYTES], stored[-CHECKSUM_BYTES:]
@@ -94,8 +107,9 @@ def write(symbol: str, code: bytes) -> bool:
     """Stores the code atomically, and says whether the folder allowed it."""
     entry = _entry(symbol)
     try:
-        entry.parent.mkdir(parents=True, exist_ok=True)
-        with atomic_output(entry, durable=False) as scratch:  # the checksum catches a power cut
+        prepare_entry(entry)
+        # The checksum catches a power cut.
+        with atomic_output(entry, durable=False, private=True) as scratch:
             scratch.write_bytes(code + _checksum(symbol, code))
     except (OSError, SimdrtError):
         return False

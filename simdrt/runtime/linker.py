@@ -83,7 +83,8 @@ def _compile(kernels: list[Kernel], target: Target, advance: Callable[[int], obj
         advance(1)
     if not all_stored:
         logger.warning(
-            "cannot write to %s, so the next start compiles again; set SIMDRT_CACHE_DIR",
+            "cannot write to %s, or keep other users from it, so the next start compiles again; "
+            "set SIMDRT_CACHE_DIR",
             cache.cache_folder(),
         )
 

@@ -1,4 +1,6 @@
+import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -8,6 +10,7 @@ from simdrt.codegen.targets import X86_TARGETS, choose_target
 from simdrt.runtime import cache, linker
 from simdrt.runtime.kernel import Kernel
 from simdrt.runtime.team import TEAM_KERNEL
+from simdrt.system.files import atomic_output
 from tests.codegen import probes
 
 GENERATE = """
@@ -113,3 +116,70 @@ def test_code_from_changed_source_is_never_stored(tmp_path, monkeypatch):
 def test_code_that_needs_another_library_is_refused():
     with pytest.raises(simdrt.SimdrtError, match=r"needs erff?, outside the C library"):
         linker.load_kernels([Kernel(probes.needs_the_maths_library)], choose_target())
+
+
+@pytest.fixture
+def open_umask(tmp_path, monkeypatch):
+    """With the default cache folder, of which not even the parent is there yet."""
+    if sys.platform == "win32":
+        pytest.skip("needs Unix permissions")
+    monkeypatch.delenv("SIMDRT_CACHE_DIR")
+    monkeypatch.setattr("platformdirs.user_cache_path", lambda name: tmp_path / "cache" / name)
+    earlier = os.umask(0)
+    yield tmp_path / "cache" / "simdrt"
+    os.umask(earlier)
+
+
+def modes(folder):
+    return [path.stat().st_mode & 0o777 for path in sorted(folder.rglob("*"))]
+
+
+@pytest.mark.parametrize("has_nameless_files", [True, False])
+def test_what_we_run_is_the_owners_alone(has_nameless_files, open_umask, tmp_path, monkeypatch):
+    if not has_nameless_files:
+        monkeypatch.setattr(sys, "platform", "other")
+    assert cache.write("k", b"code") and cache.read("k") == b"code"
+    assert modes(tmp_path) == [0o700, 0o700, 0o700, 0o600]
+
+
+def test_a_cache_that_was_left_open_is_closed_and_not_believed(open_umask):
+    assert cache.write("a", b"theirs") and cache.write("b", b"theirs")
+    for path in open_umask, *open_umask.rglob("*"):
+        path.chmod(0o777 if path.is_dir() else 0o666)
+    assert cache.read("a") is None and cache.write("a", b"ours")
+    assert (cache.read("a"), cache.read("b")) == (b"ours", None)
+    assert modes(open_umask.parent) == [0o700, 0o700, 0o600, 0o666]
+
+
+def test_a_link_or_a_pipe_in_the_cache_is_replaced(open_umask, tmp_path):
+    assert cache.write("link", b"theirs")
+    (entry := open_umask / "kernels" / "link.o").rename(elsewhere := tmp_path / "elsewhere")
+    entry.symlink_to(elsewhere)
+    os.mkfifo(entry.with_stem("pipe"))
+    for symbol in "link", "pipe":
+        assert cache.read(symbol) is None
+        assert cache.write(symbol, b"ours") and cache.read(symbol) == b"ours"
+    assert elsewhere.read_bytes().startswith(b"theirs")
+
+
+def test_another_users_cache_is_not_used(open_umask, monkeypatch):
+    assert cache.write("k", b"code")
+    if not os.geteuid():  # whose files everybody must trust
+        os.chown(open_umask / "kernels", 12345, -1)
+    monkeypatch.setattr(os, "geteuid", lambda: 54321)
+    assert cache.read("k") is None and not cache.write("k", b"code")
+
+
+def test_a_folder_that_the_user_chose_keeps_its_permissions(open_umask, tmp_path, monkeypatch):
+    (shared := tmp_path / "shared").mkdir()
+    monkeypatch.setenv("SIMDRT_CACHE_DIR", str(shared))
+    assert cache.write("k", b"code") and modes(tmp_path) == [0o777, 0o700, 0o600]
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o640, 0o444])
+def test_a_file_that_is_replaced_keeps_its_permissions(mode, open_umask, tmp_path):
+    (tmp_path / "old").touch(mode)
+    for name in "new", "old":
+        with atomic_output(tmp_path / name) as scratch:
+            scratch.write_bytes(b"a")
+    assert modes(tmp_path) == [0o666, mode]
