@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -99,6 +100,19 @@ def read_array(path: Path, offset: int, dtype: np.dtype, count: int) -> np.ndarr
         if file.readinto(values.data) != values.nbytes:
             raise SimdrtError(f"{path} was cut short while it was being read")
     return values
+
+
+def is_same_file(source: Path | int, other: Path) -> bool:
+    """Whether both exist, and are one file. `source` may be a descriptor."""
+    try:
+        status, other_status = os.stat(source), other.stat()
+        if status.st_ino:
+            return os.path.samestat(status, other_status)
+        # Some network and cloud drives give every file the inode 0.
+        path = Path(f"/dev/fd/{source}") if isinstance(source, int) else source
+        return path.resolve() == other.resolve()
+    except OSError:
+        return False
 
 
 def versions_of(paths: Iterable[Path]) -> dict[Path, tuple[int, ...]]:

@@ -1,0 +1,35 @@
+import os
+import sys
+
+import pytest
+
+from simdrt.loaders.files import is_same_file
+
+
+@pytest.fixture
+def no_inodes(monkeypatch):
+    """As on some network drives."""
+    stat = os.stat
+
+    def without_inode(*args, **options):
+        kind, (fields, others) = stat(*args, **options).__reduce__()
+        return kind((fields[0], 0, *fields[2:]), others)
+
+    monkeypatch.setattr(os, "stat", without_inode)
+
+
+@pytest.mark.parametrize("has_inodes", [True, False])
+def test_a_file_is_the_same_only_as_itself(has_inodes, tmp_path, request):
+    (tmp_path / "folder").mkdir()
+    (one := tmp_path / "one").touch()
+    (other := tmp_path / "other").touch()
+    if not has_inodes:
+        request.getfixturevalue("no_inodes")
+        assert one.stat().st_ino == 0
+    assert is_same_file(one, tmp_path / "folder" / ".." / "one")
+    assert not is_same_file(one, other)
+    assert not is_same_file(tmp_path / "none", tmp_path / "none")
+    with one.open() as file:
+        assert not is_same_file(file.fileno(), other)
+        if has_inodes or sys.platform == "linux":
+            assert is_same_file(file.fileno(), one)
