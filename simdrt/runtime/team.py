@@ -79,6 +79,11 @@ class Team:
         finally:
             self._serve(shared, JOINER, *NO_STEPS)
 
+    def regain_threads(self) -> None:
+        """The next run has them all again: what it gave way to is known to have ended."""
+        if self._contention:
+            self._contention = ContentionMonitor(self.n_threads)
+
     def ready(self) -> int:
         """Gives the shared state's address, for the next run only."""
         if not self._shared_address:
