@@ -13,7 +13,7 @@ from simdrt.runtime.threads import choose_threads, usable_cpus
 from simdrt.system import cpus as system_cpus
 from simdrt.system import linux
 from simdrt.system.memory import require_memory
-from tests.faults.test_machine import ARM_1_3_4, CLOCK, INTEL_2_10, SIBLINGS, ZEN_4_8
+from tests.systems.test_linux import ARM_1_3_4, CLOCK, INTEL_2_10, SIBLINGS, ZEN_4_8
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="describes machines as Linux does")
 
