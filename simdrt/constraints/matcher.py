@@ -2,17 +2,28 @@
 
 import contextlib
 import functools
+import math
 import threading
 from collections.abc import Iterator, Sequence, Set
+from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import takewhile
+from time import thread_time
 
 import numpy as np
-from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+from llguidance import LLExecutor, LLMatcher, LLTokenizer, TokenizerWrapper
 
 from simdrt.constraints.trial import LIMITS
 from simdrt.errors import SimdrtError, is_lack_of_memory
 from simdrt.system.interrupts import deferred_interrupts
 from simdrt.tokenizer.base import Tokenizer
+
+# A slow mask is remembered for some tokens, since a grammar may be slow at every other one.
+COST_DECAY = 0.8
+
+# Slow matchers take turns on these two threads, so a form that is slow for a moment does not wait
+# behind an ambiguous grammar, whose masks take time in the cube of the answer's length.
+VERY_SLOW_SECONDS = 0.05
+_slow_lane, _very_slow_lane = (ThreadPoolExecutor(1, "simdrt-grammar") for _ in range(2))
 
 _this_thread = threading.local()
 
@@ -70,11 +81,22 @@ class TokenTrie:
 
 
 class Matcher:
+    """The clock decides only when its work is done, and in which thread: never what it allows."""
+
     def __init__(self, trie: TokenTrie, grammar: str) -> None:
-        self._trie, self._inner = trie, LLMatcher(trie.inner, grammar, log_level=0, limits=LIMITS)
+        self._start = functools.partial(LLMatcher, trie.inner, grammar, log_level=0, limits=LIMITS)
+        self._trie, self._inner, self._tokens = trie, self._start(), list[int]()
         if self._inner.is_error():
             raise ValueError(f"the form cannot be used: {self._problem()}")
         self._masks: list[np.ndarray] = []  # for now, and for after each draft token
+        self._drafts: Sequence[int] = ()
+        self.slow_seconds = math.inf  # for a mask. Set it where other sequences would be waiting
+        self._mask_seconds = 0.0
+
+    @property
+    def is_slow(self) -> bool:
+        """If so, use `add_in_background`."""
+        return self._mask_seconds > self.slow_seconds
 
     @property
     def is_complete(self) -> bool:
@@ -82,9 +104,31 @@ class Matcher:
         return self._inner.is_stopped()
 
     def add(self, tokens: list[int]) -> None:
-        self._inner.consume_tokens(tokens)
-        del self._masks[: len(tokens)]
+        if self.is_slow:
+            _consume_without_gil(self._inner, tokens)
+        else:
+            self._inner.consume_tokens(tokens)
+        self._tokens += tokens
+        n = len(tokens)
+        self._masks = self._masks[n:] if tokens == list(self._drafts[:n]) else []
+        self._drafts = self._drafts[n:]
         self._check()
+
+    def add_in_background(self, token: int, most: int) -> Future[list[int]]:
+        """`add`, `add_forced` and the next mask. Leave the matcher alone until they are done."""
+
+        def work() -> list[int]:
+            self.add([token])
+            if most and not self.is_complete:
+                self.look_ahead(())  # first, for it finds what is forced without holding the GIL
+            forced = self.add_forced(most)
+            if len(forced) < most and not self.is_complete:
+                self.look_ahead(())
+            self._check()
+            return forced
+
+        is_very_slow = self._mask_seconds > VERY_SLOW_SECONDS
+        return (_very_slow_lane if is_very_slow else _slow_lane).submit(work)
 
     @_deferred_failures()
     def add_forced(self, most: int) -> list[int]:
@@ -108,19 +152,41 @@ class Matcher:
 
     def fitting(self, drafts: Sequence[int]) -> list[int]:
         """As many of them as the grammar allows."""
+        if self.is_slow or self._inner.is_error():
+            return []
         drafts = list(takewhile(lambda token: token not in self._trie.end_ids, drafts))
-        return drafts[: self._inner.validate_tokens(drafts)]
+        n_fitting = self._inner.validate_tokens(drafts)
+        return [] if self._recover_from_drafts() else drafts[:n_fitting]
 
     @_deferred_failures()
     def look_ahead(self, drafts: Sequence[int]) -> np.ndarray:
-        """Computes the masks for a pass, and gives their union. `fitting` must allow the drafts."""
-        self._masks = [self._mask()]
+        """Computes the masks for a pass, and gives their union. `fitting` must allow the drafts.
+
+        It may stop short of the last draft: `n_masks` tells.
+        """
+        masks = self._masks[:1] or [self._mask()]
+        self._masks, self._drafts = masks, drafts
         for draft in drafts:
+            if self.is_slow or self._inner.is_error():
+                break
             self._inner.consume_token(draft)
-            self._masks.append(self._mask())
-        if drafts:
-            self._inner.rollback(len(drafts))
-        return functools.reduce(np.bitwise_or, self._masks)
+            masks.append(self._mask())
+        if len(masks) > 1 and self._recover_from_drafts():
+            del masks[1:]
+        elif len(masks) > 1:
+            self._inner.rollback(len(masks) - 1)
+        return functools.reduce(np.bitwise_or, masks)
+
+    @property
+    def n_masks(self) -> int:
+        return len(self._masks)
+
+    def _recover_from_drafts(self) -> bool:
+        """One that passes llguidance's limits ends the matcher, but must not end the answer."""
+        if has_failed := self._inner.is_error():
+            self._inner = self._start()
+            self._inner.consume_tokens(self._tokens)
+        return has_failed
 
     def restrict(self, logits: np.ndarray) -> None:
         """Whatever the other tokens' logits were, even if they were never computed."""
@@ -137,7 +203,9 @@ class Matcher:
 
     def _mask(self) -> np.ndarray:
         """A bit for each of the model's tokens, lowest first, in whole words."""
+        start = thread_time()
         bits = np.frombuffer(self._inner.compute_bitmask(), np.uint8)
+        self._mask_seconds = max(thread_time() - start, COST_DECAY * self._mask_seconds)
         return bits[: -(-self._trie.vocab_size // 16) * 2]
 
     def _check(self) -> None:
@@ -146,3 +214,12 @@ class Matcher:
 
     def _problem(self) -> str:
         return self._inner.get_error().partition("\n")[0]
+
+
+def _consume_without_gil(matcher: LLMatcher, tokens: list[int]) -> None:
+    """Only llguidance's call for several matchers lets other threads run, so it gets a dummy."""
+    if not hasattr(_this_thread, "executor"):
+        _this_thread.executor = LLExecutor(1)
+        _this_thread.dummy = LLMatcher(LLTokenizer("byte"), 'start: ""', log_level=0)
+    for token in tokens:
+        _this_thread.executor.consume_token_par([(matcher, token), (_this_thread.dummy, 0)])

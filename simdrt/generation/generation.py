@@ -15,6 +15,8 @@ from simdrt.kernels.batch import PAGE
 from simdrt.transformer.engine import Engine
 
 if TYPE_CHECKING:
+    from concurrent.futures import Future
+
     from simdrt.constraints.matcher import Matcher
 
 
@@ -44,6 +46,7 @@ class Generation:
         self.end_logprob: TokenLogprob | None = None
         self.first_wanted = 0 if options.scores_prompt else n_prompt - 1  # the next logits' place
         self.is_done = False
+        self.paused_for: Future[list[int]] | None = None  # a slow matcher's work; then `resume`
         self.error: SimdrtError | None = None
         self.n_left = options.token_limit(n_prompt, engine.config.context_length)
         self.n_chosen = self.n_forced = self.n_reused = self.n_drafted = self.n_accepted = 0
@@ -78,8 +81,10 @@ class Generation:
             return 0
         n_sure, n_right, is_prefill = len(self.tokens), 0, not self.n_chosen
         self.n_drafted += len(drafts)
+        if self.matcher and drafts:
+            rows = rows[: len(rows) - len(drafts) + self.matcher.n_masks - 1]
         for position, logits in enumerate(rows, self.first_wanted):
-            if self.is_done:
+            if self.is_done or self.paused_for:
                 break
             if position >= n_sure:
                 if drafts[n_right] != self.tokens[position]:
@@ -100,6 +105,12 @@ class Generation:
             return None
         allowed = self.matcher.look_ahead(drafts)
         return allowed if self.options.logprobs is None else None
+
+    def resume(self) -> None:
+        """Once `paused_for` is done."""
+        assert self.paused_for
+        work, self.paused_for = self.paused_for, None
+        self._take_forced(work.result())
 
     def fail(self, error: SimdrtError) -> None:
         self.is_done, self.error, self.drafter, self.matcher = True, error, None, None
@@ -141,6 +152,8 @@ class Generation:
         self.pieces.append(self._reader.add(token, logprob))
         if self._reader.has_stopped:
             self._finish("stop")
+        elif matcher and matcher.is_slow:
+            self.paused_for = matcher.add_in_background(token, self.n_left)
         elif matcher or not self.n_left:
             self._look_past_last_token(token)
 
@@ -156,10 +169,14 @@ class Generation:
             self._finish(self._ending)
 
     def _look_past_last_token(self, *chosen: int) -> None:
-        """Takes the tokens that are forced, and ends if no more logits are needed."""
+        if self.matcher:
+            self.matcher.add(list(chosen))
+        self._take_forced(self.matcher.add_forced(self.n_left) if self.matcher else [])
+
+    def _take_forced(self, forced: list[int]) -> None:
+        """And ends, if no more logits are needed."""
         if matcher := self.matcher:
-            matcher.add(list(chosen))
-            self.tokens += (forced := matcher.add_forced(self.n_left))
+            self.tokens += forced
             self.n_forced, self.n_left = self.n_forced + len(forced), self.n_left - len(forced)
             self.sampler.rng.skip(len(forced))
             if self.options.logprobs is None:

@@ -9,6 +9,7 @@ import functools
 import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent import futures
 from time import perf_counter
 from typing import TypeVar
 
@@ -33,6 +34,9 @@ MAX_MIXED_ROWS = 72
 
 # A prompt with more than this left to read shares its passes with shorter ones that came later.
 LONG_PROMPT = 4 * MAX_ROWS
+
+# How long a step waits when every sequence is paused. A new one may arrive meanwhile.
+PAUSE_SECONDS = 0.002
 
 Result = TypeVar("Result")
 # What to run, if anything, and what gives the result once that has ended.
@@ -111,6 +115,10 @@ class Scheduler:
 
     def step(self) -> list[Generation]:
         """Runs one pass, and returns the generations that have new pieces or have ended."""
+        for generation in self._running:
+            if generation.paused_for:
+                self._resume()
+                break
         if self._waiting:
             self._admit()
         start = perf_counter()
@@ -121,6 +129,24 @@ class Scheduler:
             self._take_pass_back(error)
         updated, self._updated = self._updated, []
         return updated
+
+    def _resume(self) -> None:
+        """A sequence whose grammar is slow leaves the passes, and its place in them, to others."""
+        paused = {each.paused_for: each for each in self._running if each.paused_for}
+        if len(paused) == len(self._running):
+            futures.wait(paused, PAUSE_SECONDS, futures.FIRST_COMPLETED)
+        ready = [generation for work, generation in paused.items() if work.done()]
+        for generation in ready[: MAX_RUNNING - self._n_active()]:
+            try:
+                generation.resume()
+            except (SimdrtError, MemoryError) as error:
+                self._fail(generation, error)
+            if generation.is_done:
+                self._prefix_cache.retire(generation)
+                self._updated.append(generation)
+
+    def _n_active(self) -> int:
+        return sum(not generation.paused_for for generation in self._running)
 
     def _take_pass_back(self, error: SimdrtError | MemoryError) -> None:
         """One sequence pays for it: the one that has failed, or else the newest."""
@@ -159,7 +185,7 @@ class Scheduler:
         return True
 
     def _admit(self) -> None:
-        while len(self._running) < MAX_RUNNING and (generation := self._next_in_line()):
+        while self._n_active() < MAX_RUNNING and (generation := self._next_in_line()):
             try:
                 if not generation.is_done and not self._prefix_cache.admit(generation):
                     return
@@ -184,6 +210,8 @@ class Scheduler:
     def _plan(self) -> dict[Generation, Feed]:
         feeds, readers = {}, []
         for generation, cache in self._running.items():
+            if generation.paused_for:
+                continue
             if generation.n_inputs - len(cache.tokens) <= (FEW_ROWS if generation.n_chosen else 1):
                 feeds[generation] = _feed(generation, cache, FEW_ROWS)
             else:

@@ -2,12 +2,15 @@
 
 import itertools
 import random
+import threading
 import weakref
 
 import numpy as np
 import pytest
+from llguidance import LLParserLimits
 
 import simdrt
+from simdrt.constraints import matcher
 from simdrt.errors import NotEnoughMemory
 from simdrt.generation.drafting import PromptLookup
 from simdrt.generation.options import Options
@@ -396,3 +399,69 @@ def test_only_equal_salts_share_a_prefix_or_wait_for_it(first, second, shares, i
     assert (not later.pieces) == (shares and is_together)
     until_all_end(scheduler)
     assert (later.n_reused, later.n_cached) == ((99, 64) if shares else (0, 0))
+
+
+AMBIGUOUS = "start: e\ne: e e | /[a-z ]/"
+FORMS = [
+    {"grammar": AMBIGUOUS},
+    {"regex": "(Lily and Tom( go|\\.) ){2,4}The end"},
+    {"choices": ["a cat", "a car", "the dog"]},
+    {"json_schema": {"properties": {"name": {"type": "string"}}, "required": ["name"]}},
+]
+
+
+def test_a_slow_grammar_gives_the_same_tokens(stories, eager, monkeypatch):
+    rng, model = random.Random(0), eager(stories)
+    scheduler, expected = model._loaded.scheduler(), {}
+    monkeypatch.setattr(matcher, "COST_DECAY", 0)  # so each mask is slow or not, at random
+    monkeypatch.setattr(matcher, "thread_time", random.Random(1).random)
+    for seed in range(60):
+        options = FORMS[seed % 4] | {"seed": seed, "max_tokens": rng.randint(1, 14)}
+        options["logprobs"] = rng.choice([None, 1])
+        generation = model._loaded.generation("Lily and Tom", Options(**options))
+        expected[generation] = model.generate("Lily and Tom", speculate="off", **options)
+        if generation.matcher:  # or all of it was forced
+            generation.matcher.slow_seconds = 0.2
+        scheduler.add(generation)
+        while len(scheduler) and (seed < 20 or seed == 59):  # alone, there is room for drafts
+            scheduler.step()
+            assert scheduler._n_active() <= MAX_RUNNING
+    for generation, alone in expected.items():
+        done = generation.completion()
+        assert (outcome(done), done.logprobs) == (outcome(alone), alone.logprobs)
+    assert any(generation.n_drafted for generation in expected)
+
+
+def test_slow_grammars_hold_neither_the_passes_nor_their_places(stories):
+    slow = {"grammar": AMBIGUOUS, "ignore_eos": False, "max_tokens": 3}
+    scheduler, stuck = queued(stories, ["Tom"] * (MAX_RUNNING + 1), **slow)
+    scheduler.add(plain := queued(stories, ["Tom"], max_tokens=9)[1][0])
+    for generation in stuck:
+        generation.matcher.slow_seconds = -1
+    may_go_on = threading.Event()
+    for lane in matcher._slow_lane, matcher._very_slow_lane:
+        lane.submit(may_go_on.wait)
+    try:
+        for _ in range(20):
+            scheduler.step()
+        assert plain.is_done and all(generation.n_chosen == 1 for generation in stuck)
+    finally:
+        may_go_on.set()
+    assert len(until_all_end(scheduler)) == len(stuck)
+    assert len({generation.completion().text for generation in stuck}) == 1
+
+
+@pytest.mark.parametrize("limit", [{"max_items_in_row": 9}, {"step_max_items": 12}])
+def test_only_a_token_that_is_kept_can_pass_the_grammars_limits(limit, stories, eager, monkeypatch):
+    monkeypatch.setattr(matcher, "LIMITS", LLParserLimits(**limit, verbose_errors=False))
+    grammar = 'start: /[A-Z]{3}/ | "123" e\ne: e e | /[0-9]/'
+    ids = {text: stories.tokenizer._encode_continuation(text) for text in ("A", "1", "1231111111")}
+    monkeypatch.setattr(matcher.Matcher, "likely", lambda self: self.fitting(ids["1231111111"]))
+    options = {"grammar": grammar, "temperature": 0, "max_tokens": 30}
+    assert eager(stories).generate("Tom", logit_bias={ids["A"][0]: 99}, **options).text == "AAA"
+    for slow_seconds in -1, 99:
+        ones = Options(logit_bias={ids["1"][0]: 99}, **options)
+        generation = stories._loaded.generation("Tom", ones)
+        generation.matcher.slow_seconds = slow_seconds
+        with pytest.raises(simdrt.SimdrtError, match="cannot be followed"):
+            list(stories._loaded.pieces(generation))
