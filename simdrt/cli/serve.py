@@ -16,6 +16,7 @@ from simdrt.loaders.sources import DEFAULT_MODEL
 
 MAX_PORT = 65535
 KEY_VARIABLE = "SIMDRT_API_KEY"
+USUAL_PORT = r"^(http://.*):80$|^(https://.*):443$"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,6 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--api-key", metavar="KEY", help=text)
     text = "let web pages from this origin call it, or * for all; may be repeated"
     add("--cors", action="append", default=[], metavar="ORIGIN", help=text)
+    text = "answer to this host name too, as behind a proxy, or * for all; may be repeated"
+    add("--allow-host", action="append", default=[], metavar="NAME", help=text)
     text = "always give a chat's reasoning as reasoning_content"
     add("--split-reasoning", action="store_true", help=text)
     flags.add_special(parser)
@@ -42,9 +45,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     integer("--port", args.port, 0, MAX_PORT)
     api_key = _api_key(args)
-    origins = [origin.lower().removesuffix("/") for origin in args.cors]  # as browsers send them
+    # As browsers send them.
+    origins = [re.sub(USUAL_PORT, r"\1\2", each.lower().removesuffix("/")) for each in args.cors]
     if not all(re.fullmatch(r"\*|null|[a-z][\w+.-]*://[^/*,\s]+", origin) for origin in origins):
         raise ValueError("--cors takes * or one origin with no path, such as http://localhost:3000")
+    if not all(re.fullmatch(r"\*|[\w.-]+(:\d+)?", name, re.ASCII) for name in args.allow_host):
+        raise ValueError("--allow-host takes * or one name in ASCII, such as llm.example.com")
     if args.model is None and args.embedder is None and args.reranker is None:
         args.model = DEFAULT_MODEL
     if args.model is None:
@@ -69,10 +75,12 @@ def run(args: argparse.Namespace) -> None:
                 worker,
                 model_id=_model_id(args.model or ""),
                 **encoders,
+                paths={m: _model_id(m) for m in (args.model, args.embedder, args.reranker) if m},
                 api_key=api_key,
                 speculate=args.speculate,
                 draft=draft,
                 cors=origins,
+                hosts=[args.host, *args.allow_host],
                 special=args.special,
                 think=args.think,
                 splits_reasoning=args.split_reasoning,

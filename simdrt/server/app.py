@@ -1,28 +1,26 @@
-"""The routes, the key that guards them, and an error body for whatever goes wrong."""
+"""The routes, what guards them, and an error body for whatever goes wrong."""
 
-import hmac
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 from starlette.applications import Starlette
-from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
-from starlette.types import ASGIApp, Receive, Scope, Send
 
 from simdrt.embedding.loaded_encoder import LoadedEncoder
 from simdrt.errors import SimdrtError, is_lack_of_memory
 from simdrt.generation.loaded_model import LoadedModel
 from simdrt.generation.options import Options
 from simdrt.server import retrieval, tokens
+from simdrt.server.access import HEALTH, KeyCheck, SiteCheck
 from simdrt.server.chat_request import ChatRequest
 from simdrt.server.fields import Fields
+from simdrt.server.model_names import ModelNames
 from simdrt.server.monitoring import Metrics, Monitor
 from simdrt.server.reply import Endpoint
 from simdrt.server.request import ApiRequest, Service
@@ -30,8 +28,6 @@ from simdrt.server.response_request import ResponseRequest
 from simdrt.server.text_request import TextRequest
 from simdrt.server.wire import ApiError, Json, api_error, json_response, read_object
 from simdrt.server.worker import Worker, in_thread
-
-HEALTH = "/health"  # needs no key, since a load balancer has none
 
 
 class Served(NamedTuple):
@@ -46,17 +42,18 @@ def build_app(
     model_id: str = "",
     embedder: Served | None = None,
     reranker: Served | None = None,
+    paths: Mapping[str, str] | None = None,
     api_key: str | None = None,
     speculate: str = "auto",
     draft: LoadedModel | None = None,
     cors: Sequence[str] = (),
+    hosts: Sequence[str] = (),
     special: bool = False,
     think: bool | None = None,
     splits_reasoning: bool = False,
 ) -> Starlette:
     ids = [model_id] * bool(model) + [each.model_id for each in (embedder, reranker) if each]
-    card = {"object": "model", "created": int(time.time()), "owned_by": "simdrt"}
-    cards = {each: {"id": each, **card} for each in ids}
+    names = ModelNames(ids, paths or {})
     defaults = Options(  # OpenAI's
         temperature=1, top_p=1, speculate=speculate, draft=draft, special=special, think=think
     )
@@ -66,35 +63,40 @@ def build_app(
     def completions(path: str, kind: type[ApiRequest]) -> Route:
         if not service:
             return _lacking(path, "a MODEL")
-        return Route(path, Endpoint(lambda fields: kind(fields, service), worker), methods=["POST"])
+        endpoint = Endpoint(lambda fields: kind(names.checked(fields, model_id), service), worker)
+        return Route(path, endpoint, methods=["POST"])
 
     def of_tokens(path: str, answer: Callable[[Fields, Service], Json]) -> Route:
         if not service:
             return _lacking(path, "a MODEL")
 
         async def endpoint(request: Request) -> Response:
-            fields = Fields(await read_object(request))
+            fields = names.checked(Fields(await read_object(request)), model_id)
             with worker.reserving(1):  # which also bounds the threads in use
-                return await in_thread(lambda: json_response(answer(fields, service)))
+                return await in_thread(
+                    lambda: json_response(answer(fields, service)), request.scope
+                )
 
         return Route(path, endpoint, methods=["POST"])
 
     def of_encoder(path: str, kind: Any, served: Served | None, flag: str) -> Route:
         if not served:
             return _lacking(path, f"{flag} MODEL")
-        return Route(path, partial(retrieval.respond, kind, *served, worker), methods=["POST"])
+
+        async def endpoint(request: Request) -> Response:
+            fields = names.checked(Fields(await read_object(request)), served.model_id)
+            return await retrieval.respond(kind, *served, worker, fields, request)
+
+        return Route(path, endpoint, methods=["POST"])
 
     async def health(request: Request) -> Response:
         return json_response({"status": "ok"})
 
     async def list_models(request: Request) -> Response:
-        return json_response({"object": "list", "data": [*cards.values()]})
+        return json_response({"object": "list", "data": [*names.cards.values()]})
 
     async def show_model(request: Request) -> Response:
-        if request.path_params["id"] not in cards:
-            message = f"this server has only {', '.join(cards)}"
-            raise ApiError(404, message, param="model", code="model_not_found")
-        return json_response(cards[request.path_params["id"]])
+        return json_response(names.card(request.path_params["id"]))
 
     routes = [
         Route(HEALTH, health),
@@ -110,7 +112,7 @@ def build_app(
         of_tokens("/detokenize", tokens.detokenize),
         Route("/metrics", metrics.page),
     ]
-    layers = [Middleware(Monitor, metrics)]
+    layers = [Middleware(Monitor, metrics, routes), Middleware(SiteCheck, cors, hosts)]
     if cors:  # before the key, which a browser's preflight lacks
         layers.append(Middleware(CORSMiddleware, cors, allow_methods=["*"], allow_headers=["*"]))
     if api_key is not None:
@@ -140,22 +142,3 @@ async def _error_response(worker: Worker, request: Request, error: Exception) ->
     if is_lack_of_memory(error):  # or what is only kept could fail every later request too
         worker.free_kept_caches()
     return api_error(error).response()
-
-
-class KeyCheck:
-    """Refuses a request without the key before any of its body is read."""
-
-    def __init__(self, app: ASGIApp, api_key: str) -> None:
-        self._app, self._key = app, api_key.encode()
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self._app
-        if scope["type"] == "http" and scope["path"] != HEALTH and not self._has_key(scope):
-            message = "a wrong API key, or none; send it as `Authorization: Bearer KEY`"
-            headers = {"WWW-Authenticate": "Bearer"}
-            app = ApiError(401, message, code="invalid_api_key", headers=headers).response()
-        await app(scope, receive, send)
-
-    def _has_key(self, scope: Scope) -> bool:
-        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
-        return scheme.lower() == "bearer" and hmac.compare_digest(key.strip().encode(), self._key)

@@ -1,13 +1,15 @@
 """A log line for each request, and Prometheus's metrics."""
 
 import logging
+from collections.abc import Sequence
+from http import HTTPMethod
 from time import perf_counter
-from urllib.parse import quote
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 from prometheus_client.exposition import CONTENT_TYPE_LATEST
 from starlette.requests import Request
 from starlette.responses import Response
+from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from simdrt.server.request import Usage
@@ -18,7 +20,7 @@ logger = logging.getLogger(__name__)
 USAGE = "simdrt.usage"  # where an endpoint leaves it, in the request's scope
 SECONDS = 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300
 CLIENT_LEFT = 499  # nginx's status for it
-MAX_PATH_CHARACTERS = 200
+OTHER = "other"  # for a method or a path that the server does not have
 
 # For each of `Usage`'s fields.
 TOKEN_COUNTERS = {
@@ -51,10 +53,10 @@ class Metrics:
 
 
 class Monitor:
-    """No prompt, answer, key or query goes into the log."""
+    """The log and the metrics have only the server's own words: a path may hold anything too."""
 
-    def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
-        self._app, self._metrics = app, metrics
+    def __init__(self, app: ASGIApp, metrics: Metrics, routes: Sequence[Route]) -> None:
+        self._app, self._metrics, self._routes = app, metrics, routes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         start, status = perf_counter(), 500  # an exception is answered further out
@@ -79,10 +81,10 @@ class Monitor:
 
     def _record(self, scope: Scope, status: int, seconds: float) -> None:
         usage = scope.get(USAGE)
-        route = getattr(scope.get("route"), "path", "other")  # clients must not make up labels
+        route = next((r.path for r in self._routes if r.path_regex.match(scope["path"])), OTHER)
+        method = scope["method"] if scope["method"] in HTTPMethod.__members__ else OTHER
         self._metrics.add(route, status, seconds, usage)
-        asked = f"{scope['method']} {quote(scope['path'], errors='replace')}"
-        line = f"{asked[:MAX_PATH_CHARACTERS]} {status} in {seconds:.3f} s"
+        line = f"{method} {route} {status} in {seconds:.3f} s"
         if usage:
             line += (
                 f"; tokens: {usage.n_prompt} prompt ({usage.n_cached} cached), {usage.n_new} new"

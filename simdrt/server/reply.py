@@ -31,7 +31,7 @@ class Endpoint:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = self.read_request(Fields(await read_object(Request(scope, receive))))
         with self.worker.reserving(request.n_choices):
-            await in_thread(request.prepare)
+            await in_thread(request.prepare, scope)
             job = Job(request.generations, request.is_streamed)
             watcher = asyncio.create_task(_fail_when_client_leaves(job, receive))
             try:

@@ -13,7 +13,7 @@ from simdrt.embedding.loaded_encoder import LoadedEncoder
 from simdrt.server.fields import Fields, refuse_feature
 from simdrt.server.monitoring import USAGE
 from simdrt.server.request import Usage
-from simdrt.server.wire import ApiError, Json, blaming, json_response, read_object
+from simdrt.server.wire import ApiError, Json, blaming, json_response
 from simdrt.server.worker import Worker, in_thread
 from simdrt.tokenizer.base import checked_text
 from simdrt.transformer.encoder_engine import Tokens, count_tokens
@@ -102,17 +102,17 @@ async def respond(
     encoder: LoadedEncoder,
     model_id: str,
     worker: Worker,
+    fields: Fields,
     http: Request,
 ) -> Response:
     """It asks for one pass at a time, so requests take turns with each other and with chats."""
-    fields = Fields(await read_object(http))
     with worker.reserving(1):
         request = await in_thread(lambda: kind(fields, encoder))
         fields.refuse_the_rest()
         blocks, n_tokens, n_cut = list[np.ndarray](), 0, 0
         while True:
             with blaming(request.param):
-                if not (batch := await in_thread(lambda: next(request.passes, None))):
+                if not (batch := await in_thread(lambda: next(request.passes, None), http.scope)):
                     break
             if await http.is_disconnected():
                 raise ClientDisconnect

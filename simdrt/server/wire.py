@@ -10,12 +10,13 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from simdrt.checks import refuse_constant
-from simdrt.errors import NotEnoughMemory, SimdrtError, is_lack_of_memory
+from simdrt.errors import NotEnoughMemory, SimdrtError, Unavailable, is_lack_of_memory
 
 Json = dict[str, Any]
 
 MAX_BODY_BYTES = 4 * 2**20  # a prompt of 128,000 tokens is about 1 MB, even written as ids
 BODY_SECONDS = 60  # so that a stalled upload holds up neither memory nor a shutdown for ever
+BODY_BYTES = "simdrt.body_bytes"  # where its size is left, in the request's scope
 MAX_MESSAGE_CHARACTERS = 400  # a message may quote what was sent
 
 
@@ -52,16 +53,18 @@ class ApiError(Exception):
 
 
 def api_error(error: Exception) -> ApiError:
-    """For any failure. A bug's own words stay in the log."""
+    """For any failure. A bug's own words may quote another client's text."""
     match error:
         case ApiError():
             return error
         case _ if is_lack_of_memory(error):
             cause = error if isinstance(error, NotEnoughMemory) else "not enough memory"
             return ApiError(503, str(cause), code="not_enough_memory", headers={"Retry-After": "1"})
+        case Unavailable():
+            return ApiError(503, str(error), code="unavailable", headers={"Retry-After": "1"})
         case SimdrtError():
             return ApiError(500, str(error))
-    return ApiError(500, "the server failed on this request; its log says why")
+    return ApiError(500, "the server failed on this request; its log says where")
 
 
 @contextlib.contextmanager
@@ -86,6 +89,7 @@ async def read_object(request: Request) -> Json:
             body = await _read_body(request)
     except TimeoutError:
         raise ApiError(408, f"the body did not arrive within {BODY_SECONDS} seconds") from None
+    request.scope[BODY_BYTES] = len(body)
     try:
         value = json.loads(body, parse_constant=refuse_constant)
     except RecursionError:

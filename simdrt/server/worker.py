@@ -10,27 +10,38 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequenc
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
+from starlette.types import Scope
+
 from simdrt.errors import NotEnoughMemory
 from simdrt.generation.generation import Generation
 from simdrt.generation.loaded_model import LoadedModel
 from simdrt.generation.results import Piece
-from simdrt.server.wire import ApiError, api_error
+from simdrt.server.wire import BODY_BYTES, ApiError, api_error
 
 logger = logging.getLogger(__name__)
 
 # Running or waiting. The last waits for 15 full batches; a longer queue only hides an overload.
 MAX_SEQUENCES = 256
 
+# A grammar whose mask takes longer goes on in another thread. A schema's takes under a tenth of it.
+SLOW_MASK_SECONDS = 0.005
+
 Result = TypeVar("Result")
 
-# A schema may take seconds to refuse, and a text to encode, so no request waits for a thread.
+# A schema may take seconds to refuse, and a text to encode, so no small request waits for a thread.
 _threads = ThreadPoolExecutor(MAX_SEQUENCES, "simdrt-request")
 
+# Tokenising takes 300 bytes a character, and the library aborts if they are not there. So large
+# requests take turns.
+LARGE_BODY_BYTES = 2**17
+_thread_for_large = ThreadPoolExecutor(1, "simdrt-large-request")
 
-async def in_thread(work: Callable[[], Result]) -> Result:
-    """For what would hold up the event loop, and runs no model."""
+
+async def in_thread(work: Callable[[], Result], scope: Scope | None = None) -> Result:
+    """For what would hold up the event loop, and runs no model. Give `scope` if it tokenises."""
+    is_large = scope is not None and scope[BODY_BYTES] > LARGE_BODY_BYTES
     try:
-        future = _threads.submit(_guarded, work)
+        future = (_thread_for_large if is_large else _threads).submit(_guarded, work)
     except RuntimeError:
         raise NotEnoughMemory("not enough memory to start a thread") from None
     return await asyncio.wrap_future(future)
@@ -177,6 +188,8 @@ class Worker:
     def _add(self, job: Job) -> None:
         self._jobs |= dict.fromkeys(job.generations, job)
         for generation in job.generations:
+            if generation.matcher:
+                generation.matcher.slow_seconds = SLOW_MASK_SECONDS
             self._scheduler.add(generation)
         job.wake()  # with max_tokens=0, it may have ended already
 

@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import warnings
 from http.client import HTTPConnection
 from pathlib import Path
 
@@ -59,9 +60,11 @@ def is_taken(port):
 def test_sigterm_finishes_what_is_running(tiny_path, tiny, tmp_path):
     draft = TinyLlama(seed=1).save_llama2c(tmp_path / "draft.bin")
     options = {"prompt": "Once", "seed": 1, "top_p": 1, "max_tokens": 50}
-    with started(tiny_path, "--api-key", "sesame", "--draft", draft) as (process, client, port):
-        assert [card.id for card in client.models.list()] == ["tiny.bin"]
-        stream = client.completions.create(model="", stream=True, **options)
+    flags = "--api-key", "sesame", "--draft", draft, "--allow-host=LLM.test"
+    with started(tiny_path, *flags, "--cors=https://a.test:443/") as (process, client, port):
+        cards = client.models.list(extra_headers={"Host": "llm.test", "Origin": "https://a.test"})
+        assert [card.id for card in cards] == ["tiny.bin"]
+        stream = client.completions.create(model=str(tiny_path), stream=True, **options)
         process.signal(signals.GENTLE)
         wait_until(lambda: not is_taken(port))
         process.stdin.close()
@@ -87,9 +90,9 @@ def test_ctrl_c_drops_what_is_running(tiny_path):
 def test_a_stderr_that_nobody_reads_holds_up_nothing(tiny_path):
     with started(tiny_path) as (process, _, port):
         with contextlib.closing(HTTPConnection("127.0.0.1", port, timeout=PATIENCE)) as connection:
-            for _ in range(400):  # more than a pipe holds
-                connection.request("GET", "/" + "a" * 200)
-                assert b"Not Found" in connection.getresponse().read()
+            for _ in range(1500):  # more than a pipe holds
+                connection.request("POST", "/v1/chat/completions")
+                assert b"not valid JSON" in connection.getresponse().read()
         process.signal(signals.GENTLE)
         assert process.wait(PATIENCE) == 0
 
@@ -104,6 +107,29 @@ def test_lines_that_stderr_has_no_room_for_are_counted(monkeypatch, capfd):
         logger.warning("thr\u00e9e")
     lines = capfd.readouterr().err.splitlines()
     assert lines == ["2 lines were dropped while stderr was blocked", "thr\\xe9e"]
+
+
+def test_the_log_says_where_an_error_arose_and_quotes_nothing(capfd):
+    card = "-".join(["4111"] * 4)
+
+    def fail():
+        try:
+            int(card)
+        except ValueError as error:
+            raise ExceptionGroup(card, [KeyError(card), OSError(24, card, card)]) from error
+
+    with log.unblocked_log(logging.Formatter()), warnings.catch_warnings(action="always"):
+        warnings.warn(card, stacklevel=1)
+        try:
+            fail()
+        except ExceptionGroup:
+            logging.getLogger("simdrt.server").exception("a pass failed")
+            logging.getLogger("uvicorn.error").exception("Bad status %s", card)
+            logging.getLogger("asyncio").exception(f"Exception in callback {card}")
+    logged = capfd.readouterr().err
+    assert "4111" not in logged and "py.warnings: warning" in logged
+    for words in "int(card)", "in fail", "ValueError", "KeyError", "OSError: Too many open files":
+        assert logged.count(words) >= 3
 
 
 def test_the_log_spells_out_control_characters(tiny_path, monkeypatch, capfd):
@@ -127,7 +153,9 @@ def test_a_busy_port_is_reported_before_the_model_is_opened(capsys):
     assert f"cannot listen on 127.0.0.1 port {port}" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("flag", ["--api-key=", "--api-key=a b", "--port=65536", "--port=-1"])
+@pytest.mark.parametrize(
+    "flag", ["--api-key=", "--api-key=a b", "--port=65536", "--port=-1", "--allow-host=http://a"]
+)
 def test_bad_flags(flag, capsys):
     assert main(["serve", "./missing.bin", "--port=0", flag]) == 2
     assert flag.partition("=")[0] in capsys.readouterr().err

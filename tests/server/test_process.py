@@ -65,9 +65,9 @@ class Server:
             time.sleep(0.01)
         return found
 
-    def send(self, path, key=KEY, **fields):
+    def send(self, path, key=KEY, method="POST", **fields):
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)
-        connection.request("POST", path, json.dumps(fields), {"Authorization": f"Bearer {key}"})
+        connection.request(method, path, json.dumps(fields), {"Authorization": f"Bearer {key}"})
         return connection
 
     def ask(self, path=TEXT, **fields):
@@ -230,8 +230,11 @@ def test_null_content_is_an_empty_text(thinker, role):
 
 def test_each_request_is_logged_with_no_secret(server):
     server.choice(prompt="private", max_tokens=2, ignore_eos=True)
-    server.ask("/%1b[2J%0a?key=private")
-    log = server.logged(r"(?s).*POST /%1B%5B2J%0A 404")[0]
+    server.ask("/v1/models/private")
+    server.ask("/health", method="private")
+    server.ask("/private%1b[2J%0a?key=private")
+    log = server.logged(r"(?s).*POST other 404")[0]
+    assert "POST /v1/models/{id:path} 405" in log and "other /health 405" in log
     assert re.search(r"(?m)^POST /v1/completions 200 in .* 2 new$", log)
     assert "private" not in log and KEY not in log
 

@@ -11,7 +11,7 @@ import simdrt
 from simdrt.cli.main import main
 from simdrt.server.app import Served
 from tests.embedding.tiny_encoders import save_encoder, words
-from tests.server.helpers import ENDLESS, error_of, serving, wait_until
+from tests.server.helpers import ENDLESS, HELLO, error_of, serving, wait_until
 from tests.server.test_command import started
 
 TEXTS = ["Café w200", "", words(70), words(400)]
@@ -164,3 +164,24 @@ def test_bad_flags(flags, message, folders, capsys, monkeypatch):
     monkeypatch.setattr("simdrt.server.listener.Server.run_until_stopped", lambda self: None)
     assert main(["serve", "--port=0", *flags.split()]) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "own"),
+    [
+        ("/v1/completions", {"prompt": "a", "max_tokens": 1}, "owner/tiny"),
+        ("/v1/chat/completions", {"messages": HELLO, "max_tokens": 1}, "owner/tiny"),
+        ("/v1/responses", {"input": "a", "max_output_tokens": 1}, "owner/tiny"),
+        ("/tokenize", {"content": "a"}, "owner/tiny"),
+        ("/detokenize", {"tokens": [5]}, "owner/tiny"),
+        ("/v1/embeddings", VALID["embeddings"], "bert"),
+        ("/v1/rerank", VALID["rerank"], "cross"),
+    ],
+)
+def test_no_other_model_answers(path, body, own, both):
+    for name in own, own.upper(), None, "", "any", "default", "gpt-4o":
+        assert both.ask(path, body | {"model": name}).status == 200, name
+    for name in {"owner/tiny", "bert", "cross", "other/tiny", "a.gguf", "A.GGUF:Q4"} - {own}:
+        error = error_of(both.ask(path, body | {"model": name}), 404)
+        assert error["code"] == "model_not_found" and "owner/tiny, bert, cross" in error["message"]
+    assert error_of(both.ask(path, body | {"model": ["any"]}), 400)["param"] == "model"

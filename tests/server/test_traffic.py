@@ -10,8 +10,10 @@ import numpy as np
 import openai
 import pytest
 
+from simdrt.errors import Unavailable
 from simdrt.generation.sampler import Sampler
 from simdrt.generation.scheduler import MAX_RUNNING
+from simdrt.server import worker
 from simdrt.server.request import MAX_CHOICES
 from simdrt.server.text_request import TextRequest
 from simdrt.server.worker import MAX_SEQUENCES
@@ -137,11 +139,42 @@ def test_the_worker_survives_a_failed_pass(kind, held, caplog):
     whole, stream = held.send(TEXT, LONG), held.complete(stream=True)
     wait_until(lambda: len(held.valve) == 2)
     held.valve.error = kind("a private detail")
-    with pytest.raises(openai.APIError, match="its log says why"):
+    with pytest.raises(openai.APIError, match="its log says where"):
         list(stream)
     assert whole.getresponse().status == 500 and "a private detail" in caplog.text
     whole.close()
     assert held.complete().choices
+
+
+def test_large_requests_are_encoded_one_at_a_time_and_hold_up_no_others(server, tiny, monkeypatch):
+    begun, may_end, encode = [], threading.Event(), tiny.tokenizer._encode
+
+    def slow_encode(text, special):
+        if text.startswith("large"):
+            begun.append(text)
+            assert may_end.wait(PATIENCE)
+        return encode(text, special)
+
+    monkeypatch.setattr(tiny.tokenizer, "_encode", slow_encode)
+    monkeypatch.setattr(worker, "LARGE_BODY_BYTES", 100)
+    large = [server.send(path, {"prompt": "large" * 20}) for path in (TEXT, "/tokenize", TEXT)]
+    try:
+        wait_until(lambda: begun and server.worker.n_reserved == 3)
+        assert server.complete("small").choices and len(begun) == 1
+    finally:
+        may_end.set()
+    for connection in large:
+        assert connection.getresponse().status == 200
+        connection.close()
+
+
+def test_a_machine_that_cannot_check_a_form_is_no_fault_of_the_request(server, monkeypatch):
+    def refuse(*_):
+        raise Unavailable("cannot start a process")
+
+    monkeypatch.setattr("simdrt.constraints.forms.require_usable", refuse)
+    response = server.ask(TEXT, {"prompt": "a", "regex": "never seen before"})
+    assert error_of(response, 503)["code"] == "unavailable" and response.getheader("retry-after")
 
 
 def test_the_worker_survives_a_panic_between_passes(held):
