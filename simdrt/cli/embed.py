@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import json
-import os
 import sys
 import time
 from collections import Counter
@@ -17,6 +16,7 @@ from simdrt.cli import flags
 from simdrt.cli.collector import paused_collector
 from simdrt.cli.terminal import show
 from simdrt.cli.text_files import announce_typing
+from simdrt.loaders.files import is_same_file
 from simdrt.progress import progress_bar
 from simdrt.system.files import atomic_output
 
@@ -83,10 +83,8 @@ def _check(args: argparse.Namespace) -> None:
     if args.out and args.out.suffix.lower() not in (".npy", ".json"):
         raise ValueError("--out must end in .npy or .json")
     if args.out and args.out.exists():
-        source, is_input = 0 if args.file in (None, "-") else args.file, False
-        with contextlib.suppress(OSError):  # reading it will say what is wrong
-            is_input = not args.input and os.path.samestat(os.stat(source), args.out.stat())
-        if is_input or not args.out.is_file():
+        source = 0 if args.file in (None, "-") else Path(args.file)
+        if (not args.input and is_same_file(source, args.out)) or not args.out.is_file():
             raise ValueError(f"--out {args.out} is the input, or not a file at all")
 
 
@@ -99,14 +97,14 @@ def _results(
 ) -> Iterator[np.ndarray]:
     """Checks at once, and works as it is read."""
     passes = encoder.passes(texts, args.prompt_name, args.rerank)
-    width = encoder.checked_dimensions(args.dimensions)
+    dimensions = encoder.checked_dimensions(args.dimensions)
     is_long = sys.stderr.isatty() if total is None else total >= MIN_TEXTS_FOR_BAR
     is_in_the_way = sys.stdout.isatty() and not args.out
 
     def blocks() -> Iterator[np.ndarray]:
         with progress_bar("Texts", total, shown=is_long and not is_in_the_way) as advance:
             for batch in passes:
-                yield encoder.run(batch, width)
+                yield encoder.run(batch, dimensions)
                 for each in batch:
                     counts.update(n_texts=1, n_tokens=len(each.ids), n_truncated=int(each.is_cut))
                 advance(len(batch))
@@ -136,6 +134,6 @@ def _write(
         with scratch.open("w", encoding="ascii") as file:
             write_json(file, blocks)
     else:
-        row_shape = () if encoder.is_reranker else (encoder.checked_dimensions(args.dimensions),)
+        row_shape = () if encoder.is_reranker else (args.dimensions or encoder.dim,)
         with scratch.open("wb") as binary:
             write_npy(binary, blocks, row_shape)

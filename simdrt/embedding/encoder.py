@@ -21,7 +21,7 @@ class Encoder:
 
     @property
     def dim(self) -> int:
-        return self._loaded.engine.width
+        return self._loaded.dim
 
     @property
     def context_length(self) -> int:
@@ -42,11 +42,13 @@ class Encoder:
         """float32 (n, dim), pooled and normalised as the model says; (dim,) for one string.
 
         prompt_name: puts one of the model's prompts before each text, as "query" or "document".
+            It is refused if the model's files have none.
         dimensions: keeps so many of each vector's first numbers, before it is normalised.
         """
-        width = self._loaded.checked_dimensions(dimensions)
+        dimensions = self._loaded.checked_dimensions(dimensions)
         listed = [texts] if isinstance(texts, str) else many_texts("texts", texts)
-        vectors = self._run(self._loaded.passes(listed, prompt_name), (0, width), width)
+        passes = self._loaded.passes(listed, prompt_name)
+        vectors = self._run(passes, (0, dimensions or self.dim), dimensions)
         return vectors[0] if isinstance(texts, str) else vectors
 
     def rerank(self, query: str, documents: Iterable[str]) -> np.ndarray:

@@ -1,11 +1,11 @@
 """An encoder as the rest of simdrt uses it. `Encoder` is its public face."""
 
-import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
 from simdrt.checks import integer
+from simdrt.embedding.excerpts import Excerpt, Excerpter
 from simdrt.errors import SimdrtError
 from simdrt.loaders.purpose import DEFAULT_ENCODER, Recipe
 from simdrt.tokenizer.base import Tokenizer, checked_text
@@ -14,9 +14,10 @@ from simdrt.transformer.config import Pooling
 from simdrt.transformer.encoder_engine import EncoderEngine, Tokens, in_passes
 
 DEFAULT_RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
-USUAL_PROMPTS = {"query": "", "document": ""}  # so that one program serves every model
+# With the names that models give them, so that one program serves many. A model may want only one.
+USUAL_PROMPTS = {"query": ["query"], "document": ["document", "passage", "corpus"]}
 CHUNK_CHARACTERS = 2**16  # tokenised at once: enough for the library's threads, and little memory
-MAX_TEXT_CHARACTERS = 2**24  # a text is tokenised whole before it is cut, at 100 bytes a character
+MAX_TEXT_CHARACTERS = 2**24  # one endless word is tokenised whole, at 100 bytes a character
 
 
 class LoadedEncoder:
@@ -25,10 +26,11 @@ class LoadedEncoder:
     ) -> None:
         self.engine, self.tokenizer, self.recipe = engine, tokenizer, recipe
         self._wrapping, self.limit = wrapping, engine.config.context_length
-        self.prompts = USUAL_PROMPTS | dict(recipe.prompts)
+        self.dim = min(engine.width, recipe.most_dimensions or engine.width)
         self.is_reranker = engine.checkpoint.pooling is Pooling.RANK
-        if self.limit <= wrapping.n_markers:
+        if (room := self.limit - wrapping.n_markers) <= 0:
             raise ValueError(f"a context of {self.limit} has no room beside the model's markers")
+        self._excerpter = Excerpter(tokenizer, room, recipe.keeps_end, recipe.lowercases)
 
     def require(self, reranks: bool) -> None:
         if self.is_reranker and not reranks:
@@ -42,18 +44,22 @@ class LoadedEncoder:
                 f"or rerank with a cross-encoder such as {DEFAULT_RERANKER}"
             )
 
-    def checked_dimensions(self, dimensions: int | None) -> int:
-        width = self.engine.width
-        return width if dimensions is None else integer("dimensions", dimensions, 1, width)
+    def checked_dimensions(self, dimensions: int | None) -> int | None:
+        return None if dimensions is None else integer("dimensions", dimensions, 1, self.dim)
 
     def prompt(self, name: str | None) -> str:
-        if (name := self.recipe.default_prompt if name is None else name) is None:
-            return ""
-        if not isinstance(name, str) or name not in self.prompts:
-            raise ValueError(f"prompt_name must be one of {', '.join(self.prompts)}, not {name!r}")
-        if any(marker in self.prompts[name] for marker in self.tokenizer._markers()):
-            raise ValueError(f"prompt_name {name!r} has control markers, which is not supported")
-        return self.prompts[name]
+        prompts = self.recipe.prompts
+        if name is None:
+            return prompts[self.recipe.default_prompt] if self.recipe.default_prompt else ""
+        names = list(dict.fromkeys([*USUAL_PROMPTS, *prompts]))
+        if not any(prompts.values()) and not self.recipe.needs_no_prompt:
+            raise ValueError(
+                "prompt_name cannot be used, since this model's files have no prompts. Leave it "
+                'out, and put any that its card asks for before each text, such as E5\'s "query: "'
+            )
+        if name not in names:
+            raise ValueError(f"prompt_name must be one of {', '.join(names)}, not {name!r}")
+        return next(filter(None, map(prompts.get, USUAL_PROMPTS.get(name, [name]))), "")
 
     def passes(
         self, texts: Iterable[str], prompt_name: str | None = None, query: str | None = None
@@ -70,27 +76,28 @@ class LoadedEncoder:
             raise SimdrtError("the model gave NaN or infinite values; its weights may be damaged")
         if self.is_reranker:
             return rows[:, 0]
-        return unit_length(rows) if self.recipe.normalizes else rows
+        # sentence-transformers applies a model's own truncate_dim last of all.
+        return (unit_length(rows) if self.recipe.normalizes else rows)[:, : self.dim]
 
     def _sequences(self, texts: Iterable[str], prompt: str, query: str | None) -> Iterator[Tokens]:
-        first = [] if query is None else self._encode([prompt + _checked(query)])
+        excerpter = self._excerpter
+        first = None if query is None else excerpter.excerpts([prompt + _checked(query)])[0]
         prefix, n_unpooled = "" if first else prompt, 0
         if prefix and not self.recipe.pools_prompt:
-            n_unpooled = self._wrapping.tokens.index(TEXT) + len(self._encode([prefix])[0])
+            n_unpooled = self._wrapping.tokens.index(TEXT) + len(excerpter.encode([prefix])[0])
         for chunk in _chunks(map(_checked, texts)):
-            for ids in self._encode([prefix + text for text in chunk]):
-                yield self._wrapped([*first, ids], n_unpooled)
+            for excerpt in excerpter.excerpts([prefix + text for text in chunk]):
+                if first:
+                    first, excerpt = excerpter.compared(first, excerpt)
+                yield self._wrapped([first, excerpt] if first else [excerpt], n_unpooled)
 
-    def _encode(self, texts: list[str]) -> list[list[int]]:
-        if self.recipe.lowercases:  # a letter at a time, as `tokenizers` does: no final sigma
-            texts = ["".join(map(str.lower, text)) for text in texts]
-        return self.tokenizer._encode_all(texts)
-
-    def _wrapped(self, parts: list[list[int]], n_unpooled: int) -> Tokens:
-        lengths = list(map(len, parts))
+    def _wrapped(self, parts: list[Excerpt], n_unpooled: int) -> Tokens:
+        lengths = [part.n_tokens for part in parts]
         kept = fitting_lengths(lengths, self.limit - self._wrapping.n_markers)
-        starts = np.subtract(lengths, kept) if self.recipe.keeps_end else itertools.repeat(0)
-        cut = [part[start : start + n] for part, start, n in zip(parts, starts, kept, strict=False)]
+        cut = [
+            part.ids[len(part.ids) - n :] if self.recipe.keeps_end else part.ids[:n]
+            for part, n in zip(parts, kept, strict=True)
+        ]
         ids, segments = self._wrapping.around(cut)
         if len(ids) <= n_unpooled:
             raise ValueError("a text has no token to pool, and this model adds none to it")

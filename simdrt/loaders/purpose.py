@@ -15,8 +15,10 @@ class Recipe(NamedTuple):
 
     limit: int = LIMITS["context_length"]  # in tokens, unless the model has fewer positions
     normalizes: bool = True
+    most_dimensions: int | None = None
     prompts: Mapping[str, str] = NONE
     default_prompt: str | None = None  # its name
+    needs_no_prompt: bool = False  # it is known to: most files with no prompts just do not say
     pools_prompt: bool = True
     lowercases: bool = False
     keeps_end: bool = False  # of a text that is cut

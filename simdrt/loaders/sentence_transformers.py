@@ -20,6 +20,8 @@ TOKENIZER_CONFIG = "tokenizer_config.json"
 TEXT_CONFIGS = [
     f"sentence_{name}_config.json" for name in ("bert", "roberta", "camembert", "xlm-roberta")
 ]
+# The library's own models, as Hugging Face's cache names them. They list any prompt that they need.
+OWN_MODELS = "models--sentence-transformers--"
 SEGMENTS = "token_type_ids"
 SUPPORTED_MODULES = r"Transformer( Pooling( Dense| Dropout)*( Normalize)?)?"
 POOLINGS = {"mean": Pooling.MEAN, "cls": Pooling.CLS, "lasttoken": Pooling.LAST, "max": Pooling.MAX}
@@ -104,7 +106,6 @@ def _recipe(folder: Path, modules: list[str]) -> Recipe:
             require({key: text.get(key) or None}, {key: None})
         task = "feature-extraction" if "Pooling" in modules else "sequence-classification"
         require(text, {"transformer_task": task})
-        require(own, {"truncate_dim": None})
         if "message" in typed(text, "modality_config", dict, {}):
             raise SimdrtError("an encoder that puts its texts in a chat template is not supported")
         prompts = {name: each or "" for name, each in typed(own, "prompts", dict, {}).items()}
@@ -116,7 +117,9 @@ def _recipe(folder: Path, modules: list[str]) -> Recipe:
         return Recipe(
             limit=count(text, "max_seq_length", most, limit),
             normalizes="Normalize" in modules,
+            most_dimensions=count(own, "truncate_dim", LIMITS["hidden_dim"], 0) or None,
             prompts=prompts,
+            needs_no_prompt=folder.parent.parent.name.startswith(OWN_MODELS),
             default_prompt=default,
             lowercases=typed(text, "do_lower_case", bool, False),
             keeps_end=tokenizer.get("truncation_side") == "left",

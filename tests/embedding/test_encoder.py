@@ -117,10 +117,39 @@ def test_shapes_and_dimensions(encoder, bert):
 def test_prompts(encoder, folder):
     prompted = [PROMPTS["query"] + text for text in TEXTS]
     assert_close(encoder.embed(TEXTS, prompt_name="query"), unit(means(folder, prompted)))
-    assert np.array_equal(encoder.embed("a", prompt_name="document"), encoder.embed("a"))
+    assert np.array_equal(encoder.embed("a", prompt_name="document"), encoder.embed("w202 a"))
     update(folder / OWN, default_prompt_name="query")
     update(folder / POOLING, include_prompt=False)
     assert_close(load(folder).embed(TEXTS), unit(means(folder, prompted, start=4)))
+
+
+def test_a_prompt_name_is_applied_or_refused(folder, tmp_path):
+    update(folder / OWN, prompts={"query": "[MASK] ", "document": ""})
+    assert_close(load(folder).embed(["a"], prompt_name="query"), unit(means(folder, ["[MASK] a"])))
+    assert_close(load(folder).embed(["a"], prompt_name="document"), unit(means(folder, ["a"])))
+    for prompts in {}, {"query": "", "document": ""}:  # the second is how the library saves none
+        update(folder / OWN, prompts=prompts)
+        with pytest.raises(ValueError, match="files have no prompts"):
+            load(folder).embed("a", prompt_name="query")
+    own = shutil.copytree(folder, tmp_path / "models--sentence-transformers--a/snapshots/1")
+    assert_close(load(own).embed(["a"], prompt_name="query"), unit(means(folder, ["a"])))
+
+
+def test_truncate_dim(folder):
+    update(folder / OWN, truncate_dim=9)
+    encoder, expected = load(folder), means(folder, TEXTS)
+    assert encoder.dim == 9 and encoder.embed([]).shape == (0, 9)
+    assert_close(encoder.embed(TEXTS), unit(expected)[:, :9])
+    assert_close(encoder.embed(TEXTS, dimensions=5), unit(expected[:, :5]))
+    update(folder / OWN, truncate_dim=99)
+    assert_close(load(folder).embed(TEXTS), unit(expected))
+
+
+@pytest.mark.parametrize("lowercases", [False, True])
+def test_a_marker_in_a_text_is_a_token(lowercases, folder):
+    update(folder / TEXT, do_lower_case=lowercases)
+    texts = ["A[SEP]b", "a [sep] b", "[MASK]", "A[SEP]b"]
+    assert_close(load(folder).embed(texts), unit(means(folder, texts)))
 
 
 def test_the_reranker(reranker, cross):
@@ -227,7 +256,7 @@ def test_a_model_with_no_pooling(folder, tiny_path, tmp_path):
         (TEXT, {"config_kwargs": {"num_hidden_layers": 1}}, "config_kwargs"),
         (TEXT, {"model_args": {"is_decoder": True}}, "model_args"),
         (TEXT, {"transformer_task": "fill-mask"}, "transformer_task"),
-        (OWN, {"truncate_dim": 8}, "truncate_dim"),
+        (OWN, {"truncate_dim": -8}, "truncate_dim"),
         (OWN, {"prompts": {"query": 1}}, "prompts"),
         (OWN, {"default_prompt_name": "other"}, "default_prompt_name"),
         ("config.json", {"position_embedding_type": "relative_key"}, "position_embedding_type"),

@@ -107,6 +107,13 @@ def test_settings(name, file, changes, tmp_path):
     assert largest_error(ours, tmp_path, [*TEXTS[::3], "W200 ABC"]) < 1e-4
 
 
+def test_truncate_dim_markers_and_a_text_that_is_mostly_cut(tmp_path):
+    update(built(tmp_path, "bert") / "config_sentence_transformers.json", truncate_dim=9)
+    update(tmp_path / "sentence_bert_config.json", do_lower_case=True)
+    ours = simdrt.load_encoder(tmp_path, progress=False)
+    assert largest_error(ours, tmp_path, ["A[SEP]b [MASK]", "[sep]", words(9000)]) < 1e-4
+
+
 @pytest.mark.parametrize("name", ["bert by its first token", "embedding gemma", "bert reranker"])
 def test_as_the_library_saves_it(name, tmp_path):
     kind = st.CrossEncoder if "reranker" in name else st.SentenceTransformer

@@ -1,0 +1,99 @@
+"""Tokenises little more of a text than the model will read, and gets the whole text's tokens.
+
+A cut can change the tokens near it, and in a run such as "=====" those far from it too. But no
+change passes a seam: a place between two characters that no token of the vocabulary has in a row.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from simdrt.tokenizer.base import Tokenizer, marker_pattern
+
+# Next to a cut, these are not trusted even behind a seam. The cut may have parted a marker, or
+# spared a word of over 100 letters, which WordPiece makes one unknown token.
+MARGIN_TOKENS = 256
+CHARACTERS_PER_TOKEN = 8  # twice prose's, so that the first try is seldom too short
+GROWTH = 4
+
+
+class Excerpt(NamedTuple):
+    text: str
+    n_characters: int  # that were tokenised
+    ids: list[int]  # as many as the model reads, from the end that it keeps
+    n_tokens: int  # that the text has, or has at least
+
+    @property
+    def is_whole(self) -> bool:
+        return self.n_characters >= len(self.text)
+
+
+class Excerpter:
+    """A control marker in a text is a token, as it is to the libraries that train these models."""
+
+    def __init__(self, tokenizer: Tokenizer, room: int, keeps_end: bool, lowercases: bool) -> None:
+        self._tokenizer, self._room = tokenizer, room
+        self._keeps_end, self._lowercases = keeps_end, lowercases
+        self._markers = marker_pattern(tokenizer._markers())
+
+    def excerpts(self, texts: Sequence[str]) -> list[Excerpt]:
+        """Each is whole, or has more tokens than there is room for."""
+        size = CHARACTERS_PER_TOKEN * (self._room + MARGIN_TOKENS)
+        encoded = self.encode([self._part(text, size) for text in texts])
+        return [self._enough(text, size, ids) for text, ids in zip(texts, encoded, strict=True)]
+
+    def compared(self, first: Excerpt, second: Excerpt) -> tuple[Excerpt, Excerpt]:
+        """Reads on until the counts tell which text is longer, for that one keeps an odd token."""
+        pair = [first, second]
+        while True:
+            shorter = min(0, 1, key=lambda n: (pair[n].n_tokens, pair[n].is_whole))
+            if (each := pair[shorter]).is_whole:
+                return pair[0], pair[1]
+            size = GROWTH * each.n_characters
+            pair[shorter] = self._enough(each.text, size, self._ids(each.text, size))
+
+    def encode(self, texts: list[str]) -> list[list[int]]:
+        if self._lowercases:
+            texts = list(map(self._lowered, texts))
+        marked = {text for text in texts if self._markers.search(text)}
+        plain = iter(self._tokenizer._encode_all([text for text in texts if text not in marked]))
+        return [self._tokenizer._encode(t, True) if t in marked else next(plain) for t in texts]
+
+    def _lowered(self, text: str) -> str:
+        """As `tokenizers` does it: a letter at a time, so with no final sigma, and no marker."""
+        parts = self._markers.split(text)
+        parts[::2] = ["".join(map(str.lower, part)) for part in parts[::2]]
+        return "".join(parts)
+
+    def _part(self, text: str, size: int) -> str:
+        return text[-size:] if self._keeps_end else text[:size]
+
+    def _ids(self, text: str, size: int) -> list[int]:
+        return self.encode([self._part(text, size)])[0]
+
+    def _enough(self, text: str, size: int, ids: list[int]) -> Excerpt:
+        while size < len(text) and not (n_sure := self._n_sure(ids)):
+            size *= GROWTH
+            ids = self._ids(text, size)
+        kept = ids[-self._room :] if self._keeps_end else ids[: self._room]
+        return Excerpt(text, size, kept, n_sure if size < len(text) else len(ids))
+
+    def _n_sure(self, ids: list[int]) -> int:
+        """How many of a part's tokens the whole text has too, or 0 if they leave any room."""
+        for count in range(len(ids) - MARGIN_TOKENS, self._room, -1):
+            place = len(ids) - count if self._keeps_end else count
+            if self._is_seam(ids[place - 1], ids[place]):
+                return count
+        return 0
+
+    @functools.cached_property
+    def _is_seam(self) -> Callable[[int, int], bool]:
+        tokenizer = self._tokenizer
+        if getattr(tokenizer, "_is_wordpiece", False):  # whose words all fit in the margin
+            return lambda before, after: True
+        # A byte-level token may hold a part of a character.
+        encoding = "latin-1" if getattr(tokenizer, "_is_byte_level", False) else "utf-8"
+        ids = range(tokenizer.vocab_size)
+        pieces = [tokenizer._piece(token).decode(encoding, "replace") for token in ids]
+        is_in_a_token = functools.lru_cache(2**16)("\0".join(pieces).__contains__)
+        return lambda before, after: not is_in_a_token(pieces[before][-1:] + pieces[after][:1])
