@@ -1,8 +1,30 @@
 """Checks of arguments, with messages that name them."""
 
+import contextlib
 import math
 import numbers
+from collections.abc import Iterator
 from typing import Any, NoReturn
+
+MAX_EXACT_FLOAT = 2**53
+
+
+class Unsupported(ValueError):
+    """It asks for a feature that simdrt lacks."""
+
+
+class TooLong(ValueError):
+    """The text does not fit the model's context."""
+
+
+@contextlib.contextmanager
+def about(argument: str) -> Iterator[None]:
+    """Notes on a complaint which argument is at fault, for a server to name its field."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        vars(error).setdefault("argument", argument)
+        raise
 
 
 def integer(name: str, value: object, low: float = -math.inf, high: float = math.inf) -> int:
@@ -31,6 +53,12 @@ def is_deeper(value: object, n_levels: int) -> bool:
         return False
     items = value.values() if isinstance(value, dict) else value
     return n_levels == 0 or any(is_deeper(item, n_levels - 1) for item in items)
+
+
+def whole_if_exact(value: Any) -> Any:
+    """JSON has one kind of number, so pandas and many clients write 8 as 8.0."""
+    is_whole = isinstance(value, float) and value.is_integer() and abs(value) <= MAX_EXACT_FLOAT
+    return int(value) if is_whole else value
 
 
 def refuse_constant(name: str) -> NoReturn:

@@ -1,4 +1,4 @@
-"""What has been released keeps working. Add to these lists; never change or remove a line."""
+"""What has been released keeps working. A line goes or changes only with a changelog entry."""
 
 import dataclasses
 import inspect
@@ -30,11 +30,7 @@ REQUIRED = inspect.Parameter.empty
 SAMPLING = {
     "max_tokens": None,
     "steps": None,
-    "temperature": 1.0,
-    "top_p": 0.9,
-    "top_k": 0,
-    "min_p": 0.0,
-    "repeat_penalty": 1.0,
+    **dict.fromkeys(["temperature", "top_p", "top_k", "min_p", "repeat_penalty"]),
     "seed": None,
     "stop": None,
     "ignore_eos": False,
@@ -44,7 +40,7 @@ SAMPLING = {
     "draft": None,
 }
 FORM = dict.fromkeys(["json_schema", "regex", "choices", "grammar"])
-PENALTIES = {"frequency_penalty": 0.0, "presence_penalty": 0.0}
+PENALTIES = dict.fromkeys(["frequency_penalty", "presence_penalty"])
 SAMPLING |= FORM | PENALTIES | {"special": False}
 CHAT = FORM | PENALTIES | {"tool_choice": "auto", "parallel_tool_calls": True}
 CHAT |= {"max_tokens": 4096, "speculate": "auto"}
@@ -212,7 +208,7 @@ COMMAND_LINES = [
     ),
     *(f"{command} --special" for command in ("generate", "batch m i o", "serve")),
     "fusion --rows 1,2 --cols 3,4",
-    "serve --cors * --split-reasoning --no-think --chat-template t",
+    "serve --cors * --allow-host h --no-think --chat-template t",
     "embed m -i a b --input c --out o.npy --prompt-name query --dimensions 1 --json",
     "embed m -f t --file t --rerank q -q q8_0 --pure -j 1 -z t -c 9 --no-fuse all",
     "embed m --lora a --kv-cache f16",

@@ -1,13 +1,12 @@
 """Turns lines into records, in order, while keeping the model's batch full."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 
 from simdrt.batch import records, request
 from simdrt.batch.input_file import Line
 from simdrt.batch.job import Job
 from simdrt.batch.records import Record
-from simdrt.errors import NotEnoughMemory, SimdrtError, is_lack_of_memory
+from simdrt.errors import SimdrtError, Unavailable, is_lack_of_memory
 from simdrt.generation.chat.turn import reply_of
 from simdrt.generation.generation import Generation
 from simdrt.generation.loaded_model import LoadedModel
@@ -21,15 +20,14 @@ MAX_LINES_AHEAD = 64 * MAX_RUNNING
 def answer(
     model: LoadedModel, draft: LoadedModel | None, job: Job, lines: Iterable[Line]
 ) -> Iterator[Record]:
-    defaults = replace(job.options, draft=draft)
+    flags = {**job.flags, "draft": draft}
 
     def start(line: Line) -> Pending[Record]:
         id = None
         try:
             asked = request.parse(line)
             id = request.id_of(asked)
-            options = request.options_of(asked, defaults, job.seed_for(line))
-            generation = request.generation_of(asked, model, options)
+            generation = request.generation_of(asked, model, flags, job.seed_for(line))
         except (ValueError, TypeError, OverflowError, SimdrtError, MemoryError) as error:
             record = failure(line, id, error)
             return None, lambda: record
@@ -41,9 +39,9 @@ def answer(
         return records.success(job, line, id, reply_of(generation))
 
     def failure(line: Line, id: request.Id | None, error: Exception) -> Record:
-        if is_lack_of_memory(error):  # a record is for good, so the job stops
-            cause = error if isinstance(error, NotEnoughMemory) else "not enough memory"
-            raise NotEnoughMemory(f"line {line.number}: {cause}; the same command resumes the job")
+        if isinstance(error, Unavailable) or is_lack_of_memory(error):  # and a record is for good
+            cause = error if isinstance(error, Unavailable) else "not enough memory"
+            raise Unavailable(f"line {line.number}: {cause}; the same command resumes the job")
         return records.failure(job, line, id, error)
 
     return model.scheduler().run_in_order(map(start, lines), MAX_LINES_AHEAD)

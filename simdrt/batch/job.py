@@ -14,9 +14,12 @@ from typing import NamedTuple
 
 from simdrt.batch.input_file import Line
 from simdrt.batch.request import SAMPLING_KEYS
-from simdrt.generation.options import Options
+from simdrt.generation.options import DRAW_OPTIONS, Given, Options, random_seed
 
 N_SEEDS = 2**31 - 1  # the positive C ints, which llama2.c accepts too
+# A seed that is given asks for a draw. One that simdrt chose must not, even when it is given back
+# to repeat the job, so those come from a range of their own.
+CHOSEN_SEEDS = range(2**52, 2**52 + 2**31)
 STAMP = re.compile(r"(-?\d{1,4300}):(\w{8}):(\w{8}):(\w{8})", re.ASCII)  # `int` takes no more
 
 
@@ -40,11 +43,26 @@ class Stamp(NamedTuple):
 @dataclass(frozen=True)
 class Job:
     model_checksum: str
-    options: Options  # for the lines that give none of their own; its seed is the job's
+    sampling_checksum: str
+    seed: int
+    flags: Given  # for the lines that give no options of their own
+    is_from_earlier_release: bool
+
+    @classmethod
+    def of(cls, model_checksum: str, flags: Given, begun: Stamp | None = None) -> "Job":
+        """A job that has `begun` keeps its seed, unless one is given."""
+        seed = flags.get("seed", begun.seed if begun else CHOSEN_SEEDS[random_seed()])
+        values = _values_that_count(flags)
+        if begun and begun.sampling == checksum(values):  # all that edf2eea and b834dc1 stamped
+            return cls(model_checksum, begun.sampling, seed, flags, True)
+        # In a chat, a flag that has a prompt's default value is not the same as no flag.
+        draw = [name for name in DRAW_OPTIONS if name in flags and name != "seed"]
+        flags = {**flags, "seed": None if seed in CHOSEN_SEEDS else seed}
+        return cls(model_checksum, checksum([values, draw]), seed, flags, False)
 
     def stamp(self, line: Line) -> Stamp:
         line_checksum = checksum([line.index, line.text])
-        return Stamp(self.options.seed, self.model_checksum, self.sampling_checksum, line_checksum)
+        return Stamp(self.seed, self.model_checksum, self.sampling_checksum, line_checksum)
 
     def seed_for(self, line: Line) -> int:
         """Each line has another, so a prompt that is given twice gets two samples."""
@@ -53,15 +71,15 @@ class Job:
     @cached_property
     def _first_seed(self) -> int:
         """Hashed, or the jobs with seeds 1 and 2 would share all but one of their lines' seeds."""
-        return int.from_bytes(hashlib.sha256(str(self.options.seed).encode()).digest())
+        return int.from_bytes(hashlib.sha256(str(self.seed).encode()).digest())
 
-    @cached_property
-    def sampling_checksum(self) -> str:
-        """Leaves out defaults, so that a new option does not make old files another job's."""
-        given, defaults = dict(vars(self.options)), vars(Options())
-        if schema := given["json_schema"]:  # the order of its keys counts, and its spacing does not
-            given["json_schema"] = json.dumps(json.loads(schema))
-        return checksum({key: given[key] for key in SAMPLING_KEYS if given[key] != defaults[key]})
+
+def _values_that_count(flags: Given) -> Given:
+    """Leaves out defaults, so that a new option does not make old files another job's."""
+    given, defaults = vars(Options(**flags)), vars(Options())
+    if schema := given["json_schema"]:  # the order of its keys counts, and its spacing does not
+        given["json_schema"] = json.dumps(json.loads(schema))
+    return {key: given[key] for key in SAMPLING_KEYS if given[key] != defaults[key]}
 
 
 def checksum(json_value: object) -> str:

@@ -177,7 +177,7 @@ def _difference(stamp: Stamp, job: Job, line: Line | None) -> str | None:
         return "another model, tokenizer, quantisation, context or KV cache type"
     if stamp.sampling != job.sampling_checksum:
         return "other sampling options"
-    if stamp.seed != job.options.seed:
+    if stamp.seed != job.seed:
         return f"seed {stamp.seed}"
     if line and stamp != job.stamp(line):
         return f"another request in place of the input's line {line.number}"

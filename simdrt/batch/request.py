@@ -8,11 +8,11 @@ from dataclasses import replace
 from typing import Any
 
 from simdrt.batch.input_file import MAX_LINE_CHARACTERS, Line
-from simdrt.checks import integer, is_deeper
+from simdrt.checks import integer, is_deeper, whole_if_exact
 from simdrt.generation.chat.turn import Turn
 from simdrt.generation.generation import Generation
 from simdrt.generation.loaded_model import LoadedModel
-from simdrt.generation.options import FORM_KINDS, Options
+from simdrt.generation.options import FORM_KINDS, Given, Options
 from simdrt.tokenizer.base import checked_text
 
 Request = dict[str, Any]
@@ -38,7 +38,7 @@ SAMPLING_KEYS = (
     "think",
     *FORM_KINDS,
 )
-CHAT_KEYS = *Turn.SETTINGS, "continue_final_message"
+CHAT_KEYS = "tools", "tool_choice", "parallel_tool_calls", "continue_final_message"
 KEYS = ("prompt", "messages", "id", "seed", *SAMPLING_KEYS, *CHAT_KEYS)
 MISPLACED_WITH = {"messages": ["special"], "prompt": ["think", *CHAT_KEYS]}
 
@@ -46,7 +46,6 @@ MISPLACED_WITH = {"messages": ["special"], "prompt": ["think", *CHAT_KEYS]}
 MAX_DEPTH = 32
 # An id and a seed go into the record, and readers such as pandas refuse a wider integer.
 INTEGER_RANGE = -(2**63), 2**64 - 1
-MAX_EXACT_FLOAT = 2**53
 # These two keep the records that wait for their turn small. The second is OpenAI's limit.
 MAX_ID_CHARACTERS = 1024
 MAX_LOGPROBS = 20
@@ -59,7 +58,11 @@ def parse(line: Line) -> Request:
     too_deep = f"the line is nested over {MAX_DEPTH} levels deep"
     try:
         line.text.encode()
-        value = json.loads(line.text, parse_float=_number, object_pairs_hook=_object)
+        value = json.loads(
+            line.text,
+            parse_float=lambda text: whole_if_exact(float(text)),
+            object_pairs_hook=_object,
+        )
     except UnicodeEncodeError:
         raise ValueError("the line is not UTF-8 text; save the file as UTF-8") from None
     except json.JSONDecodeError as error:
@@ -88,22 +91,10 @@ def id_of(request: Request) -> Id | None:
     )
 
 
-def options_of(request: Request, defaults: Options, default_seed: int) -> Options:
-    _check_keys(request)
-    changes = {key: request[key] for key in SAMPLING_KEYS if key in request}
-    if changes.keys() & FORM_KINDS:  # the line's form replaces the job's
-        changes = dict.fromkeys(FORM_KINDS) | changes
-    if not isinstance(changes.get("stop", ""), str | list):
-        raise TypeError("stop must be a text or a list of texts")
-    if isinstance(biases := changes.get("logit_bias"), dict):  # JSON's keys are always texts
-        changes["logit_bias"] = {int(k) if k.isdecimal() else k: v for k, v in biases.items()}
-    seed = integer("seed", request.get("seed", default_seed), *INTEGER_RANGE)
-    options = replace(defaults, seed=seed, **changes)
-    integer("logprobs", options.logprobs or 0, 0, MAX_LOGPROBS)
-    return options
-
-
-def generation_of(request: Request, model: LoadedModel, options: Options) -> Generation:
+def generation_of(request: Request, model: LoadedModel, flags: Given, seed: int) -> Generation:
+    """`seed` is for a line that has none."""
+    given = _given(request, flags)
+    seed = integer("seed", request.get("seed", seed), *INTEGER_RANGE)
     if ("prompt" in request) == ("messages" in request):
         raise ValueError("the line must have either prompt or messages")
     kind = "messages" if "messages" in request else "prompt"
@@ -111,13 +102,24 @@ def generation_of(request: Request, model: LoadedModel, options: Options) -> Gen
         if key in request:
             raise ValueError(f"{key} does not go with {kind}")
     if kind == "messages":
-        settings = {key: request[key] for key in CHAT_KEYS if key in request}
-        # A line with none of a chat's own settings keeps any reasoning in its text.
-        turn = Turn(model, request["messages"], options, splits=bool(settings), **settings)
-        return turn.generation(options)
+        return Turn(model, request["messages"], given).generation(seed)
     if not isinstance(request["prompt"], str | list):
         raise TypeError("prompt must be a text or a list of token ids")
-    return model.generation(request["prompt"], options)
+    return model.generation(request["prompt"], replace(Options.among(given), seed=seed))
+
+
+def _given(request: Request, flags: Given) -> Given:
+    _check_keys(request)
+    if request.keys() & FORM_KINDS:  # the line's form replaces the job's
+        flags = {**flags, **dict.fromkeys(FORM_KINDS)}
+    given = {**flags, **request}
+    if not isinstance(request.get("stop", ""), str | list):
+        raise TypeError("stop must be a text or a list of texts")
+    if isinstance(biases := request.get("logit_bias"), dict):  # JSON's keys are always texts
+        given["logit_bias"] = {int(k) if k.isdecimal() else k: v for k, v in biases.items()}
+    if not isinstance(logprobs := request.get("logprobs", 0), bool):
+        integer("logprobs", logprobs, 0, MAX_LOGPROBS)
+    return given
 
 
 def _check_keys(request: Request) -> None:
@@ -126,12 +128,6 @@ def _check_keys(request: Request) -> None:
             matches = difflib.get_close_matches(key.lower(), KEYS, n=1)
             hint = f"did you mean {matches[0]!r}?" if matches else f"use {', '.join(KEYS)}"
             raise ValueError(f"unknown key {key!r}; {hint}")
-
-
-def _number(text: str) -> int | float:
-    """JSON has one kind of number, and pandas writes 8 as 8.0 in a column with gaps."""
-    value = float(text)
-    return int(value) if value.is_integer() and abs(value) <= MAX_EXACT_FLOAT else value
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from simdrt.batch.model_files import ModelChoice, ModelFiles
 from simdrt.batch.output_file import OutputFile, locked
 from simdrt.batch.records import Record
 from simdrt.errors import SimdrtError
-from simdrt.generation.options import Options
+from simdrt.generation.options import Given
 from simdrt.progress import progress_bar
 
 logger = logging.getLogger(__name__)
@@ -36,12 +36,10 @@ def run_job(
     choice: ModelChoice,
     input_name: str,
     output_path: Path,
-    options: Options,
+    flags: Given,
     *,
-    is_seed_given: bool,
     cluster: str | None = None,
 ) -> Summary:
-    """Unless it was given, the seed in `options` gives way to that of a job which has begun."""
     if cluster is not None and not cluster.strip():  # Dask would choose a cluster of its own
         raise ValueError("--cluster needs a scheduler's address, such as tcp://127.0.0.1:8786")
     if cluster is not None and not importlib.util.find_spec("distributed"):
@@ -54,17 +52,17 @@ def run_job(
         files = ModelFiles(choice, progress=True)
         if begun:
             files = files.as_stamped(begun.model)
-            options = options if is_seed_given else replace(options, seed=begun.seed)
-        job = Job(files.checksum(), options)
+        job = Job.of(files.checksum(), flags, begun)
         output.skip_answered(job, lines)
         n_earlier = output.n_records
 
         answers: AbstractContextManager[Iterator[Record]] = nullcontext(iter(()))
         if first := next(lines, None):  # a finished job needs no model and no cluster
-            logger.info("job seed %d; starting at line %d", options.seed, first.number)
-            if files.choice.as_first_release:
+            logger.info("job seed %d; starting at line %d", job.seed, first.number)
+            if job.is_from_earlier_release:
                 logger.warning(
-                    "an earlier release began this job; faults mended since may change its answers"
+                    "an earlier release began this job; its records stay, "
+                    "and the rest follow today's rules"
                 )
             answers = _answers(files, job, chain([first], lines), cluster)
         with (
@@ -78,7 +76,7 @@ def run_job(
             f"and {output.n_records:,} have records"
         )
     return Summary(
-        n_records=output.n_records, n_errors=output.n_errors, n_earlier=n_earlier, seed=options.seed
+        n_records=output.n_records, n_errors=output.n_errors, n_earlier=n_earlier, seed=job.seed
     )
 
 

@@ -8,33 +8,30 @@ import sys
 from simdrt.cli import flags
 from simdrt.cli.replies import show_reply
 from simdrt.cli.text_files import read_text
-from simdrt.generation.options import MAX_REPLY_TOKENS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_default_model(parser)
     add = parser.add_argument
     add("-i", "--prompt", default="", metavar="TEXT", help="the message")
-    add("-f", "--prompt-file", metavar="FILE", help="more of it; piped text is read without this")
+    add("-f", "--prompt-file", metavar="FILE", help="text to put before it; or pipe it in")
     flags.add_system(parser)
     add("--json", action="store_true", help="print one JSON object instead of the text")
     flags.add_chat(parser)
-    flags.add_sampling(parser, MAX_REPLY_TOKENS, is_recommended=True)
+    flags.add_sampling(parser, has_text=False)
     flags.add_loading(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     from simdrt.generation.chat.turn import Turn, reply_of  # imports Jinja
 
-    flags.options(args)  # so that a mistake waits for no input and no model
+    given = flags.given(args)
     messages = [{"role": "system", "content": args.system}] if args.system else []
     messages.append({"role": "user", "content": _message(args)})
     model = flags.load_model(args)
-    limit = {"max_tokens": MAX_REPLY_TOKENS} if args.steps is None else {}
-    options = flags.options(args, {**model.recommended_sampling, **limit})
-    options.draft = flags.load_draft(args, model)
-    generation = Turn(model, messages, options).generation(options)
-    print(flags.described(options), file=sys.stderr)
+    turn = Turn(model, messages, given | {"draft": flags.load_draft(args, model)})
+    generation = turn.generation()
+    print(flags.described(turn.options), file=sys.stderr)
     if not args.json:
         return show_reply(model.pieces(generation))
     model.complete([generation])
@@ -44,9 +41,10 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _message(args: argparse.Namespace) -> str:
+    """The question comes last, so that several about one text share its prefix."""
     is_piped = sys.stdin is not None and not sys.stdin.isatty()
     name = "-" if args.prompt_file is None and is_piped else args.prompt_file
-    message = "\n\n".join(filter(None, [args.prompt, "" if name is None else read_text(name)]))
+    message = "\n\n".join(filter(None, ["" if name is None else read_text(name), args.prompt]))
     if not message.strip():
         raise ValueError("there is no message: give one with -i or -f, or through a pipe")
     return message

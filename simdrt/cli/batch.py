@@ -3,7 +3,6 @@
 import argparse
 import sys
 import time
-from dataclasses import replace
 from pathlib import Path
 
 from simdrt.cli import flags
@@ -48,8 +47,7 @@ def _run(args: argparse.Namespace) -> None:
         ),
         args.input,
         Path(args.output),
-        replace(flags.options(args), draft=None),  # it is loaded wherever the model is
-        is_seed_given=args.seed is not None,
+        flags.given(args) | {"draft": None},  # it is loaded wherever the model is
         cluster=args.cluster,
     )
     n_new, seconds = summary.n_records - summary.n_earlier, time.perf_counter() - start

@@ -25,21 +25,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_system(parser)
     parser.add_argument("-i", "--prompt", default="", metavar="TEXT", help="the first message")
     flags.add_chat(parser)
-    flags.add_sampling(parser, is_recommended=True)
+    flags.add_sampling(parser, has_text=False)
     flags.add_loading(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     from simdrt.generation.chat.conversation import Conversation  # imports Jinja
 
-    options, is_live = flags.options(args), sys.stdin is not None and sys.stdin.isatty()
+    given, is_live = flags.given(args), sys.stdin is not None and sys.stdin.isatty()
     model = flags.load_model(args)
+    conversation = Conversation(
+        model, given | {"draft": flags.load_draft(args, model)}, args.system
+    )
+    print(flags.described(conversation.options), file=sys.stderr)
     if is_live:
-        options = flags.options(args, model.recommended_sampling)
-    options.draft = flags.load_draft(args, model)
-    conversation = Conversation(model, options, args.system, splits=is_live)
-    greeting = f"{flags.described(options)}\n/help lists the commands; {HOW_TO_END}"
-    print(greeting if is_live else f"seed {options.seed}", file=sys.stderr)
+        print(f"/help lists the commands; {HOW_TO_END}", file=sys.stderr)
     for message in _messages(args.prompt, is_live):
         try:
             if is_live and (command := COMMAND.fullmatch(message.rstrip())):

@@ -16,8 +16,6 @@ if TYPE_CHECKING:
     from simdrt.generation.chat.conversation import Conversation
 
 COMMAND = re.compile(r"/(\w+)(?:\s+(.*))?", re.DOTALL)  # so a path such as /usr/bin is a message
-ROLES = "system", "user", "assistant", "tool"
-
 EXITS = "exit", "quit"
 
 HELP = f'''\
@@ -37,7 +35,7 @@ def run_command(conversation: "Conversation", name: str, argument: str) -> str:
         case "help", _:
             return HELP
         case "clear", "":
-            conversation.turns.clear()
+            conversation.clear()
             return "the conversation is cleared"
         case "clear", _:
             raise ValueError("/clear takes no text")
@@ -78,13 +76,13 @@ def _save(conversation: "Conversation", path: Path) -> str:
 
 
 def _read_messages(path: Path) -> list[dict[str, object]]:
+    from simdrt.generation.chat.messages import checked_messages  # imports Jinja
+
     try:
         messages = json.loads(read_text(str(path)))
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not JSON: {error}") from None
-    if not isinstance(messages, list) or not all(
-        isinstance(each, dict) and each.get("role") in ROLES and "content" in each
-        for each in messages
-    ):
-        raise ValueError(f'{path} is not a list of messages, each with a "role" and a "content"')
-    return messages
+    try:
+        return [] if messages == [] else checked_messages(messages)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{path} is not a list of messages: {error}") from None

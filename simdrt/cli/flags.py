@@ -1,7 +1,6 @@
 """The groups of flags that commands share. Each is named as its Python argument."""
 
 import argparse
-from collections.abc import Mapping
 from typing import Any
 
 from simdrt.cli.collector import paused_collector
@@ -11,11 +10,14 @@ from simdrt.formats import PACKABLE
 from simdrt.generation import loading
 from simdrt.generation.loaded_model import LoadedModel
 from simdrt.generation.options import (
+    CHAT_SAMPLING,
     DEFAULT_MAX_TOKENS,
     DEFAULT_TEMPERATURE,
     DEFAULT_TOP_P,
+    MAX_REPLY_TOKENS,
     SPECULATE_CHOICES,
     Options,
+    checked_options,
 )
 from simdrt.kernels.cache_formats import CACHE_FORMATS
 from simdrt.loaders.sources import DEFAULT_MODEL
@@ -27,20 +29,24 @@ PROMPT_ADVICE = "; a prompt goes after -i, in quotes"
 MODEL_HELP = "a file, a folder, a name such as stories15M, or a Hugging Face owner/repo[:Q4_K_M]"
 
 
-def add_sampling(
-    parser: argparse.ArgumentParser,
-    max_tokens: int = DEFAULT_MAX_TOKENS,
-    is_recommended: bool = False,
-) -> None:
-    """A flag that is left out is None, so that a model's recommendation can take its place."""
-    note = "what the model recommends comes before these defaults" if is_recommended else None
+def add_sampling(parser: argparse.ArgumentParser, has_text: bool = True) -> None:
+    """A flag that is left out is None, since its default depends on the model and the message."""
+    chat = ", ".join(f"{name.replace('_', '-')} {value}" for name, value in CHAT_SAMPLING.items())
+    note = f"A chat's defaults are what the model recommends, or else {chat}; "
+    note += (
+        f"and {MAX_REPLY_TOKENS} tokens. With a form, it is greedy unless a flag asks for a draw."
+    )
     add = parser.add_argument_group("sampling", note).add_argument
-    add("--max-tokens", type=int, metavar="N", help=f"new tokens (default: {max_tokens})")
+
+    def default(value: float) -> str:
+        return f" (default for a prompt: {value})" * has_text
+
+    add("--max-tokens", type=int, metavar="N", help="new tokens" + default(DEFAULT_MAX_TOKENS))
     text = "positions to run, prompt included; 0 = the whole context"
     add("-n", "--steps", type=int, metavar="N", help=text)
-    text = f"0 = greedy (default: {DEFAULT_TEMPERATURE})"
+    text = "0 = greedy" + default(DEFAULT_TEMPERATURE)
     add("-t", "--temperature", type=float, metavar="T", help=text)
-    add("-p", "--top-p", type=float, metavar="P", help=f"0 or 1 = off (default: {DEFAULT_TOP_P})")
+    add("-p", "--top-p", type=float, metavar="P", help="0 or 1 = off" + default(DEFAULT_TOP_P))
     add("--top-k", type=int, metavar="K", help="keep the K likeliest tokens")
     add("--min-p", type=float, metavar="P", help="drop tokens under P times the likeliest")
     add("--repeat-penalty", type=float, metavar="X", help="above 1, discourages repeats")
@@ -154,10 +160,16 @@ def add_work(parser: argparse.ArgumentParser) -> None:
     add("--depth", type=int, default=0, metavar="N", help="positions in the context beforehand")
 
 
-def options(args: argparse.Namespace, defaults: Mapping[str, Any] | None = None) -> Options:
-    given = {name: value for name, value in vars(args).items() if value is not None}
-    chosen = Options.among({**(defaults or {}), **given})
-    chosen.form()  # so that a bad one is refused before a model is fetched
+def given(args: argparse.Namespace) -> dict[str, Any]:
+    """The options that flags give. Call it first, so that a mistake waits for no model."""
+    options(args)
+    return checked_options(vars(args))
+
+
+def options(args: argparse.Namespace) -> Options:
+    """To continue a prompt."""
+    chosen = Options.among(vars(args))
+    chosen.form()
     return chosen
 
 
@@ -166,11 +178,12 @@ def _schema_text(given: str) -> str:
 
 
 def described(options: Options) -> str:
-    settings = f"temperature {options.temperature:g}, top-p {options.top_p:g}"
-    for name, off in ("top_k", 0), ("min_p", 0), ("repeat_penalty", 1):
+    draw = {"top_p": None, "top_k": 0, "min_p": 0} if options.temperature else {}
+    settings = [f"seed {options.seed}"] if draw else []
+    for name, off in ({"temperature": None} | draw | {"repeat_penalty": 1}).items():
         if (value := getattr(options, name)) != off:
-            settings += f", {name.replace('_', '-')} {value:g}"
-    return f"seed {options.seed}, {settings}"
+            settings.append(f"{name.replace('_', '-')} {value:g}")
+    return ", ".join(settings)
 
 
 def work_options(args: argparse.Namespace) -> dict[str, Any]:

@@ -5,10 +5,11 @@ import logging
 import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from simdrt.checks import TooLong
 from simdrt.errors import SimdrtError
 from simdrt.generation.drafting import Drafter, DraftModel
 from simdrt.generation.generation import Generation
@@ -18,6 +19,8 @@ from simdrt.generation.scheduler import Scheduler
 from simdrt.generation.session import fitting_ids
 from simdrt.generation.speculation import Speculator
 from simdrt.generation.text_reader import Reader, TextReader
+from simdrt.generation.token_rules import TokenRules
+from simdrt.loaders.sampling import RULES
 from simdrt.tokenizer.base import TAG, StreamDecoder, Tokenizer
 from simdrt.tokenizer.template_choice import turn_ends
 from simdrt.transformer.config import Config
@@ -46,7 +49,7 @@ class LoadedModel:
         tokenizer: Tokenizer,
         end_ids: Set[int],
         load_draft: Callable[[str], "LoadedModel"],
-        recommended: Callable[[], Mapping[str, float]] = dict,
+        recommended: Callable[[], Mapping[str, Any]] = dict,
     ) -> None:
         """`recommended` gives the sampling that the model's makers advise."""
         self._recommended, self._has_met_markers = recommended, False
@@ -69,10 +72,14 @@ class LoadedModel:
         return self.engine.target.name
 
     @functools.cached_property
-    def recommended_sampling(self) -> Mapping[str, float]:
-        if sampling := self._recommended():
-            settings = ", ".join(f"{name} {value:g}" for name, value in sampling.items())
-            logger.info("the model recommends %s", settings)
+    def recommended_sampling(self) -> Mapping[str, Any]:
+        """As options."""
+        sampling = dict(self._recommended())
+        if sampling:
+            said = (k if isinstance(v, list) else f"{k} {v:g}" for k, v in sampling.items())
+            logger.info("the model recommends %s", ", ".join(said))
+        if rules := {name: sampling.pop(name) for name in RULES if name in sampling}:
+            sampling["rules"] = TokenRules(self.end_ids, **rules)
         return sampling
 
     def generation(self, prompt: Prompt, options: Options) -> Generation:
@@ -80,7 +87,7 @@ class LoadedModel:
         if not form:
             reader = TextReader(StreamDecoder(self.tokenizer, after=ids), options.stop, None)
             return self.start(ids, options, reader)
-        reader = TextReader(StreamDecoder(self.tokenizer, is_at_start=False), (), form.schema)
+        reader = TextReader(StreamDecoder(self.tokenizer, is_at_start=False), (), form)
         return self.start(ids, options, reader, form.lark)
 
     def start(
@@ -146,17 +153,15 @@ class LoadedModel:
 
     def _notice_markers(self, text: str) -> None:
         tokenizer = self.tokenizer
-        for tag in TAG.findall(text):
-            if tokenizer._tags.get(tag) in tokenizer._control_ids:
-                logger.warning(
-                    "%s in the prompt stays text; --special (special=True) makes it a token", tag
-                )
-                self._has_met_markers = True
-                return
+        if not tokenizer._control_ids.isdisjoint(map(tokenizer._tags.get, TAG.findall(text))):
+            logger.warning(
+                "a marker in the prompt stays text; --special (special=True) makes it a token"
+            )
+            self._has_met_markers = True
 
     def short_text(self, text: str) -> str:
         if len(text) > MAX_CHARACTERS_PER_TOKEN * self.config.context_length:
-            raise ValueError(
+            raise TooLong(
                 f"the text has over {MAX_CHARACTERS_PER_TOKEN * self.config.context_length:,} "
                 f"characters, and the context holds {self.config.context_length} tokens"
             )

@@ -5,14 +5,13 @@ import math
 import os
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from simdrt.generation.generation import Generation
 from simdrt.generation.loaded_model import N_KEPT_CACHES, LoadedModel, Prompt
-from simdrt.generation.options import DEFAULT_TEMPERATURE, DEFAULT_TOP_P, MAX_REPLY_TOKENS, Options
+from simdrt.generation.options import MAX_REPLY_TOKENS, Given, Options, checked_options
 from simdrt.generation.results import Completion, Piece, Reply, Score
 from simdrt.generation.sampler import finite, log_softmax
 from simdrt.generation.session import Session, fitting_ids
@@ -52,13 +51,13 @@ class Model:
         *,
         max_tokens: int | None = None,
         steps: int | None = None,
-        temperature: float = DEFAULT_TEMPERATURE,
-        top_p: float = DEFAULT_TOP_P,
-        top_k: int = 0,
-        min_p: float = 0.0,
-        repeat_penalty: float = 1.0,
-        frequency_penalty: float = 0.0,
-        presence_penalty: float = 0.0,
+        temperature: float | None = None,
+        top_p: float | None = None,
+        top_k: int | None = None,
+        min_p: float | None = None,
+        repeat_penalty: float | None = None,
+        frequency_penalty: float | None = None,
+        presence_penalty: float | None = None,
         seed: int | None = None,
         stop: str | Iterable[str] | None = None,
         ignore_eos: bool = False,
@@ -76,9 +75,11 @@ class Model:
 
         max_tokens: new tokens at most; 256 unless `steps` is given.
         steps: positions to run, the prompt included, as llama2.c counts; 0 is the whole context.
-        temperature: 0 always takes the likeliest token.
+        temperature: 0 always takes the likeliest token. The default is 1; with `choices` it is 0,
+            unless a seed, a filter or a penalty is given.
         top_k, top_p, min_p: keep the k likeliest tokens; then the fewest whose share passes p; then
-            those at least `min_p` times as likely as the first. 0 turns each off.
+            those at least `min_p` times as likely as the first. 0 turns each off. Only `top_p`
+            is on by default, at 0.9.
         repeat_penalty: above 1, makes the last 64 tokens less likely.
         frequency_penalty, presence_penalty: subtracted from a token's logit, for each time that it
             has been written, and once if it has.
@@ -94,7 +95,7 @@ class Model:
         json_schema, regex, choices, grammar: the answer's form; at most one. A schema is a dict or
             a Pydantic class, and a grammar is Lark or GBNF.
         """
-        return self._loaded.complete([self._loaded.generation(prompt, self._options(locals()))])[0]
+        return self._loaded.complete([self._generation(prompt, locals())])[0]
 
     def stream(
         self,
@@ -102,13 +103,13 @@ class Model:
         *,
         max_tokens: int | None = None,
         steps: int | None = None,
-        temperature: float = DEFAULT_TEMPERATURE,
-        top_p: float = DEFAULT_TOP_P,
-        top_k: int = 0,
-        min_p: float = 0.0,
-        repeat_penalty: float = 1.0,
-        frequency_penalty: float = 0.0,
-        presence_penalty: float = 0.0,
+        temperature: float | None = None,
+        top_p: float | None = None,
+        top_k: int | None = None,
+        min_p: float | None = None,
+        repeat_penalty: float | None = None,
+        frequency_penalty: float | None = None,
+        presence_penalty: float | None = None,
         seed: int | None = None,
         stop: str | Iterable[str] | None = None,
         ignore_eos: bool = False,
@@ -123,7 +124,7 @@ class Model:
         grammar: str | None = None,
     ) -> Iterator[Piece]:
         """As `generate`, a piece at a time. The arguments are checked at once."""
-        return self._loaded.pieces(self._loaded.generation(prompt, self._options(locals())))
+        return self._loaded.pieces(self._generation(prompt, locals()))
 
     def generate_batch(
         self,
@@ -131,13 +132,13 @@ class Model:
         *,
         max_tokens: int | None = None,
         steps: int | None = None,
-        temperature: float = DEFAULT_TEMPERATURE,
-        top_p: float = DEFAULT_TOP_P,
-        top_k: int = 0,
-        min_p: float = 0.0,
-        repeat_penalty: float = 1.0,
-        frequency_penalty: float = 0.0,
-        presence_penalty: float = 0.0,
+        temperature: float | None = None,
+        top_p: float | None = None,
+        top_k: int | None = None,
+        min_p: float | None = None,
+        repeat_penalty: float | None = None,
+        frequency_penalty: float | None = None,
+        presence_penalty: float | None = None,
         seed: int | Iterable[int | None] | None = None,
         stop: str | Iterable[str] | None = None,
         ignore_eos: bool = False,
@@ -157,10 +158,10 @@ class Model:
         """
         if isinstance(prompts, str | Mapping | Set):
             raise TypeError(f"prompts must be a list of prompts, not a {type(prompts).__name__}")
-        options, all_ids = self._options(locals() | {"seed": 0}), []
+        given, all_ids = checked_options(locals() | {"seed": None}), []
         for index, prompt in enumerate(prompts):
             try:
-                all_ids.append(self._loaded.prompt_ids(prompt, options.special))
+                all_ids.append(self._loaded.prompt_ids(prompt, special))
             except (TypeError, ValueError) as error:
                 error.args = (f"prompts[{index}]: {error}",)
                 raise
@@ -169,7 +170,7 @@ class Model:
             seeds = list(itertools.islice(seed, len(all_ids) + 1))
         if len(seeds) != len(all_ids):
             raise ValueError(f"seed must be one integer, or one for each of {len(all_ids)} prompts")
-        seeded = [replace(options, seed=each) for each in seeds]
+        seeded = [Options.among(_unwrapped(given) | {"seed": each}) for each in seeds]
         generations = map(self._loaded.generation, all_ids, seeded)
         return self._loaded.complete(generations, n_kept=N_KEPT_CACHES)
 
@@ -187,8 +188,8 @@ class Model:
         top_k: int | None = None,
         min_p: float | None = None,
         repeat_penalty: float | None = None,
-        frequency_penalty: float = 0.0,
-        presence_penalty: float = 0.0,
+        frequency_penalty: float | None = None,
+        presence_penalty: float | None = None,
         seed: int | None = None,
         stop: str | Iterable[str] | None = None,
         logprobs: int | None = None,
@@ -207,7 +208,9 @@ class Model:
         parallel_tool_calls: whether a reply may have several calls.
         think: turns reasoning on or off; the default is the model's.
         max_tokens: None is up to the end of the context.
-        The rest are `generate`'s. Sampling that is left at None is what the model recommends.
+        The rest are `generate`'s. Sampling that is left at None is what the model recommends, or
+        else temperature 0.7, top_k 40 and top_p 0.9. With a form or tools the answer is greedy,
+        unless a seed or any sampling is given, or the model reasons.
         """
         from simdrt.generation.chat.turn import reply_of
 
@@ -230,8 +233,8 @@ class Model:
         top_k: int | None = None,
         min_p: float | None = None,
         repeat_penalty: float | None = None,
-        frequency_penalty: float = 0.0,
-        presence_penalty: float = 0.0,
+        frequency_penalty: float | None = None,
+        presence_penalty: float | None = None,
         seed: int | None = None,
         stop: str | Iterable[str] | None = None,
         logprobs: int | None = None,
@@ -246,16 +249,14 @@ class Model:
         """As `chat`, a piece at a time. The last piece has the whole message."""
         return self._chat_pieces(self._reply(locals()))
 
-    def _reply(self, arguments: Mapping[str, Any]) -> Generation:
+    def _generation(self, prompt: Prompt, arguments: Given) -> Generation:
+        return self._loaded.generation(prompt, Options.among(_unwrapped(arguments)))
+
+    def _reply(self, arguments: Given) -> Generation:
         from simdrt.generation.chat.turn import Turn  # imports Jinja
 
-        given = {name: value for name, value in arguments.items() if value is not None}
-        options = self._options({"steps": 0, **self._loaded.recommended_sampling, **given})
-        settings = {name: given[name] for name in Turn.SETTINGS if name in given}
-        turn = Turn(
-            self._loaded, arguments["messages"], options, continue_final_message=None, **settings
-        )
-        return turn.generation(options)
+        given = _unwrapped(arguments) | {"steps": 0, "continue_final_message": "auto"}
+        return Turn(self._loaded, arguments["messages"], given).generation()
 
     def _chat_pieces(self, generation: Generation) -> Iterator[Piece]:
         """The next chat may well start as this one does, so its cache is kept for that."""
@@ -315,9 +316,7 @@ class Model:
         """A new, empty sequence with a KV cache of its own."""
         return Session(self._engine)
 
-    @staticmethod
-    def _options(arguments: Mapping[str, Any]) -> Options:
-        options = Options.among(arguments)
-        if isinstance(options.draft, Model):
-            options.draft = options.draft._loaded
-        return options
+
+def _unwrapped(arguments: Given) -> dict[str, Any]:
+    draft = arguments.get("draft")
+    return {**arguments, "draft": draft._loaded if isinstance(draft, Model) else draft}

@@ -1,4 +1,4 @@
-"""The options of one generation, checked."""
+"""The options of one generation: what the caller gave, checked, and defaults for the rest."""
 
 import json
 import math
@@ -7,19 +7,28 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any, get_origin
 
-from simdrt.checks import flag, integer, number
+from simdrt.checks import about, flag, integer, number
 from simdrt.tokenizer.base import checked_text
 
 if TYPE_CHECKING:
     from simdrt.constraints.forms import Form
+    from simdrt.generation.token_rules import TokenRules
 
 DEFAULT_MAX_TOKENS = 256
 MAX_REPLY_TOKENS = 4096  # room to reason, and an end to a small model's loop
-DEFAULT_TEMPERATURE, DEFAULT_TOP_P = 1.0, 0.9
+DEFAULT_TEMPERATURE, DEFAULT_TOP_P = 1.0, 0.9  # llama2.c's
+CHAT_SAMPLING = {"temperature": 0.7, "top_k": 40, "top_p": 0.9}  # unless the model has its own
+REPEAT_WINDOW = 64  # llama.cpp's
 SPECULATE_CHOICES = "auto", "off"
 MAX_FACTOR = 1e30  # anything larger would overflow a float32 logit
 MAX_PENALTY = 2  # OpenAI's
 FORM_KINDS = "json_schema", "regex", "choices", "grammar"
+DRAW_OPTIONS = (
+    *("seed", "temperature", "top_p", "top_k", "min_p"),
+    *("repeat_penalty", "frequency_penalty", "presence_penalty"),
+)
+
+Given = Mapping[str, Any]  # a call's arguments, flags or fields, by name; None is not given
 
 
 @dataclass(kw_only=True)
@@ -44,19 +53,27 @@ class Options:
     draft: Any = None
     special: bool = False
     json_schema: Any = None  # becomes JSON text, which keeps the order of its properties
+    python_type: Any = None  # that `json_schema` was, which has the last word on an answer
     regex: str | None = None
     choices: Any = None
     grammar: str | None = None
     think: bool | None = None  # for a chat
     scores_prompt: bool = False  # with `logprobs`; only the server asks for it
-    penalizes_whole_text: bool = False  # with `repeat_penalty`; likewise
+    repeat_last_n: int = REPEAT_WINDOW  # the tokens that `repeat_penalty` sees; -1 is all
+    rules: "TokenRules | None" = None  # that the model recommends
     cache_salt: str | None = None  # sequences with different salts share no cached prefix
     cache_prompt: bool = True  # if not, it takes no cached prefix and leaves none
 
     @classmethod
-    def among(cls, arguments: Mapping[str, Any]) -> "Options":
-        """The options in a function's arguments or a command's flags, which have the same names."""
-        return cls(**{f.name: arguments[f.name] for f in fields(cls) if f.name in arguments})
+    def among(
+        cls, given: Given, defaults: Given | None = None, has_right_answer: bool | None = None
+    ) -> "Options":
+        """What has a right answer, as `choices` have, is left to chance only on request."""
+        if has_right_answer is None:
+            has_right_answer = given.get("choices") is not None
+        wants_draw = given.get("n", 1) > 1 or any(given.get(k) is not None for k in DRAW_OPTIONS)
+        greedy = {"temperature": 0} if has_right_answer and not wants_draw else {}
+        return cls(**{**(defaults or {}), **greedy, **_options_in(given)})
 
     def __post_init__(self) -> None:
         if isinstance(self.logprobs, bool):  # a natural way to ask for no alternatives
@@ -69,9 +86,10 @@ class Options:
         self.top_k = integer("top_k", self.top_k, low=0)
         self.min_p = number("min_p", self.min_p, 0, 1)
         self.repeat_penalty = number("repeat_penalty", self.repeat_penalty, 0.01, 100)
+        self.repeat_last_n = integer("repeat_last_n", self.repeat_last_n, low=-1)
         for name in "frequency_penalty", "presence_penalty":
             setattr(self, name, number(name, getattr(self, name), -MAX_PENALTY, MAX_PENALTY))
-        self.seed = _random_seed() if self.seed is None else integer("seed", self.seed)
+        self.seed = random_seed() if self.seed is None else integer("seed", self.seed)
         self.stop = _stop_texts(self.stop)
         self.ignore_eos = flag("ignore_eos", self.ignore_eos)
         self.logit_bias = _biases(self.logit_bias)
@@ -91,10 +109,11 @@ class Options:
         for kind in self.form_kinds:
             from simdrt.constraints.forms import form_of  # imports llguidance
 
-            try:
-                return form_of(kind, getattr(self, kind))
-            except ValueError as error:
-                raise ValueError(f"{kind}: {error}") from None
+            with about(kind):
+                try:
+                    return form_of(kind, getattr(self, kind), self.python_type)
+                except ValueError as error:
+                    raise ValueError(f"{kind}: {error}") from None
         return None
 
     def _check_form(self, kind: str, *others: str) -> None:
@@ -109,6 +128,7 @@ class Options:
             checked_text(given)
         elif kind == "json_schema":
             self.json_schema = schema_text(given)
+            self.python_type = None if isinstance(given, dict | bool) else given
         else:
             raise TypeError(f"{kind} must be a text, not a {type(given).__name__}")
 
@@ -122,7 +142,17 @@ class Options:
         return max(0, min(limits))
 
 
-def _random_seed() -> int:
+def checked_options(given: Given) -> dict[str, Any]:
+    """Only those that are given, as `Options` holds them, so they can be used more than once."""
+    checked = vars(Options(**(options := _options_in(given))))
+    return {name: checked[name] for name in [*options, "python_type"]}
+
+
+def _options_in(given: Given) -> dict[str, Any]:
+    return {f.name: given[f.name] for f in fields(Options) if given.get(f.name) is not None}
+
+
+def random_seed() -> int:
     """One that llama2.c accepts too: a positive C int."""
     return int.from_bytes(os.urandom(4)) % (2**31 - 1) + 1
 

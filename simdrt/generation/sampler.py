@@ -22,7 +22,6 @@ SAMPLE_KERNEL = Kernel(sample)
 # Logits for each thread. Fewer are scanned, or weighed, sooner than another core is told of them.
 MIN_GREEDY_SHARE, MIN_SHARE = 16384, 2048
 
-REPEAT_WINDOW = 64  # the last tokens that the repeat penalty applies to, as in llama.cpp
 MASK_64 = 2**64 - 1
 STATE_FOR_ZERO = 0x9E3779B97F4A7C15  # xorshift never leaves a state of 0
 
@@ -56,7 +55,7 @@ class Sampler:
         self._penalties = options.presence_penalty, options.frequency_penalty
         self._has_penalties, self._n_prompt = any(self._penalties), n_prompt
         self.rng, self._repeat_penalty = RNG(options.seed), options.repeat_penalty
-        self._repeat_start = 0 if options.penalizes_whole_text else -REPEAT_WINDOW
+        self._repeat_last_n, self._rules = options.repeat_last_n, options.rules
         self._biased = checked_ids(options.logit_bias, vocab_size)
         self._biases = np.array([*options.logit_bias.values()]).clip(-MAX_FACTOR).astype(np.float32)
         if np.count_nonzero(self._biases == -MAX_FACTOR) == vocab_size:
@@ -93,8 +92,10 @@ class Sampler:
 
     def choose(self, logits: np.ndarray, history: Sequence[int]) -> int:
         """Changes `logits`, which must have room behind them up to a multiple of STRIDE."""
-        if self._repeat_penalty != 1:
-            recent = list(set(history[self._repeat_start :]))
+        if self._rules:
+            self._rules.apply(logits, history, self._n_prompt)
+        if self._repeat_penalty != 1 and (n_last := self._repeat_last_n):
+            recent = list(set(history[-n_last:] if n_last > 0 else history))
             logits[recent] *= np.where(
                 logits[recent] > 0, 1 / self._repeat_penalty, self._repeat_penalty
             )

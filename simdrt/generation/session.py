@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from simdrt.checks import integer
+from simdrt.checks import TooLong, integer
 from simdrt.generation.sampler import finite
 from simdrt.tokenizer.base import checked_ids
 from simdrt.transformer.config import Config
@@ -59,7 +59,7 @@ def fitting_ids(token_ids: Iterable[int], config: Config, n_before: int = 0) -> 
     if not ids:
         raise ValueError("expected at least one token")
     if (n_tokens := n_before + len(ids)) > config.context_length:
-        raise ValueError(
+        raise TooLong(
             f"the text has {n_tokens} tokens, and the context holds {config.context_length}"
         )
     return ids

@@ -2,41 +2,32 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 
 from simdrt.generation.chat.calls import in_openai_form
 from simdrt.generation.results import Piece
 from simdrt.server.choices import ChoicesRequest
 from simdrt.server.fields import Fields
-from simdrt.server.request import MAX_TOP_LOGPROBS, Starter
-from simdrt.server.turns import TurnFields, message_of
+from simdrt.server.request import MAX_TOP_LOGPROBS
+from simdrt.server.turns import TurnRequest
 from simdrt.server.wire import ApiError, Json
 
 
-class ChatRequest(ChoicesRequest):
+class ChatRequest(ChoicesRequest, TurnRequest):
     ID_PREFIX, OBJECT, CHUNK_OBJECT = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def _read(self, fields: Fields) -> None:
         super()._read(fields)
         self._messages = fields.take("messages")
-        if not isinstance(self._messages, list) or not self._messages:
-            raise ApiError(400, "messages must be a list of one message or more", param="messages")
-        effort, splits = fields.take("reasoning_effort"), self._service.splits_reasoning
-        self._turn = TurnFields(fields, effort, "reasoning_effort", splits)
+        self._read_turn(fields, fields.take("reasoning_effort"), "reasoning_effort")
         wants_logprobs = fields.flag("logprobs")
         n_top = fields.integer("top_logprobs", 0, MAX_TOP_LOGPROBS) or 0
         if n_top and not wants_logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true", param="top_logprobs")
-        self._options = replace(
-            self._options,
-            max_tokens=fields.token_limit("max_completion_tokens", "max_tokens", "n_predict"),
-            logprobs=n_top if wants_logprobs else None,
-        )
+        self._given |= {
+            "max_tokens": fields.token_limit("max_completion_tokens", "max_tokens", "n_predict"),
+            "logprobs": n_top if wants_logprobs else None,
+        }
         self._n_calls_sent = Counter[int]()  # for each choice
-
-    def _starters(self) -> list[Starter]:
-        messages = [message_of(given, f"messages[{i}]") for i, given in enumerate(self._messages)]
-        return [self._turn.starter(self._model, messages, self._options, "messages")]
 
     def _whole_choice(self, index: int, pieces: Sequence[Piece]) -> Json:
         message = (pieces[-1].message or {}) | {"refusal": None}
@@ -70,7 +61,7 @@ class ChatRequest(ChoicesRequest):
         }
 
     def _logprobs(self, pieces: Sequence[Piece]) -> Json | None:
-        if self._options.logprobs is None:
+        if self._given["logprobs"] is None:
             return None
         content = [
             self._token(entry.token_id, entry.logprob)

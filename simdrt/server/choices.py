@@ -21,7 +21,7 @@ class ChoicesRequest(ApiRequest):
     CHUNK_OBJECT: ClassVar[str]
 
     def _read(self, fields: Fields) -> None:
-        self._n = fields.integer("n", 1, MAX_CHOICES) or 1
+        self._n = self._given["n"] = fields.integer("n", 1, MAX_CHOICES) or 1
         self._streams_usage = _includes_usage(fields.take("stream_options", {}))
         self._set_format(fields.take("response_format"), "response_format")
         self._heading = {

@@ -1,10 +1,21 @@
 """Reads a request's fields, so that none is ignored by accident."""
 
-from collections.abc import Iterable, Mapping
+import contextlib
+import functools
+import logging
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NoReturn
 
 from simdrt import checks
 from simdrt.server.wire import ApiError, Json, blaming
+
+logger = logging.getLogger(__name__)
+
+CODES: Mapping[type, str] = {
+    checks.TooLong: "context_length_exceeded",  # on which clients shorten a conversation
+    checks.Unsupported: "unsupported_parameter",
+}
 
 # Features that simdrt, or a route, lacks, each with the values that do not ask for it.
 LACKING: Mapping[str, list[Any]] = {
@@ -16,16 +27,15 @@ LACKING: Mapping[str, list[Any]] = {
     "audio": [],
     "web_search_options": [],
     "moderation": [],
-    "reasoning_effort": ["none"],
-    "verbosity": ["medium"],
-    "store": [False],
     "suffix": [""],
     "best_of": [1],
     "previous_response_id": [],
     "conversation": [],
+    "context_management": [[]],
     "background": [False],
-    "truncation": ["disabled"],
     "top_logprobs": [0],
+    "reasoning.context": ["auto"],
+    "reasoning.mode": ["standard"],
     # vLLM's
     "min_tokens": [0],
     "stop_token_ids": [[]],
@@ -33,40 +43,80 @@ LACKING: Mapping[str, list[Any]] = {
     "length_penalty": [1],
     "include_stop_str_in_output": [False],
     "skip_special_tokens": [True],
+    "add_generation_prompt": [True],
     # llama.cpp's
     "typical_p": [1],
     "mirostat": [0],
     "n_probs": [0],
+    "dry_multiplier": [0],
+    "xtc_probability": [0],
+    "dynatemp_range": [0],
+    "top_n_sigma": [-1, 0],
+    "min_keep": [0, 1],
+    "lora": [[]],
 }
 
 # Requests that differ in any of these share no cached prefix.
 CACHE_OWNERS = "user", "safety_identifier", "prompt_cache_key", "cache_salt"
 
-# Labels and hints on speed, which could not change an answer.
+# What could not change an answer.
 IGNORED = (
-    "model",
-    "metadata",
-    "service_tier",
-    "prediction",
-    "parallel_tool_calls",
-    "prompt_cache_options",
-    "prompt_cache_retention",
-    "cache_prompt",  # these two, on the routes that keep no cache
-    *CACHE_OWNERS,
-    "id_slot",
+    # Labels, and hints on speed, storage and progress
+    *(
+        "metadata",
+        "service_tier",
+        "prediction",
+        "store",
+        "stream_options",
+        "request_id",
+        "priority",
+    ),
+    *("prompt_cache_options", "prompt_cache_retention", "keep_alive", "id_slot", "n_cache_reuse"),
+    *("timings_per_token", "return_progress", "sse_ping_interval", "backend_sampling"),
+    # For a route with no cache or no tools, or a model with no reasoning
+    *(*CACHE_OWNERS, "cache_prompt", "parallel_tool_calls", "reasoning_effort"),
+    # For OpenAI's own models and built-in tools
+    *("verbosity", "text.verbosity", "max_tool_calls", "include"),
+    # Reasoning is always whole, and apart from the answer
+    *("reasoning_format", "reasoning.summary", "reasoning.generate_summary"),
+    # A prompt is never cut: one that is too long is refused
+    *("truncation", "n_keep"),
+    # The details of samplers that must be off
+    *("mirostat_tau", "mirostat_eta", "xtc_threshold", "dynatemp_exponent", "dry_base"),
+    *("dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers"),
 )
+
+
+@functools.cache
+def notice_ignored(name: str) -> None:
+    logger.info("the field %s is ignored, since it cannot change an answer here", name)
 
 
 def refuse_feature(feature: str, param: str) -> NoReturn:
     message = f"simdrt does not support {feature}"
-    raise ApiError(400, message, param=param, code="unsupported_parameter")
+    raise ApiError(400, message, param=param, code=CODES[checks.Unsupported])
+
+
+@contextlib.contextmanager
+def refusing(param: str | None, names: Mapping[str, str] | None = None) -> Iterator[None]:
+    """As `blaming`, for complaints that may say what they are `about`.
+
+    `names` has the fields that this request calls otherwise than the library does.
+    """
+    try:
+        yield
+    except (TypeError, ValueError, RecursionError) as error:
+        if argument := vars(error).get("argument"):
+            param = (names or {}).get(re.split(r"\W", argument)[0], argument)
+        with blaming(param, CODES.get(type(error))):
+            raise
 
 
 class Fields:
     """A JSON object whose fields are taken out one by one. A null counts as left out."""
 
     def __init__(self, body: Json) -> None:
-        self._left = {name: value for name, value in body.items() if value is not None}
+        self._left = {k: checks.whole_if_exact(v) for k, v in body.items() if v is not None}
 
     def take(self, name: str, default: Any = None) -> Any:
         return self._left.pop(name, default)
@@ -96,10 +146,13 @@ class Fields:
         return min((limit for limit in limits if limit >= 0), default=None if limits else default)
 
     def refuse_the_rest(self) -> None:
+        self.take("model")  # which has led here
         for name, value in self._left.items():
             if name in LACKING:
                 if value not in LACKING[name]:
                     refuse_feature(name, param=name)
-            elif name not in IGNORED:
+            elif name in IGNORED:
+                notice_ignored(name)
+            else:
                 message = f"unknown parameter {name}"
                 raise ApiError(400, message, param=name, code="unknown_parameter")

@@ -1,32 +1,24 @@
 """What every request for new tokens has in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from simdrt import checks
 from simdrt.generation.generation import Generation
 from simdrt.generation.loaded_model import LoadedModel
-from simdrt.generation.options import FORM_KINDS, Options
+from simdrt.generation.options import DRAW_OPTIONS, FORM_KINDS, Given, Options
 from simdrt.generation.results import Piece
-from simdrt.server.fields import CACHE_OWNERS, Fields
+from simdrt.server.fields import CACHE_OWNERS, Fields, refusing
 from simdrt.server.wire import ApiError, Json, blaming
 from simdrt.tokenizer.base import checked_ids
 
 MAX_CHOICES = 32  # n times the prompts: an eighth of the queue, so one request cannot fill it
 MAX_TOP_LOGPROBS, MAX_BIAS = 20, 100  # OpenAI's
 MAX_STOPS, MAX_STOP_CHARACTERS = 16, 256  # the whole batch waits while stop texts are searched
-TOO_LONG = "context_length_exceeded"  # the code on which clients shorten a conversation
 WHOLE_CONTEXT = 0  # as `steps`
 UNSET_BY_MINUS_ONE = "seed", "top_k"  # as llama.cpp's and vLLM's clients mean it
 
-SAMPLING = (
-    *("temperature", "top_p", "top_k", "min_p", "seed", "stop", "ignore_eos"),
-    *("repeat_penalty", "frequency_penalty", "presence_penalty", *FORM_KINDS),
-)
-
-Starter = Callable[[Options], Generation]  # of one prompt
+SAMPLING = *DRAW_OPTIONS, "repeat_last_n", "stop", "ignore_eos", *FORM_KINDS
 
 
 class Service(NamedTuple):
@@ -34,8 +26,8 @@ class Service(NamedTuple):
 
     model: LoadedModel
     model_id: str
-    defaults: Options
-    splits_reasoning: bool
+    flags: Any
+    splits_reasoning: bool = True
 
 
 class Usage(NamedTuple):
@@ -51,15 +43,17 @@ class ApiRequest(ABC):
     def __init__(self, fields: Fields, service: Service) -> None:
         """Quick. What takes time is left to `prepare`."""
         self._service, self._model, self._n_prompts, self._n = service, service.model, 1, 1
-        defaults = replace(
-            service.defaults,
-            steps=WHOLE_CONTEXT,
-            seed=None,  # a new random one
-            cache_salt=repr(owner) if (owner := fields.take_all(CACHE_OWNERS)) else None,
-            cache_prompt=fields.flag("cache_prompt", default=True),
-        )
-        self._options = _sampling(fields, defaults, self._model.config.vocab_size)
-        self._form_param = next(iter(self._options.form_kinds), None)
+        flags: Given = service.flags
+        if isinstance(flags, Options):
+            flags = {k: getattr(flags, k) for k in ("speculate", "draft", "special", "think")}
+        self._given = {  # under the library's names, which has the defaults
+            **flags,
+            **_sampling(fields, self._model.config.vocab_size),
+            "steps": WHOLE_CONTEXT,
+            "cache_salt": repr(owner) if (owner := fields.take_all(CACHE_OWNERS)) else None,
+            "cache_prompt": fields.flag("cache_prompt", default=True),
+        }
+        self._names: dict[str, str] = {}  # of the fields, where they differ from those
         self.is_streamed = fields.flag("stream")
         self.generations: list[Generation] = []
         self._read(fields)
@@ -71,22 +65,15 @@ class ApiRequest(ABC):
 
     def prepare(self) -> None:
         """A generation for each choice: a prompt's n, with consecutive seeds, then the next's."""
-        with blaming(self._form_param):
-            self._options.form()
-        starters, options = self._starters(), self._options
-        with blaming(None):
-            self.generations = [
-                start(replace(options, seed=options.seed + offset))
-                for start in starters
-                for offset in range(self._n)
-            ]
+        with refusing(None, self._names):
+            self.generations = self._generations()
 
     def usage(self) -> Usage:
         """A prompt counts once, however many choices it has."""
         firsts = self.generations[:: self._n]
         return Usage(
             n_prompt=sum(len(first.prompt_ids) for first in firsts),
-            n_cached=sum(first.n_reused for first in firsts),
+            n_cached=sum(first.n_cached for first in firsts),
             n_new=sum(len(each.tokens) - len(each.prompt_ids) for each in self.generations),
             n_forced=sum(each.n_forced for each in self.generations),
         )
@@ -112,16 +99,18 @@ class ApiRequest(ABC):
         """Takes the fields that only this kind has."""
 
     @abstractmethod
-    def _starters(self) -> list[Starter]: ...
+    def _generations(self) -> list[Generation]: ...
+
+    def _seeds(self, options: Options) -> range:
+        return range(options.seed, options.seed + self._n)
 
     def _set_format(self, given: Any, param: str) -> None:
         with blaming(param):
             if (schema := _schema_in(given)) is not None:
-                if self._form_param:
-                    raise ValueError(
-                        f"an answer has one form, and {self._form_param} gives another"
-                    )
-                self._options, self._form_param = replace(self._options, json_schema=schema), param
+                for other in self._given.keys() & FORM_KINDS:
+                    raise ValueError(f"an answer has one form, and {other} gives another")
+                self._given["json_schema"], self._names["json_schema"] = schema, param
+                Options.among(self._given)
 
 
 def _schema_in(format: Any) -> Any:
@@ -137,26 +126,25 @@ def _schema_in(format: Any) -> Any:
     raise ValueError('its type must be "text", "json_object", or "json_schema" with a schema')
 
 
-def _sampling(fields: Fields, options: Options, vocab_size: int) -> Options:
-    given = fields.take_all(SAMPLING)
-    given = {
-        k: value for k, value in given.items() if not (k in UNSET_BY_MINUS_ONE and value == -1)
-    }
-    with blaming("stop"):
-        _check_stops(given.get("stop", []))
-    for name, value in given.items():  # one at a time, to know which is at fault
+def _sampling(fields: Fields, vocab_size: int) -> Json:
+    given: Json = {}
+    for name, value in fields.take_all(SAMPLING).items():  # one at a time, to know the one at fault
         with blaming(name):
-            options = replace(options, **{name: value})
+            if name == "stop":
+                _check_stops(value)
+            if not (name in UNSET_BY_MINUS_ONE and value == -1):
+                Options.among(given := given | {name: value})
     with blaming("repetition_penalty"):  # vLLM's, with no window
-        penalty = checks.number("repetition_penalty", fields.take("repetition_penalty", 1), 0)
-        if penalty != 1:
-            if given.get("repeat_penalty", 1) not in (1, penalty):
+        if (penalty := fields.take("repetition_penalty")) is not None:
+            penalty = Options(repeat_penalty=penalty).repeat_penalty
+            if given.setdefault("repeat_penalty", penalty) not in (1, penalty) and penalty != 1:
                 raise ValueError("it contradicts repeat_penalty; give one of them")
-            options = replace(options, repeat_penalty=penalty, penalizes_whole_text=True)
-    if options.top_p == 0:  # OpenAI keeps the likeliest token; `generate` would keep them all
-        options = replace(options, top_k=1)
+            if penalty != 1:
+                given = {"repeat_last_n": -1} | given | {"repeat_penalty": penalty}
+    if given.get("top_p") == 0:  # OpenAI keeps the likeliest token; `generate` would keep them all
+        given["top_k"] = 1
     with blaming("logit_bias"):
-        return replace(options, logit_bias=_biases(fields.take("logit_bias", {}), vocab_size))
+        return given | {"logit_bias": _biases(fields.take("logit_bias", {}), vocab_size)}
 
 
 def _check_stops(stop: Any) -> None:

@@ -2,33 +2,33 @@
 
 import time
 import uuid
-from dataclasses import replace
 from typing import Any
 
+from simdrt.generation.chat.messages import checked_message, text_of
+from simdrt.generation.generation import Generation
 from simdrt.generation.results import Piece
-from simdrt.server.fields import Fields, refuse_feature
-from simdrt.server.request import ApiRequest, Starter
+from simdrt.server.fields import Fields, notice_ignored, refuse_feature
 from simdrt.server.response_output import Output
-from simdrt.server.turns import TurnFields, message_of, text_of
+from simdrt.server.turns import TurnRequest
 from simdrt.server.wire import ApiError, Json, blaming, event
 
-HARMLESS_INCLUDES = ["reasoning.encrypted_content"]  # the reasoning is given in the clear
+LOGPROBS = "message.output_text.logprobs"  # the others to `include` are of what is never there
 
 
-class ResponseRequest(ApiRequest):
+class ResponseRequest(TurnRequest):
     def _read(self, fields: Fields) -> None:
         self._input, self._instructions = fields.take("input"), fields.take("instructions")
-        text = fields.object("text", "format", "verbosity")
-        reasoning = fields.object("reasoning", "effort", "summary", "generate_summary")
-        if text.get("verbosity") not in (None, "medium"):
-            refuse_feature("text.verbosity", param="text.verbosity")
-        if fields.take("include", []) not in ([], HARMLESS_INCLUDES):
-            refuse_feature("include", param="include")
-        fields.take("stream_options")  # its one setting pads the events
-        self._set_format(text.get("format"), "text.format")
-        self._turn = TurnFields(fields, reasoning.get("effort"), "reasoning.effort", splits=True)
-        limit = fields.token_limit("max_output_tokens")
-        self._options = options = replace(self._options, max_tokens=limit)
+        self._names["messages"] = "input"
+        form = fields.object("text", "format").get("format")
+        self._set_format(form, "text.format")
+        self._read_turn(
+            fields, fields.object("reasoning", "effort").get("effort"), "reasoning.effort"
+        )
+        if included := fields.take("include"):
+            if not isinstance(included, list) or LOGPROBS in included:
+                refuse_feature("log-probabilities in a response", param="include")
+            notice_ignored("include")
+        self._given["max_tokens"] = fields.token_limit("max_output_tokens")
         self._output, self._n_events = Output(), 0
         self._heading = {
             "id": f"resp_{uuid.uuid4().hex}",
@@ -36,25 +36,26 @@ class ResponseRequest(ApiRequest):
             "created_at": int(time.time()),
             "model": self._service.model_id,
             "instructions": self._instructions,
-            "max_output_tokens": limit,
-            "temperature": options.temperature,
-            "top_p": options.top_p,
-            "text": {"format": text.get("format") or {"type": "text"}},
-            **{k: self._turn.settings[k] for k in ("tools", "tool_choice", "parallel_tool_calls")},
+            "max_output_tokens": self._given["max_tokens"],
+            "text": {"format": form or {"type": "text"}},
+            "tools": self._given.get("tools", []),
+            "tool_choice": self._given.get("tool_choice", "auto"),
+            "parallel_tool_calls": self._given["parallel_tool_calls"],
             **dict.fromkeys(["error", "incomplete_details", "usage"]),
             "store": False,
         }
         with blaming(None):  # what is given back must be JSON, which 1e999 is no longer
             event(self._heading)
 
-    def _starters(self) -> list[Starter]:
-        messages = _messages(self._input)
+    def _generations(self) -> list[Generation]:
+        self._messages = _messages(self._input)
         if self._instructions is not None:
             rules = text_of(self._instructions, "instructions")
-            messages.insert(0, {"role": "system", "content": rules})
-        while [message["role"] for message in messages[:2]] == ["system"] * 2:  # templates want one
-            messages[0]["content"] += "\n\n" + messages.pop(1)["content"]
-        return [self._turn.starter(self._model, messages, self._options, "input")]
+            self._messages.insert(0, {"role": "system", "content": rules})
+        [generation] = super()._generations()
+        options = generation.options
+        self._heading |= {"temperature": options.temperature, "top_p": options.top_p}
+        return [generation]
 
     def whole(self) -> Json:
         for piece in self.generations[0].pieces:
@@ -110,27 +111,34 @@ def _messages(given: Any) -> list[Json]:
         return [{"role": "user", "content": given}]
     if not isinstance(given, list) or not given or not all(isinstance(i, dict) for i in given):
         raise ApiError(400, "input must be a text, or a list of one item or more", param="input")
-    messages, reasoning = list[Json](), ""
+    messages: list[Json] = []
     for index, item in enumerate(given):
-        path, id = f"input[{index}]", item.get("call_id")
-        match item.get("type") or "message":
-            case "message":
-                messages.append(message_of(item, path))
-            case "reasoning":
-                reasoning = text_of(item.get("content") or "", f"{path}.content")
-            case "function_call":
-                if not messages or messages[-1]["role"] != "assistant":
-                    messages.append({"role": "assistant", "content": ""})
-                turn, function = messages[-1], {k: item.get(k) for k in ("name", "arguments")}
-                earlier = turn["tool_calls"] if isinstance(turn.get("tool_calls"), list) else []
-                turn["tool_calls"] = [*earlier, {"id": id, "function": function}]
-                if reasoning:
-                    turn["reasoning_content"], reasoning = reasoning, ""
-            case "function_call_output":
-                result = text_of(item.get("output"), f"{path}.output")
-                messages.append({"role": "tool", "content": result, "tool_call_id": id})
-            case other:
-                refuse_feature(f"items of the type {other}", param=f"{path}.type")
-        if messages and messages[-1]["role"] == "user" and item.get("type") != "reasoning":
-            reasoning = ""
-    return messages
+        message, last = _message(item, f"input[{index}]"), messages[-1] if messages else {}
+        if message["role"] != "assistant" or last.get("role") != "assistant":
+            messages.append(message)
+        elif "tool_calls" in message and not message["content"]:
+            last.setdefault("tool_calls", []).extend(message["tool_calls"])
+        elif last["content"] or "tool_calls" in message:
+            messages.append(message)
+        else:
+            last |= message
+    # Reasoning that was cut short led to nothing, and is no turn.
+    return [m for m in messages if m["content"] or "tool_calls" in m or m["role"] != "assistant"]
+
+
+def _message(item: Json, path: str) -> Json:
+    id = item.get("call_id")
+    match item.get("type") or "message":
+        case "message":
+            message = {k: v for k, v in item.items() if k not in ("type", "id", "status")}
+        case "reasoning":
+            reasoning = text_of(item.get("content") or "", f"{path}.content")
+            message = {"role": "assistant", "reasoning_content": reasoning}
+        case "function_call":
+            message = {"role": "assistant", "tool_calls": [{"id": id, "function": item}]}
+        case "function_call_output":
+            result = text_of(item.get("output"), f"{path}.output")
+            message = {"role": "tool", "content": result, "tool_call_id": id}
+        case other:
+            refuse_feature(f"items of the type {other}", param=f"{path}.type")
+    return checked_message(message, path)

@@ -1,18 +1,19 @@
 """/v1/completions: continue texts or token ids."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from simdrt.generation.generation import Generation
+from simdrt.generation.options import Options
 from simdrt.generation.results import Piece, TokenLogprob
 from simdrt.server.choices import ChoicesRequest
-from simdrt.server.fields import Fields
-from simdrt.server.request import MAX_CHOICES, MAX_TOP_LOGPROBS, TOO_LONG, Starter
-from simdrt.server.wire import ApiError, Json, blaming
-from simdrt.tokenizer.base import StreamDecoder, checked_ids, checked_text
+from simdrt.server.fields import Fields, refusing
+from simdrt.server.request import MAX_CHOICES, MAX_TOP_LOGPROBS
+from simdrt.server.wire import ApiError, Json
+from simdrt.tokenizer.base import StreamDecoder
 
-DEFAULT_MAX_TOKENS = 16  # OpenAI's
+DEFAULT_MAX_TOKENS, DEFAULTS = 16, {"temperature": 1, "top_p": 1}  # OpenAI's
 
 
 class TextRequest(ChoicesRequest):
@@ -26,35 +27,32 @@ class TextRequest(ChoicesRequest):
             message = f"n times the number of prompts must be at most {MAX_CHOICES}"
             raise ApiError(400, message, param="prompt")
         logprobs = fields.integer("logprobs", 0, MAX_TOP_LOGPROBS)
-        self._options = replace(
-            self._options,
-            max_tokens=fields.token_limit("max_tokens", "n_predict", default=DEFAULT_MAX_TOKENS),
-            logprobs=logprobs,
-            scores_prompt=self._echoes and logprobs is not None,
-            special=fields.flag("special", default=self._options.special),
-        )
+        self._given |= {
+            "max_tokens": fields.token_limit("max_tokens", "n_predict", default=DEFAULT_MAX_TOKENS),
+            "logprobs": logprobs,
+            "scores_prompt": self._echoes and logprobs is not None,
+            "special": fields.flag("special", default=self._given.get("special")),
+        }
+        self._options = Options.among(self._given, DEFAULTS)
         self._unechoed = set(range(self.n_choices) if self._echoes else ())
 
-    def _starters(self) -> list[Starter]:
-        model, starters = self._model, list[Starter]()
+    def _generations(self) -> list[Generation]:
+        model, options, generations = self._model, self._options, list[Generation]()
         self._texts: list[str] = []  # like the offsets, one for each choice
         self._offsets: list[TextOffsets] = []
         for prompt in self._prompts:
-            with blaming("prompt"):
-                if isinstance(prompt, str):
-                    checked_text(prompt)
-                else:
-                    checked_ids(prompt, model.config.vocab_size)
-            with blaming("prompt", TOO_LONG if prompt else None):
-                ids = model.prompt_ids(prompt, self._options.special)
+            with refusing("prompt"):
+                ids = model.prompt_ids(prompt, options.special)
             text = prompt
             if not isinstance(text, str):
                 text = "".join(map(StreamDecoder(model.tokenizer).add, ids))
-            starters.append(functools.partial(model.generation, ids))
+            generations += (
+                model.generation(ids, replace(options, seed=seed)) for seed in self._seeds(options)
+            )
             self._texts += [text] * self._n
             decoders = [StreamDecoder(model.tokenizer, after=ids) for _ in range(self._n)]
             self._offsets += [TextOffsets(decoder, len(text)) for decoder in decoders]
-        return starters
+        return generations
 
     def _whole_choice(self, index: int, pieces: Sequence[Piece]) -> Json:
         choice = self._choice(index, pieces)

@@ -1,7 +1,7 @@
 """/tokenize and /detokenize. llama.cpp calls the text `content`, and vLLM calls it `prompt`."""
 
-from simdrt.server.fields import Fields
-from simdrt.server.request import TOO_LONG, Service
+from simdrt.server.fields import Fields, refusing
+from simdrt.server.request import Service
 from simdrt.server.wire import ApiError, Json, blaming
 from simdrt.tokenizer.base import checked_text
 
@@ -12,12 +12,18 @@ def tokenize(fields: Fields, service: Service) -> Json:
         raise ApiError(400, "give the text as content or as prompt", param="content")
     [(name, text)] = texts.items()
     adds_bos = fields.flag("add_special", fields.flag("add_special_tokens", name == "prompt"))
-    special = fields.flag("special", fields.flag("parse_special", service.defaults.special))
+    special = fields.flag(
+        "special",
+        fields.flag(
+            "parse_special",
+            service.flags.special
+            if hasattr(service.flags, "special")
+            else service.flags.get("special", False),
+        ),
+    )
     fields.refuse_the_rest()
-    with blaming(name):
-        checked_text(text)
-    with blaming(name, TOO_LONG):
-        model.short_text(text)
+    with refusing(name):
+        model.short_text(checked_text(text))
     ids = model.tokenizer.encode(text, bos=None if adds_bos else False, special=special)
     return {"tokens": ids, "count": len(ids), "max_model_len": model.config.context_length}
 

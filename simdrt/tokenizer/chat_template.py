@@ -186,6 +186,10 @@ class Escaper:
             return {self.hide(key): self.hide(item) for key, item in value.items()}
         return [self.hide(item) for item in value] if isinstance(value, list | tuple) else value
 
+    def veil(self) -> str:
+        """A text that the template sees, and the prompt does not have. It changes no order."""
+        return self._stand_ins.setdefault("", " " + self.unused_character())
+
     def render(self, variables: Mapping[str, Any]) -> str:
         messages = list(map(_for_template, variables["messages"]))
         named = self._tokenizer._named_tokens()
@@ -195,7 +199,7 @@ class Escaper:
         parts = marker_pattern(self._markers).split(text)
         originals = {}
         for tag, stand_in in self._stand_ins.items():
-            tag = tag if tag in self._markers else f"{tag[0]} {tag[1:]}"
+            tag = tag if not tag or tag in self._markers else f"{tag[0]} {tag[1:]}"
             originals[stand_in] = originals[_escaped(stand_in)] = tag  # the second, from `repr`
             originals[json.dumps(stand_in)[1:-1]] = json.dumps(tag)[1:-1]
         pattern = marker_pattern(originals)
@@ -204,10 +208,10 @@ class Escaper:
 
 
 def _for_template(message: Mapping[str, Any]) -> dict[str, Any]:
-    """Templates test whether a key is there, and know reasoning by either of two names."""
+    """Templates test whether a key is there, and know reasoning by any of its names."""
     message = {key: value for key, value in message.items() if value is not None}
     if key := next(filter(message.__contains__, REASONING_KEYS), None):
-        return {"thinking": message[key], **message, "reasoning_content": message[key]}
+        return dict.fromkeys(REASONING_KEYS, message[key]) | message
     return message
 
 

@@ -16,7 +16,6 @@ from simdrt.batch.input_file import Line
 from simdrt.batch.job import Job
 from simdrt.batch.model_files import ModelChoice, ModelFiles
 from simdrt.batch.output_file import OutputFile
-from simdrt.generation.options import Options
 
 ANY_LOCAL_PORT = "127.0.0.1:0"
 
@@ -94,7 +93,7 @@ def test_the_same_bytes_when_a_worker_is_killed(batch, client, on_cluster, monke
 def test_work_in_flight_is_bounded(tiny_path, on_cluster, monkeypatch):
     monkeypatch.setattr(spreading, "HELD_CHUNKS_PER_WORKER", 3)
     choice, n_lines = ModelChoice(model=str(tiny_path)), 2000
-    job = Job(ModelFiles(choice, False).checksum(), Options(max_tokens=1))
+    job = Job.of(ModelFiles(choice, False).checksum(), {"max_tokens": 1})
     lines = iter([Line(n + 1, n, '{"prompt": "a"}', False) for n in range(n_lines)])
     with spreading.answer_on_cluster(on_cluster[1], choice, job, lines) as records:
         for n_given, _ in zip(range(300), records, strict=False):

@@ -8,6 +8,8 @@ import pytest
 from simdrt.batch import run
 from simdrt.batch.model_files import ModelFiles
 from simdrt.cli import parser
+from simdrt.constraints import forms
+from simdrt.errors import Unavailable
 from tests.failures import (
     allocating_every_page,
     failing_allocations,
@@ -72,6 +74,18 @@ def test_each_spelling_of_a_forms_text(is_wrapped, job, monkeypatch):
 def test_each_write(kind, job, monkeypatch):
     job.afresh(*FLAGS)
     check_each_failure(job, failing_writes(monkeypatch, kind).each_k(), f"write {job.output}")
+
+
+@pytest.mark.parametrize("asked", [{"regex": "[a-z]+"}, {"tools": [{"name": "f"}]}])
+def test_a_form_that_cannot_be_checked_just_now(asked, batch, monkeypatch):
+    def unavailable(*_):
+        raise Unavailable("no process can start")
+
+    batch.write({"prompt": "a"}, {"messages": [{"role": "user", "content": "Hi"}]} | asked)
+    with monkeypatch.context() as patch:
+        patch.setattr(forms, "_form_of", unavailable)
+        assert batch.run("--max-tokens", 2) == 1 and "line 2: no process" in batch.stderr
+    assert batch.run("--max-tokens", 2) == 0 and len(batch.records) == 2
 
 
 def test_an_output_that_is_deleted_while_the_model_loads(job, monkeypatch):

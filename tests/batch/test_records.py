@@ -8,7 +8,6 @@ import pytest
 from simdrt.batch import answering, input_file
 from simdrt.batch.input_file import Line
 from simdrt.batch.job import Job
-from simdrt.generation.options import Options
 from simdrt.generation.sampler import Sampler
 from tests.builders import TinyLlama
 
@@ -30,7 +29,7 @@ def test_each_record_is_what_generate_gives_with_its_seed(batch, tiny):
     prompts = [{"prompt": "héllo"}, {"prompt": [1, 270, 9]}, {"messages": MESSAGES}, {"prompt": ""}]
     asked = [(prompts[n // 10], each) for n, each in enumerate(options)]
     batch.write(*({"id": f"r{n}", **prompt, **each} for n, (prompt, each) in enumerate(asked)))
-    assert batch.run("--max-tokens", 20, "-t", 0.8, "-s", 3) == 0
+    assert batch.run("--max-tokens", 20, "-t", 0.8, "--top-k", 0, "-s", 3) == 0
     assert "records: 40, of which 40 new" in batch.stderr and "100% of 40" in batch.stderr
 
     for n, (record, (prompt, each)) in enumerate(zip(batch.records, asked, strict=True)):
@@ -78,7 +77,7 @@ BAD_LINES = [
     ({"prompt": "\ud800"}, "not valid Unicode"),
     ({"prompt": "a" * 400}, "the context holds 400"),
     ({"messages": "Hi"}, "messages must be"),
-    ({"messages": [{"role": "user"}]}, "its content"),
+    ({"messages": [{"role": "user"}]}, "messages[0].content must"),
     ({"messages": [{"role": "user", "content": "a" * 30_000}]}, "over 25,600 characters"),
     (GOOD | {"id": "\ud800"}, "not valid Unicode"),
     (GOOD | {"id": [1]}, "id must be"),
@@ -223,7 +222,7 @@ def test_a_slow_line_neither_stops_the_others_nor_lets_them_pile_up(tiny, monkey
             yield taken[-1]
 
     first = next(
-        answering.answer(tiny._loaded, None, Job("model", Options(speculate="off")), endless())
+        answering.answer(tiny._loaded, None, Job.of("model", {"speculate": "off"}), endless())
     )
     assert (len(json.loads(first.data)["token_ids"]), len(taken)) == (300, 100)
 

@@ -123,7 +123,7 @@ def test_what_changes_no_output_makes_no_other_job(batch, tmp_path):
     batch.input = batch.input.rename(tmp_path / "renamed.jsonl")
     for flags in (
         ["-j", 2, "--no-fuse", "all", "--speculate", "off"],
-        ["-q", "f32", "-c", 400, "-t", 1, "-z", batch.model.with_name("tokenizer.bin")],
+        ["-q", "f32", "-c", 400, "-z", batch.model.with_name("tokenizer.bin")],
         ["--draft", draft],
     ):
         batch.output.write_bytes(whole[: len(whole) // 2])
@@ -157,6 +157,46 @@ def begun(batch):
 )
 def test_other_flags_are_another_job(flags, cause, begun):
     assert cause in begun.refusal(*flags.split())
+
+
+def test_a_flag_with_a_prompts_default_value_is_another_job(begun):
+    """A chat has other defaults."""
+    assert "other sampling" in begun.refusal("-t", 1)
+    begun.output.write_bytes(begun.afresh("-t", 1)[:-9])
+    assert "other sampling" in begun.refusal()
+    begun.run("-t", 1)
+    assert "1 new" in begun.stderr
+
+
+@pytest.mark.parametrize(("flags", "n_answers"), [([], 1), (["-s", 7], 2)])
+def test_only_a_seed_that_was_given_asks_for_a_draw(flags, n_answers, batch):
+    batch.write(*[{"prompt": "a", "choices": ["a", "b"]}] * 30)
+    whole = batch.afresh(*flags)
+    for again in [], ["-s", re.search(r"job seed (\d+)", batch.stderr)[1]]:
+        batch.output.write_bytes(whole.splitlines(True)[0])
+        assert batch.run(*again) == 0 and batch.output.read_bytes() == whole
+    assert len({record["text"] for record in batch.records}) == n_answers
+
+
+# What b834dc1 stamped for these flags. Where edf2eea has them, it stamped the same.
+EARLIER_STAMPS = {
+    "": "a3a6bf43",
+    "-t 1 -p 0.9": "a3a6bf43",
+    "-t 0 --top-k 3 --stop x --max-tokens 9": "341c9094",
+    '--json-schema {"const":1} --no-think': "50e6da21",
+}
+
+
+@pytest.mark.parametrize("flags", EARLIER_STAMPS)
+def test_an_earlier_releases_sampling_is_recognised(flags, batch):
+    batch.write(*[{"prompt": "a", "max_tokens": 1}] * 2)
+    first = batch.afresh("-s", 7, *flags.split()).splitlines(True)[0]
+    first = re.sub(rb'\w{8}(?=:\w{8}")', EARLIER_STAMPS[flags].encode(), first)
+    batch.output.write_bytes(first)
+    assert "other sampling" in batch.refusal(*flags.split(), "--min-p", 0.2)
+    assert batch.run(*flags.split()) == 0 and "an earlier release" in batch.stderr
+    assert batch.output.read_bytes().startswith(first) and len(batch.records) == 2
+    assert batch.run(*flags.split()) == 0
 
 
 def test_a_kv_cache_counts_by_its_type_and_not_by_its_flag(begun):

@@ -26,10 +26,10 @@ def test_only_the_answer_is_printed(tiny, tiny_path, python):
     typed = "\ufeffmore\r\nlines\r\n".replace(os.linesep, "\n")  # the pipe undoes that
     report = json.loads(python(*args, "--json", input=typed).stdout)
     assert "Be brief" in (prompt := tiny.tokenizer.decode(report["prompt_ids"]))
-    assert "Hi\n\nmore\nlines [" in prompt and report["message"]["content"] == report["text"]
+    assert "more\nlines\n\nHi [" in prompt and report["message"]["content"] == report["text"]
     result = python(*args[:-4], "-i", "Hi", "--regex", "[a-z]{20}", stdin=subprocess.DEVNULL)
     assert result.stdout == tiny.chat(QUESTION, seed=1, max_tokens=9, regex="[a-z]{20}").text + "\n"
-    assert "seed 1, temperature 1, top-p 0.9\n(cut short" in result.stderr
+    assert "seed 1, temperature 0.7, top-p 0.9, top-k 40\n(cut short" in result.stderr
 
 
 @pytest.mark.parametrize("command", ["generate", "ask"])

@@ -1,18 +1,22 @@
 import io
 import json
 import os
+import re
 import select
 import signal
 import subprocess
 import sys
 import types
+from pathlib import Path
 
 import pytest
 
 import simdrt
+from simdrt.cli.chat_commands import run_command
 from simdrt.cli.main import main
+from simdrt.generation.chat import conversation as conversations
 from simdrt.generation.chat.conversation import Conversation
-from simdrt.generation.options import Options
+from simdrt.generation.chat.turn import Turn
 from tests.builders import TinyLlama
 from tests.cli.test_commands import heed_ctrl_c
 
@@ -25,7 +29,7 @@ def said(conversation, message):
 
 def test_each_turn_reads_only_what_is_new_and_answers_as_if_from_cold(tiny):
     options = {"max_tokens": 20, "temperature": 0, "logit_bias": ONLY_LETTERS}
-    conversation, fed = Conversation(tiny._loaded, Options(**options), "Be brief."), []
+    conversation, fed = Conversation(tiny._loaded, options, "Be brief."), []
     for message in "One", "Two", "Three":
         answer = said(conversation, message)
         fed.append(len(conversation.last.prompt_ids) - conversation.last.n_reused)
@@ -37,18 +41,37 @@ def test_each_turn_reads_only_what_is_new_and_answers_as_if_from_cold(tiny):
 def test_the_oldest_turns_leave_when_the_context_fills(tiny_path, caplog):
     model = simdrt.load(tiny_path, context=150, progress=False)
     conversation = Conversation(
-        model._loaded, Options(max_tokens=20, logit_bias=ONLY_LETTERS), "Stay."
+        model._loaded, {"max_tokens": 20, "logit_bias": ONLY_LETTERS}, "Stay."
     )
     for index in range(6):
         assert len(said(conversation, f"Turn {index}")) == 20
-    assert [turn["content"] for turn in conversation.turns[::2]] == ["Turn 4", "Turn 5"]
-    assert (
-        "Stay." in model.tokenizer.decode(conversation.last.prompt_ids)
-        and "oldest turns" in caplog.text
-    )
+    prompt = model.tokenizer.decode(conversation.last.prompt_ids)
+    assert re.findall(r"Turn \d", prompt) == ["Turn 4", "Turn 5"]
+    assert "Stay." in prompt and "oldest turns" in caplog.text
     with pytest.raises(ValueError, match="context holds 150"):
         next(conversation.answer("long " * 40))
-    assert len(conversation.turns) == 4
+    assert len(conversation.turns) == 12  # all that /save would write
+
+
+def test_a_long_chat_that_is_loaded_is_cut_in_a_few_tries(tiny, monkeypatch):
+    chat, tries = Conversation(tiny._loaded, {"max_tokens": 1}), []
+    chat.replace_messages(
+        [{"role": role, "content": "abc"} for role in ["user", "assistant"] * 4000]
+    )
+    monkeypatch.setattr(conversations, "Turn", lambda *args: tries.append(1) or Turn(*args))
+    said(chat, "Hi")
+    assert len(tries) < 16 and 370 < len(chat.last.prompt_ids) < 400
+
+
+def test_a_chat_that_the_last_release_saved(tiny, tmp_path):
+    saved, chat = Path(__file__).with_name("saved_chat.json"), Conversation(tiny._loaded, {})
+    assert run_command(chat, "load", str(saved)) == "messages loaded: 5"
+    next(chat.answer("More"))
+    messages = [*json.loads(saved.read_text("utf-8")), {"role": "user", "content": "More"}]
+    assert chat.last.prompt_ids == tiny.tokenizer.apply_chat_template(messages)
+    run_command(chat, "load", str(saved))
+    run_command(chat, "save", str(tmp_path / "again.json"))
+    assert (tmp_path / "again.json").read_text("utf-8") == saved.read_text("utf-8")
 
 
 @pytest.mark.parametrize("command", [["chat"], ["generate", "-m", "chat"]])

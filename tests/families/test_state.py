@@ -108,7 +108,7 @@ def test_going_further_back_replays_once_from_a_snapshot(name, tmp_path, monkeyp
 
 def test_a_chat_does_not_read_its_old_turns_again(tmp_path, monkeypatch):
     model = load("qwen3.5", tmp_path)
-    chat = Conversation(model._loaded, Options(max_tokens=20, seed=1, speculate="off"))
+    chat = Conversation(model._loaded, {"max_tokens": 20, "seed": 1, "speculate": "off"})
     counts = count_rows(model, monkeypatch)
     list(chat.answer("a" * 400))
     counts.clear()

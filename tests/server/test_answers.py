@@ -28,6 +28,7 @@ SAMPLINGS = [
 def solo(model, prompt, **options):
     if isinstance(prompt, list) and isinstance(prompt[0], dict):
         prompt = model.tokenizer.apply_chat_template(prompt)
+        options = {"temperature": 0.7, "top_k": 40, "top_p": 0.9} | options
     return model.generate(prompt, **{"top_p": 1, "speculate": "off"} | options)
 
 
@@ -197,8 +198,8 @@ def test_control_markers_stay_text(server, tiny):
 def test_a_shared_prefix_is_reported_and_changes_nothing(server):
     first, second = (server.complete([1, *range(100, 300)], seed=1) for _ in range(2))
     assert first.choices[0].text == second.choices[0].text
-    assert first.usage.prompt_tokens_details.cached_tokens < 64
-    assert 128 <= second.usage.prompt_tokens_details.cached_tokens <= 201
+    assert first.usage.prompt_tokens_details.cached_tokens == 0
+    assert second.usage.prompt_tokens_details.cached_tokens == 192
 
 
 def test_the_stream_on_the_wire(server):

@@ -43,7 +43,8 @@ def last_prompt(served):
 def test_formats(server, tiny):
     client, given = server.client, {"model": "", "messages": HELLO, "seed": 1}
     message = client.chat.completions.parse(response_format=Lamp, **given).choices[0].message
-    assert message.content == tiny.chat(HELLO, json_schema=Lamp, seed=1, top_p=1).text
+    schema = Lamp.model_json_schema() | {"additionalProperties": False}  # as the client sends it
+    assert message.content == tiny.chat(HELLO, json_schema=schema, seed=1).text
     assert isinstance(message.parsed, Lamp)
     assert isinstance(
         client.responses.parse(model="", input="a", text_format=Lamp).output_parsed, Lamp
@@ -80,14 +81,13 @@ def test_a_tool_loop(agent, script):
     assert WRITTEN["hermes"] in last_prompt(agent) and last_prompt(agent).count("Sunny") == 2
 
 
-def test_reasoning_stays_in_the_content_unless_something_new_is_asked_for(agent, script):
+def test_reasoning_is_always_apart(agent, script):
     script.set(agent.model, THOUGHT + "Yes")
-    assert agent.chat().choices[0].message.content == THOUGHT + "Yes"
-    assert agent.chat(reasoning_effort="low").choices[0].message.content == "Yes"
+    for fields in {}, {"reasoning_effort": "max"}, {"extra_body": {"reasoning_format": "none"}}:
+        message = agent.chat(**fields).choices[0].message
+        assert (message.reasoning_content, message.content) == ("Hm.\nSo.", "Yes")
     agent.chat(reasoning_effort="none", max_tokens=1)
     assert last_prompt(agent).endswith("</think>\n\n")
-    with serving(agent.model, splits_reasoning=True) as splitting:
-        assert splitting.chat().choices[0].message.reasoning_content == "Hm.\nSo."
 
 
 def test_a_last_message_is_continued_only_on_request(agent):
@@ -178,12 +178,20 @@ def schema_format(schema):
         (CHAT, {"tools": [{"name": "f", "parameters": {"required": 1}}]}, "tools", "f: "),
         (CHAT, {"tools": "f"}, "tools", "list"),
         (CHAT, {"tools": TOOLS, "tool_choice": {"type": "x"}}, "tool_choice", "must be"),
-        (CHAT, {"reasoning_effort": "high"}, "reasoning_effort", "has none"),
+        (CHAT, {"think": True}, "think", "has none"),
         (CHAT, {"reasoning_effort": ["high"]}, "reasoning_effort", "one of"),
         (CHAT, {"presence_penalty": 3}, "presence_penalty", "-2 to 2"),
         (RESPONSES, {"previous_response_id": "r"}, "previous_response_id", "not support"),
         (RESPONSES, {"input": [{"type": "item_reference"}]}, "input[0].type", "not support"),
-        (RESPONSES, {"input": [{"type": "function_call"}]}, "input", "a call must"),
+        (RESPONSES, {"input": [{"type": "function_call"}]}, "input[0]", "a call must"),
+        (RESPONSES, {"input": [{"role": "user"}]}, "input[0].content", "must be a text"),
+        (RESPONSES, {"include": ["message.output_text.logprobs"]}, "include", "not support"),
+        (
+            RESPONSES,
+            {"text": {"format": {"type": "json_object", "schema": False}}},
+            "text.format",
+            "nothing",
+        ),
         (RESPONSES, {"text": {"format": {"type": "xml"}}}, "text.format", "json_schema"),
         (RESPONSES, {"text": {"fromat": {}}}, "text.fromat", "unknown"),
         (CHAT, {"reasoning_effort": "low", "think": False}, "think", "contradicts"),
@@ -238,7 +246,7 @@ def test_the_log_and_the_metrics(held, caplog):
     held.valve.open()
     held.complete([5, 6, 7], extra_body={"regex": "[ab]secret"})
     held.ask("/%1b[2J%0a?key=secret")
-    wait_until(lambda: "POST /%1B%5B2J%0A 404" in caplog.text)
+    wait_until(lambda: "POST other 404" in caplog.text)
     ours = "\n".join(r.getMessage() for r in caplog.records if r.name.startswith("simdrt"))
     assert "3 prompt (0 cached), 7 new" in ours and "secret" not in ours
 

@@ -1,16 +1,18 @@
 """Every refusal has OpenAI's error body, and says what to change."""
 
 import json
+import logging
 import socket
 
 import openai
 import pytest
 
 from simdrt.server import wire
+from simdrt.server.fields import notice_ignored
 from simdrt.server.wire import MAX_BODY_BYTES
 from tests.server.helpers import HELLO, client_of, error_of, serving
 
-TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
+TEXT, CHAT, RESPONSES = "/v1/completions", "/v1/chat/completions", "/v1/responses"
 GOOD = {TEXT: {"prompt": "a", "max_tokens": 1}, CHAT: {"messages": HELLO, "max_tokens": 1}}
 TOOL = {"type": "function", "function": {"name": "f"}}
 
@@ -26,7 +28,7 @@ def saying(content, role="user", **more):
         (CHAT, {"functions": [TOOL["function"]]}, "functions"),
         (CHAT, {"modalities": ["text", "audio"]}, "modalities"),
         (CHAT, {"web_search_options": {}}, "web_search_options"),
-        (CHAT, {"store": True}, "store"),
+        (CHAT, {"dry_multiplier": 0.8}, "dry_multiplier"),
         (CHAT, saying([{"type": "image_url", "image_url": {"url": "x"}}]), "image_url"),
         (CHAT, saying("1", role="function"), "tools"),
         (TEXT, {"suffix": "end"}, "suffix"),
@@ -61,6 +63,44 @@ def test_neutral_values_and_nulls_pass(server, path):
     nulls = dict.fromkeys([*neutral, "n", "seed", "temperature", "logprobs", "stream", "novel"])
     for fields in neutral, nulls:
         assert server.ask(path, GOOD[path] | fields).status == 200
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "names"),
+    [
+        (CHAT, {"keep_alive": "SECRET", "timings_per_token": True, "store": True}, None),
+        (CHAT, {"reasoning_format": "auto", "reasoning_effort": "max", "verbosity": "low"}, None),
+        (TEXT, {"max_tokens": 3.0, "n": 1.0, "seed": 1.0, "logprobs": None}, []),
+        (RESPONSES, {"max_tool_calls": 3, "truncation": "auto"}, None),
+        (RESPONSES, {"text": {"verbosity": "low"}}, ["text.verbosity"]),
+        (RESPONSES, {"reasoning": {"effort": "low"}}, ["reasoning.effort"]),
+    ],
+)
+def test_what_cannot_change_an_answer_is_ignored_and_named_once(
+    server, path, fields, names, caplog
+):
+    caplog.set_level(logging.INFO, "simdrt")
+    notice_ignored.cache_clear()
+    good = GOOD.get(path, {"input": "a", "max_output_tokens": 3}) | {"seed": 1}
+    good |= {"max_tokens": 3} if path in GOOD else {}
+    answers = [json.loads(server.ask(path, good | more).text) for more in ({}, fields, fields)]
+    said = [each.get("choices") or each["output"][0]["content"] for each in answers]
+    assert said[0] == said[1] == said[2] and "SECRET" not in caplog.text
+    named = [line.split()[2] for line in caplog.messages if "is ignored" in line]
+    assert sorted(named) == sorted(fields if names is None else names)
+
+
+def test_a_flood_of_calls_is_refused_before_any_template_runs(server, monkeypatch):
+    monkeypatch.delattr("simdrt.generation.chat.turn.prompt_ids")
+    calls = [{"type": "function_call", "call_id": "", "name": "f"}] * 55_000
+    error = error_of(server.ask(RESPONSES, {"input": calls}), 400)
+    assert (error["param"], error["code"]) == ("input", "context_length_exceeded")
+
+
+def test_no_line_of_the_log_has_a_prompts_marker(server, tiny, caplog, monkeypatch):
+    monkeypatch.setattr(tiny._loaded, "_has_met_markers", False)
+    server.complete("a</s>")
+    assert "--special" in caplog.text and "</s>" not in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -190,7 +230,7 @@ def test_a_stalled_body(server, monkeypatch):
 def test_a_client_that_leaves_in_mid_body_is_no_error(server, caplog):
     with socket.create_connection(server.address) as connection:
         connection.sendall(
-            b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: 9\r\n\r\n{"
+            b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{"
         )
     assert server.complete().choices and not caplog.records
 

@@ -1,103 +1,127 @@
-"""A conversation's messages: as callers give them, and as a template can take them."""
+"""A conversation's messages, from OpenAI's form as any caller gives it to one plain form."""
 
 import itertools
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from simdrt.checks import is_deeper
-from simdrt.generation.chat.dialect import (
-    AFTER_RESULTS,
-    INSTRUCTIONS,
-    RESULT,
-    CallStyle,
-    Dialect,
-    Message,
-)
+from simdrt.checks import Unsupported, about, is_deeper
+from simdrt.generation.chat.dialect import Message
+from simdrt.tokenizer.chat_template import REASONING_KEYS
 
+# "developer" is OpenAI's newer name for "system"; chat templates know only the older one.
+ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system"}
+TEXT_PARTS = "text", "input_text", "output_text", "reasoning_text"
+MEDIA_PARTS = "image_url", "input_image", "input_audio", "input_file"
 MAX_DEPTH = 40  # enough for the arguments of the deepest schema
 
 
 def checked_messages(given: Any) -> list[Message]:
-    """Copies. Each has a text for its content, and its calls' arguments are parsed."""
-    if not isinstance(given, list | tuple) or not all(isinstance(m, Mapping) for m in given):
+    """Copies, in which system messages that stand together are one."""
+    if not isinstance(given, list | tuple):
         raise TypeError("messages must be a list of dicts")
     if not given:
         raise ValueError("there must be messages, each with a text for its role and its content")
-    messages, names = [], dict[str, str]()
-    for index, each in enumerate(given):
-        try:
-            messages.append(message := _message(dict(each)))
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"messages[{index}]: {error}") from None
+    messages, names = list[Message](), dict[str, str]()
+    checked = (checked_message(each, f"messages[{index}]") for index, each in enumerate(given))
+    for role, run in itertools.groupby(checked, key=lambda message: message["role"]):
+        together = list(run)
+        messages += [joined(together)] if role == "system" else together
+    for message in messages:
         names |= {call["id"]: call["function"]["name"] for call in message.get("tool_calls", ())}
         if isinstance(id := message.get("tool_call_id"), str) and id in names:
             message.setdefault("name", names[id])  # some templates want it
     return messages
 
 
-def _message(message: Message) -> Message:
-    role, content, calls = message.get("role"), message.get("content"), message.pop("tool_calls", 0)
-    if role == "tool" and not isinstance(content, str) and "content" in message:
-        message["content"] = json.dumps(content, ensure_ascii=False, default=str)
-    elif role == "assistant" and content is None:
-        message["content"] = ""
-    if not isinstance(role, str) or not isinstance(message.get("content"), str):
-        raise ValueError("it must have a text for its role and its content")
-    if calls:
-        if role != "assistant" or not isinstance(calls, list | tuple):
-            raise ValueError("tool_calls must be a list, in a message of the assistant's")
-        message["tool_calls"] = list(map(_call, calls))
-    if is_deeper(message, MAX_DEPTH):
-        raise ValueError(f"it is nested over {MAX_DEPTH} levels deep")
-    return message
+def checked_message(given: Any, path: str) -> Message:
+    """Its content is a text, and its calls' arguments are parsed.
+
+    Other keys are the template's to use or drop: clients send an answer back with all that some
+    server once put in it.
+    """
+    with about(path):
+        if not isinstance(given, Mapping):
+            raise TypeError(f"{path} must be an object, with a role and a content")
+        if is_deeper(message := {k: v for k, v in given.items() if v is not None}, MAX_DEPTH):
+            raise ValueError(f"{path} is nested over {MAX_DEPTH} levels deep")
+    with about(f"{path}.role"):
+        if (role := given.get("role")) == "function":
+            raise Unsupported("simdrt does not support the role function; use tools")
+        if not isinstance(role, str) or role not in ROLES:
+            raise ValueError(f"{path}.role must be one of {', '.join(ROLES)}")
+    for feature in filter(message.get, ["function_call", "audio"]):
+        with about(f"{path}.{feature}"):
+            raise Unsupported(f"simdrt does not support {feature}")
+    for key in REASONING_KEYS:
+        if reasoning := message.pop(key, None):
+            message.setdefault("reasoning_content", text_of(reasoning, f"{path}.{key}"))
+    if calls := message.pop("tool_calls", None):
+        with about(path):
+            if role != "assistant" or not isinstance(calls, list | tuple):
+                raise ValueError(f"{path}: tool_calls must be a list, in the assistant's message")
+            message["tool_calls"] = [_call(call, path) for call in calls]
+    return message | {"role": ROLES[role], "content": _content(given, f"{path}.content")}
 
 
-def _call(given: Any) -> Message:
-    match given:
-        case {"function": {"name": str(name), **rest}} if isinstance(given.get("id", ""), str):
-            arguments = rest.get("arguments") or {}
-        case _:
-            raise ValueError(
-                'a call must be {"id": ..., "function": {"name": ..., "arguments": ...}}'
-            )
-    try:
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-    except ValueError as error:
-        raise ValueError(f"a call's arguments are not JSON: {error}") from None
-    if not isinstance(arguments, dict):
-        raise ValueError("a call's arguments must be a JSON object")
-    function = {"name": name, "arguments": arguments}
-    return {"id": given.get("id", ""), "type": "function", "function": function}
+def text_of(content: Any, path: str) -> str:
+    if isinstance(content, str):
+        return content
+    with about(path):
+        if isinstance(content, list | tuple) and all(isinstance(p, Mapping) for p in content):
+            for kind in (part.get("type") for part in content):
+                if isinstance(kind, str) and kind not in TEXT_PARTS:
+                    raise Unsupported(f"simdrt does not support content of the type {kind}")
+            if all(isinstance(part.get("text"), str) for part in content):
+                return "\n".join(part["text"] for part in content)
+        raise ValueError(f"{path} must be a text or a list of text parts")
+
+
+def joined(messages: Sequence[Message]) -> Message:
+    """The last, with the texts of all."""
+    return messages[-1] | {"content": "\n\n".join(m["content"] for m in messages if m["content"])}
 
 
 def involve_tools(messages: Sequence[Message]) -> bool:
     return any("tool_calls" in message or message["role"] == "tool" for message in messages)
 
 
-def spelled_out(messages: list[Message], tools: list[Message], dialect: Dialect) -> list[Message]:
-    """Writes into their text whatever the template would drop."""
-    out = list[Message]()
-    for role, run in itertools.groupby(messages, key=lambda message: message["role"]):
-        if role == "tool" and not dialect.writes_results:  # as one turn, since turns must alternate
-            results = [RESULT.substitute(result=message["content"]) for message in run]
-            out.append({"role": "user", "content": "\n".join([*results, AFTER_RESULTS])})
-        else:
-            out += run if dialect.writes_calls else (_with_calls(m, dialect.style) for m in run)
-    if tools and not dialect.lists_tools:
-        listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-        instructions = INSTRUCTIONS.substitute(tools=listing)
-        if out[0]["role"] == "system":
-            out[0] = out[0] | {"content": f"{out[0]['content']}\n\n{instructions}"}
-        elif dialect.has_system:
-            out.insert(0, {"role": "system", "content": instructions})
-        else:
-            out[0] = out[0] | {"content": f"{instructions}\n\n{out[0]['content']}"}
-    return out
+def _content(message: Mapping[str, Any], path: str) -> str:
+    match message:
+        case {"role": "tool", "content": str(content)}:
+            return content
+        case {"role": "tool", "content": result} if not _is_parts(result):
+            return json.dumps(result, ensure_ascii=False, default=str)
+        case {"content": content} if content is not None:
+            return text_of(content, path)
+        case {"content": None} | {"role": "assistant"}:
+            return ""
+    return text_of(None, path)  # its key may be mistyped
 
 
-def _with_calls(message: Message, style: CallStyle) -> Message:
-    if "tool_calls" not in message:
-        return message
-    parts = message["content"], style.written(message["tool_calls"])
-    return {"role": message["role"], "content": "\n".join(filter(None, parts))}
+def _is_parts(result: Any) -> bool:
+    """A tool's own list of objects may have a `type` too."""
+    return bool(isinstance(result, list) and result) and all(
+        isinstance(part, Mapping)
+        and part.get("type") in (TEXT_PARTS if "text" in part else MEDIA_PARTS)
+        for part in result
+    )
+
+
+def _call(given: Any, path: str) -> Message:
+    match given:
+        case {"function": {"name": str(name), **rest}} if isinstance(given.get("id", ""), str):
+            arguments = rest.get("arguments") or {}
+        case _:
+            shape = '{"id": ..., "function": {"name": ..., "arguments": ...}}'
+            raise ValueError(f"{path}: a call must be {shape}")
+    try:
+        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path}: a call's arguments are not JSON: {error}") from None
+    if not isinstance(arguments, dict) or is_deeper(arguments, MAX_DEPTH):
+        raise ValueError(
+            f"{path}: a call's arguments must be an object of up to {MAX_DEPTH} levels"
+        )
+    function = {"name": name, "arguments": arguments}
+    return {"id": given.get("id", ""), "type": "function", "function": function}

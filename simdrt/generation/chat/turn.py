@@ -1,65 +1,84 @@
-"""The assistant's next turn in a chat: its prompt, and what its reply may hold."""
+"""The one way from a chat's messages and options to a generation, with a chat's defaults.
 
+Python, the commands and the server's routes only collect what their caller gave.
+"""
+
+import functools
 import json
+import logging
 import math
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from simdrt.checks import flag
+from simdrt.checks import TooLong, about, flag
 from simdrt.generation.chat import dialect as dialects
 from simdrt.generation.chat.dialect import Message, Reasoning
 from simdrt.generation.chat.messages import checked_messages, involve_tools
 from simdrt.generation.chat.plan import ReplyPlan
 from simdrt.generation.chat.prompt import prompt_ids
 from simdrt.generation.chat.reader import ReplyReader
-from simdrt.generation.chat.tools import checked_tools, chosen
+from simdrt.generation.chat.tools import Tool, checked_tools, chosen, names_one
 from simdrt.generation.generation import Generation
 from simdrt.generation.loaded_model import LoadedModel
-from simdrt.generation.options import Options
+from simdrt.generation.options import (
+    CHAT_SAMPLING,
+    MAX_REPLY_TOKENS,
+    Given,
+    Options,
+    checked_options,
+)
 from simdrt.generation.results import Reply
 from simdrt.tokenizer.chat_template import template_of
 
+logger = logging.getLogger(__name__)
+
 N_OPENING_TOKENS = 4  # at a prompt's end, that hold any marker with which it opens the reply
+
+# What a turn takes besides the options, and the defaults. `Model.chat` documents the first three.
+SETTINGS: Given = {
+    "tools": (),
+    "tool_choice": "auto",
+    "parallel_tool_calls": True,
+    "continue_final_message": False,  # "auto": if it is the assistant's
+    "template_vars": {},
+    "n": 1,  # how many answers will be drawn
+}
+
+# A grammar alone would leave the model to guess what the fields mean, and when it is done.
+FORM_TEXTS = {
+    "json_schema": "Your final answer must be only a JSON value, with no code fence, "
+    "that fits this schema:\n",
+    "choices": "Answer with exactly one of these: ",
+    "regex": "Your answer must match this regular expression: ",
+    "grammar": "Your answer must follow this grammar:\n",
+}
 
 
 class Turn:
-    SETTINGS = "tools", "tool_choice", "parallel_tool_calls"
+    """The assistant's next one. A complaint says which argument it is `about`."""
 
-    def __init__(
-        self,
-        model: LoadedModel,
-        messages: Any,
-        options: Options,
-        *,
-        tools: Any = (),
-        tool_choice: Any = "auto",
-        parallel_tool_calls: bool = True,
-        continue_final_message: bool | None = False,  # None: if it is the assistant's
-        template_vars: Mapping[str, Any] | None = None,
-        splits: bool = True,  # reasoning from the answer; tools, a form or `think` always do
-    ) -> None:
-        """`Model.chat` documents the arguments."""
+    def __init__(self, model: LoadedModel, messages: Any, given: Given) -> None:
         self._model, tokenizer = model, model.tokenizer
-        messages, tools = checked_messages(messages), checked_tools(tools)
-        model.short_text(json.dumps([messages, tools], ensure_ascii=False, default=str))
-        if tools and options.ignore_eos:
-            raise ValueError("ignore_eos does not go with tools: a call has an end")
-        form, (callable_tools, must_call) = options.form(), chosen(tools, tool_choice)
-        may_call_many = flag("parallel_tool_calls", parallel_tool_calls)
-        earlier_text = _text_to_continue(messages[-1], continue_final_message)
-        if earlier_text is not None and (form or must_call):
-            raise ValueError(
-                "a message that is continued cannot be held to a form, or made to call"
-            )
+        settings = {k: v if given.get(k) is None else given[k] for k, v in SETTINGS.items()}
+        options = Options.among(given := checked_options(given) | settings)
+        with about("tools"):
+            tools = checked_tools(given["tools"])
+            if tools and options.ignore_eos:
+                raise ValueError("ignore_eos does not go with tools: a call has an end")
+        with about("tool_choice"):
+            callable_tools, must_call = chosen(tools, given["tool_choice"])
+        with about("messages"):
+            messages = checked_messages(messages)
+            _refuse_if_far_too_long(model, messages, tools)
+            earlier_text = _text_to_continue(messages[-1], given["continue_final_message"])
+            if earlier_text is not None and (options.form_kinds or must_call):
+                raise ValueError(
+                    "a message that is continued cannot be held to a form, or made to call"
+                )
 
-        dialect, template = None, template_of(tokenizer, bool(tools))
-        variables = {
-            "tools": None,
-            "documents": None,
-            **(template_vars or {}),
-            "messages": messages,
-        }
+        form, dialect, template = options.form(), None, template_of(tokenizer, bool(tools))
+        variables = {"tools": None, "documents": None, **given["template_vars"]}
+        variables["messages"] = messages
         if tools or involve_tools(messages):
             dialect = dialects.dialect_of(template, **tokenizer._named_tokens())
             if form and not dialect.style.opening:  # a call would look like a JSON answer
@@ -67,39 +86,46 @@ class Turn:
             variables["tools"] = [tool.for_template(dialect.shows_schemas) for tool in tools]
         if options.think is not None:
             variables["enable_thinking"] = options.think
-        self.prompt_ids = prompt_ids(
-            tokenizer, template, variables, dialect, earlier_text is not None
-        )
-
         self._plan = ReplyPlan(
             markers=dialects.markers_of(tokenizer),
             form=form,
             style=dialect.style if dialect else dialects.GENERIC_STYLE,
             tools=callable_tools,
             must_call=must_call,
-            may_call_many=may_call_many and tool_choice in ("auto", "required"),
+            may_call_many=flag("parallel_tool_calls", given["parallel_tool_calls"])
+            and not names_one(given["tool_choice"]),
             earlier_text=earlier_text,
         )
         self._bans: dict[int, float] = {}
-        if splits or tools or form or options.think is not None:
+        with about("messages"):
+            continues, form_text = earlier_text is not None, _form_text(model, options)
+            ids = prompt_ids(tokenizer, template, variables, dialect, continues, form_text)
+            self.prompt_ids = ids
             self._plan_reasoning(dialects.reasoning_of(tokenizer, template), options.think)
+            model.prompt_ids(self.prompt_ids)
+
+        # Greedy reasoning runs in circles.
+        has_right_answer = bool(form or tools) and not self._plan.reasoning
+        self.options = Options.among(given, _defaults(model, given), has_right_answer)
         self._grammar = None
         if form or tools:
             from simdrt.generation.chat.grammar import reply_grammar  # imports llguidance
 
-            self._grammar = reply_grammar(self._plan)
+            with about("tools"):
+                self._grammar = reply_grammar(self._plan)
 
-    def generation(self, options: Options) -> Generation:
-        """The options are those that it was made with, but for the seed."""
-        model, salt = self._model, f"{options.seed} {self.prompt_ids}"
-        options = replace(options, logit_bias=options.logit_bias | self._bans)
-        reader = ReplyReader(model.tokenizer, self._plan, options.stop, salt)
-        return model.start(model.prompt_ids(self.prompt_ids), options, reader, self._grammar)
+    def generation(self, seed: int | None = None) -> Generation:
+        """This `seed` only takes the place of the options': it does not ask for a draw."""
+        seed, model = self.options.seed if seed is None else seed, self._model
+        options = replace(self.options, seed=seed, logit_bias=self.options.logit_bias | self._bans)
+        reader = ReplyReader(model.tokenizer, self._plan, options.stop, f"{seed} {self.prompt_ids}")
+        return model.start(self.prompt_ids, options, reader, self._grammar)
 
     def _plan_reasoning(self, reasoning: Reasoning | None, think: bool | None) -> None:
         if not reasoning:
             if think:
-                raise ValueError("reasoning was asked for, and this model's chat template has none")
+                with about("think"):
+                    raise ValueError("reasoning was asked for, and the model's template has none")
             return
         last_tag, markers = self._last_tag(reasoning), self._plan.markers
         if think is False:  # which some templates take no notice of
@@ -119,6 +145,10 @@ class Turn:
         )
 
 
+def can_reason(model: LoadedModel) -> bool:
+    return bool(dialects.reasoning_of(model.tokenizer, template_of(model.tokenizer)))
+
+
 def reply_of(generation: Generation) -> Reply:
     done, pieces = generation.completion(), generation.pieces
     return Reply(
@@ -129,9 +159,45 @@ def reply_of(generation: Generation) -> Reply:
     )
 
 
-def _text_to_continue(last: Message, continues: bool | None) -> str | None:
+def _defaults(model: LoadedModel, given: Given) -> Given:
+    defaults = CHAT_SAMPLING | {"repeat_last_n": -1} | dict(model.recommended_sampling)
+    if "repeat_penalty" in given:  # the caller's has its own window
+        del defaults["repeat_last_n"]
+    return defaults if "steps" in given else defaults | {"max_tokens": MAX_REPLY_TOKENS}
+
+
+def _form_text(model: LoadedModel, options: Options) -> str:
+    for kind in options.form_kinds:
+        form = getattr(options, kind)
+        if kind == "json_schema":  # however its file was laid out
+            form = json.dumps(json.loads(form), ensure_ascii=False)
+        elif kind == "choices":
+            form = ", ".join(f'"{choice}"' if "," in choice else choice for choice in form)
+        text = FORM_TEXTS[kind] + form
+        if len(model.tokenizer.encode(text)) <= model.config.context_length // 2:
+            return text
+        _notice_untold_form()
+    return ""
+
+
+@functools.cache
+def _notice_untold_form() -> None:
+    logger.warning("a form would take over half of the context, so the model is not told it")
+
+
+def _refuse_if_far_too_long(model: LoadedModel, messages: list[Message], tools: list[Tool]) -> None:
+    """Before the template and the tokenizer spend time."""
+    model.short_text(json.dumps([messages, tools], ensure_ascii=False, default=str))
+    n_parts = sum(len(message.get("tool_calls", [message])) for message in messages)
+    if n_parts > (n_tokens := model.config.context_length):
+        raise TooLong(
+            f"there are {n_parts} messages and calls, and the context holds {n_tokens} tokens"
+        )
+
+
+def _text_to_continue(last: Message, continues: Any) -> str | None:
     is_assistants = last["role"] == "assistant"
-    if not (is_assistants if continues is None else flag("continue_final_message", continues)):
+    if not (is_assistants if continues == "auto" else flag("continue_final_message", continues)):
         return None
     if not is_assistants or "tool_calls" in last:
         raise ValueError("only a last message of the assistant's, with no calls, can be continued")
