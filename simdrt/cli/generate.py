@@ -8,8 +8,10 @@ import sys
 from simdrt.cli import chat, flags
 from simdrt.cli.terminal import is_stdin_fed, show
 from simdrt.cli.text_files import read_text
+from simdrt.generation.generation import Generation
 from simdrt.generation.loaded_model import LoadedModel
 from simdrt.generation.results import Completion
+from simdrt.kernels.launch import MAX_ROWS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -63,19 +65,39 @@ def run(args: argparse.Namespace) -> None:
     if args.json:
         done = model.complete([generation])[0]
     else:
-        show(prompt)
-        for index, piece in enumerate(model.pieces(generation)):
-            show(piece.text)
-            if index == 0:
-                model.engine.add_plans(wait=False)
-        show("\n")
-        model.engine.add_plans(wait=True, progress=True)  # so that the next run compiles nothing
+        _write(model, prompt, generation)
         done = generation.completion()
     if args.json:
         report = dataclasses.asdict(done) | {"n_threads": model.n_threads, "target": model.target}
         del report["logprobs"]
         print(json.dumps(report), flush=True)
     print(_statistics(model, done), file=sys.stderr)
+
+
+def _write(model: LoadedModel, prompt: str, generation: Generation) -> None:
+    """A first run writes while most of its kernels compile, at a fraction of its speed."""
+    engine, cache = model.engine, model.engine.new_cache()
+    is_slowed, n_slowed, slow_seconds = False, 0, 0.0
+    show(prompt)
+    for index, piece in enumerate(model.pieces(generation, cache)):
+        show(piece.text)
+        if index == 0:
+            engine.add_plans(wait=False)
+        if is_slowed or not engine.has_all_plans:  # before this piece's pass, or after it
+            n_slowed, slow_seconds = generation.n_chosen, generation.decode_seconds
+            is_slowed = not engine.has_all_plans
+    show("\n")
+    engine.add_plans(wait=True, progress=True)  # so that the next run compiles nothing
+    if n_slowed:
+        # The seed gives the same tokens again, in less time than the compiling took.
+        again = model.generation(generation.prompt_ids, generation.options)
+        rereads = len(generation.prompt_ids) <= MAX_ROWS  # a long prompt is not worth the wait
+        for _ in model.pieces(again, None if rereads else cache):
+            if again.n_chosen >= n_slowed:
+                break
+        generation.decode_seconds += again.decode_seconds - slow_seconds
+        if rereads:
+            generation.prefill_seconds = again.prefill_seconds
 
 
 def _statistics(model: LoadedModel, done: Completion) -> str:

@@ -96,10 +96,18 @@ class Engine(CompiledPass):
         if self.has_all_plans:
             return
         steps, kernels = self._lower(size for size in PLAN_SIZES if size not in self.plans)
-        if wait or not linker.load_cached(kernels, self.target):
+        is_compiling = bool(linker.load_cached(kernels, self.target))
+
+        def add() -> None:
             self._link(steps, kernels, progress)
+            if is_compiling:  # the teams may have given way to our own compilers
+                self.team.regain_threads()
+                self.rows_team.regain_threads()
+
+        if is_compiling and not wait:
+            ahead_of_need(add)
         else:
-            ahead_of_need(lambda: self._link(steps, kernels, progress=False))
+            add()
 
     def plan_for(self, n_rows: int) -> Plan:
         return self.plans[max_rows_for(n_rows) if self.has_all_plans else MAX_ROWS]

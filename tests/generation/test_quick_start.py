@@ -4,10 +4,15 @@ import threading
 
 import pytest
 
+from simdrt.cli.main import main
+from simdrt.generation import scheduler
 from simdrt.generation.loading import load_model
 from simdrt.generation.options import Options
+from simdrt.generation.scheduler import Scheduler
+from simdrt.generation.speculation import Speculator
 from simdrt.kernels.launch import MAX_ROWS
 from simdrt.runtime import linker
+from simdrt.transformer.engine import Engine
 
 
 def test_tokens_go_on_untimed_while_the_other_plans_compile(tiny_path, tiny, monkeypatch):
@@ -43,3 +48,37 @@ def test_plans_whose_kernels_are_cached_come_at_once(wait, tiny_path, tiny):
     engine = load_model(tiny_path, quick_start=True, progress=False).engine
     engine.add_plans(wait=wait)
     assert set(engine.kernels) == set(tiny._engine.kernels)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "n_slow_passes"), [("a", 0), ("a", 5), ("a", 99), ("a" * 300, 99)], ids=range(4)
+)
+def test_a_first_run_reports_the_rates_of_later_ones(
+    prompt, n_slow_passes, tiny_path, tiny, monkeypatch, capsys
+):
+    """On a made-up clock, a pass takes 10 ms, or 50 beside the compiler."""
+    passes, compiling, add_plans = [], [], Engine.add_plans
+    now, deliver = [0.0], Scheduler._deliver
+
+    def timed(scheduler, *args, **options):
+        passes.append(0.05 if compiling else 0.01)
+        now[0] += passes[-1]
+        if compiling and passes.count(0.05) == n_slow_passes:  # as this pass ends
+            add_plans(compiling.pop(), wait=True)
+        deliver(scheduler, *args, **options)
+
+    def add_slowly(engine, *, wait, progress=False):
+        compiling[:] = [engine] if n_slow_passes and not wait else []
+        if not compiling:
+            add_plans(engine, wait=True)
+
+    monkeypatch.setattr(scheduler, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(Scheduler, "_deliver", timed)
+    monkeypatch.setattr(Speculator, "learn", lambda *_: None)
+    monkeypatch.setattr(Engine, "add_plans", add_slowly)
+    flags = "-i", prompt, "-s", "1", "--max-tokens", "20", "--ignore-eos", "--speculate", "off"
+    assert main(["generate", str(tiny_path), *flags]) == 0
+    out, err = capsys.readouterr()
+    n_again = min(n_slow_passes + 1, 20) if n_slow_passes else 0
+    assert err.endswith("achieved tok/s: 100.000000\n") and len(passes) == 20 + n_again
+    assert out == prompt + tiny.generate(prompt, seed=1, max_tokens=20, ignore_eos=True).text + "\n"
