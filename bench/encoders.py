@@ -22,6 +22,7 @@ from common import alternate, print_header, print_row
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
+from simdrt.lab.failures import failure
 from simdrt.lab.speed.benchmark import bench
 from simdrt.lab.speed.peers import programs
 from simdrt.lab.speed.peers.subject import EncoderSubject
@@ -29,7 +30,7 @@ from simdrt.lab.speed.race import EncoderRunner
 from simdrt.lab.speed.report import Bench
 
 MODEL, ONNX_REPO = "sentence-transformers/all-MiniLM-L6-v2", "Xenova/all-MiniLM-L6-v2"
-N_TEXTS, N_THREADS, LIMIT = 2000, 2, 256
+N_TEXTS, N_THREADS, N_TRIES, LIMIT = 2000, 2, 10, 256
 QUERY = "How do I stop a loop early in Python?"
 # A child's peak memory starts from its parent's, so a small process stands between.
 WATCHER = """
@@ -85,10 +86,12 @@ class LlamaCpp(EncoderRunner):
         for size, group in itertools.groupby(self._order, room_for):
             file.write_text("\n".join(self._subject.texts[index] for index in group), "utf-8")
             flags = "-f", file, "-c", size, "-b", size, "-np", size // 2, "-fa", flash
-            found = None
-            while not found:  # it sometimes exits before its log has been written
+            for _ in range(N_TRIES):  # it sometimes exits before its log has been written
                 done = programs.run_program([*self._command, *flags], N_THREADS, file.parent)
-                found = re.search(r"prompt eval time = *([\d.]+) ms", done.stderr)
+                if found := re.search(r"prompt eval time = *([\d.]+) ms", done.stderr):
+                    break
+            else:
+                raise failure(f"{self.name} printed no time in {N_TRIES} runs", done.stderr)
             seconds, lines = seconds + float(found[1]) / 1e3, lines + done.stdout.splitlines()
         return seconds, lines
 
