@@ -47,7 +47,7 @@ def run(lesson, *first_cells):
     shell.showtraceback = lambda *_, **__: None
     cells = iter([*((None, cell) for cell in first_cells), *numbered_cells(COURSE / lesson)])
     for number, cell in cells:
-        if number is None:
+        if number is None or cell.startswith("os.environ"):
             shell.run_cell(cell).raise_error()
             continue
         (_, check), (right, wrong) = next(cells), SLIPS[number]
@@ -67,6 +67,7 @@ def check_lesson(lesson, python, folder):
     env = {"IPYTHONDIR": str(folder), "PYTHONUTF8": "1", "MPLBACKEND": "agg"}
     result = python(__file__, lesson, QUICKLY, env=env)
     assert (result.returncode, result.stdout.count("Right!")) == (0, 2), result.stderr
+    assert "(checked)" not in result.stdout  # no race is against a kernel that checks slow down
     return result.stdout
 
 

@@ -13,6 +13,7 @@ BLOCK = re.compile(r"\.?L(BB\d+_\d+):|(?:#|//|;) %bb\.\d+:")
 JUMP_TARGET = re.compile(r"\bL(BB\d+_\d+)$")
 NO_WAY_ON = re.compile(r"(jmpq?|b|br|retq?)\b")
 COMMENT = re.compile(r"\s(# |//|; ).*")
+VECTOR_REGISTER = r"%[xyz]mm|\b[vsq]\d"
 MAX_LISTED = 20  # a longer loop is shown by kind of instruction
 
 # x86's names, then Arm's. The first match wins.
@@ -25,6 +26,7 @@ MULTIPLIES = {
 MEANINGS = MULTIPLIES | {
     r"\S+ .*(\(%rsp\)|-\d+\(%rbp\))|(ld|st)\S+ .*\[sp": "use the stack: the registers are full",
     r"v?(padd|psub|add[ps]|sub[ps])|f(add|sub)|(add|sub)\S* v": "add or subtract",
+    r"v?p(sign|abs)|f?(abs|neg)\S* v": "give each number a sign, or take it off",
     r"v?(div|sqrt)[ps]|f(div|sqrt)": "divide, or take a root",
     r"v?p?(max|min|cmp[a-z]*[ps][sd] |cmp\w+ .*mm|blend)|f(max|min|cm[egl])": "compare or select",
     r"v?(pand|por|pxor|ps[rl][al]|pternlog|andn?p|x?orp|gf2p8)|[su]?sh[lr]|and\S* v": "move bits",
@@ -36,7 +38,9 @@ MEANINGS = MULTIPLIES | {
     r"v?mov\S* .*\(|ld[rpu1]": "load",
     r"v?mov\S* .*mm|mov\S* v": "copy a register",
     r"j|b(\.| )|[ct]bn?z|cmp|test": "test and jump: the loop's end, or an array's",
-    r"call|bl": "call a function",
+    r"call|blr? ": "call a function",
+    r"k\w+ ": "work on a mask",
+    rf".*({VECTOR_REGISTER})": "other work on vectors",
     r"": "count, or work out an address",
 }
 LANES_OF = {"%zmm": "16 lanes", "%ymm": "8 lanes", "%xmm": "4 lanes", r"\.4s": "4 lanes"}
@@ -99,7 +103,7 @@ def _n_multiplies(loop: Loop) -> int:
 
 
 def _n_vector_operations(loop: Loop) -> int:
-    return sum(bool(re.search(r"%[xyz]mm|\b[vsq]\d", instruction)) for instruction in loop)
+    return sum(bool(re.search(VECTOR_REGISTER, instruction)) for instruction in loop)
 
 
 def meaning(instruction: str) -> str:

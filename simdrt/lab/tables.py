@@ -2,9 +2,11 @@
 
 import html
 from abc import ABC, abstractmethod
-from collections.abc import Container, Sequence
+from collections.abc import Collection, Container, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+from simdrt.transformer.fusion import FUSIONS
 
 BUSY = (
     "THE MACHINE WAS BUSY: other programs used its cores, so these times get no verdict. "
@@ -79,6 +81,12 @@ class TimedReport(Report):
     def _title(self, text: str) -> str:
         """Of a plot."""
         return text + f"\n{BUSY_PLOT}" * self.is_busy
+
+
+def fusions_off(names: Collection[str]) -> list[str]:
+    """A title's words for `no_fuse`, if it needs any."""
+    listed = "all" if {*names} == {*FUSIONS} else ", ".join(names)
+    return [f"fusions off: {listed}"] if names else []
 
 
 def figure(value: float) -> str:

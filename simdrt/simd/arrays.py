@@ -24,6 +24,9 @@ ELEMENTS = {types.float32: F32, types.int32: I32, types.int8: I8, types.uint8: B
 MASK = SIMD(types.boolean)
 LANE_IDS = ir.VectorType(INT64, LANES)(list(range(LANES)))
 
+# Code with checks sets this as it runs, so that the lab can tell whose times they spoil.
+CHECKS_RAN = np.zeros(1, np.int8)
+
 
 @python_stub
 def load(array: np.ndarray, index: int, fill: float = 0) -> Tile:
@@ -110,6 +113,8 @@ class _Access:
     def is_whole(self) -> ir.Value:
         """Unsigned, so that a negative index is a huge one."""
         builder = self._builder
+        if has_checks():
+            self._note_checks()
         n_starts = intrinsic(builder, "llvm.usub.sat.i64", INT64, self._length, INT64(LANES - 1))
         return builder.icmp_unsigned("<", self._index, n_starts)
 
@@ -124,11 +129,15 @@ class _Access:
         indices = builder.add(splat(builder, self._index), LANE_IDS)
         return self.pointer(), builder.icmp_unsigned("<", indices, splat(builder, self._length))
 
+    def _note_checks(self) -> None:
+        """This also keeps the code out of Numba's cache, since it has a process's own address."""
+        builder = self._builder
+        flag = self._context.add_dynamic_addr(builder, CHECKS_RAN.ctypes.data, "simdrt")
+        with cgutils.if_unlikely(builder, cgutils.is_null(builder, builder.load(flag))):
+            builder.store(cgutils.int8_t(1), flag)
+
     def _check_start(self) -> None:
-        builder, context = self._builder, self._context
-        # Numba does not cache code that uses a process's own address, even this one.
-        zero = builder.ptrtoint(context.add_dynamic_addr(builder, 0, "simdrt"), INT64)
-        numbers = builder.add(self._index, zero), self._length
+        builder, context, numbers = self._builder, self._context, (self._index, self._length)
         with cgutils.if_unlikely(builder, builder.icmp_unsigned(">=", *numbers)):
             context.call_conv.return_dynamic_user_exc(
                 builder, OutsideArray, (self._name, *numbers), [types.int64] * 2

@@ -9,7 +9,7 @@ import pytest
 
 import simdrt
 from simdrt.cli.main import main
-from simdrt.codegen.targets import X86_TARGETS, choose_target, is_x86
+from simdrt.codegen.targets import X86_TARGETS, choose_target, host_targets, is_x86
 from simdrt.kernels.launch import Launch
 from simdrt.kernels.matmul import matmul
 from simdrt.lab.bandwidth import read_task
@@ -19,6 +19,7 @@ from simdrt.lab.speed.peers import programs
 from simdrt.lab.speed.peers.numpy_baseline import NumpyModel
 from simdrt.lab.speed.race import Runner, race
 from simdrt.lab.speed.report import Bench
+from simdrt.lab.speed.rows import Speed
 from simdrt.lab.work import Work
 from simdrt.loaders.sources import open_model
 from simdrt.runtime.compiler import compile_kernels
@@ -161,6 +162,7 @@ def test_json_a_table_and_a_plot(tiny_path, tmp_path, capsys):
             "n_prompt_tokens": 20,
         }.items()
     )
+    assert theirs["target"] is None  # its BLAS chooses
     assert theirs["prefill_tps"] == np.median(theirs["prefill_samples"]) > 0
     n_weights, n_cached = 304 * 64 + 2 * 64 * (2 * 64 + 2 * 16 + 3 * 96), 390 * 2 * 2 * 2 * 16
     assert ours["decode_gbps"] * 1e9 / ours["decode_tps"] == pytest.approx(
@@ -240,7 +242,29 @@ def test_the_llama2s_have_a_decode_rate(peer, flags, stand_in, tiny_path, caplog
     last = stand_in.log.read_text().splitlines()[-1]
     assert last.startswith(f"2 {tiny_path} -z ") and last.endswith(f"-t 0 -n 9{flags}")
     assert ("without OpenMP" in caplog.text) == (peer == "llama2.c")
-    assert ("built without avx2" in caplog.text) == row.target.startswith("avx")
+    assert ("built without avx2" in caplog.text) == choose_target().name.startswith("avx")
+
+
+@pytest.mark.skipif("avx2" not in choose_target().features, reason="only x86 builds are inspected")
+def test_a_slow_build_and_fusions_that_are_off_show_everywhere(
+    stand_in, tiny_path, tmp_path, capsys
+):
+    program = stand_in("run", "print('achieved tok/s:  123.5')")
+    flags = (
+        f"-j 2 --repeats 1 --prompt-tokens 0 --max-tokens 8 --no-fuse rope --vs llama2.c={program}"
+    )
+    assert main(["bench", str(tiny_path), *flags.split(), "--json"]) == 0
+    ours, theirs = rows = json.loads(capsys.readouterr().out)
+    assert (ours["target"], ours["n_threads"]) == (choose_target().name, 2)
+    assert (theirs["target"], theirs["n_threads"]) == ("portable", 1)
+    assert (ours["no_fuse"], theirs["no_fuse"], ours["handicaps"]) == (["rope"], [], [])
+    report = Bench([Speed(**row) for row in rows])
+    plot = report.plot()
+    assert [axes.get_title() for axes in plot.axes] == ["Decode"]  # and no empty panel
+    drawn = plot.get_suptitle() + plot.axes[0].get_yticklabels()[0].get_text()
+    for shown in str(report), report._repr_html_(), drawn:
+        assert "llama2.c was built without avx2 and on 1 thread, without OpenMP" in shown
+        assert "fusions off: rope" in shown
 
 
 @pytest.mark.skipif(not is_x86(), reason="Numba compiles only for this machine's architecture")
@@ -251,6 +275,11 @@ def test_a_builds_instructions_are_recognised(x86, tmp_path):
     )
     expected = x86.features & set(programs.SIGNATURES) - ({"avx2"} if "512" in x86.name else set())
     assert programs.extensions_in([tmp_path / "code"]) == expected
+    if x86 in host_targets():
+        assert programs.inspect_build([tmp_path / "code"], programs.SIGNATURES, x86) == (
+            x86.name,
+            [],
+        )
 
 
 @pytest.mark.parametrize(

@@ -56,6 +56,25 @@ def test_one_size_is_drawn_as_bars_with_their_numbers(ladder):
     assert (len(speeds.patches), len(speeds.texts), len(gains.texts)) == (10, 10, 4)
 
 
+def test_a_busy_machine_gets_no_predictions_drawn(ladder):
+    busy = replace(ladder, is_busy=True)
+    assert ["measured" in each.get_label() for each in busy.plot().axes[1].containers] == [True] * 2
+    one_size = replace(busy, rows=[row for row in ladder.rows if row.n_rows == 50])
+    assert len(one_size.plot().axes[1].patches) == 2
+
+
+@pytest.mark.parametrize(
+    ("n_cores", "home", "mark"),
+    [(1, "L3 (33.6 MB)", " L2"), (2, "2 cores' L2 (1.05 MB)", " 2 cores' L2")],
+)
+def test_matrices_fit_only_a_cache_that_is_as_large(n_cores, home, mark, ladder):
+    rows = [replace(row, n_bytes=995_328 if row.n_rows == 50 else 9999) for row in ladder.rows]
+    made_up = replace(ladder, rows=rows, n_cores=n_cores, cache_bytes={"L2": 2**19, "L3": 2**25})
+    assert f"995 kB, and fit in {home}" in str(made_up)
+    (text,) = made_up.plot().axes[0].texts
+    assert (text.get_text(), text.get_position()[0]) == (mark, n_cores * 2**19)
+
+
 def test_the_crossover_lies_on_the_drawn_curve():
     assert crossover([10, 1000, 10**5], [2, 1.2, 1.0]) == pytest.approx(10**4)
     assert crossover([10, 1000], [3, 2]) is None
@@ -120,6 +139,13 @@ def test_each_of_a_models_fusions_is_turned_off(tiny_path, tmp_path, monkeypatch
     ]
     without, with_it, *words = line_of(replace(result, rows=rows), "rope").split()[4:]
     assert (without, with_it, words[:2]) == ("105", "100", ["LOSES", "4.8%"])
+    assert "With every fusion but qkv, " in str(result) and "qkv" in result.plot().get_suptitle()
+
+    rows = [replace(row, decode_tps=1e6 / 43) for row in rows]  # 16 steps in 43 µs
+    for step_us, is_busy, predicts in (1, False, True), (1, True, False), (29, False, False):
+        made_up = replace(result, rows=rows, step_us=step_us, is_busy=is_busy)
+        assert line_of(made_up, "rope").split()[3].endswith("%") == predicts
+        assert ("an empty step takes" in str(made_up)) == predicts
 
 
 @pytest.mark.parametrize(

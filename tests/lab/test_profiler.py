@@ -8,7 +8,7 @@ import pytest
 from simdrt import lab
 from simdrt.cli.main import main
 from simdrt.kernels import attention, delta_rule, embed, matmul, prepare, rope
-from simdrt.lab.assembly import annotated, busiest_loops
+from simdrt.lab.assembly import annotated, busiest_loops, meaning
 from simdrt.lab.lessons import listing
 from simdrt.lab.lessons.profiler import _DecoderRecorder, _Watched
 from simdrt.lab.lessons.stopwatch import Lap
@@ -69,7 +69,10 @@ def test_a_traces_events_follow_the_plan_and_never_overlap_on_a_thread(profile, 
 
 def test_the_command(tiny_path, capsys):
     assert main(["profile", str(tiny_path), "--prompt-tokens", "0", "--json"]) == 0
-    assert json.loads(capsys.readouterr().out)["n_tokens"] == {"decode": 128}
+    facts = json.loads(capsys.readouterr().out)
+    assert (facts["n_tokens"], facts["no_fuse"]) == ({"decode": 128}, [])
+    unfused = lab.profile(tiny_path, prompt_tokens=0, max_tokens=2, no_fuse="qkv", progress=False)
+    assert all("fusions off: qkv" in each for each in (str(unfused), unfused.plot().get_suptitle()))
     assert main(["profile", str(tiny_path), "--asm", "matmul[f32,"]) == 0
     brief = capsys.readouterr().out
     assert "# matmul[f32, " in brief and "input rows at once: 1;" in brief
@@ -121,3 +124,19 @@ def test_the_inner_loop_is_the_one_with_the_multiplies_and_leaves_out_its_edges(
         "test and jump",
     ]
     assert "  12 x jae, jne" in annotated(loop * 6)
+
+
+@pytest.mark.parametrize(
+    ("instruction", "start"),
+    [
+        ("vpsignb %ymm1, %ymm2, %ymm3", "give each number a sign"),
+        ("vpabsb (%rax), %ymm3", "give each number a sign"),
+        ("vpsadbw %ymm1, %ymm2, %ymm3", "other work on vectors"),
+        ("cnt v0.16b, v1.16b", "other work on vectors"),
+        ("kmovw %eax, %k1", "work on a mask"),
+        ("blsrq %rax, %rax", "count, or work out an address"),
+        ("leaq 64(%rax,%rbx), %rcx", "count, or work out an address"),
+    ],
+)
+def test_only_an_integer_instruction_is_called_address_arithmetic(instruction, start):
+    assert meaning(instruction).startswith(start)

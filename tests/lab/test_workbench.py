@@ -217,6 +217,21 @@ def test_sides_take_turns_and_a_busy_machine_gets_no_verdict():
             lab.compare({"wrong": side})
 
 
+def test_a_side_that_runs_checked_code_gets_no_verdict(monkeypatch):
+    x, first = np.ones(20, np.float32), njit(lambda x: simd.load(x, 0)[0])
+    monkeypatch.setenv("SIMDRT_SIMD_CHECKS", "1")
+    first(x)
+    monkeypatch.setenv("SIMDRT_SIMD_CHECKS", "0")  # too late for what has been compiled
+    caller = njit(lambda x: first(x))
+    result = lab.compare(
+        {"a": lambda: add(x, x, x * 0), "b": lambda: caller(x), "c": x.sum}, seconds=0
+    )
+    made_up = replace(result, samples_us={"a": [3.0] * 9, "b": [9.0] * 9, "c": [2.0] * 9})
+    _, checked, plain = str(made_up).splitlines()[3:6]
+    assert checked.startswith("b (checked)") and checked.endswith("no verdict")
+    assert plain.endswith("a gain") and "SIMDRT_SIMD_CHECKS" in made_up.plot().get_suptitle()
+
+
 def test_a_dot_products_loop_has_no_handling_of_edges():
     @njit
     def dot(w, x):

@@ -14,6 +14,7 @@ from simdrt.lab.comparison import (
     NO_DIFFERENCE,
     NO_VERDICT,
     PAIRED,
+    QUERY_TOKENS,
     Candidate,
     EncoderCandidate,
     compare,
@@ -36,6 +37,7 @@ from simdrt.transformer.fusion import FUSIONS, fusion_names
 SECONDS = {DECODE: 12.0, PREFILL: 8.0}
 SIGMAS = 3  # at the usual 2, every other run would have a false verdict among its 16
 N_PROBES = 9
+NO_PREDICTION = "Nothing is predicted, since the time of an empty step cannot be trusted."
 COLOUR_OF = {"gains": COLOURS[0], "LOSES": COLOURS[5]}
 CHOICES = *FUSIONS, "qkv,gate_up", "all"  # that pair is what llama2.mojo fuses
 ENCODER_CHOICES = *FUSIONS, "all"
@@ -79,16 +81,21 @@ class Ablation(TimedReport):
                 str(row.n_steps - fused.n_steps),
                 f"{(row.bytes_moved - fused.bytes_moved) / 1e3:,.1f}",
             )
-            predicted = f"{self._predicted_us(row) / self._predicted_us(fused) - 1:+.1%}"
+            gain = self._predicted_us(row) / self._predicted_us(fused) - 1
+            predicted = f"{gain:+.1%}" if self._can_predict else "-"
             on_decode, on_prefill = (self._cells(*pair) for pair in _pairs(fused, row))
             decode.append([row.turned_off, *saved, predicted, *on_decode])
             prefill.append([row.turned_off, *on_prefill])
         unit = "the query" if self.is_encoder else "a token"
-        notes = [
-            f"With every fusion, {unit} has {fused.n_steps} steps and moves "
-            f"{byte_size(fused.bytes_moved)}. No fusion makes the weights smaller.",
+        basis = (
             f"The prediction knows only that an empty step takes {figure(self.step_us)} µs, and "
-            f"that a plain read makes {figure(self.read_gbps)} GB/s.",
+            f"that a plain read makes {figure(self.read_gbps)} GB/s."
+        )
+        notes = [
+            f"With every fusion{f' but {fused.turned_off}' * bool(fused.turned_off)}, {unit} has "
+            f"{fused.n_steps} steps and moves {byte_size(fused.bytes_moved)}. "
+            "No fusion makes the weights smaller.",
+            basis if self._can_predict else NO_PREDICTION,
         ]
         title = f"{self._phases[0]}: {self.model} on {self.cpu}, threads: {self.n_threads}"
         return [
@@ -97,6 +104,13 @@ class Ablation(TimedReport):
                 self._phases[1], prefill, ["Every variant gave the same bits.", PAIRED], left=(0, 3)
             ),
         ]
+
+    @property
+    def _can_predict(self) -> bool:
+        """A pass cannot take less than its steps would if they were empty."""
+        fused = self.rows[0]
+        pass_us = 1e6 * (QUERY_TOKENS if self.is_encoder else 1) / fused.decode_tps
+        return not self.is_busy and fused.n_steps * self.step_us < pass_us
 
     def _predicted_us(self, row: Variant) -> float:
         return row.n_steps * self.step_us + row.bytes_moved / self.read_gbps / 1e3
@@ -118,11 +132,10 @@ class Ablation(TimedReport):
             axes.axvline(0, color="grey", linewidth=0.8)
             axes.set(title=self._phases[index], ylim=(len(names) - 0.5, -0.5))
             axes.set_xlabel("tokens/s gained by the fusion, %")
-        plot.suptitle(
-            self._title(
-                f"{self.model} on {self.cpu}: medians, with 95% intervals; grey has no verdict"
-            )
-        )
+        title = f"{self.model} on {self.cpu}: medians, with 95% intervals; grey has no verdict"
+        if always_off := self.rows[0].turned_off:
+            title += f"\nfusions off throughout: {always_off}"
+        plot.suptitle(self._title(title))
         return plot
 
 
@@ -168,6 +181,8 @@ def ablate(name: str, engine: CompiledPass, progress: bool) -> Ablation:
             with others[phase].watch():
                 rates[phase] = compare(candidates, phase, seconds).tolist()
             advance(1)
+    with others[DECODE].watch():
+        probes = _step_us_and_gbps(candidates[0].engine)
     rows = []
     for index, (choice, candidate) in enumerate(zip(choices.values(), candidates, strict=True)):
         plan, n_positions = candidate.run_short_pass()  # its spans say how many rows there were
@@ -189,7 +204,7 @@ def ablate(name: str, engine: CompiledPass, progress: bool) -> Ablation:
         tuning.decode_threads,
         tuning.prefill_threads,
         rows,
-        *_step_us_and_gbps(candidates[0].engine),
+        *probes,
         is_encoder=is_encoder,
         is_busy=any(each.is_busy for each in others.values()),
     )

@@ -9,7 +9,7 @@ from simdrt.codegen.targets import Target
 from simdrt.generation.loading import PathLike
 from simdrt.lab.lessons.listing import inner_loops_of, legend
 from simdrt.lab.plots import COLOURS, new_figure
-from simdrt.lab.tables import Table, TimedReport, figure
+from simdrt.lab.tables import Table, TimedReport, figure, fusions_off
 from simdrt.lab.work import Phase
 from simdrt.runtime.kernel import Kernel
 from simdrt.system.files import atomic_output
@@ -44,12 +44,17 @@ class Profile(TimedReport):
     cpu: str
     n_threads: int
     n_prefill_threads: int
+    no_fuse: list[str]
     n_tokens: dict[Phase, int]
     wall_seconds: dict[Phase, float]
     rows: list[KernelTime]
     _events: list[Event]
     _kernels: list[Kernel]
     _target: Target
+
+    @property
+    def _subject(self) -> str:
+        return self.model + "".join(f" ({each})" for each in fusions_off(self.no_fuse))
 
     def _tables(self) -> list[Table]:
         tables = []
@@ -60,7 +65,7 @@ class Profile(TimedReport):
                 figures = figure(row.seconds * 1e3), f"{row.share:.1%}", f"{row.gbps:.1f}", waiting
                 rows.append([row.step, row.kernel, *figures])
             count, total = self.n_tokens[phase], sum(row.share for row in self._rows_of(phase))
-            title = f"{self.model}, {phase}: {count} tokens in {figure(wall * 1e3)} ms"
+            title = f"{self._subject}, {phase}: {count} tokens in {figure(wall * 1e3)} ms"
             note = f"The rows add up to {total:.1%} of the wall time; the rest is Python."
             notes = [note, *legend(self._kernels) * (phase == list(self.wall_seconds)[-1])]
             tables.append(Table(f"{title}, {figure(count / wall)} tokens/s", rows, notes, (0, 1)))
@@ -80,7 +85,7 @@ class Profile(TimedReport):
             axes.set_yticks(places, [f"{r.step} ({r.kernel.partition('[')[0]})" for r in rows])
             axes.set(title=phase.capitalize(), xlabel="µs a token", ylim=(len(rows) - 0.5, -0.5))
         panels[0].legend()
-        title = f"{self.model} on {self.cpu}: means, with the fastest and slowest run"
+        title = f"{self._subject} on {self.cpu}: means, with the fastest and slowest run"
         plot.suptitle(self._title(title))
         return plot
 

@@ -210,6 +210,7 @@ def record(name: str, engine: Engine | EncoderEngine, work: Work) -> Profile:
         cpu=cpus.cpu_name(),
         n_threads=engine.team.n_threads,
         n_prefill_threads=engine.tuning.prefill_threads,
+        no_fuse=sorted(engine.no_fuse),
         n_tokens=work.n_tokens,
         wall_seconds=dict(recorder.wall_seconds),
         rows=rows,

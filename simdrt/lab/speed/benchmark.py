@@ -1,14 +1,16 @@
 """Tokens/s of simdrt and of its peers, on the same weights and threads."""
 
 import functools
+import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from simdrt.checks import integer
 from simdrt.embedding.loading import build_encoder
+from simdrt.generation.loaded_model import LoadedModel
 from simdrt.generation.loading import Blueprint, PathLike, build, draw_up
 from simdrt.lab.speed.encoders import bench_encoder, checked_texts
-from simdrt.lab.speed.peers import Peer, check_peers, starter_of
+from simdrt.lab.speed.peers import Peer, Starter, check_peers, starter_of
 from simdrt.lab.speed.peers.subject import Subject, scratch
 from simdrt.lab.speed.race import Runner, race
 from simdrt.lab.speed.rows import Speed, row_of
@@ -17,6 +19,8 @@ from simdrt.lab.work import DECODE, Work, refuse_decoding, work_for
 from simdrt.progress import progress_bar
 from simdrt.transformer.compiled_pass import bytes_per_token
 from simdrt.transformer.fusion import fusion_names
+
+logger = logging.getLogger(__name__)
 
 DEFAULT_REPEATS, MAX_REPEATS = 5, 1000
 
@@ -66,18 +70,35 @@ def bench(
             build_encoder, tokenizer=tokenizer, no_fuse=turned_off, progress=progress
         )
         exact = blueprint_with(quantize="f32")
-        return bench_encoder(
+        ours, *peers = bench_encoder(
             model, blueprint, exact, encoder_of, texts, starters, repeats, progress
         )
+    else:
+        context_length = blueprint.checkpoint.config.context_length
+        work = work_for(prompt_tokens, max_tokens, depth, context_length)
+        if starters:  # a peer takes one count for both phases
+            blueprint = blueprint.with_threads(blueprint.tuning.decode_threads)
+        loaded = build(blueprint, tokenizer, turned_off, progress)
+        ours, *peers = _bench_decoder(model, blueprint, loaded, work, starters, repeats, progress)
+    return [replace(ours, no_fuse=sorted(turned_off)), *peers]
 
-    if starters:  # a peer takes one count for both phases
-        blueprint = blueprint.with_threads(blueprint.tuning.decode_threads)
-    work = work_for(prompt_tokens, max_tokens, depth, blueprint.checkpoint.config.context_length)
-    loaded = build(blueprint, tokenizer, turned_off, progress)
+
+def _bench_decoder(
+    model: PathLike,
+    blueprint: Blueprint,
+    loaded: LoadedModel,
+    work: Work,
+    starters: Sequence[Starter],
+    repeats: int,
+    progress: bool,
+) -> list[Speed]:
     with scratch() as (folder, cleanup):
         subject = Subject(blueprint, loaded.tokenizer, work, folder, cleanup, progress)
         ours = Simdrt(loaded)
         engines: list[Runner] = [ours, *(start(subject) for start in starters)]
+        for engine in engines:  # now, since the user may prefer to build it again
+            for handicap in engine.handicaps:
+                logger.warning("%s is held back: %s", engine.name, handicap)
         memory = Memory(loaded.engine, progress)
         with progress_bar("Timing rounds", repeats, shown=progress) as advance:
             entries = race([*engines, memory], work, repeats, advance)

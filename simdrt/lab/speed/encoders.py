@@ -48,6 +48,7 @@ class SimdrtEncoder(EncoderRunner):
 
     def __init__(self, encoder: LoadedEncoder, texts: list[str], query: str | None) -> None:
         self._encoder, self._texts, self._query = encoder, texts, query
+        self.target = encoder.engine.target.name
         # Only these turns are watched, since a peer is another program too.
         self.other_work = OtherWork(encoder.engine.tuning.prefill_threads)
         encoder.run(next(encoder.passes(texts, query=query)))  # starts the threads

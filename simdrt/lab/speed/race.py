@@ -24,6 +24,9 @@ class Runner(ABC):
     version = ""
     phases: Sequence[Phase] = PREFILL, DECODE
     settings: Sequence[str] = ("",)
+    target: str | None = None  # the instructions that it runs, where that is known
+    is_serial = False  # it ignores the thread count
+    handicaps: Sequence[str] = ()  # why the race is unfair to it, in a few words each
     turn_seconds = 1.5  # short work is repeated for about this long, and its median is the turn's
 
     @abstractmethod

@@ -6,7 +6,7 @@ from typing import Any
 
 from simdrt.lab.plots import COLOURS, new_figure
 from simdrt.lab.speed.rows import Speed
-from simdrt.lab.tables import BUSY, BUSY_PLOT, Report, Table, figure
+from simdrt.lab.tables import BUSY, BUSY_PLOT, Report, Table, figure, fusions_off
 from simdrt.lab.work import DECODE, PREFILL, Phase
 
 PHASES = DECODE, PREFILL
@@ -44,8 +44,8 @@ def _table(rows: Sequence[Speed]) -> Table:
     table = [["engine", "decode", "", *ratio, "prefill", "", *ratio]]
     for row in rows:
         cells = [_cells(row, ours, phase)[: 2 + len(ratio)] for phase in PHASES]
-        table.append([row.engine, *cells[0], *cells[1]])
-    notes = []
+        table.append([row.engine + " *" * bool(row.handicaps), *cells[0], *cells[1]])
+    notes = _handicaps(rows)
     if ours.decode_gbps and ours.read_gbps and not ours.is_busy:
         notes.append(
             f"simdrt decodes at {ours.decode_gbps:.1f} GB/s, and a plain read of its weights "
@@ -56,6 +56,13 @@ def _table(rows: Sequence[Speed]) -> Table:
         settings = [f"{phase} with {flags}" for phase, flags in best.items() if flags]
         notes.append("; ".join([f"{row.engine} {row.version}", *settings]))
     return Table(title, table, notes + [BUSY] * ours.is_busy)
+
+
+def _handicaps(rows: Sequence[Speed]) -> list[str]:
+    held_back = (row for row in rows if row.handicaps)
+    return [
+        f"* NOT A FAIR RACE: {row.engine} was {' and '.join(row.handicaps)}" for row in held_back
+    ]
 
 
 def _encoder_table(rows: Sequence[Speed]) -> Table:
@@ -81,11 +88,17 @@ def _encoder_table(rows: Sequence[Speed]) -> Table:
 def _heading(ours: Speed, work: str) -> str:
     lines = [
         f"{ours.model}: {ours.format}, {ours.bits_per_weight:.2f} bits a weight"
-        + (f", KV cache in {ours.kv_cache}" if ours.kv_cache else ""),
+        + "".join(f", {each}" for each in _choices(ours)),
         f"{ours.cpu}, {ours.target}, {_threads(ours)}" + ", tuned" * ours.is_tuned,
         f"{work}; medians in tokens/s, with the lowest and highest turn",
     ]
     return "\n".join(lines)
+
+
+def _choices(ours: Speed) -> list[str]:
+    """Those that make this no figure of the plain model's."""
+    cache = [f"KV cache in {ours.kv_cache}"] if ours.kv_cache else []
+    return cache + ["with an adapter"] * ours.has_adapter + fusions_off(ours.no_fuse)
 
 
 def _threads(row: Speed) -> str:
@@ -106,9 +119,12 @@ def _cells(row: Speed, ours: Speed, phase: Phase) -> list[str]:
 def _plot(groups: Sequence[Sequence[Speed]]) -> Any:
     """A group is one model's rows. With peers, bars are relative to the group's fastest peer."""
     engines = list(dict.fromkeys(row.engine for group in groups for row in group))
-    plot = new_figure(width=11, height=1.6 + 0.22 * sum(len(group) + 1 for group in groups))
+    unfair = dict.fromkeys(line for group in groups for line in _handicaps(group))
+    n_lines = len(unfair) + sum(len(group) + 1 for group in groups)
+    plot = new_figure(width=11, height=1.6 + 0.22 * n_lines)
     are_encoders = all(group[0].n_texts for group in groups)
-    titles = {PREFILL: "Encoding"} if are_encoders else {p: p.capitalize() for p in PHASES}
+    timed = [phase for phase in PHASES if any(rate(group[0], phase) for group in groups)]
+    titles = {phase: "Encoding" if are_encoders else phase.capitalize() for phase in timed}
     panels = plot.subplots(1, len(titles), sharey=True, squeeze=False)[0]
     for axes, phase in zip(panels, titles, strict=True):
         units = [max((rate(row, phase) or 0 for row in group[1:]), default=0) for group in groups]
@@ -129,7 +145,8 @@ def _plot(groups: Sequence[Sequence[Speed]]) -> Any:
     shown = [name for name in engines if name in bars]
     plot.legend([bars[name] for name in shown], shown, loc="outside lower center", ncols=6)
     warning = f"\n{BUSY_PLOT}" * any(group[0].is_busy for group in groups)
-    plot.suptitle(f"{groups[0][0].cpu}: medians, with the lowest and highest turn{warning}")
+    lines = [f"{groups[0][0].cpu}: medians, with the lowest and highest turn{warning}", *unfair]
+    plot.suptitle("\n".join(lines))
     return plot
 
 
@@ -137,14 +154,10 @@ def _bar(axes: Any, place: int, row: Speed, phase: Phase, unit: float, colour: s
     median, turns = rate(row, phase) or 0, samples(row, phase)
     errors = [[(median - min(turns)) / unit], [(max(turns) - median) / unit]]
     bar = axes.barh(place, median / unit, xerr=errors, color=colour, label=row.engine)
-    axes.bar_label(
-        bar,
-        [f"{figure(median)} tok/s" + f" in {row.format}" * bool(row.n_texts)],
-        padding=4,
-        fontsize=8,
-    )
+    label = f"{figure(median)} tok/s" + f" in {row.format}" * bool(row.n_texts)
+    axes.bar_label(bar, [label + " *" * bool(row.handicaps)], padding=4, fontsize=8)
 
 
 def _title(row: Speed) -> str:
     depth = f", after {row.depth:,}" if row.depth else ""
-    return f"{row.model}\n{row.format}, {_threads(row)}{depth}"
+    return "\n".join([row.model, f"{row.format}, {_threads(row)}{depth}", *_choices(row)])

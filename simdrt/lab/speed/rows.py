@@ -1,7 +1,7 @@
 """What a benchmark finds: a row for each engine."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ class Speed:
     bits_per_weight: float
     kv_cache: str | None  # None where each engine had its own choice
     cpu: str
-    target: str
+    target: str | None  # None for a peer that chooses its instructions by itself
     n_threads: int
     n_prefill_threads: int
     is_tuned: bool  # whether simdrt ran with what `tune` stored
@@ -38,6 +38,9 @@ class Speed:
     decode_gbps: float | None = None  # weights and KV cache, at the size that simdrt stores them
     read_gbps: float | None = None  # the best plain read of the weights
     is_busy: bool = False  # whether other programs used the cores meanwhile
+    handicaps: list[str] = field(default_factory=list)  # of a peer's build
+    no_fuse: list[str] = field(default_factory=list)  # simdrt's fusions that were off
+    has_adapter: bool = False
     n_texts: int = 0  # an encoder's. They have `n_prompt_tokens` in all, and count as prefill
     cosine: float | None = None  # the lowest of its vectors' to simdrt's in f32
 
@@ -60,10 +63,12 @@ def row_of(
         bits_per_weight=blueprint.bits_per_weight,
         kv_cache=blueprint.kv_cache.name if blueprint.kv_cache else None,
         cpu=cpus.cpu_name(),
-        target=blueprint.target.name,
-        n_threads=blueprint.tuning.decode_threads,
-        n_prefill_threads=blueprint.tuning.prefill_threads,
+        target=engine.target,
+        n_threads=1 if engine.is_serial else blueprint.tuning.decode_threads,
+        n_prefill_threads=1 if engine.is_serial else blueprint.tuning.prefill_threads,
         is_tuned=blueprint.is_tuned,
+        handicaps=list(engine.handicaps),
+        has_adapter=bool(blueprint.source.adapter_files),
         depth=work.depth,
         n_prompt_tokens=work.n_tokens.get(PREFILL, 0),
         n_decoded_tokens=work.n_tokens.get(DECODE, 0),

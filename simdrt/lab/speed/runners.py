@@ -29,7 +29,7 @@ class Simdrt(Runner):
 
     def __init__(self, model: LoadedModel) -> None:
         self._model, self._cache = model, model.engine.new_cache()
-        tuning = model.engine.tuning
+        tuning, self.target = model.engine.tuning, model.engine.target.name
         # Only these turns are watched, since a peer is another program too.
         self.other_work = OtherWork(max(tuning.decode_threads, tuning.prefill_threads))
         for phase in self.phases:  # starts the threads, and touches the buffers

@@ -12,17 +12,21 @@ import numpy as np
 from simdrt.checks import number
 from simdrt.generation.model import Model
 from simdrt.lab.busy import OtherWork
-from simdrt.lab.comparison import PAIRED, Candidate, verdict
+from simdrt.lab.comparison import NO_VERDICT, PAIRED, Candidate, verdict
 from simdrt.lab.plots import COLOURS, new_figure
 from simdrt.lab.tables import Table, TimedReport, figure
 from simdrt.lab.timing import short_turn, take_turns
 from simdrt.lab.work import DECODE
 from simdrt.runtime.threads import machine_threads
-from simdrt.simd.arrays import has_checks
+from simdrt.simd.arrays import CHECKS_RAN
 from simdrt.system import cpus
 
 MIN_ROUNDS, MAX_SECONDS = 9, 3600  # fewer rounds have no 95% interval
-CHECKS = "SIMDRT_SIMD_CHECKS is on: a kernel that was compiled with it can be several times slower."
+CHECKED = " (checked)"
+CHECKS = (
+    "A checked kernel was compiled with SIMDRT_SIMD_CHECKS, and can be several times slower.\n"
+    'To time it, set that to "0", and define it and the functions that it calls again.'
+)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -30,25 +34,32 @@ class Comparison(TimedReport):
     cpu: str
     median_us: dict[str, float]  # for a call, or a decoded token
     samples_us: dict[str, list[float]]  # the sides' nth samples were taken together
-    has_simd_checks: bool
+    checked: list[str]  # the sides that ran code with SIMDRT_SIMD_CHECKS
+
+    def _label(self, name: str) -> str:
+        return name + CHECKED * (name in self.checked)
 
     def _tables(self) -> list[Table]:
         first = next(iter(self.samples_us))
         rows = [["", "µs", "times a second", f"speed against {first}"]]
         for name, us in self.median_us.items():
             words = verdict(self.samples_us[first], self.samples_us[name], self.is_busy)
-            rows.append([name, figure(us), figure(1e6 / us), "" if name == first else words])
-        notes = [PAIRED] * (len(rows) > 2 and not self.is_busy) + [CHECKS] * self.has_simd_checks
+            words = NO_VERDICT if name in self.checked or first in self.checked else words
+            rows.append(
+                [self._label(name), figure(us), figure(1e6 / us), "" if name == first else words]
+            )
+        notes = [PAIRED] * (len(rows) > 2 and not self.is_busy) + [CHECKS] * bool(self.checked)
         return [Table(f"Median times on {self.cpu}", rows, notes, left=(0, 3))]
 
     def plot(self) -> Any:
         plot = new_figure(width=7, height=1.2 + 0.4 * len(self.median_us))
         middle, low, high = np.percentile(list(self.samples_us.values()), [50, 25, 75], axis=1)
         axes, errors = plot.subplots(), [middle - low, high - middle]
-        bars = axes.barh(list(self.median_us), middle, xerr=errors, color=COLOURS[0])
+        bars = axes.barh([*map(self._label, self.median_us)], middle, xerr=errors, color=COLOURS[0])
         axes.bar_label(bars, list(map(figure, middle)), padding=4)
         axes.set(xlabel="µs: shorter is faster", ylim=(len(middle) - 0.5, -0.5), xmargin=0.15)
-        plot.suptitle(self._title(f"{self.cpu}: medians, with quartiles"))
+        warning = "\nSIMDRT_SIMD_CHECKS slows the checked kernels" * bool(self.checked)
+        plot.suptitle(self._title(f"{self.cpu}: medians, with quartiles{warning}"))
         return plot
 
 
@@ -62,7 +73,11 @@ def compare(
     seconds = number("seconds", seconds, 0, MAX_SECONDS)
     if not (isinstance(sides, Mapping) and sides):
         raise TypeError('compare takes a dict of sides, such as {"mine": lambda: dot(w, x)}')
-    turns = {str(name): _turn(name, side) for name, side in sides.items()}
+    turns, checked = {}, list[str]()
+    for name, side in sides.items():
+        CHECKS_RAN[0] = 0
+        turns[str(name)] = _turn(name, side)  # which runs it
+        checked += [str(name)] if CHECKS_RAN[0] else []
     others = OtherWork(machine_threads().count)
     with others.watch():
         samples = take_turns(turns, MIN_ROUNDS, seconds, np.random.default_rng(0))
@@ -71,7 +86,7 @@ def compare(
         cpu=cpus.cpu_name(),
         median_us=medians,
         samples_us=samples,
-        has_simd_checks=has_checks(),
+        checked=checked,
         is_busy=others.is_busy,
     )
 

@@ -68,6 +68,7 @@ def run_ladder(
         cpu=cpus.cpu_name(),
         target=chosen.name,
         n_threads=n_threads,
+        n_cores=min(n_threads, cpus.cores().n_physical),
         cache_bytes=cpus.cache_sizes(),
         rows=timings,
         is_busy=is_busy,

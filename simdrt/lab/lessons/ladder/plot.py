@@ -12,6 +12,7 @@ from simdrt.lab.plots import COLOURS, new_figure
 from simdrt.lab.tables import byte_size, figure
 
 WORTHWHILE = 1.1  # the crossover is where a gain falls below this
+KEY_LENGTH = 5  # in a legend; at the usual 2, the marker hides whether a line is dashed
 LAUNCHERS = dict(zip(PREDICTED, (COLOURS[0], COLOURS[5]), strict=True))
 
 
@@ -25,7 +26,7 @@ def draw(
         speeds.set_title(f"{format}: speed, with quartiles")
         gains.set_title(f"{format}: gain of fusion, with 95% intervals")
         if len(cases) == 1:
-            _bars(speeds, gains, cases[0])
+            _bars(speeds, gains, cases[0], is_busy)
             continue
         _speed_curves(speeds, sizes, cases)
         _gain_curves(gains, sizes, cases, is_busy)
@@ -61,18 +62,21 @@ def _colour(variant: str) -> str:
     return "black" if variant == rungs.READ else COLOURS[order.index(partner.get(variant, variant))]
 
 
-def _bars(speeds: Any, gains: Any, case: Case) -> None:
+def _bars(speeds: Any, gains: Any, case: Case, is_busy: bool) -> None:
     names, one = _variants(case), case[rungs.READ][N_EXPLAINED]
     rates, errors = _with_errors([_speed(case, name) for name in names])
     bars = speeds.barh(names, rates, xerr=errors, color=list(map(_colour, names)), ecolor="grey")
     speeds.bar_label(bars, list(map(figure, rates)), padding=4)
     speeds.set_xlabel(f"GB/s of weights, {one.n_rows} x {one.n_columns}")
     for variant in PREDICTED:
-        names = [f"{_launcher(case, variant)}, {kind}" for kind in ("measured", "predicted")]
-        points = [measured_gain(case, variant), [predicted_gain(case, variant)] * 3]
-        ratios, errors = _with_errors(points)
+        points = {"measured": measured_gain(case, variant)}
+        if not is_busy:
+            points["predicted"] = (predicted := predicted_gain(case, variant)), predicted, predicted
+        names = [f"{_launcher(case, variant)}, {kind}" for kind in points]
+        ratios, errors = _with_errors([*points.values()])
         bars = gains.barh(names, ratios, xerr=errors, color=LAUNCHERS[variant], ecolor="grey")
-        bars[1].set_alpha(0.4)
+        for bar in bars[1:]:
+            bar.set_alpha(0.4)
         gains.bar_label(bars, [f"{ratio:.2f}x" for ratio in ratios], padding=4)
     gains.axvline(1, color="grey", linewidth=0.8)
     gains.set_xlabel("speed fused / separate")
@@ -83,11 +87,11 @@ def _bars(speeds: Any, gains: Any, case: Case) -> None:
 
 def _speed_curves(axes: Any, sizes: list[int], cases: Sequence[Case]) -> None:
     for name in _variants(cases[0]):
-        style = ".--" if name in (rungs.TEAM_SEPARATE, rungs.BLAS_SEPARATE) else ".-"
+        style = "x--" if name in (rungs.TEAM_SEPARATE, rungs.BLAS_SEPARATE) else ".-"
         rates, errors = _with_errors([_speed(case, name) for case in cases])
         axes.errorbar(sizes, rates, errors, fmt=style, color=_colour(name), capsize=2, label=name)
     axes.set(ylabel="GB/s of weights", ylim=(0, None))
-    axes.legend(fontsize=7, loc="upper left", bbox_to_anchor=(1, 1))
+    axes.legend(fontsize=7, handlelength=KEY_LENGTH, loc="upper left", bbox_to_anchor=(1, 1))
 
 
 def crossover(sizes: Sequence[int], gains: Sequence[float]) -> float | None:
@@ -104,7 +108,7 @@ def _gain_curves(axes: Any, sizes: list[int], cases: Sequence[Case], is_busy: bo
         measured, errors = _with_errors([measured_gain(case, variant) for case in cases])
         predicted, colour = [predicted_gain(case, variant) for case in cases], LAUNCHERS[variant]
         curves = [("measured", measured, errors, "o-"), ("predicted", predicted, None, "x--")]
-        for kind, gains, bars, style in curves:
+        for kind, gains, bars, style in curves[: 1 if is_busy else 2]:
             label = f"{_launcher(cases[0], variant)}, {kind}"
             if not is_busy and (size := crossover(sizes, gains)):
                 label += f": crossover at {byte_size(size)}"
@@ -113,7 +117,7 @@ def _gain_curves(axes: Any, sizes: list[int], cases: Sequence[Case], is_busy: bo
     axes.axhline(1, color="grey", linewidth=0.8)
     axes.axhline(WORTHWHILE, color="grey", linewidth=0.8, linestyle=":", label="a gain of 10%")
     axes.set(ylabel="speed fused / separate", ylim=(0.5, N_EXPLAINED + 1))
-    axes.legend(fontsize=8, loc="upper right")
+    axes.legend(fontsize=8, handlelength=KEY_LENGTH, loc="upper right")
 
 
 def _mark_sizes(axes: Any, caches: Mapping[str, int]) -> None:
@@ -127,4 +131,5 @@ def _mark_sizes(axes: Any, caches: Mapping[str, int]) -> None:
     for name, size in caches.items():
         if low < size < high:
             axes.axvline(size, color="grey", linewidth=0.8, linestyle=":")
-            axes.text(size, 0.02, f" {name}", transform=axes.get_xaxis_transform(), color="grey")
+            style = {"color": "grey", "fontsize": 8, "transform": axes.get_xaxis_transform()}
+            axes.text(size, 0.02, f" {name}", **style)

@@ -22,6 +22,7 @@ class Ladder(TimedReport):
     cpu: str
     target: str
     n_threads: int
+    n_cores: int  # that those ran on
     cache_bytes: dict[str, int]  # that one core sees
     rows: list[Timing]
 
@@ -33,7 +34,7 @@ class Ladder(TimedReport):
                 costs[on] += row.samples_us
         caches = ", ".join(f"{name} {byte_size(size)}" for name, size in self.cache_bytes.items())
         notes = [
-            f"Caches: {caches or 'unknown'}. Every variant below gave the right result.",
+            f"One core's caches: {caches or 'unknown'}. Every variant below gave the right result.",
             "Times are medians in µs, ± half the range of the middle half of the samples.",
             "Each of the first five rows changes one thing, and its gain is over the row above.",
             'The "N sums" rows show fusion alone: one matrix can fill N accumulators too.',
@@ -69,10 +70,18 @@ class Ladder(TimedReport):
         )
         return Table(title, rows, left=(0, len(counts) + 1))
 
+    def _capacities(self) -> dict[str, int]:
+        """The threads share out the matrices, so each core's own caches add up."""
+        counts = {name: 1 if name == "L3" else self.n_cores for name in self.cache_bytes}
+        return {
+            f"{n} cores' " * (n > 1) + name: n * self.cache_bytes[name]
+            for name, n in counts.items()
+        }
+
     def _home(self, n_bytes: int) -> str:
-        for name, size in self.cache_bytes.items():
-            if n_bytes <= size * (1 if name == "L3" else self.n_threads):
-                return f", and fit in {name}"
+        for name, size in self._capacities().items():
+            if n_bytes <= size:
+                return f", and fit in {name} ({byte_size(size)})"
         return ", and stream from memory" if self.cache_bytes else ""
 
     def _explain(self, variant: str, case: Case) -> str:
@@ -106,7 +115,7 @@ class Ladder(TimedReport):
             if layer == self.rows[0].layer:
                 by_format[format].append(case)
         title = f"{N_EXPLAINED} matrices times one vector on {self.cpu}, threads: {self.n_threads}"
-        return plot.draw(by_format, self.cache_bytes, self._title(title), self.is_busy)
+        return plot.draw(by_format, self._capacities(), self._title(title), self.is_busy)
 
 
 def _with_spread(timing: Timing) -> str:

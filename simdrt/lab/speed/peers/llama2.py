@@ -1,6 +1,5 @@
 """llama2.c and llama2.mojo. Both read a prompt as they write, so they have only a decode rate."""
 
-import logging
 import re
 from pathlib import Path
 
@@ -12,8 +11,6 @@ from simdrt.lab.speed.race import Runner
 from simdrt.lab.work import DECODE, Phase, Work
 from simdrt.loaders import llama2c
 from simdrt.loaders.files import read_start
-
-logger = logging.getLogger(__name__)
 
 OPENMP = re.compile(rb"GOMP_|__kmpc_|_vcomp_")  # the calls of GCC, of Clang and of MSVC
 
@@ -32,9 +29,10 @@ class Llama2C(Runner):
         self._program, self._subject = program, subject
         self.version = programs.version_of(program)
         # Compilers often choose 256 bits where the CPU has 512, so no more is asked.
-        programs.warn_unless_built_for(self.name, [program], ["avx2"], subject.blueprint.target)
-        if self.uses_openmp and subject.n_threads > 1 and not OPENMP.search(program.read_bytes()):
-            logger.warning("%s was built without OpenMP, and runs on one thread", self.name)
+        self.target, lacks = programs.inspect_build([program], ["avx2"], subject.blueprint.target)
+        self.is_serial = self.uses_openmp and not OPENMP.search(program.read_bytes())
+        is_outnumbered = self.is_serial and subject.n_threads > 1
+        self.handicaps = lacks + ["on 1 thread, without OpenMP"] * is_outnumbered
 
     def run(self, setting: str, work: Work, n_runs: dict[Phase, int]) -> dict[Phase, list[float]]:
         return {DECODE: [self._rate(work.n_tokens[DECODE]) for _ in range(n_runs[DECODE])]}

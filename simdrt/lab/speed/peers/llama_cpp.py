@@ -33,8 +33,8 @@ class LlamaCpp(Runner):
         home = program.resolve().parent
         libraries = [file for folder in LIBRARY_FOLDERS for file in (home / folder).glob("*ggml*")]
         files = [program, *filter(Path.is_file, libraries)]
-        programs.warn_unless_built_for(
-            self.name, files, programs.SIGNATURES, subject.blueprint.target
+        self.target, self.handicaps = programs.inspect_build(
+            files, programs.SIGNATURES, subject.blueprint.target
         )
         self._model = subject.gguf
         if "," in str(self._model):

@@ -1,7 +1,6 @@
 """Finding a peer's program, running it, and telling how it was built."""
 
 import hashlib
-import logging
 import os
 import re
 import shutil
@@ -9,11 +8,9 @@ import subprocess
 from collections.abc import Iterable
 from pathlib import Path
 
-from simdrt.codegen.targets import Target
+from simdrt.codegen.targets import Target, host_targets, is_x86
 from simdrt.errors import SimdrtError
 from simdrt.lab.failures import failure
-
-logger = logging.getLogger(__name__)
 
 USUAL_FOLDERS = "", "bin", "build/bin", "Scripts"
 
@@ -92,12 +89,14 @@ def extensions_in(files: Iterable[Path]) -> set[str]:
     return found
 
 
-def warn_unless_built_for(
-    peer: str, files: Iterable[Path], wanted: Iterable[str], target: Target
-) -> None:
-    if missing := (set(wanted) & target.features) - extensions_in(files):
-        logger.warning(
-            "%s seems to be built without %s, which simdrt uses here; build it for this CPU",
-            peer,
-            " and ".join(sorted(missing)),
-        )
+def inspect_build(
+    files: Iterable[Path], wanted: Iterable[str], ours: Target
+) -> tuple[str | None, list[str]]:
+    """The best target that it runs here, and a handicap if it lacks what is `wanted` of ours."""
+    if not is_x86():
+        return None, []
+    found = extensions_in(files)
+    found |= {"avx2"} if "avx512f" in found else set()
+    best = next(each for each in host_targets() if each.features & {*SIGNATURES} <= found)
+    missing = " and ".join(sorted((ours.features & {*wanted}) - found))
+    return best.name, [f"built without {missing}"] if missing else []
