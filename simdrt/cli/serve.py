@@ -34,8 +34,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--cors", action="append", default=[], metavar="ORIGIN", help=text)
     text = "answer to this host name too, as behind a proxy, or * for all; may be repeated"
     add("--allow-host", action="append", default=[], metavar="NAME", help=text)
-    text = "always give a chat's reasoning as reasoning_content"
-    add("--split-reasoning", action="store_true", help=text)
     flags.add_special(parser)
     flags.add_chat(parser)
     flags.add_speculation(parser)
@@ -83,7 +81,6 @@ def run(args: argparse.Namespace) -> None:
                 hosts=[args.host, *args.allow_host],
                 special=args.special,
                 think=args.think,
-                splits_reasoning=args.split_reasoning,
             )
             Server(app, listener, worker).run_until_stopped()
 
@@ -99,11 +96,9 @@ def _api_key(args: argparse.Namespace) -> str | None:
 
 
 def _check_encoders_alone(args: argparse.Namespace) -> None:
-    given = args.draft, args.chat_template, args.special, args.split_reasoning, args.think is False
-    if any(given):
+    if args.draft or args.chat_template or args.special or args.think is False:
         raise ValueError(
-            "--draft, --chat-template, --special, --split-reasoning and --no-think "
-            "are for a MODEL; name one"
+            "--draft, --chat-template, --special and --no-think are for a MODEL; name one"
         )
     if args.embedder and args.reranker and (args.tokenizer or args.lora):
         raise ValueError("-z and --lora describe one model, and there are two encoders")

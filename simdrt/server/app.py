@@ -15,7 +15,6 @@ from starlette.routing import Route
 from simdrt.embedding.loaded_encoder import LoadedEncoder
 from simdrt.errors import SimdrtError, is_lack_of_memory
 from simdrt.generation.loaded_model import LoadedModel
-from simdrt.generation.options import Options
 from simdrt.server import retrieval, tokens
 from simdrt.server.access import HEALTH, KeyCheck, SiteCheck
 from simdrt.server.chat_request import ChatRequest
@@ -50,14 +49,11 @@ def build_app(
     hosts: Sequence[str] = (),
     special: bool = False,
     think: bool | None = None,
-    splits_reasoning: bool = False,
 ) -> Starlette:
     ids = [model_id] * bool(model) + [each.model_id for each in (embedder, reranker) if each]
     names = ModelNames(ids, paths or {})
-    defaults = Options(  # OpenAI's
-        temperature=1, top_p=1, speculate=speculate, draft=draft, special=special, think=think
-    )
-    service = Service(model, model_id, defaults, splits_reasoning) if model else None
+    flags = {"speculate": speculate, "draft": draft, "special": special, "think": think}
+    service = Service(model, model_id, flags) if model else None
     metrics = Metrics(worker)
 
     def completions(path: str, kind: type[ApiRequest]) -> Route:

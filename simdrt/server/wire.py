@@ -68,17 +68,11 @@ def api_error(error: Exception) -> ApiError:
 
 
 @contextlib.contextmanager
-def blaming(
-    param: str | None, code: str | None = None, also: Mapping[str, str] | None = None
-) -> Iterator[None]:
-    """Turns the library's complaint about an argument into a 400 that names the field.
-
-    `also` has other fields, by the word that a complaint about them starts with.
-    """
+def blaming(param: str | None, code: str | None = None) -> Iterator[None]:
+    """Turns the library's complaint about an argument into a 400 that names the field."""
     try:
         yield
     except (TypeError, ValueError, RecursionError) as error:  # the last from quoting a deep value
-        param = next((v for k, v in (also or {}).items() if str(error).startswith(k)), param)
         message = str(error) if not param or param in str(error) else f"{param}: {error}"
         raise ApiError(400, message, param=param, code=code) from None
 

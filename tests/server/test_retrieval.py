@@ -153,7 +153,7 @@ def test_the_command(has_chat, folders, encoder, reranker, tiny, tiny_path):
         ("--reranker bert", "embed with it"),
         *(
             (f"--embedder bert {flag}", "name one")
-            for flag in ("--special", "--draft d", "--no-think", "--split-reasoning")
+            for flag in ("--special", "--draft d", "--no-think")
         ),
         ("--embedder bert --reranker cross -z bert", "one model"),
         ("--embedder bert --reranker cross --lora a", "one model"),
