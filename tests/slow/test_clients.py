@@ -37,11 +37,11 @@ def server(request):
 @pytest.fixture(autouse=True)
 def same_seeds(monkeypatch):
     """The clients send none."""
-    monkeypatch.setattr(options, "_random_seed", lambda: 1)
+    monkeypatch.setattr(options, "random_seed", lambda: 1)
 
 
 def test_openai(server):
-    client, given = server.client, {"model": server.name}
+    client, given = server.client, {"model": "any"}
     parsed = client.chat.completions.parse(messages=MESSAGES, response_format=Person, **given)
     assert isinstance(parsed.choices[0].message.parsed, Person)
     assert client.responses.create(input="Say hello.", **given).output_text
@@ -67,9 +67,7 @@ def test_a_whole_tool_loop(server):
 
 def test_instructor(server):
     client = pytest.importorskip("instructor").from_openai(server.client)
-    person = client.chat.completions.create(
-        model=server.name, messages=MESSAGES, response_model=Person
-    )
+    person = client.chat.completions.create(model="any", messages=MESSAGES, response_model=Person)
     assert isinstance(person, Person)
 
 
@@ -77,14 +75,59 @@ def test_instructor(server):
 def test_pydantic_ai(server, api, monkeypatch):
     monkeypatch.setenv("OPENAI_BASE_URL", server.url)
     monkeypatch.setenv("OPENAI_API_KEY", "none")
-    agent = pytest.importorskip("pydantic_ai").Agent(f"{api}:{server.name}", output_type=Person)
+    agent = pytest.importorskip("pydantic_ai").Agent(f"{api}:any", output_type=Person)
     assert isinstance(agent.run_sync(TEXT).output, Person)
+
+
+class Weather(pydantic.BaseModel):
+    city: str
+    celsius: int
+
+
+@pytest.fixture(scope="module")
+def granite():
+    with serving(simdrt.load(GRANITE, quantize="q8_0", context=2048, progress=False)) as served:
+        yield served
+
+
+@pytest.fixture
+def thermometer(granite, monkeypatch):
+    """A tool that notes its calls, in a process whose clients find the server by default."""
+    monkeypatch.setenv("OPENAI_BASE_URL", granite.url)
+    monkeypatch.setenv("OPENAI_API_KEY", "none")
+    monkeypatch.setenv("OPENAI_AGENTS_DISABLE_TRACING", "1")  # it would be sent to OpenAI
+
+    def get_temperature(city: str) -> str:
+        """The temperature in a city, now."""
+        get_temperature.calls.append(city)
+        return "17 C"
+
+    get_temperature.calls = []
+    return get_temperature
+
+
+@pytest.mark.parametrize("api", ["responses", "chat_completions"])
+def test_openai_agents_calls_once_and_answers(api, thermometer):
+    agents = pytest.importorskip("agents")
+    agents.set_tracing_disabled(True)
+    agents.set_default_openai_api(api)
+    agent = agents.Agent("Helper", tools=[agents.function_tool(thermometer)], output_type=Weather)
+    answer = agents.Runner.run_sync(agent, "What is the temperature in Oslo?").final_output
+    assert (thermometer.calls, answer) == (["Oslo"], Weather(city="Oslo", celsius=17))
+
+
+@pytest.mark.parametrize("api", ["openai-chat", "openai-responses"])
+def test_pydantic_ai_calls_once_and_answers(api, thermometer):
+    make = pytest.importorskip("pydantic_ai").Agent
+    agent = make(f"{api}:any", tools=[thermometer], output_type=Weather)
+    answer = agent.run_sync("What is the temperature in Oslo?").output
+    assert (thermometer.calls, answer) == (["Oslo"], Weather(city="Oslo", celsius=17))
 
 
 @pytest.mark.parametrize("method", [{}, {"method": "function_calling"}])
 def test_langchain(server, method):
     connect = pytest.importorskip("langchain_openai").ChatOpenAI
-    model = connect(model=server.name, base_url=server.url, api_key="none")
+    model = connect(model="any", base_url=server.url, api_key="none")
     assert isinstance(model.with_structured_output(Person, **method).invoke(TEXT), Person)
 
 
@@ -132,7 +175,9 @@ def test_lm_eval_scores_as_its_own_back_end_does(server, tmp_path):
         each = [score for sample in run["samples"]["quiz"] for score in sample["filtered_resps"]]
         return run["results"]["quiz"], *zip(*each, strict=True)
 
-    ours = scores("local-completions", model=folder, base_url=f"{server.url}/completions")
+    ours = scores(
+        "local-completions", model="any", tokenizer=folder, base_url=f"{server.url}/completions"
+    )
     theirs = scores("hf", pretrained=folder, dtype="float32")
     print(ours[0], max(abs(a - b) for a, b in zip(ours[1], theirs[1], strict=True)))
     assert ours[0] == theirs[0] and ours[2] == theirs[2]
