@@ -114,16 +114,18 @@ def _messages(given: Any) -> list[Json]:
     messages: list[Json] = []
     for index, item in enumerate(given):
         message, last = _message(item, f"input[{index}]"), messages[-1] if messages else {}
+        if message == {"role": "assistant", "content": ""} and item.get("type") == "reasoning":
+            continue  # another server's, which only that one can read
+        parts = {key: part for key, part in message.items() if part and key != "role"}
         if message["role"] != "assistant" or last.get("role") != "assistant":
             messages.append(message)
-        elif "tool_calls" in message and not message["content"]:
-            last.setdefault("tool_calls", []).extend(message["tool_calls"])
-        elif last["content"] or "tool_calls" in message:
+        elif parts.keys() == {"tool_calls"}:
+            last.setdefault("tool_calls", []).extend(parts["tool_calls"])
+        elif last["content"] or any(map(last.get, parts)):
             messages.append(message)
         else:
-            last |= message
-    # Reasoning that was cut short led to nothing, and is no turn.
-    return [m for m in messages if m["content"] or "tool_calls" in m or m["role"] != "assistant"]
+            last |= parts
+    return messages
 
 
 def _message(item: Json, path: str) -> Json:

@@ -16,8 +16,9 @@ from typing import Any, NoReturn
 import jinja2
 from jinja2.ext import Extension
 from jinja2.meta import find_undeclared_variables
-from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError, safe_range
 
+from simdrt.checks import TooLong
 from simdrt.errors import SimdrtError
 from simdrt.tokenizer.base import TAG, Tokenizer, checked_text, marker_pattern
 from simdrt.tokenizer.template_choice import guessed_name
@@ -27,6 +28,8 @@ logger = logging.getLogger(__name__)
 NAMED = tomllib.loads(Path(__file__).with_name("templates.toml").read_text("utf-8"))
 
 MAX_EXTRA_CHARACTERS = 2**22  # that a template may write, beyond four times what it is given
+# Some look at all the earlier messages for each one, as Gemma 4's does. This lets it have 2,000.
+MAX_RANGE_STEPS = 2**21
 PRIVATE_USE = 0xF0000  # characters that no template writes
 ESCAPED_CHARACTER = re.compile(r"\\U[0-9a-f]{8}")
 REASONING_KEYS = "reasoning_content", "thinking", "reasoning"  # of a message
@@ -88,13 +91,23 @@ def _compiled(source: str) -> jinja2.Template:
 
 def render(source: str, variables: Mapping[str, Any]) -> str:
     parts, room = [], MAX_EXTRA_CHARACTERS + 4 * len(repr(variables))
+    n_steps = 0
+
+    def counted_range(*bounds: int) -> range:
+        nonlocal n_steps
+        if (n_steps := n_steps + len(steps := safe_range(*bounds))) > MAX_RANGE_STEPS:
+            raise TooLong("there are too many messages for the model's chat template")
+        return steps
+
     try:
-        for part in _compiled(source).generate(variables):
+        for part in _compiled(source).generate(variables, range=counted_range):
             parts.append(part)
             if (room := room - len(part)) < 0:
                 raise SecurityError("it writes too much text")
     except _Refusal as refusal:
         raise ValueError(f"the model's chat template refuses these messages: {refusal}") from None
+    except (TooLong, MemoryError):
+        raise
     except Exception as error:  # a template can raise anything
         raise SimdrtError(f"the model's chat template is broken: {error}") from error
     return "".join(parts)

@@ -89,6 +89,30 @@ def test_no_system_message_is_lost_in_a_real_template(talker, name):
     assert sorted(re.findall(r"\((\d)\)", text)) == list("012345")
 
 
+def test_a_system_message_that_is_written_only_before_a_question(talker):
+    """As in Mistral Nemo's template, where it would be gone after a tool's result."""
+    template = only("m.role != 'system'")
+    template += "{{ messages[0].content if messages[-1].role == 'user' }}"
+    for rest in QUESTION, [*QUESTION, {"role": "assistant", "content": "It"}]:
+        assert prompt(talker, template, [CHAT[0] | {"content": "RULE"}, *rest]).count("RULE") == 1
+
+
+def test_messages_of_one_role_are_joined_if_the_template_would_refuse_them(talker):
+    check = "{{ raise_exception('no') if not loop.first and loop.previtem.role == m.role }}"
+    template = PLAIN.replace("<|im_end|>", check)
+    assert "user\nHi\n\nHi<" in prompt(talker, template, QUESTION * 2)
+    assert prompt(talker, template, exchange("Sun") + QUESTION).count("user\n") == 2
+    assert prompt(talker, PLAIN, QUESTION * 2).count("user\n") == 2
+
+
+def test_a_template_that_is_quadratic_has_a_limit(talker, monkeypatch):
+    monkeypatch.setattr("simdrt.tokenizer.chat_template.MAX_RANGE_STEPS", 100)
+    template = PLAIN.replace("<|im_end|>", "{% for _ in range(loop.index) %}{% endfor %}")
+    assert prompt(talker, template, QUESTION * 13).count("Hi") == 13
+    with pytest.raises(ValueError, match="too many messages"):
+        prompt(talker, template, QUESTION * 14)
+
+
 @pytest.mark.parametrize(
     ("template", "kept", "escaped"),
     [

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from simdrt.checks import about
-from simdrt.errors import SimdrtError, is_lack_of_memory
+from simdrt.errors import SimdrtError
 from simdrt.generation.chat import dialect as dialects
 from simdrt.generation.chat.dialect import CallStyle, Dialect, Message
 from simdrt.generation.chat.habits import Habits, habits_of
@@ -40,14 +40,17 @@ def prompt_ids(
             instructions.insert(0, dialects.INSTRUCTIONS.substitute(tools=listing))
         tools = _veiled(tools, escaper.veil()) if habits.drops_keywords else tools
         variables["tools"] = tools if tools and dialect.lists_tools else None
-    variables["messages"] = messages = _with_system(messages, instructions, habits)
+    messages = _with_system(messages, instructions, habits)
+    variables["messages"] = messages = (
+        _alternating(messages) if habits.needs_alternation else messages
+    )
     end = escaper.unused_character()
     if continues:
         messages[-1]["content"] += end + " "  # which shows if the template trims it
     try:
         *said, rest = escaper.render(variables).split(end)
     except SimdrtError as error:
-        if dialect and not is_lack_of_memory(error):  # it has rendered the samples
+        if dialect:  # it has rendered the samples
             with about("tools"):
                 raise ValueError(f"tools: on these, {error}") from None
         raise
@@ -77,11 +80,22 @@ def _with_system(messages: list[Message], instructions: list[str], habits: Habit
         stays = message["role"] != "system" or (others and habits.writes_later_system)
         (others if stays else system).append(message)
     system += [{"role": "system", "content": text} for text in instructions if text]
-    if not system or habits.writes_system:
-        return [joined(system), *others] if system else others
+    if not system:
+        return others
+    if habits.writes_system and (habits.keeps_system or messages[-1]["role"] == "user"):
+        return [joined(system), *others]
     if others and others[0]["role"] == "user":
         return [joined([*system, others[0]]), *others[1:]]
     return [joined(system) | {"role": "user"}, *others]
+
+
+def _alternating(messages: list[Message]) -> list[Message]:
+    out = list[Message]()
+    for role, run in itertools.groupby(messages, key=lambda message: message["role"]):
+        together = list(run)
+        is_text = role != "tool" and not any("tool_calls" in each for each in together[:-1])
+        out += [joined(together)] if is_text else together
+    return out
 
 
 def _spelled_out(messages: list[Message], dialect: Dialect, request: str) -> list[Message]:
