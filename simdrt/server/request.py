@@ -26,8 +26,7 @@ class Service(NamedTuple):
 
     model: LoadedModel
     model_id: str
-    flags: Any
-    splits_reasoning: bool = True
+    flags: Given  # options for every request that does not give its own
 
 
 class Usage(NamedTuple):
@@ -43,11 +42,8 @@ class ApiRequest(ABC):
     def __init__(self, fields: Fields, service: Service) -> None:
         """Quick. What takes time is left to `prepare`."""
         self._service, self._model, self._n_prompts, self._n = service, service.model, 1, 1
-        flags: Given = service.flags
-        if isinstance(flags, Options):
-            flags = {k: getattr(flags, k) for k in ("speculate", "draft", "special", "think")}
-        self._given = {  # under the library's names, which has the defaults
-            **flags,
+        self._given = {  # as the library names it, which fills in the defaults
+            **service.flags,
             **_sampling(fields, self._model.config.vocab_size),
             "steps": WHOLE_CONTEXT,
             "cache_salt": repr(owner) if (owner := fields.take_all(CACHE_OWNERS)) else None,

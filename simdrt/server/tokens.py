@@ -13,13 +13,7 @@ def tokenize(fields: Fields, service: Service) -> Json:
     [(name, text)] = texts.items()
     adds_bos = fields.flag("add_special", fields.flag("add_special_tokens", name == "prompt"))
     special = fields.flag(
-        "special",
-        fields.flag(
-            "parse_special",
-            service.flags.special
-            if hasattr(service.flags, "special")
-            else service.flags.get("special", False),
-        ),
+        "special", fields.flag("parse_special", service.flags.get("special", False))
     )
     fields.refuse_the_rest()
     with refusing(name):
