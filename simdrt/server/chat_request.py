@@ -18,6 +18,10 @@ class ChatRequest(ChoicesRequest, TurnRequest):
     def _read(self, fields: Fields) -> None:
         super()._read(fields)
         self._messages = fields.take("messages")
+        for message in self._messages if isinstance(self._messages, list) else ():
+            match message:  # some clients write an empty text so
+                case {"role": "system" | "developer" | "user", "content": None}:
+                    message["content"] = ""
         self._read_turn(fields, fields.take("reasoning_effort"), "reasoning_effort")
         wants_logprobs = fields.flag("logprobs")
         n_top = fields.integer("top_logprobs", 0, MAX_TOP_LOGPROBS) or 0

@@ -76,6 +76,7 @@ BAD_LINES = [
     ({"prompt": [300]}, "out of range"),
     ({"prompt": "\ud800"}, "not valid Unicode"),
     ({"prompt": "a" * 400}, "the context holds 400"),
+    ({"messages": [{"role": "user", "content": None}]}, "content must"),
     ({"messages": "Hi"}, "messages must be"),
     ({"messages": [{"role": "user"}]}, "messages[0].content must"),
     ({"messages": [{"role": "user", "content": "a" * 30_000}]}, "over 25,600 characters"),

@@ -186,6 +186,12 @@ def test_parts_and_the_developer_role(server, tiny):
     assert answer.choices[0].message.content == done.text and counts(answer.usage) == lengths(done)
 
 
+def test_a_null_content_is_an_empty_text(server):
+    for content in None, "":
+        server.chat([{"role": "user", "content": content}], max_tokens=1)
+    assert server.valve.added[-1].prompt_ids == server.valve.added[-2].prompt_ids
+
+
 def test_control_markers_stay_text(server, tiny):
     (end,) = tiny.tokenizer._end_ids[:1]
     marker = tiny.tokenizer.decode([end], special=True)

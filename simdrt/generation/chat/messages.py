@@ -92,11 +92,9 @@ def _content(message: Mapping[str, Any], path: str) -> str:
             return content
         case {"role": "tool", "content": result} if not _is_parts(result):
             return json.dumps(result, ensure_ascii=False, default=str)
-        case {"content": content} if content is not None:
-            return text_of(content, path)
-        case {"content": None} | {"role": "assistant"}:
+        case {"role": "assistant"} if message.get("content") is None:
             return ""
-    return text_of(None, path)  # its key may be mistyped
+    return text_of(message.get("content"), path)
 
 
 def _is_parts(result: Any) -> bool:
