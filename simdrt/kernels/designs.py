@@ -37,7 +37,8 @@ ZEN_5 = Design(
     few_rows_prefetch={"f32": 1024, "any": 4096},  # gains 3 to 17%
     matvec_streams={"any": 2},  # more gain nothing
     matvec_matrices={"superblocks": 1},  # a second stream loses 16 to 30%
-    matvec_prefetch={"any": 1024},  # gains 1 to 7%
+    # A superblock is longer than 1 KB, and gains 11 to 16% more from being fetched further ahead.
+    matvec_prefetch={"superblocks": 4096, "any": 1024},  # gains 1 to 7%
 )
 ICE_LAKE = Design(  # and Intel's other cores with VNNI, none of which has been measured
     prompt_tile={"q4_0": (3, 4)},  # as on Zen 5

@@ -1,6 +1,7 @@
 """Tile shapes and sizes of work. None of them can change a bit of any result.
 
 The AVX2 values were measured on Zen 3, and the AVX-512 ones on Zen 4 and 5, Skylake and Ice Lake.
+Those of `avxvnni` are from Zen 5, which runs it but would not choose it.
 """
 
 import math
@@ -57,6 +58,8 @@ def _prompt_tile(target: Target, format: Format) -> tuple[int, int]:
     if target.has_wide_registers:
         return 2, 6 if format.is_quantized else 8
     # AVX2 keeps only the integer sums in registers: the floats, used once a block, spill cheaply.
+    if target.name == "avxvnni":  # it needs no registers for products; six rows gain 2 to 6%
+        return 1, 6
     # Four-bit products are so quick that even that shows, and three rows gain 3 to 8%.
     return 1, 3 if format.name in ("q4_0", "q4_k") else 4 if format.is_quantized else 6
 
