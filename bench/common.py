@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from simdrt.lab.timing import Side, take_turns
-from simdrt.runtime.cache import cache_folder
+from simdrt.runtime.cache import cache_folder, prepare_entry
 from simdrt.system.cpus import cpu_name
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
@@ -63,7 +63,7 @@ def stories_shape(name: str = "15M") -> Path:
         rng.choice(np.float32([-14, 14]), dim),
         np.zeros(context * dim // heads, np.float32),
     ]
-    path.parent.mkdir(parents=True, exist_ok=True)
+    prepare_entry(path)
     write_tokenizer(path.parent, vocab)
     header = struct.pack("<7i", dim, hidden, layers, heads, heads, vocab, context)
     path.write_bytes(header + np.concatenate(tensors).tobytes())

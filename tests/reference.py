@@ -71,6 +71,8 @@ def logits(settings, weights, tokens):
         q, k, v = (
             linear(h, f"{layer}.self_attn.{n}_proj").reshape(len(x), -1, head_dim) for n in "qkv"
         )
+        if settings.get("has_whole_q_norm"):
+            q = norm(q.reshape(len(x), -1), f"{layer}.self_attn.q_norm").reshape(q.shape)
         if settings["model_type"] == "qwen3":
             q, k = norm(q, f"{layer}.self_attn.q_norm"), norm(k, f"{layer}.self_attn.k_norm")
         window = settings["sliding_window"] if settings["model_type"] == "mistral" else None

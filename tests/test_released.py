@@ -1,4 +1,7 @@
-"""Commit edf2eea made every file in `released/`. They must open, and give its bits, for good."""
+"""Commit edf2eea made the files in `released/`, and b834dc1 those in its own folder there.
+
+They must open for good.
+"""
 
 import hashlib
 import json
@@ -7,20 +10,24 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from safetensors.numpy import save_file
 
 import simdrt
 from simdrt.cli.main import main
 from simdrt.codegen import targets
-from simdrt.generation.loading import build, draw_up
+from simdrt.generation.loading import draw_up
 from simdrt.system import cpus
+from simdrt.transformer import cache_type
 from tests.builders import TinyLlama
 
 RELEASED = Path(__file__).with_name("released")
 
 # The cases
 
-JOBS = {"folder": ["model"], "folder-q4_0": ["model", "-q", "q4_0"], "gguf": ["model.gguf"]}
+JOBS = {"folder": "model", "folder-q4_0": "model -q q4_0", "gguf": "model.gguf"}
+LATER_JOBS = JOBS | {
+    "adapter": "model.gguf --lora adapter",
+    "adapter-q4_0": "model --lora adapter -q q4_0 --kv-cache f32",
+}
 FAMILIES = {
     "llama": {"attention_bias": True, "mlp_bias": True, "hidden_size": 72, "head_dim": 8},
     "mistral": {"model_type": "mistral", "sliding_window": 70},
@@ -44,8 +51,7 @@ def digest(name, folder, released):
         path, format = tiny.save_gguf(folder / "m.gguf", dict.fromkeys(stems, format)), ""
     else:
         path = tiny.save_hugging_face(folder) if format else released / name
-    blueprint = draw_up(path, quantize=format or None, progress=False).as_first_release()
-    model, tokens = simdrt.Model(build(blueprint, None, (), progress=False)), [*range(150)]
+    model, tokens = simdrt.load(path, quantize=format or None, progress=False), [*range(150)]
     session = model.session()
     logits = [model.logits(tokens), *map(session.feed, np.split(tokens, [140, 149]))]
     return hashlib.sha256(np.vstack(logits).tobytes()).hexdigest()[:16]
@@ -71,27 +77,41 @@ def test_what_tune_stored_still_applies(llama2c_data, monkeypatch):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_the_logits_have_the_same_bits(name, tmp_path):
-    assert (
-        digest(name, tmp_path, RELEASED) == json.loads((RELEASED / "logits.json").read_text())[name]
-    )
+    stored = json.loads((RELEASED / "b834dc1" / "logits.json").read_text())
+    assert digest(name, tmp_path, RELEASED) == stored[name]
 
 
-@pytest.mark.parametrize("name", JOBS)
-def test_a_half_done_batch_job_resumes(name, tmp_path):
-    (model, *flags), whole = JOBS[name], (RELEASED / f"{name}.jsonl").read_bytes()
-    (output := tmp_path / "out.jsonl").write_bytes(whole[: len(whole) // 2])
-    assert (
-        main(["batch", str(RELEASED / model), str(RELEASED / "prompts.jsonl"), str(output), *flags])
-        == 0
-    )
-    assert output.read_bytes() == whole and whole.count(b'"token_ids"') == 3
+def run_job(words, output, *more):
+    model, *flags = words.split()
+    return main(["batch", model, "prompts.jsonl", str(output), *flags, *more])
+
+
+def answers(data):
+    return [json.loads(line) | {"job": None} for line in data.splitlines()]
+
+
+@pytest.mark.parametrize(
+    ("name", "words"), [*JOBS.items(), *((f"b834dc1/{n}", w) for n, w in LATER_JOBS.items())]
+)
+def test_a_half_done_job_keeps_its_records_and_goes_on_as_a_new_one_would(
+    name, words, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(RELEASED)
+    whole, output, new = Path(f"{name}.jsonl").read_bytes(), tmp_path / "out", tmp_path / "new"
+    output.write_bytes(whole[: len(whole) // 2])
+    assert run_job(words, output) == 0
+    assert "an earlier release began" in capsys.readouterr().err
+    assert run_job(words, new, "-s", "1") == 0
+    assert "an earlier release began" not in capsys.readouterr().err
+    assert output.read_bytes().startswith(whole.splitlines(keepends=True)[0])
+    assert answers(output.read_bytes())[1:] == answers(new.read_bytes())[1:]
+    assert run_job(words, output) == 0 and output.read_bytes().count(b'"token_ids"') == 3
+    assert run_job(words, output, "-q", "q8_0") == 1  # which is still another job
 
 
 def with_an_adapter(folder):
-    factors = {"A": np.ones((2, 32), np.float32), "B": np.ones((16, 2), np.float32)}
-    name = "base_model.model.model.layers.0.self_attn.v_proj.lora_{}.weight"
-    save_file({name.format(n): v for n, v in factors.items()}, folder / "adapter_model.safetensors")
-    (folder / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 2, "lora_alpha": 6}')
+    for path in (RELEASED / "adapter").glob("adapter_*"):
+        shutil.copy(path, folder)
 
 
 def with_a_fetched_template(folder):
@@ -118,14 +138,14 @@ def test_a_job_resumes_on_a_folder_that_is_now_read_otherwise(change, name, tmp_
     (output := tmp_path / "out.jsonl").write_text(lines[0], newline="")
     assert main(["batch", str(folder), str(RELEASED / "prompts.jsonl"), str(output)]) == 0
     assert "an earlier release began" in capsys.readouterr().err
-    assert output.read_text() == "".join(lines)
+    assert output.read_text().startswith(lines[0]) and output.read_text().count("token_ids") == 3
 
 
-@pytest.mark.parametrize("name", JOBS)
-def test_a_new_job_differs_in_its_stamp_by_the_models_checksum_alone(name, tmp_path):
-    (model, *flags), output = JOBS[name], tmp_path / "out.jsonl"
-    first_record = (RELEASED / f"{name}.jsonl").read_text().splitlines()[0]
-    seed, checksum, *rest = json.loads(first_record)["job"].split(":")
-    files = map(str, [RELEASED / model, RELEASED / "prompts.jsonl", output])
-    assert main(["batch", *files, *flags, "-s", seed]) == 0
-    assert ":".join(rest) in output.read_text() and checksum not in output.read_text()
+def test_a_job_resumes_on_a_model_whose_kv_cache_is_now_wider(tmp_path, monkeypatch):
+    """The stamp has a cache's type unless it is the usual one."""
+    monkeypatch.chdir(RELEASED)
+    monkeypatch.setattr(cache_type, "MAX_SCORE_ERROR", -1)
+    assert draw_up("model", quantize="q4_0").cache_type.name == "f32"
+    first = Path("b834dc1/folder-q4_0.jsonl").read_bytes().splitlines(keepends=True)[0]
+    (output := tmp_path / "out").write_bytes(first)
+    assert run_job(JOBS["folder-q4_0"], output) == 0

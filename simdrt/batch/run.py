@@ -2,7 +2,6 @@
 
 import importlib.util
 import logging
-import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from simdrt.batch.output_file import OutputFile, locked
 from simdrt.batch.records import Record
 from simdrt.errors import SimdrtError
 from simdrt.generation.options import Given
+from simdrt.loaders.files import is_same_file
 from simdrt.progress import progress_bar
 
 logger = logging.getLogger(__name__)
@@ -50,9 +50,7 @@ def run_job(
         output = OutputFile(output_path)
         begun = output.first_stamp()
         files = ModelFiles(choice, progress=True)
-        if begun:
-            files = files.as_stamped(begun.model)
-        job = Job.of(files.checksum(), flags, begun)
+        job = Job.of(files.checksum_for(begun.model if begun else None), flags, begun)
         output.skip_answered(job, lines)
         n_earlier = output.n_records
 
@@ -93,9 +91,5 @@ def _answers(
 def _require_two_files(input_name: str, output_path: Path) -> None:
     if str(output_path) == STDIN:
         raise ValueError("the output must be a file, since a job resumes from it")
-    try:
-        source, output = os.stat(0 if input_name == STDIN else input_name), output_path.stat()
-    except OSError:  # whichever is missing, they are not one file
-        return
-    if output.st_ino and os.path.samestat(source, output):  # some file systems give every file 0
+    if is_same_file(0 if input_name == STDIN else Path(input_name), output_path):
         raise SimdrtError(f"{output_path} is the input too; name another output file")

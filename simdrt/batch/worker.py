@@ -35,7 +35,7 @@ def unload(choice: ModelChoice, model_checksum: str) -> None:
 
 def _load(choice: ModelChoice, model_checksum: str) -> tuple[LoadedModel, LoadedModel | None]:
     files, worker = ModelFiles(choice, progress=False), distributed.get_worker()
-    if files.checksum() != model_checksum:
+    if files.checksum_for(model_checksum) != model_checksum:
         raise SimdrtError(f"its copy of {choice.model} or of the tokenizer differs from this one")
     # Workers that share a machine have each been given a share of its cores.
     loaded = files.load(max_threads=worker.state.nthreads)

@@ -28,7 +28,7 @@ def build_encoder(
     source, weights = blueprint.source, empty_weights(blueprint)
     assert source.recipe
     n_threads = blueprint.tuning.prefill_threads
-    with filling(weights, source, blueprint.target, n_threads, progress, as_first_release=False):
+    with filling(weights, source, blueprint.target, n_threads, progress):
         vocabulary = tokenizer_for(source, tokenizer, progress)
         engine = EncoderEngine(
             blueprint.checkpoint,

@@ -44,7 +44,7 @@ def attend(g: Graph, x: Value, caches: dict[int | None, Cached], is_shared: bool
     elif not window and g.settings.get("attention.k_eq_v", not has_own_v):
         q = heads.project(x, g.matrix("attn_q", heads.q_dim, g.dim))
         k = heads.project(x, g.matrix("attn_k", heads.kv_dim, g.dim))
-        caches[window] = heads.store(k, g.gather(k, np.argsort(heads.order(k.width))), ONES)
+        caches[window] = heads.store(k, k, ONES)
     else:
         *rotated, v = heads.matrices()
         q, k = (heads.project(x, each) for each in rotated)

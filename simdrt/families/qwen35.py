@@ -118,7 +118,7 @@ def dealt(convert: Conversion = as_it_is, *, columns: bool = False) -> Conversio
         order[-n_moved:] = (
             order[-n_moved:].reshape(n_keys, n_values // n_keys, -1).swapaxes(0, 1).ravel()
         )
-        return tensor.mapped(lambda rows: rows[:, order]) if columns else tensor.take(order)
+        return tensor.take_columns(order) if columns else tensor.take(order)
 
     return reordered
 

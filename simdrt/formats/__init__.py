@@ -7,7 +7,7 @@ from simdrt.formats.iq4_xs import IQ4_XS
 from simdrt.formats.mxfp4 import MXFP4
 from simdrt.formats.q2_k import Q2_K
 from simdrt.formats.q3_k import Q3_K
-from simdrt.formats.q4_0 import FINE_Q4_0, Q4_0
+from simdrt.formats.q4_0 import Q4_0
 from simdrt.formats.q4_1 import Q4_1
 from simdrt.formats.q4_k import Q4_K
 from simdrt.formats.q5_0 import Q5_0
@@ -21,7 +21,6 @@ _ALL = (
     *(Q8_0, Q4_0, Q4_K, Q4_1, Q5_0, Q5_1, Q2_K, Q3_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS, MXFP4),
 )
 FORMATS: dict[str, Format] = {format.name: format for format in _ALL}
-VARIANTS = {format.name + format.variant: format for format in (*_ALL, FINE_Q4_0)}
 PACKABLE = tuple(format.name for format in _ALL if format.pack)  # the rest only come from files
 
 

@@ -40,7 +40,6 @@ class Format:
     """A block's *part* is as wide as one block of the input. Columns are floats[column][16]."""
 
     name: str
-    variant: str = ""  # tells apart formats that hold the same bits, and multiply them differently
     ggml_type: int
     block: type[Struct]
     file_order: tuple[str, ...] = ()  # of the block's fields, where GGML's is another

@@ -6,8 +6,6 @@ Byte j of word k holds two levels, each plus 8: column 4k + j in its low four bi
 column 16 + 4k + j in its high four.
 """
 
-from dataclasses import replace
-
 from simdrt.codegen import simd
 from simdrt.codegen.jit import inline
 from simdrt.codegen.structs import F16, F32, I32, LANES, Pointer, Struct, array
@@ -44,4 +42,3 @@ Q4_0 = Format(
     largest=8 * LARGEST_F16,
     **arithmetic(4, nibbles, is_coarse=True),
 )
-FINE_Q4_0 = replace(Q4_0, variant=" fine", **arithmetic(4, nibbles))  # the first release's

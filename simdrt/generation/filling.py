@@ -5,7 +5,6 @@ from collections.abc import Iterator, Set
 from concurrent.futures import ThreadPoolExecutor
 
 from simdrt.codegen.targets import Target
-from simdrt.generation.first_release import first_importances
 from simdrt.loaders.block_reader import BlockReader, kernels_for
 from simdrt.loaders.sources import Source
 from simdrt.runtime import linker
@@ -17,24 +16,18 @@ MIN_CACHED_WEIGHTS = 10**7  # fewer are quantised in a tenth of a start's time
 
 @contextlib.contextmanager
 def filling(
-    weights: Weights,
-    source: Source,
-    target: Target,
-    n_threads: int,
-    progress: bool,
-    as_first_release: bool,
+    weights: Weights, source: Source, target: Target, n_threads: int, progress: bool
 ) -> Iterator[None]:
     """The weights are whole once the block has ended. It should compile the kernels for that."""
 
     def pack(done: Set[str] = frozenset()) -> None:
-        guess = first_importances if as_first_release else guess_importances
-        importances = guess(source.checkpoint, weights.formats, n_threads)
+        importances = guess_importances(source.checkpoint, weights.formats, n_threads)
         weights.fill(importances, target, n_threads, progress, done)
 
     if weights.n_quantized >= MIN_CACHED_WEIGHTS:
         from simdrt.generation.weight_cache import Entry
 
-        entry = Entry(source, weights, target, as_first_release)
+        entry = Entry(source, weights, target)
         with ThreadPoolExecutor(1) as pool:
             was_cached = pool.submit(entry.read, n_threads)
             yield

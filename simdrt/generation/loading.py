@@ -14,7 +14,6 @@ from simdrt.codegen.targets import Target, choose_target
 from simdrt.formats import FORMATS, require_packable
 from simdrt.formats.format import Format
 from simdrt.generation.filling import filling
-from simdrt.generation.first_release import first_formats
 from simdrt.generation.loaded_model import LoadedModel
 from simdrt.generation.model import Model
 from simdrt.generation.sampler import SAMPLE_KERNEL
@@ -27,11 +26,7 @@ from simdrt.loaders.tokenizer_files import open_chat_template, open_tokenizer
 from simdrt.runtime.threads import checked_threads, choose_threads
 from simdrt.system.memory import require_memory
 from simdrt.tokenizer.base import Tokenizer
-from simdrt.transformer.cache_type import (
-    checked_cache_type,
-    default_cache_type,
-    warn_of_large_biases,
-)
+from simdrt.transformer.cache_type import checked_cache_type, choose_cache_type, warn_if_too_coarse
 from simdrt.transformer.engine import Engine, layout_of
 from simdrt.transformer.fusion import fusion_names
 from simdrt.transformer.graph import Checkpoint
@@ -61,12 +56,10 @@ class Blueprint:
     gives_way: bool = True  # uses fewer threads while the machine is busy
     kv_cache: CacheFormat | None = None  # if one was asked for
     chat_template: str | None = None  # the same
-    is_first_release: bool = False  # rounds as that did
 
-    @property
+    @functools.cached_property
     def cache_type(self) -> CacheFormat:
-        # An encoder keeps one layer's keys for one pass, so a smaller type would save nothing.
-        return self.kv_cache or default_cache_type({} if self.checkpoint.pooling else self.formats)
+        return choose_cache_type(self.checkpoint, self.formats, self.kv_cache)
 
     @property
     def layout(self) -> Layout:
@@ -103,9 +96,6 @@ class Blueprint:
     def with_threads(self, count: int) -> "Blueprint":
         tuning = replace(self.tuning, decode_threads=count, prefill_threads=count)
         return replace(self, tuning=tuning, threads_reason="as requested", gives_way=False)
-
-    def as_first_release(self) -> "Blueprint":
-        return replace(self, formats=first_formats(self.formats), is_first_release=True)
 
 
 def draw_up(
@@ -171,11 +161,10 @@ def build(
     progress: bool,
     quick_start: bool = False,
 ) -> LoadedModel:
+    warn_if_too_coarse(blueprint.checkpoint, blueprint.kv_cache)
     weights = empty_weights(blueprint)
     source, n_threads = blueprint.source, blueprint.tuning.prefill_threads
-    with filling(
-        weights, source, blueprint.target, n_threads, progress, blueprint.is_first_release
-    ):
+    with filling(weights, source, blueprint.target, n_threads, progress):
         vocabulary = tokenizer_for(source, tokenizer, progress, blueprint.chat_template)
         engine = _engine(blueprint, weights, no_fuse, quick_start, progress)
     end_ids = source.end_ids.union(vocabulary._end_ids)
@@ -244,7 +233,6 @@ def load_model(
         engine.add_plans(wait=True)
 
     blueprint = draw_up(model, progress=progress, while_downloading=compile_for, **choices)
-    warn_of_large_biases(blueprint.checkpoint, blueprint.cache_type)
     return build(blueprint, tokenizer, turned_off, progress, quick_start)
 
 
@@ -270,8 +258,8 @@ def load(
     threads: the default depends on the cores and on the model's size.
     tokenizer: a `tokenizer.bin` or a `tokenizer.json`; the default is to look for one.
     context: the most positions, if fewer than the model's.
-    lora: a PEFT or GGUF adapter to merge into the weights.
-    kv_cache: "f32", "f16" or "q8_0"; the default is f16 for quantised weights, else f32.
+    lora: a PEFT or GGUF adapter, which is added as the model runs.
+    kv_cache: "f32", "f16" or "q8_0"; the default is f16 for most quantised models, else f32.
     chat_template: a Jinja file or a name such as "chatml", in place of the model's own.
     no_fuse: fusions to turn off, or "all".
     target: the instruction set; the default is SIMDRT_TARGET, else this CPU's best.

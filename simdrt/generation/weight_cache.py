@@ -20,8 +20,8 @@ from simdrt.codegen.targets import Target
 from simdrt.errors import SimdrtError
 from simdrt.loaders.files import versions_of
 from simdrt.loaders.sources import Source
-from simdrt.runtime.cache import TOOLCHAIN_HASH, cache_folder, source_files
-from simdrt.system.files import atomic_output
+from simdrt.runtime.cache import TOOLCHAIN_HASH, cache_folder, prepare_entry, source_files
+from simdrt.system.files import atomic_output, open_private
 from simdrt.transformer.weights import Weights
 
 LIMIT_VARIABLE, DEFAULT_LIMIT_GB = "SIMDRT_WEIGHT_CACHE_GB", 10
@@ -72,13 +72,11 @@ def _sample(path: Path) -> bytes:
 class Entry:
     """The place of one model in one choice of formats. A newer version of it takes that place."""
 
-    def __init__(
-        self, source: Source, weights: Weights, target: Target, as_first_release: bool
-    ) -> None:
+    def __init__(self, source: Source, weights: Weights, target: Target) -> None:
         self._memory, self._versions, self._limit = weights.memory, source.versions, limit_bytes()
         self._starts = range(0, weights.n_bytes, PIECE_BYTES)
         formats = {name: format.name for name, format in weights.formats.items()}
-        use = formats, as_first_release, source.checkpoint.pooling  # each changes the rounding
+        use = formats, source.checkpoint.pooling  # each changes the rounding
         self._name = _digest([*map(os.path.realpath, self._versions)], *use).hex()[:32]
         self._path = cache_folder() / "weights" / (self._name + SUFFIX)
         files = [(version, _sample(path)) for path, version in self._versions.items()]
@@ -89,15 +87,15 @@ class Entry:
         """Says whether the weights are now whole. If not, their memory may hold anything."""
 
         def read_piece(start: int) -> bytes:
-            with self._path.open("rb") as file:
+            with open_private(self._path) as file:
                 file.seek(len(self._key) + start)
-                file.readinto(self._memory[start:][:PIECE_BYTES].data)
+                file.readinto(self._memory[start:][:PIECE_BYTES].data)  # type: ignore[attr-defined]
             return self._checksum(start)
 
         try:
             if self._size > self._limit or self._path.stat().st_size != self._size:
                 return False
-            with self._path.open("rb") as file:
+            with open_private(self._path) as file:
                 if file.read(len(self._key)) != self._key:
                     return False
                 file.seek(len(self._memory), os.SEEK_CUR)
@@ -116,13 +114,14 @@ class Entry:
             return
         folder = self._path.parent
         with contextlib.suppress(OSError, SimdrtError):
-            folder.mkdir(0o700, parents=True, exist_ok=True)  # the model may be private
+            prepare_entry(self._path)
             self._path.unlink(missing_ok=True)
             _shrink(folder, self._limit - self._size)
             if shutil.disk_usage(folder).free < 2 * self._size:  # the last space is not a cache's
                 return
             # The checksums catch a power cut.
-            with atomic_output(self._path, durable=False) as scratch, scratch.open("wb") as file:
+            output = atomic_output(self._path, durable=False, private=True)
+            with output as scratch, scratch.open("wb") as file:
                 file.write(self._key)
                 file.write(self._memory.data)
                 file.write(self._of_each_piece(self._checksum, n_threads))

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from enum import IntEnum
 
+import numpy as np
+
 from simdrt.codegen import simd
 from simdrt.codegen.jit import inline, native
 from simdrt.codegen.structs import F32, I64, LANES, Pointer, Struct, Tile, pointer, scalar
@@ -42,8 +44,19 @@ class Sink(Struct):
     out = pointer(Activations)
     other = pointer(Activations)  # may be `out` itself
     bias = pointer(F32)  # or null
+    bias_stride = scalar(I64)  # 0, unless each row has its own
     epilogue = scalar(I64)
     constant = scalar(F32)
+
+
+Bias = np.ndarray | Activations | None  # from `padded_vector`, or with a row for each row
+
+
+def bias_fields(bias: Bias) -> tuple[np.ndarray | None, int]:
+    """A sink's `bias` and `bias_stride`."""
+    if isinstance(bias, Activations):
+        return bias.referents["values"], int(bias.stride)
+    return bias, 0
 
 
 @inline
@@ -95,13 +108,14 @@ def expect(sink: Sink, row: int, n_rows: int, column: int) -> None:
 @inline
 def finish(sink: Sink, row: int, n_rows: int, column: int, vectors: Pointer) -> None:
     """Takes a new vector for each row. The sink is read first: LLVM fears that stores change it."""
-    epilogue, constant, bias = sink.epilogue, sink.constant, sink.bias
+    epilogue, constant = sink.epilogue, sink.constant
+    bias, bias_stride = sink.bias, sink.bias_stride
     out, out_stride = row_of(sink.out, row) + column, sink.out.stride
     others, other_stride = row_of(sink.other, row) + column, sink.other.stride
     for t in range(n_rows):
         new = simd.load(vectors + t * LANES)
         if simd.address(bias) != 0:
-            new += simd.load(bias + column)
+            new += simd.load(bias + ((row + t) * bias_stride + column))
         if epilogue != Epilogue.STORE:
             other = simd.load(others + t * other_stride)
             if epilogue == Epilogue.RESIDUAL:
@@ -133,3 +147,12 @@ def combine() -> Callable[..., None]:
 
 def combine_task(launch: Launch, new: Activations, sink: Sink, span: Span) -> Task:
     return Task(Kernel(combine), CombineArgs(new=new, sink=sink, span=span), launch.row_chunks)
+
+
+def scale_columns_task(
+    launch: Launch, new: Activations, factors: np.ndarray, out: Activations, span: Span
+) -> Task:
+    every_row = Activations(1, int(new.width))
+    every_row.values, every_row.stride = factors, 0
+    sink = Sink(out=out, other=every_row, epilogue=Epilogue.MULTIPLY)
+    return combine_task(launch, new, sink, span)

@@ -21,7 +21,7 @@ from simdrt.codegen.structs import (
     pointer,
     scalar,
 )
-from simdrt.formats import VARIANTS
+from simdrt.formats import FORMATS
 from simdrt.formats.format import Format
 from simdrt.kernels.buffers import Span
 from simdrt.kernels.epilogues import Sink, expect, finish
@@ -149,7 +149,7 @@ def tile_runner(format: Format, n: int, t: int, prefetch_bytes: int) -> Callable
 def matmul(
     format_name: str, n: int, t: int, prefetch_bytes: int, expands: bool, short_t: int
 ) -> Callable[..., None]:
-    stored = VARIANTS[format_name]
+    stored = FORMATS[format_name]
     source, format = weight_source(stored, n, expands), stored.expanded() if expands else stored
     run_tile = tile_runner(format, n, t, prefetch_bytes)
     run_short_tile = tile_runner(format, n, short_t, prefetch_bytes) if short_t else run_tile

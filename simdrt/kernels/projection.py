@@ -1,17 +1,19 @@
 """Turns several matrices that share one input into steps: which panels meet, and in what chunks."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from simdrt.codegen.structs import LANES, address_of
+from simdrt.formats.format import Format
 from simdrt.formats.inputs import InputForm
 from simdrt.formats.matrix import Matrix
 from simdrt.kernels import tuning
 from simdrt.kernels.buffers import Activations, Span
-from simdrt.kernels.epilogues import Epilogue, Sink
+from simdrt.kernels.epilogues import Bias, Epilogue, Sink, bias_fields
 from simdrt.kernels.launch import Launch
 from simdrt.kernels.matmul import NOWHERE, MatmulArgs, Panel, matmul
 from simdrt.kernels.prepare import Norm, Prepared, in_place, prepare_task, prepared_buffer
@@ -28,11 +30,11 @@ class Product(NamedTuple):
 
     matrix: Matrix
     out: Activations
-    bias: np.ndarray | None = None  # from `padded_vector`
+    bias: Bias = None
     epilogue: Epilogue = Epilogue.STORE
     other: Activations | None = None  # `out` by default
     constant: float = 1.0
-    input_scales: np.ndarray | None = None  # for x, before it is rounded; alike for all who share x
+    input_scales: np.ndarray | None = None  # for x, before it is rounded; alike for all of one form
 
 
 def projection_steps(
@@ -62,7 +64,7 @@ def prepared_inputs(
     for form in dict.fromkeys(product.matrix.format.input for product in products):
         if form.is_quantized or norm:
             inputs[form] = prepared_buffer(launch, form, int(x.width), n_rows)
-            scales = products[0].input_scales
+            scales = next(p.input_scales for p in products if p.matrix.format.input is form)
             tasks.append(prepare_task(launch, x, norm, form, inputs[form], span, scales))
         else:
             inputs[form] = in_place(x)
@@ -85,13 +87,12 @@ def matmul_tasks(
     products: Sequence[Product],
     spans: Span | np.ndarray,
 ) -> list[Task]:
-    """One for each format."""
-    return [
-        _matmul_task(
-            launch, inputs[format.input], [p for p in products if p.matrix.format is format], spans
-        )
-        for format in dict.fromkeys(product.matrix.format for product in products)
-    ]
+    """One for each format and, in stacks of experts, for each size of matrix."""
+    alike = defaultdict[tuple[Format, int], list[Product]](list)
+    for product in products:
+        size = 0 if isinstance(spans, Span) else product.matrix.panels.nbytes
+        alike[product.matrix.format, size].append(product)
+    return [_matmul_task(launch, inputs[f.input], group, spans) for (f, _), group in alike.items()]
 
 
 def _matmul_task(
@@ -124,13 +125,14 @@ def _matmul_task(
         args.scratch = launch.scratch("expanded", launch.n_threads * n_bytes)
     args.referents["products"] = products  # the tables hold only their addresses
     n_chunks = min(n_chunks, n_spans * n_slices * len(bundles))
-    return Task(Kernel(matmul, (first.format.name + first.format.variant, *tile)), args, n_chunks)
+    return Task(Kernel(matmul, (first.format.name, *tile)), args, n_chunks)
 
 
 def _sink(product: Product) -> tuple[float, ...]:
     _, out, bias, epilogue, other, constant, _ = product
-    bias_address = 0 if bias is None else address_of(bias)
-    return address_of(out), address_of(other or out), bias_address, epilogue, constant
+    values, stride = bias_fields(bias)
+    bias_address = 0 if values is None else address_of(values)
+    return address_of(out), address_of(other or out), bias_address, stride, epilogue, constant
 
 
 def _bundles(products: Sequence[Product], n: int) -> np.ndarray:

@@ -17,7 +17,6 @@ from simdrt.lab.speed.encoders import checked_texts
 from simdrt.lab.speed.report import Bench
 from simdrt.lab.work import encoder_work, work_for
 from simdrt.loaders.sources import DEFAULT_MODEL
-from simdrt.transformer.cache_type import warn_of_large_biases
 from simdrt.transformer.encoder_engine import EncoderEngine
 from simdrt.transformer.engine import Engine
 from simdrt.transformer.fusion import fusion_names
@@ -54,7 +53,6 @@ def open_engine(
     if blueprint.checkpoint.pooling:  # all its passes run on the threads for prefill
         blueprint = blueprint.with_threads(blueprint.tuning.prefill_threads)
         return blueprint, lambda: build_encoder(blueprint, tokenizer, turned_off, progress).engine
-    warn_of_large_biases(blueprint.checkpoint, blueprint.cache_type)
     return blueprint, lambda: build(blueprint, tokenizer, turned_off, progress).engine
 
 

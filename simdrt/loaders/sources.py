@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from simdrt import families
 from simdrt.errors import SimdrtError
@@ -20,7 +20,7 @@ from simdrt.loaders import (
     safetensors,
     sampling,
 )
-from simdrt.loaders.files import blaming, reading, versions_of
+from simdrt.loaders.files import blaming, is_same_file, reading, versions_of
 from simdrt.loaders.names import locate, locate_adapter, spelled
 from simdrt.loaders.purpose import Recipe, no_pooling
 from simdrt.loaders.tokenizer_files import (
@@ -52,8 +52,9 @@ class Source:
     own_tokenizer: Callable[[], Tokenizer] | None = None
     end_ids: frozenset[int] = frozenset()  # besides the tokenizer's
     vocabulary: Vocabulary | None = None  # a GGUF file's
-    sampling: Callable[[], dict[str, float]] = dict  # that its makers recommend
+    sampling: Callable[[], dict[str, Any]] = dict  # that its makers recommend
     adapter_files: tuple[Path, ...] = ()
+    adapter_folder: Path | None = None  # a PEFT adapter's, which may have a tokenizer's files
     recipe: Recipe | None = None  # an encoder's
     has_pooling: bool = False  # even if it was opened to write text
     # Of every file that decides the weights, from when it was opened.
@@ -84,7 +85,12 @@ def open_model(
     if not adapter:
         return source
     versions = source.versions | adapter.versions
-    return replace(source, adapter_files=tuple(adapter.versions), versions=versions)
+    source = replace(source, adapter_files=tuple(adapter.versions), versions=versions)
+    if not (folder := adapter.folder) or is_same_file(folder, path):
+        return source
+    if (folder / "generation_config.json").exists():
+        source = replace(source, sampling=functools.partial(sampling.of_folder, folder))
+    return replace(source, adapter_folder=folder)
 
 
 def _tracer(adapter: "Adapter | None") -> Tracer:
@@ -105,7 +111,7 @@ def _adapter_for(model: Path, given: "Adapter | None") -> "Adapter | None":
     if not (own.is_file() and (folder / "config.json").exists()):
         return given
     if given or model != folder:
-        if not (given and any(map(own.samefile, given.versions))):
+        if not (given and any(is_same_file(own, each) for each in given.versions)):
             logger.warning("leaving out the LoRA adapter in %s", folder)
         return given
     if not (weights := hugging_face.weight_files(model)[0]).exists():
@@ -196,16 +202,27 @@ def _gguf_preview(path: Path, urls: list[str], trace: Tracer) -> Source:
     return Source(path, "GGUF", gguf.open_checkpoint(gguf_file.joined(parts), trace), [])
 
 
-def _warn_of_adapters_template(source: Source, tokenizer: Tokenizer) -> None:
-    """Training saves the template that it used beside a PEFT adapter."""
-    for config in (f for f in source.adapter_files if f.name == hugging_face.ADAPTER_CONFIG):
-        if (path := config.with_name("chat_template.jinja")).is_file():
-            with reading(path):
-                own = path.read_text("utf-8-sig", errors="replace")
-            if own != tokenizer._chat_template:
-                logger.warning(
-                    "the adapter has another chat template; --chat-template %s uses it", path
-                )
+def _as_trained(base: Tokenizer, folder: Path, vocab_size: int, may_replace: bool) -> Tokenizer:
+    """Training saves its tokenizer beside an adapter, or only the settings of that."""
+    from simdrt.loaders.tokenizer_settings import TokenizerSettings  # imports `tokenizers`
+
+    tokenizer = base
+    if may_replace and any((folder / f"tokenizer.{kind}").exists() for kind in ("json", "model")):
+        # It may have a token for padding that the embedding has no row for.
+        tokenizer = own if fits(own := open_tokenizer(folder, False), vocab_size) else base
+    with reading(folder):
+        templates = (settings := TokenizerSettings(folder)).templates()
+    own_templates = (templates.pop("default", None), templates) if templates else None
+    of_base = base._chat_template, base._other_templates
+    tokenizer._chat_template, tokenizer._other_templates = own_templates or of_base
+    ends = [*base._end_ids, *sorted(hugging_face.end_ids(folder))]
+    if eos := settings.named.get("eos_token"):
+        if len(ids := tokenizer.encode(eos.content, bos=False, special=True)) != 1:
+            raise SimdrtError(f"{folder} ends a text with {eos.content!r}, which is not a token")
+        ends[:0] = ids
+        tokenizer._special_tokens = {**tokenizer._named_tokens(), "eos_token": eos.content}
+    tokenizer._end_ids = tuple(dict.fromkeys(ends))
+    return tokenizer
 
 
 def tokenizer_for(
@@ -224,6 +241,8 @@ def tokenizer_for(
     else:
         tokenizer = search(source.path.parent, vocab_size, progress)
         logger.info("using the tokenizer %s", tokenizer._path)
+    if source.adapter_folder:
+        tokenizer = _as_trained(tokenizer, source.adapter_folder, vocab_size, name is None)
     if chat_template:
         tokenizer._chat_template, tokenizer._other_templates = chat_template, {}
     if not fits(tokenizer, vocab_size):
@@ -231,6 +250,4 @@ def tokenizer_for(
             f"wrong tokenizer: {tokenizer._path} has {tokenizer.vocab_size} tokens, "
             f"and the model has {vocab_size}"
         )
-    if chat_template is None:
-        _warn_of_adapters_template(source, tokenizer)
     return tokenizer

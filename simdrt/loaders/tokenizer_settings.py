@@ -144,7 +144,7 @@ class TokenizerSettings:
             say_once(f"add_bos_token overrules {path}, which transformers 5 would go by")
         # Gemma 3's text-only models list a marker for images that their embedding has no row for.
         unused = {inner.token_to_id("<image_soft_token>")} & {self.n_rows}
-        ends, templates = () if eos_id is None else (eos_id,), self._templates()
+        ends, templates = () if eos_id is None else (eos_id,), self.templates()
         template = templates.pop("default", None)
         tokenizer = HuggingFaceTokenizer(path, inner, bos_id, ends, adds_bos, template, unused)
         tokenizer._special_tokens, tokenizer._other_templates = spellings, templates
@@ -172,7 +172,7 @@ class TokenizerSettings:
             added[int(token)] = found
         return added
 
-    def _templates(self) -> dict[str, str]:
+    def templates(self) -> dict[str, str]:
         """By name. Files of their own win over the settings, and those over a processor's."""
         paths = {p.stem: p for p in sorted(self._folder.glob("additional_chat_templates/*.jinja"))}
         if (path := self._folder / "chat_template.jinja").is_file():

@@ -7,9 +7,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from simdrt.errors import SimdrtError
 from simdrt.families.blocks.conversion import Source
 from simdrt.families.blocks.family import Family
-from simdrt.transformer.tensors import Shape, Tensor, Tensors
+from simdrt.transformer.tensors import LowRank, Shape, Tensor, Tensors
 
 T = TypeVar("T")
 
@@ -111,4 +112,14 @@ def _stacked(matrices: list[Tensor]) -> Tensor:
         )
 
     name = f"{first.name} or another expert's"
-    return replace(first, name=name, shape=(len(matrices), *first.shape), read=read)
+    shape, change = (len(matrices), *first.shape), _stacked_change(matrices)
+    return replace(first, name=name, shape=shape, read=read, change=change)
+
+
+def _stacked_change(matrices: list[Tensor]) -> LowRank | None:
+    if not (changes := [each.change for each in matrices if each.change]):
+        return None
+    if len({(each.a.shape, each.scale) for each in changes}) > 1 or changes[0].gains:
+        raise SimdrtError("a layer's experts need one rank and one alpha, and cannot have DoRA")
+    a, b = _stacked([each.a for each in changes]), _stacked([each.b for each in changes])
+    return changes[0]._replace(a=a.as_one_matrix(), b=b.as_one_matrix())

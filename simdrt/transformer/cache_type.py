@@ -1,8 +1,9 @@
-"""Chooses the KV cache's type, and warns where it is too coarse for a model."""
+"""Chooses the KV cache's type: the smallest that leaves a model's answers as they are."""
 
 import logging
 import math
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from simdrt.formats.format import Format
 from simdrt.kernels.batch import CacheFormat
 from simdrt.kernels.cache_formats import CACHE_FORMATS
 from simdrt.transformer.graph import Checkpoint
-from simdrt.transformer.operations import Attend, Project, Store
+from simdrt.transformer.operations import Attend, Combine, Project, Store
 
 logger = logging.getLogger(__name__)
 
@@ -27,27 +28,43 @@ def checked_cache_type(name: object) -> CacheFormat:
     return CACHE_FORMATS[name]
 
 
-def default_cache_type(formats: Mapping[str, Format]) -> CacheFormat:
+def usual_cache_type(formats: Mapping[str, Format]) -> CacheFormat:
     """A float16 cache moves logits by about 0.02: nothing beside quantisation, but not exact."""
     return CACHE_FORMATS["f16" if any(f.is_quantized for f in formats.values()) else "f32"]
 
 
-def warn_of_large_biases(checkpoint: Checkpoint, cache: CacheFormat) -> None:
+def choose_cache_type(
+    checkpoint: Checkpoint, formats: Mapping[str, Format], asked: CacheFormat | None
+) -> CacheFormat:
+    # An encoder keeps one layer's keys for one pass, so a smaller type would save nothing.
+    usual = usual_cache_type({} if checkpoint.pooling else formats)
+    return asked or (CACHE_FORMATS["f32"] if _is_too_coarse(usual, checkpoint) else usual)
+
+
+def warn_if_too_coarse(checkpoint: Checkpoint, asked: CacheFormat | None) -> None:
+    if asked and _is_too_coarse(asked, checkpoint):
+        logger.warning(
+            "this model's keys have biases too large for --kv-cache %s, which may change its "
+            "answers; leave that out",
+            asked.name,
+        )
+
+
+def _is_too_coarse(cache: CacheFormat, checkpoint: Checkpoint) -> bool:
     """A key's bias moves all of a query's scores alike, but rounding it does not. Some models
     have biases in the hundreds."""
     rounding = KEY_ROUNDING.get(cache.name)
-    if rounding and any(rounding * score > MAX_SCORE_ERROR for score in _bias_scores(checkpoint)):
-        logger.warning(
-            "this model's keys have biases too large for a KV cache in %s, which may change its "
-            "answers; --kv-cache f32 keeps them exact",
-            cache.name,
-        )
+    return bool(rounding and rounding * max(_bias_scores(checkpoint), default=0) > MAX_SCORE_ERROR)
 
 
 def _bias_scores(checkpoint: Checkpoint) -> Iterator[float]:
     """For each layer, a typical query times its key's largest bias, scaled as a score is."""
-    projections = [each for each in checkpoint.operations if isinstance(each, Project)]
-    biases = {out.value: out.bias for each in projections for out in each.outputs}
+    biases = dict[object, Any]()
+    for each in checkpoint.operations:
+        if isinstance(each, Project):  # an adapter's product has the base's for its bias
+            biases |= {out.value: biases.get(out.bias, out.bias) for out in each.outputs}
+        elif isinstance(each, Combine):
+            biases[each.out] = each.bias
     # A head's norm makes its bias small again.
     stores = [each for each in checkpoint.operations if isinstance(each, Store) and not each.k_gain]
     key_biases = {each.cached: biases.get(each.k) for each in stores}

@@ -10,6 +10,7 @@ from simdrt.formats.format import round_up
 from simdrt.kernels import sampling
 from simdrt.kernels.batch import Heads, Row
 from simdrt.kernels.buffers import Activations, Span
+from simdrt.kernels.epilogues import Bias
 from simdrt.kernels.experts import Routes
 from simdrt.kernels.launch import Launch
 from simdrt.kernels.rope import HeadArgs, head_args
@@ -59,6 +60,9 @@ class Frame:
             self.live[value] = Routes(self.launch.max_rows, value.n_experts, value.width)
         elif not isinstance(value, Cached | State):  # those are a sequence's, and not a pass's
             self.live[value] = self.buffers.besides({*self.live.values()}, value, is_shared)
+
+    def bias(self, bias: str | Value | None) -> Bias:
+        return self[bias] if isinstance(bias, Value) else self.weights.vector(bias)
 
     def span_of(self, value: Value) -> Span:
         return self[value.choices].referents["used"] if value.choices else self.span

@@ -53,6 +53,8 @@ def purpose_of(projection: Project, flow: Flow) -> str:
     for reader in map(flow.at.get, flow.readers[projection.writes[0]]):
         if isinstance(reader, Store | Attend):
             return "qkv"
+        if isinstance(reader, Project) and reader.outputs[0].bias is projection.writes[0]:
+            return purpose_of(reader, flow)  # which only adds to it
         if isinstance(reader, Combine) and reader.epilogue in (Epilogue.SWIGLU, Epilogue.GEGLU):
             sources = [flow.at[flow.writer[value]] for value in reader.reads]
             if all(isinstance(each, Project) and each.x is projection.x for each in sources):
@@ -146,7 +148,7 @@ def with_biases_apart(operations: Iterable[Operation]) -> Iterator[Operation]:
         outputs, combines = [], []
         for matrix, bias, value, then in operation.outputs:
             if bias and not then:
-                then = Combine(Epilogue.STORE, Value(value.name, value.width), value)
+                then = Combine(Epilogue.STORE, Value(value.name, value.width, value.choices), value)
             outputs.append(Output(matrix, None, then.new if then else value))
             combines += [then._replace(bias=bias)] if then else []
         yield operation._replace(outputs=tuple(outputs))

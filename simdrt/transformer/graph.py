@@ -16,14 +16,14 @@ import numpy as np
 from simdrt.codegen.structs import LANES
 from simdrt.formats.format import round_up
 from simdrt.kernels.embed import embed_task
-from simdrt.kernels.epilogues import Epilogue
+from simdrt.kernels.epilogues import Epilogue, scale_columns_task
 from simdrt.kernels.gather import gather_task
 from simdrt.runtime.plan import Task
 from simdrt.settings import Settings, count, positive
 from simdrt.transformer.config import LIMITS, Config, Pooling
 from simdrt.transformer.frame import Frame
 from simdrt.transformer.operations import Call, Combine, Normalize, Operation, Output, Project
-from simdrt.transformer.tensors import Role, Shape, Tensor, Tensors, Weight
+from simdrt.transformer.tensors import LowRank, Role, Shape, Tensor, Tensors, Weight
 from simdrt.transformer.values import Choices, Value
 from simdrt.transformer.weights import NormNames
 
@@ -99,6 +99,9 @@ class Graph:
 
     def add_operation(self, operation: Operation) -> Any:
         """Gives its first value."""
+        is_custom = isinstance(operation, Call) and operation.name != "gather"
+        if is_custom and any(value.order is not None for value in operation.reads):
+            raise ValueError(f"{operation.name} reads columns in RoPE's order; use `arranged`")
         self.operations.append(operation)
         return operation.writes[0]
 
@@ -111,13 +114,20 @@ class Graph:
         n_rows: int = 0,
     ) -> Value:
         """Looks up each row's token, or else its position or segment in a table of `n_rows`."""
-        out, role = Value(label, width or self.dim), Role.EXACT if n_rows else Role.VOCABULARY
-        shape = n_rows or self.vocab_size, out.width
-        name = self.use(label, self.weight(f"{stem}.weight", shape, role))
+        role = Role.EXACT if n_rows else Role.VOCABULARY
+        table = self.weight(f"{stem}.weight", (n_rows or self.vocab_size, width or self.dim), role)
+        out = self._look_up(label, table, by)
+        if not (change := table.tensor.change):
+            return out
+        low = self._look_up(f"{label}.a", _factor(change.b), by)
+        return self._add_change(label, out, low, change._replace(b=change.a.transposed()))
+
+    def _look_up(self, label: str, table: Weight, by: str) -> Value:
+        out, name = Value(label, table.tensor.shape[1]), self.use(label, table)
 
         def task(frame: Frame) -> Task:
-            table = frame.weights.matrices[name]
-            return embed_task(frame.launch, table, frame.rows, frame[out], frame.span, by)
+            matrix = frame.weights.matrices[name]
+            return embed_task(frame.launch, matrix, frame.rows, frame[out], frame.span, by)
 
         return self.add_operation(Call("embed", (), (out,), task))
 
@@ -127,13 +137,42 @@ class Graph:
             own = self.matrix("output", self.vocab_size, x.width, role=Role.VOCABULARY)
             return self.project(x, own._replace(label="classifier"))
         tied = Output("embedding", None, Value("classifier", self.vocab_size))
-        return self.add_operation(Project(x, (tied,)))
+        return self.add_operation(Project(self.arranged(x), (tied,)))
 
     def linear(self, x: Value, stem: str, width: int, has_bias: bool = False) -> Value:
         return self.project(x, self.matrix(stem, width, x.width, has_bias=has_bias))
 
     def project(self, x: Value, linear: Linear, choices: Choices | None = None) -> Value:
         """With `choices`, `linear` is a stack of experts, and each row meets its own choice."""
+        x, (label, matrix, bias) = self.arranged(x), linear
+        if not (change := matrix.tensor.change):
+            return self._product(x, linear, choices)
+        base = self._product(x, Linear(label, matrix, None if change.gains else bias), choices)
+        low = self._product(x, Linear(f"{label}.a", _factor(change.a)), choices)
+        out = self._add_change(label, base, low, change)
+        if not (change.gains and bias):
+            return out
+        biased, name = Value(label, out.width), self.use(f"{label}.bias", bias)
+        return self.add_operation(Combine(Epilogue.STORE, out, biased, bias=name))
+
+    def _add_change(self, label: str, base: Value, low: Value, change: LowRank) -> Value:
+        """gains * (base + scale * b @ low). The base's result is the bias of that product."""
+        b = Linear(f"{label}.b", _factor(change.b))
+        total = self._product(self.scale(low, change.scale), b, base.choices, plus=base)
+        if not change.gains:
+            return total
+        out = Value(label, total.width, total.choices)
+        gains = self.use(f"{label}.gains", _factor(change.gains, Role.VECTOR))
+
+        def task(frame: Frame) -> Task:
+            factors = frame.weights.vectors[gains]
+            return scale_columns_task(frame.launch, frame[total], factors, frame[out], frame.span)
+
+        return self.add_operation(Call("gains", (total,), (out,), task))
+
+    def _product(
+        self, x: Value, linear: Linear, choices: Choices | None, plus: Value | None = None
+    ) -> Value:
         width = linear.matrix.tensor.n_rows // (choices.n_experts if choices else 1)
         if choices and width % LANES:
             # Each expert must start a panel, so its last row is repeated up to there. The copies'
@@ -141,9 +180,10 @@ class Graph:
             rows = np.minimum(np.arange(round_up(width, LANES)), width - 1)
             linear = linear.take(np.add.outer(np.arange(choices.n_experts) * width, rows).ravel())
         elif choices:
-            linear = linear._replace(matrix=linear.matrix.as_one_matrix())
+            tensor = linear.matrix.tensor.as_one_matrix()
+            linear = linear._replace(matrix=linear.matrix._replace(tensor=tensor))
         matrix = self.use(linear.label, linear.matrix)
-        bias = self.use(f"{linear.label}.bias", linear.bias) if linear.bias else None
+        bias = self.use(f"{linear.label}.bias", linear.bias) if linear.bias else plus
         output = Output(matrix, bias, Value(linear.label, width, choices))
         return self.add_operation(Project(x, (output,)))
 
@@ -156,7 +196,7 @@ class Graph:
 
     def normalize(self, x: Value, gain: str, bias: str | None = None) -> Value:
         norm = NormNames(gain, self.epsilon, bias)
-        return self.add_operation(Normalize(x, norm, Value("normed", x.width)))
+        return self.add_operation(Normalize(self.arranged(x), norm, Value("normed", x.width)))
 
     @property
     def epsilon(self) -> float:
@@ -174,6 +214,7 @@ class Graph:
     ) -> Value:
         """`Epilogue` has the formulas."""
         name = "x" if epilogue is Epilogue.RESIDUAL else "gated" if other else new.name
+        new, other = self.arranged(new), other and self.arranged(other)
         out = Value(name, new.width, new.choices)
         return self.add_operation(Combine(epilogue, new, out, other, constant))
 
@@ -183,13 +224,27 @@ class Graph:
     def scale(self, x: Value, factor: float | str) -> Value:
         return x if factor == 1 else self.combine(Epilogue.SCALE, x, constant=factor)
 
+    def arranged(self, x: Value, order: np.ndarray | None = None) -> Value:
+        """x with its columns in that order, or else in the model's. It costs a step to change."""
+        if np.array_equal(x.order, order):  # type: ignore[arg-type]
+            return x
+        out = self.gather(x, np.arange(x.width) if order is None else order)
+        out.order = order
+        return out
+
     def gather(self, x: Value, columns: np.ndarray) -> Value:
         out = Value(x.name, len(columns))
+        columns = columns if x.order is None else np.argsort(x.order)[columns]
 
         def task(frame: Frame) -> Task:
             return gather_task(frame.launch, frame[x], columns, frame[out], frame.span)
 
         return self.add_operation(Call("gather", (x,), (out,), task))
+
+
+def _factor(tensor: Tensor, role: Role = Role.FACTOR) -> Weight:
+    """An adapter's, which no model's file has a name for."""
+    return Weight(tensor, role, "", tensor)
 
 
 @dataclass(frozen=True)

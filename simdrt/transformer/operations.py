@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from simdrt.kernels.attention import attention_tasks
-from simdrt.kernels.epilogues import Epilogue, Sink, combine_task
+from simdrt.kernels.epilogues import Epilogue, Sink, bias_fields, combine_task
 from simdrt.kernels.experts import expert_steps
 from simdrt.kernels.prepare import norm_task
 from simdrt.kernels.projection import Product, projection_steps
@@ -23,6 +23,10 @@ from simdrt.transformer.weights import NormNames
 Values = tuple[Value, ...]
 
 INPUT_SCALES = ".input_scales"  # after a matrix's name, the name of its `Product.input_scales`
+
+
+def _values(*operands: object) -> Values:
+    return tuple(each for each in operands if isinstance(each, Value))
 
 
 class Normalize(NamedTuple):
@@ -53,7 +57,7 @@ class Combine(NamedTuple):
     out: Value
     other: Value | None = None
     constant: float | str = 1.0  # or the name of a weight that holds it
-    bias: str | None = None  # only where its matrix does not add it
+    bias: str | Value | None = None  # only where its matrix does not add it
 
     @property
     def name(self) -> str:
@@ -62,7 +66,7 @@ class Combine(NamedTuple):
 
     @property
     def reads(self) -> Values:
-        return (self.other, self.new) if self.other else (self.new,)
+        return _values(self.other, self.new, self.bias)
 
     @property
     def writes(self) -> Values:
@@ -74,7 +78,7 @@ class Combine(NamedTuple):
     def steps(self, frame: Frame) -> list[Step]:
         epilogue, other, constant = self.operands(frame)
         sink = Sink(out=frame[self.out], other=other, epilogue=epilogue, constant=constant)
-        sink.bias = frame.weights.vector(self.bias)
+        sink.bias, sink.bias_stride = bias_fields(frame.bias(self.bias))
         task = combine_task(frame.launch, frame[self.new], sink, frame.span_of(self.new))
         return [Step(self.name, [task])]
 
@@ -83,7 +87,7 @@ class Output(NamedTuple):
     """One matrix's part in a projection."""
 
     matrix: str
-    bias: str | None
+    bias: str | Value | None  # a weight, or a value that has a row for each row
     value: Value
     then: Combine | None = None  # which takes the sums as they leave the tile
 
@@ -92,7 +96,7 @@ class Output(NamedTuple):
         return self.then.out if self.then else self.value
 
     def product(self, frame: Frame) -> Product:
-        matrix, bias = frame.weights.matrices[self.matrix], frame.weights.vector(self.bias)
+        matrix, bias = frame.weights.matrices[self.matrix], frame.bias(self.bias)
         if choices := self.value.choices:
             matrix = matrix.first_of(choices.n_experts)
         operands = self.then.operands(frame) if self.then else ()
@@ -117,7 +121,8 @@ class Project(NamedTuple):
     @property
     def reads(self) -> Values:
         others = [each.then.other for each in self.outputs if each.then]
-        return self.x, *filter(None, [self.outputs[0].value.choices, *others])
+        biases = [each.bias for each in self.outputs]
+        return _values(self.x, self.outputs[0].value.choices, *others, *biases)
 
     @property
     def writes(self) -> Values:

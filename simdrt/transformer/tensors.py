@@ -1,5 +1,6 @@
 """What a loader hands over: named tensors that are read a few rows at a time."""
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -24,6 +25,15 @@ class Tensor:
     dtype: np.dtype  # of `read`: float32, float16, bfloat16's bits, or GGML's blocks as bytes
     read: Callable[[int, int], np.ndarray]  # the rows from start to stop
     is_read_whole: bool = False  # for any rows, so they are best asked for at once
+    change: "LowRank | None" = None  # an adapter's, which `read` leaves out
+
+    @classmethod
+    def computed(
+        cls, name: str, shape: Shape, compute: Callable[[], np.ndarray], format: str = "f32"
+    ) -> "Tensor":
+        """A small one, which is made whole when it is first read."""
+        values = functools.cache(lambda: compute().astype(np.float32))
+        return cls(name, shape, format, np.dtype(np.float32), lambda a, b: values()[a:b])
 
     @property
     def n_rows(self) -> int:
@@ -55,7 +65,16 @@ class Tensor:
             first, last = int(rows[start:stop].min()), int(rows[start:stop].max())
             return self.read(first, last + 1)[rows[start:stop] - first]
 
-        return replace(self, shape=(len(rows), *self.shape[1:][-1:]), read=read)
+        shape, change = (len(rows), *self.shape[1:][-1:]), self.change and self.change.take(rows)
+        return replace(self, shape=shape, read=read, change=change)
+
+    def take_columns(self, order: np.ndarray) -> "Tensor":
+        change = self.change and self.change._replace(a=self.change.a.take_columns(order))
+        return replace(self.mapped(lambda rows: rows[:, order]), change=change)
+
+    def as_one_matrix(self) -> "Tensor":
+        """A stack's matrices end to end, which can still be read straight from the file."""
+        return replace(self, shape=(self.n_rows, self.shape[-1]))
 
     def transposed(self) -> "Tensor":
         def read(start: int, stop: int) -> np.ndarray:
@@ -73,12 +92,29 @@ class Tensor:
         return replace(self, dtype=np.dtype(np.float32), read=read)
 
 
+class LowRank(NamedTuple):
+    """With this change, a matrix W acts as gains * (W + scale * b @ a).
+
+    It stays apart from W, since rounding their sum to W's format would take most of it away.
+    """
+
+    a: Tensor  # (rank, inputs); for a stack, each matrix's in turn
+    b: Tensor  # (outputs, rank)
+    scale: float = 1.0
+    gains: Tensor | None = None  # DoRA's, one an output
+    is_lookup: bool = False  # W is an embedding, whose outputs are its columns
+
+    def take(self, rows: np.ndarray) -> "LowRank":
+        return self._replace(b=self.b.take(rows), gains=self.gains and self.gains.take(rows))
+
+
 class Role(Enum):
     """How a weight is kept."""
 
     MATRIX = auto()
     VOCABULARY = auto()  # an embedding or a classifier: no other matrix loses as much in four bits
     EXACT = auto()  # a small matrix that is never quantised, such as a router
+    FACTOR = auto()  # of an adapter's change
     VECTOR = auto()  # float32, not packed
 
 
@@ -94,11 +130,6 @@ class Weight(NamedTuple):
     def take(self, rows: np.ndarray) -> "Weight":
         rows = rows if self.rows is None else self.rows[rows]
         return self._replace(tensor=self.stored.take(rows), rows=rows)
-
-    def as_one_matrix(self) -> "Weight":
-        """A stack's matrices end to end, which can still be read straight from the file."""
-        shape = self.tensor.n_rows, self.tensor.shape[-1]
-        return self._replace(tensor=replace(self.tensor, shape=shape))
 
 
 class Tensors(Protocol):

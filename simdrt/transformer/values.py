@@ -1,5 +1,7 @@
 """What flows between a pass's operations. Each value is written once, and equals only itself."""
 
+import numpy as np
+
 from simdrt.formats.format import GROUP
 from simdrt.kernels.rope import Rope
 from simdrt.transformer.config import Config
@@ -7,6 +9,8 @@ from simdrt.transformer.config import Config
 
 class Value:
     """A row of floats for each input row or, with `choices`, for each of its chosen experts."""
+
+    order: np.ndarray | None = None  # which of the model's columns each holds, if not its own
 
     def __init__(self, name: str, width: int, choices: "Choices | None" = None) -> None:
         self.name, self.width, self.choices = name, width, choices

@@ -30,11 +30,15 @@ def choose_formats(
 ) -> dict[str, Format]:
     """The format of every matrix."""
     formats, notices = {}, set()
+    is_quantized = any(FORMATS[quantize or w.tensor.format].is_quantized for w in weights.values())
     for name, (tensor, role, *_) in weights.items():
         if role is Role.VECTOR:
             continue
         wanted, width = FORMATS[quantize or tensor.format], tensor.shape[1]
-        if quantize and role is Role.EXACT:
+        if role is Role.FACTOR:
+            # Sixteen bits hold a change within 0.3%, which is nothing beside a quantised base.
+            wanted = FORMATS["bf16" if is_quantized and tensor.format == "f32" else tensor.format]
+        elif quantize and role is Role.EXACT:
             wanted = FORMATS["f32"]
         elif quantize in FOUR_BIT_FORMATS and not pure and role is Role.VOCABULARY:
             # Rounding again would gain nothing.

@@ -36,5 +36,22 @@ def save_model(folder, config, weights=None):
     return folder
 
 
+def save_adapter(folder, config, is_dora):
+    """Of rank 5, on every matrix but the embedding."""
+    rng, tensors = np.random.default_rng(1), {}
+    for name, weight in random_weights(config).items():
+        if weight.ndim == 2 and "embed" not in name and name.endswith(".weight"):
+            stem, (height, width) = f"base_model.model.{name.removesuffix('weight')}", weight.shape
+            tensors[stem + "lora_A.weight"] = random_values("", (5, width), rng)
+            tensors[stem + "lora_B.weight"] = random_values("", (height, 5), rng)
+            if is_dora:
+                tensors[stem + "lora_magnitude_vector"] = random_values("", (height,), rng)
+    folder.mkdir()
+    save_file(tensors, folder / "adapter_model.safetensors")
+    settings = {"peft_type": "LORA", "lora_alpha": 2, "use_dora": is_dora}
+    (folder / "adapter_config.json").write_text(json.dumps(settings))
+    return folder
+
+
 def random_tokens(count, seed=0):
     return np.random.default_rng(seed).integers(3, 300, size=count).tolist()

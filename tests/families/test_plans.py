@@ -10,9 +10,14 @@ import pytest
 import simdrt
 from simdrt import families, lab
 from simdrt.cli.main import main
+from simdrt.families.blocks.attention import Attention
+from simdrt.families.blocks.family import Family
+from simdrt.families.blocks.mlp import gated_mlp
+from simdrt.families.blocks.translation import rope_settings
 from simdrt.lab.quantization.quantize import quantize
 from simdrt.lab.speed.peers.numpy_model import NumpyModel
 from simdrt.loaders.sources import open_model
+from tests.builders import TinyLlama
 from tests.embedding.tiny_encoders import ENCODERS
 from tests.families.configs import CONFIGS, in_whole_blocks
 from tests.families.random_models import random_tokens, save_model
@@ -97,3 +102,29 @@ def test_only_its_own_file_names_a_family():
         for file in files
         if not allowed.search(file) and names.search((package / file).read_text("utf-8"))
     ]
+
+
+@pytest.mark.parametrize("head_projection", [True, False], ids=["in RoPE's order", "as stored"])
+def test_a_norm_of_all_the_queries_follows_their_order(head_projection, tmp_path, monkeypatch):
+    """As OLMo 2 has one."""
+
+    def forward(g):
+        x = g.embed()
+        for layer in g.layers():
+            heads, normed = Attention(layer), layer.rms_norm(x, "attn_norm")
+            q, k, v = heads.matrices()
+            project = heads.project if head_projection else layer.project
+            queries = layer.rms_norm(project(normed, q), "attn_q_norm")
+            mixed = heads.attend(queries, heads.store(project(normed, k), layer.project(normed, v)))
+            x = g.add(x, layer.linear(mixed, "attn_output", g.dim))
+            x = g.add(x, gated_mlp(layer, layer.rms_norm(x, "ffn_norm")))
+        return g.classify(g.rms_norm(x, "output_norm"))
+
+    family = Family("llama", ("llama",), forward, settings=rope_settings)
+    monkeypatch.setattr(families, "find", lambda *_: family)
+    tiny, rng = TinyLlama(has_whole_q_norm=True), np.random.default_rng(0)
+    for layer in range(2):
+        gain = rng.uniform(0.5, 1.5, 64).astype(np.float32)
+        tiny.weights[f"model.layers.{layer}.self_attn.q_norm.weight"] = gain
+    found = simdrt.load(tiny.save_hugging_face(tmp_path)).logits(tokens := tiny.tokens(70))
+    np.testing.assert_allclose(found, tiny.logits(tokens), atol=1e-4)

@@ -12,7 +12,7 @@ from simdrt.generation.options import Options
 from simdrt.lab.quantization.quantize import quantize
 from simdrt.transformer.fusion import FUSIONS
 from tests.families.configs import CONFIGS, in_whole_blocks
-from tests.families.random_models import random_tokens, save_model
+from tests.families.random_models import random_tokens, save_adapter, save_model
 
 TOKENS = random_tokens(340)
 CUTS = 1, 2, 61, 63, 64, 65, 70, 340
@@ -22,14 +22,18 @@ CASES = [
     *((name, "q4_0", "f16") for name in QUANTIZED),
     ("gemma 4", "q4_0", "q8_0"),
     ("qwen3 moe", "f32", "q8_0"),  # whose heads are not whole blocks
+    ("qwen3 moe", "q4_0", "f16", "LoRA"),
+    ("qwen2 with windows and yarn", "f32", "f32", "DoRA"),
 ]
 
 
 class Case:
-    def __init__(self, name, format, kv_cache, folder):
+    def __init__(self, folder, name, format, kv_cache, adapter=None):
         config = CONFIGS[name] if format == "f32" else in_whole_blocks(CONFIGS[name])
         self.folder, self.format = save_model(folder, config), format
         self.options = {"quantize": format, "kv_cache": kv_cache, "progress": False}
+        if adapter:
+            self.options["lora"] = save_adapter(folder / "adapter", config, adapter == "DoRA")
         self.model = self.load(threads=1)
         self.expected = self.model.logits(TOKENS)
         assert self.expected.std() > 0.1
@@ -45,7 +49,7 @@ class Case:
 
 @pytest.fixture(scope="module", params=CASES, ids=", ".join)
 def case(request, tmp_path_factory):
-    return Case(*request.param, tmp_path_factory.mktemp("family"))
+    return Case(tmp_path_factory.mktemp("family"), *request.param)
 
 
 def test_any_threads(case):

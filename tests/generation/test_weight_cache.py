@@ -179,12 +179,6 @@ def test_the_key_covers_the_code_that_guesses_importances_and_packs():
         assert Path(inspect.getfile(function)) in hashed
 
 
-def test_the_first_releases_guess_has_an_entry_of_its_own(cache):
-    build(draw_up(cache.model, quantize="q4_0").as_first_release(), None, (), False)
-    cache.check(False, True)
-    assert len(cache.entries) == 2
-
-
 def test_an_entry_under_another_ones_name(cache):
     """Both have the same files and the same size."""
     TinyLlama(hidden_size=256, intermediate_size=256).save_hugging_face(cache.model, n_shards=2)

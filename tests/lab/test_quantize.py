@@ -164,15 +164,13 @@ def test_a_file_keeps_every_setting_and_the_recommended_sampling(name, tmp_path)
         assert after.settings[key] == pytest.approx(value), key  # to a millionth: it is float32
 
 
-def test_the_loss_of_a_pooling_is_named(tmp_path, caplog):
+def test_a_model_that_would_lose_its_pooling_is_refused(tmp_path):
     folder = TinyLlama().save_hugging_face(tmp_path / "source")
-    written(folder, tmp_path / "out.gguf", "f32")
-    assert not caplog.text
     (folder / "modules.json").write_text("[]")
     pooled = TinyLlama().save_gguf(tmp_path / "m.gguf", settings={"llama.pooling_type": 3})
     for source in folder, pooled:
-        written(source, tmp_path / "out.gguf", "f32")
-    assert caplog.text.count("leaving out the model's pooling") == 2
+        with pytest.raises(simdrt.SimdrtError, match="would lose this model's pooling"):
+            written(source, tmp_path / "out.gguf", "f32")
 
 
 IN_THE_C_LOCALE = """

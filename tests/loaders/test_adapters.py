@@ -10,8 +10,10 @@ from safetensors.numpy import save_file
 import simdrt
 from simdrt import SimdrtError
 from simdrt.cli.main import main
+from simdrt.generation.loading import draw_up
 from simdrt.lab.quantization.quantize import quantize
-from tests.builders import TinyLlama
+from simdrt.lab.speed.peers.numpy_model import NumpyModel
+from tests.builders import TinyLlama, write_tokenizer_json
 
 RANK, ALPHA = 3, 5
 TARGETS = {"q_proj": "attn_q", "k_proj": "attn_k", "o_proj": "attn_output", "down_proj": "ffn_down"}
@@ -22,13 +24,13 @@ def load(path, **options):
 
 
 class Lora:
-    def __init__(self, **changes):
+    def __init__(self, size=1 / 8, **changes):
         self.base = TinyLlama(**changes)
         self.merged = TinyLlama(**changes)
         rng = np.random.default_rng(1)
         self.factors = {
             name.removesuffix(".weight"): [
-                rng.standard_normal(shape, np.float32) / 8
+                rng.standard_normal(shape, np.float32) * size
                 for shape in ((RANK, w.shape[1]), (len(w), RANK))
             ]
             for name, w in self.base.weights.items()
@@ -84,19 +86,61 @@ def test_either_kind_of_adapter_on_either_kind_of_model(family, tmp_path):
     assert all(np.array_equal(each, results[0]) for each in results)
 
 
-def test_the_same_bits_on_every_target(target, tmp_path, monkeypatch):
-    lora = Lora()
+def kept_share(before, after, wanted):
+    return np.sum((after - before) * wanted) / np.sum(wanted**2)
+
+
+@pytest.mark.parametrize("format", ["bf16", "q8_0", "q4_0"])
+def test_a_change_far_smaller_than_the_bases_rounding_is_kept(format, tmp_path):
+    """Each weight moves by about a thousandth of its size."""
+    lora = Lora(size=1 / 128, num_hidden_layers=1)
+    tokens, adapter = lora.base.tokens(300), lora.save_peft(tmp_path / "a")
+    quantize(lora.base.save_hugging_face(tmp_path / "m"), base := tmp_path / "g", format=format)
+    plain, adapted = load(base), load(base, lora=adapter)
+    wanted = lora.merged.logits(tokens) - lora.base.logits(tokens)
+    assert 0.8 < kept_share(plain.logits(tokens), adapted.logits(tokens), wanted) < 1.2
+    for name, matrix in plain._engine.weights.matrices.items():
+        assert np.array_equal(matrix.panels, adapted._engine.weights.matrices[name].panels)
+
+
+@pytest.mark.parametrize("format", ["bf16", "q8_0", "q4_0"])
+def test_quantize_refuses_to_round_a_change_away(format, tmp_path):
+    lora = Lora(size=1 / 128)
+    adapter, base, out = lora.save_peft(tmp_path / "a"), tmp_path / "base", tmp_path / "out"
+    quantize(lora.base.save_hugging_face(tmp_path / "m"), base, format=format)
+    with pytest.raises(SimdrtError, match=r"keep only \d+% .* give --lora when you run it"):
+        quantize(base, out, format=format, lora=adapter)
+    assert not out.exists()
+    quantize(base, out, format="f32", lora=adapter)
+    quantize(base, out, format=format, lora=Lora().save_peft(tmp_path / "large"))
+
+
+def test_the_numpy_baseline_adds_it_too(tmp_path):
+    lora, tokens = Lora(), [1, 2, 3]
     base, adapter = lora.base.save_hugging_face(tmp_path / "m"), lora.save_peft(tmp_path / "a")
-    expected = load(base, lora=adapter, threads=1).logits([1, 2, 3])
-    monkeypatch.setenv("SIMDRT_TARGET", target.name)
-    assert np.array_equal(load(base, lora=adapter, threads=3).logits([1, 2, 3]), expected)
+    found = NumpyModel(draw_up(base, lora=adapter).checkpoint, 3).forward(tokens, 0)
+    np.testing.assert_allclose(found, lora.merged.logits(tokens)[-1], atol=1e-4)
 
 
-def test_a_quantised_matrix_that_changes_gets_eight_bits(tmp_path):
-    lora = Lora()
-    base = lora.base.save_gguf(tmp_path / "m.gguf", {"attn_q": "q4_0", "attn_v": "q4_0"})
-    matrices = load(base, lora=lora.save_peft(tmp_path / "a"))._engine.weights.matrices
-    assert [matrices[name].format.name for name in ("0.q", "0.v")] == ["q8_0", "q4_0"]
+def test_dora_gives_each_row_its_magnitude(tmp_path):
+    lora, rng, magnitudes = Lora(model_type="qwen2"), np.random.default_rng(2), {}
+    for module in lora.factors:
+        weights = lora.merged.weights[f"{module}.weight"]
+        lengths = rng.uniform(0.5, 1.5, len(weights)).astype(np.float32)
+        weights *= (lengths / np.linalg.norm(weights, axis=1))[:, np.newaxis]
+        magnitudes[f"base_model.model.{module}.lora_magnitude_vector"] = lengths
+    adapter, tokens = lora.save_peft(tmp_path / "a", magnitudes, use_dora=True), [*range(70)]
+    found = load(lora.base.save_hugging_face(tmp_path / "m"), lora=adapter).logits(tokens)
+    np.testing.assert_allclose(found, lora.merged.logits(tokens), atol=1e-4)
+
+
+@pytest.mark.parametrize("ids", [[5, 5], [5, 10**6], [-1, 2], ["5", 6], [5], None], ids=str)
+def test_trained_tokens_that_do_not_fit_are_refused(ids, tmp_path):
+    name = "base_model.model.model.embed_tokens.token_adapter.trainable_tokens_delta"
+    rows = {name: np.ones((2, 64), np.float32)}
+    adapter = Lora().save_peft(tmp_path / "a", rows, trainable_token_indices=ids)
+    with pytest.raises(SimdrtError, match="trainable_token"):
+        load(TinyLlama().save_hugging_face(tmp_path / "m"), lora=adapter)
 
 
 def test_quantize_writes_the_merged_weights_and_a_batch_job_knows_its_adapter(tmp_path, capsys):
@@ -129,7 +173,7 @@ def test_an_adapter_for_another_model_is_refused(changes, message, tmp_path):
 @pytest.mark.parametrize(
     "config",
     [
-        {"use_dora": True},
+        {"lora_bias": True},
         {"peft_type": "IA3"},
         {"kasa_config": {"beta": 1}},
         {"alora_invocation_tokens": [1]},
@@ -140,7 +184,7 @@ def test_an_adapter_for_another_model_is_refused(changes, message, tmp_path):
     ],
     ids=str,
 )
-def test_a_variant_that_cannot_be_merged_is_refused_by_name(config, tmp_path):
+def test_a_variant_that_cannot_be_added_is_refused_by_name(config, tmp_path):
     with pytest.raises(SimdrtError, match=next(iter(config))):
         load(
             TinyLlama().save_hugging_face(tmp_path), lora=Lora().save_peft(tmp_path / "a", **config)
@@ -177,21 +221,43 @@ def test_the_ways_to_name_a_folder_that_holds_its_own_adapter(tmp_path, caplog):
 
 
 def test_a_folders_own_adapter_that_cannot_be_applied(tmp_path):
-    Lora().save_peft(TinyLlama().save_hugging_face(tmp_path), use_dora=True)
-    with pytest.raises(SimdrtError, match=r"use_dora.*without it, name .*model\.safetensors"):
+    Lora().save_peft(TinyLlama().save_hugging_face(tmp_path), lora_bias=True)
+    with pytest.raises(SimdrtError, match=r"lora_bias.*without it, name .*model\.safetensors"):
         load(tmp_path)
     (tmp_path / "model.safetensors").unlink()
     with pytest.raises(SimdrtError, match="goes after --lora"):
         load(tmp_path)
 
 
-def test_an_adapters_own_chat_template_gets_a_notice(tmp_path, caplog):
+TEMPLATE, HELLO = "{{ messages[0].content }}{{ eos_token }}!", [{"role": "user", "content": "a"}]
+
+
+def prompt_of(model):
+    return model.tokenizer.decode(model.tokenizer.apply_chat_template(HELLO), special=True)
+
+
+@pytest.mark.parametrize("has_vocabulary", [False, True])
+@pytest.mark.parametrize("template_file", [None, "chat_template.jinja"])
+def test_its_own_template_and_end_token_are_used(template_file, has_vocabulary, tmp_path, caplog):
     base, adapter = TinyLlama().save_hugging_face(tmp_path / "m"), Lora().save_peft(tmp_path / "a")
-    (template := adapter / "chat_template.jinja").write_text("{{ messages }}")
-    load(base, lora=adapter)
-    assert f"--chat-template {template}" in caplog.text
-    caplog.clear()
-    load(base, lora=adapter, chat_template=template)
-    (base / template.name).write_text("{{ messages }}")
-    load(base, lora=adapter)
+    settings = {"eos_token": "<pad>", "chat_template": "unused" if template_file else TEMPLATE}
+    if has_vocabulary:
+        write_tokenizer_json(adapter / "tokenizer.json", load(base).config.vocab_size)
+    if template_file:
+        (adapter / template_file).write_text(TEMPLATE)
+    (adapter / "tokenizer_config.json").write_text(json.dumps(settings))
+    quantize(base, gguf_base := tmp_path / "base.gguf", format="f32")
+    quantize(base, both := tmp_path / "both.gguf", format="f32", lora=adapter)
+    for model in load(base, lora=adapter), load(gguf_base, lora=adapter), load(both):
+        assert prompt_of(model) == "a<pad>!"
+        assert model.generate("a", logit_bias={0: 100}).finish_reason == "stop"
+    assert load(base).generate("a", logit_bias={0: 100}, max_tokens=2).finish_reason == "length"
     assert not caplog.text
+    assert "<|im_start|>" in prompt_of(load(base, lora=adapter, chat_template="chatml"))
+
+
+def test_an_end_token_that_the_vocabulary_lacks_is_refused(tmp_path):
+    base, adapter = TinyLlama().save_hugging_face(tmp_path / "m"), Lora().save_peft(tmp_path / "a")
+    (adapter / "tokenizer_config.json").write_text('{"eos_token": "<|done|>"}')
+    with pytest.raises(SimdrtError, match="which is not a token"):
+        load(base, lora=adapter)

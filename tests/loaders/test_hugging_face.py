@@ -283,28 +283,6 @@ def test_a_tensor_in_two_shards_is_the_indexed_copy(tmp_path):
         assert_loads_as(tiny, tmp_path)
 
 
-def test_key_biases_of_600_cost_under_5_percent_or_give_a_notice(tmp_path, caplog):
-    shape = {"hidden_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1}
-    tiny = TinyLlama(model_type="qwen2", **shape)
-    for name in "qk":
-        tiny.weights[f"model.layers.0.self_attn.{name}_proj.bias"][31::32] = 600
-    model, tokens = load(tiny.save_hugging_face(tmp_path), quantize="q8_0"), list(range(99))
-    found, expected = model.logits(tokens), tiny.logits(tokens)
-    assert np.std(found - expected) < 0.05 * expected.std() or "--kv-cache f32" in caplog.text
-
-
 def test_a_model_that_is_not_causal_is_refused(tmp_path):
     with pytest.raises(SimdrtError, match="is_causal"):
         load(TinyLlama(is_causal=False).save_hugging_face(tmp_path))
-
-
-def test_an_adapter_beside_its_base_is_applied(tmp_path, caplog):
-    tiny, rng, query = TinyLlama(), np.random.default_rng(0), "model.layers.0.self_attn.q_proj"
-    a, b = (rng.standard_normal(shape, np.float32) / 4 for shape in ((2, 64), (64, 2)))
-    factors = {f"base_model.model.{query}.lora_{n}.weight": v for n, v in (("A", a), ("B", b))}
-    save_file(factors, tiny.save_hugging_face(tmp_path) / "adapter_model.safetensors")
-    config = {"peft_type": "LORA", "r": 2, "lora_alpha": 6, "target_modules": ["q_proj"]}
-    (tmp_path / "adapter_config.json").write_text(json.dumps(config))
-    tiny.weights[f"{query}.weight"] += 3 * b @ a
-    assert_loads_as(tiny, tmp_path)
-    assert "applying the LoRA adapter" in caplog.text

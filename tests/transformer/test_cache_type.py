@@ -7,9 +7,11 @@ import pytest
 
 import simdrt
 from simdrt.cli.main import main
+from simdrt.generation.loading import draw_up
 from tests.builders import TinyLlama
+from tests.loaders.test_adapters import Lora
 
-NOTICE = "--kv-cache f32"
+NOTICE = "biases too large"
 WIDE_HEADS = {"hidden_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1}
 
 
@@ -68,9 +70,24 @@ def test_large_biases_cost_under_5_percent_or_give_a_notice(q, k, kv_cache, tmp_
     assert NOTICE not in caplog.text or (kv_cache != "f32" and q * k > 1)
 
 
-def test_a_quantised_models_default_gives_the_notice_once(tmp_path, capsys):
+@pytest.mark.parametrize(("q", "k"), [(1, 1), (20, 20), (1, 600), (600, 600)])
+def test_a_quantised_models_default_is_right_whatever_the_biases(q, k, tmp_path, caplog):
+    tiny = qwen2_with_biases(q, k)
+    model = simdrt.load(tiny.save_hugging_face(tmp_path), quantize="q8_0")
+    assert error(model.logits(range(99)), tiny.logits([*range(99)])) < 0.05 and not caplog.text
+
+
+def test_an_adapter_does_not_hide_the_biases(tmp_path):
+    lora = Lora(model_type="qwen2", **WIDE_HEADS)
+    adapter = lora.save_peft(tmp_path / "a")
+    for bias, expected in (1, "f16"), (600, "f32"):
+        folder = qwen2_with_biases(bias, bias).save_hugging_face(tmp_path / f"{bias}")
+        assert draw_up(folder, quantize="q8_0", lora=adapter).cache_type.name == expected
+
+
+def test_a_type_that_is_asked_for_gives_the_notice_once(tmp_path, capsys):
     folder = qwen2_with_biases(600, 600).save_hugging_face(tmp_path / "model")
     (tmp_path / "in").write_text('{"prompt": "a"}')
     for line in ["generate", folder, "-i", "a"], ["batch", folder, tmp_path / "in", tmp_path / "o"]:
-        assert main([*map(str, line), "-q", "q8_0", "--max-tokens", "1"]) == 0
+        assert main([*map(str, line), "--kv-cache", "f16", "--max-tokens", "1"]) == 0
         assert capsys.readouterr().err.count(NOTICE) == 1

@@ -81,24 +81,30 @@ class Attention:
             g.matrix(f"attn_{n}", rows, g.dim, has_bias=has_bias) for n, rows in heights.items()
         ]
 
-    def order(self, n_rows: int) -> np.ndarray:
-        """Of a Q's or a K's rows, for our kernel."""
+    def order(self, n_rows: int) -> np.ndarray | None:
+        """Of a Q's or a K's rows, for our kernel, unless the file has them so."""
+        if not self._n_reordered:
+            return None
         return side_by_side(n_rows, self.config.head_dim, self._n_reordered)
 
     def project(self, x: Value, q_or_k: Linear) -> Value:
-        order = self.order(q_or_k.matrix.tensor.n_rows) if self._n_reordered else None
-        return self._g.project(x, q_or_k if order is None else q_or_k.take(order))
+        """As `Graph.project`, with the rows in our kernel's order, which saves a step."""
+        order = self.order(q_or_k.matrix.tensor.n_rows)
+        out = self._g.project(x, q_or_k if order is None else q_or_k.take(order))
+        out.order = order
+        return out
 
     def store(self, k: Value, v: Value, v_gain: str | None = None) -> Cached:
-        cached = Cached(self.config, self.rope)
+        g, cached = self._g, Cached(self.config, self.rope)
+        k, v = g.arranged(k, self.order(k.width)), g.arranged(v)
         name = "rope" if self.rope.frequencies else "store"
-        return self._g.add_operation(Store(k, v, cached, self._gain("k_norm"), v_gain, name))
+        return g.add_operation(Store(k, v, cached, self._gain("k_norm"), v_gain, name))
 
     def attend(self, q: Value, cached: Cached, scale: float | None = None) -> Value:
         """The heads' outputs, side by side. The file's own scale comes before `scale`."""
         scale = positive_if_set(self._g.settings, "attention.scale") or scale
         scale, out = scale or self.config.head_dim**-0.5, Value("mixed", self.q_dim)
-        gain = self._gain("q_norm")
+        q, gain = self._g.arranged(q, self.order(q.width)), self._gain("q_norm")
         return self._g.add_operation(Attend(q, cached, out, scale, gain, self._distance_bias))
 
     def heads(self, x: Value, q: Linear, k: Linear, v: Linear, scale: float | None = None) -> Value:
@@ -109,9 +115,8 @@ class Attention:
         if not self._has_head_norms:
             return None
         g, head_dim = self._g, self.config.head_dim
-        return g.use(
-            label, g.weight(f"attn_{label}.weight", (head_dim,)).take(self.order(head_dim))
-        )
+        gain, order = g.weight(f"attn_{label}.weight", (head_dim,)), self.order(head_dim)
+        return g.use(label, gain if order is None else gain.take(order))
 
 
 def attention(

@@ -1,7 +1,6 @@
 """Converts a model to a GGUF file."""
 
 import dataclasses
-import logging
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +11,8 @@ from simdrt.formats.matrix import Matrix
 from simdrt.generation.loading import Blueprint, PathLike, build, draw_up
 from simdrt.lab.quantization.calibration import calibrated_matrices
 from simdrt.lab.quantization.calibration_text import calibration_windows
+from simdrt.lab.quantization.merging import require_lasting_change, with_adapter_merged
+from simdrt.loaders.files import is_same_file
 from simdrt.loaders.gguf_writer import write_gguf
 from simdrt.loaders.sources import tokenizer_for
 from simdrt.progress import progress_bar
@@ -23,8 +24,6 @@ from simdrt.tokenizer.export import vocabulary_of
 from simdrt.tokenizer.vocabulary import Vocabulary
 from simdrt.transformer import weight_loading
 from simdrt.transformer.importance import guess_importances
-
-logger = logging.getLogger(__name__)
 
 
 def quantize(
@@ -46,12 +45,17 @@ def quantize(
     """
     plan = draw_up(model, quantize=format, pure=pure, threads=threads, lora=lora, progress=progress)
     own_tokenizer = tokenizer_for(plan.source, tokenizer, progress)
-    own_files = filter(Path.exists, [*plan.source.versions, own_tokenizer._path])
-    if out.exists() and (not out.is_file() or any(map(out.samefile, own_files))):
+    own_files = *plan.source.versions, own_tokenizer._path
+    if out.exists() and (not out.is_file() or any(is_same_file(own, out) for own in own_files)):
         raise SimdrtError(f"{out} is one of the model's own files, or not a file at all")
     vocabulary = vocabulary_of(own_tokenizer)
     if plan.source.has_pooling:
-        logger.warning("leaving out the model's pooling: %s will write text, and not embed it", out)
+        raise SimdrtError(
+            "the file would lose this model's pooling, and could not embed; "
+            "`simdrt embed -q` quantises an encoder as it loads"
+        )
+    require_lasting_change(plan)
+    plan = with_adapter_merged(plan)
     with atomic_output(out) as path:  # first, so that a bad name fails before the long work
         n_threads, packed = threads or machine_threads().count, {}
         if calibrate or calibration_text is not None:

@@ -50,13 +50,16 @@ class NumpyModel:
         for operation in self._operations:
             match operation:
                 case Call(writes=[table]):
-                    out = weights[table.name][positions if table.name == "positions" else tokens]
+                    out = weights[table.name][
+                        positions if table.name.startswith("positions") else tokens
+                    ]
                 case Normalize(x, (gain, epsilon, bias)):
                     centred = values[x] - values[x].mean(-1, keepdims=True) if bias else values[x]
                     out = self._norm(centred, gain, epsilon) + weights.get(bias, 0)
                 case Project(x, [(matrix, bias, value, _)]):
-                    rows = values[x][-1:] if value.name == "classifier" else values[x]
-                    out = rows @ weights[matrix].T + weights.get(bias, 0)
+                    rows = values[x][-1:] if value.name.startswith("classifier") else values[x]
+                    out = rows @ weights[matrix].T
+                    out += values[bias] if isinstance(bias, Value) else weights.get(bias, 0)
                 case Combine(epilogue, new, _, other, constant):
                     out = EPILOGUES[epilogue](
                         values[other], values[new], weights.get(constant, constant)

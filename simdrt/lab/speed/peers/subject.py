@@ -10,6 +10,7 @@ from pathlib import Path
 from simdrt.embedding.loaded_encoder import LoadedEncoder
 from simdrt.errors import SimdrtError
 from simdrt.generation.loading import Blueprint
+from simdrt.lab.quantization.merging import with_adapter_merged
 from simdrt.lab.quantization.quantize import write_model
 from simdrt.lab.work import Work
 from simdrt.tokenizer.base import Tokenizer
@@ -48,13 +49,13 @@ class Subject:
 
     @functools.cached_property
     def gguf(self) -> Path:
-        """A file with exactly the weights that simdrt runs."""
+        """A file with exactly the weights that simdrt runs, but for an adapter, which is merged."""
         source = self.blueprint.source
         if source.kind == "GGUF" and self.is_as_stored:
             return min(source.files)  # llama.cpp takes a split model by its first part
         path = self.folder / "model.gguf"
-        vocabulary = vocabulary_of(self.tokenizer)
-        write_model(path, "model", self.blueprint, vocabulary, {}, self.n_threads, self.progress)
+        plan, vocabulary = with_adapter_merged(self.blueprint), vocabulary_of(self.tokenizer)
+        write_model(path, "model", plan, vocabulary, {}, self.n_threads, self.progress)
         return path
 
 

@@ -1,0 +1,53 @@
+"""What an adapter on every projection costs: python bench/adapters.py [SIZE] [FORMAT] [RANK]"""
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from common import SMOLLM2, print_header, print_row
+from safetensors.numpy import save_file
+
+from simdrt.generation.loading import load_model
+from simdrt.lab.comparison import Candidate, compare
+from simdrt.lab.work import DECODE, PREFILL
+from simdrt.transformer.config import Config
+
+SECONDS = 15
+
+
+def save_adapter(folder: Path, config: Config, rank: int) -> None:
+    """In float32, as PEFT saves one. Its values do not change its speed."""
+    dim, hidden, kv_dim = config.dim, config.hidden_dim, config.n_kv_heads * config.head_dim
+    shapes = {
+        **{f"self_attn.{name}": (dim, dim) for name in "qo"},
+        **{f"self_attn.{name}": (kv_dim, dim) for name in "kv"},
+        **{f"mlp.{name}": (hidden, dim) for name in ("gate", "up")},
+        "mlp.down": (dim, hidden),
+    }
+    rng, tensors = np.random.default_rng(0), {}
+    for layer in range(config.n_layers):
+        for name, (height, width) in shapes.items():
+            for side, shape in ("A", (rank, width)), ("B", (height, rank)):
+                key = f"base_model.model.model.layers.{layer}.{name}_proj.lora_{side}.weight"
+                tensors[key] = rng.standard_normal(shape, np.float32) / 100
+    save_file(tensors, folder / "adapter_model.safetensors")
+    settings = {"peft_type": "LORA", "r": rank, "lora_alpha": 2 * rank}
+    (folder / "adapter_config.json").write_text(json.dumps(settings))
+
+
+def main(size: str = "360M", format: str = "q4_0", rank: str = "16") -> None:
+    plain = load_model(SMOLLM2.format(size=size), quantize=format)
+    with tempfile.TemporaryDirectory() as folder:
+        save_adapter(Path(folder), plain.config, int(rank))
+        adapted = load_model(SMOLLM2.format(size=size), quantize=format, lora=folder)
+    sides = [Candidate(each.engine) for each in (plain, adapted)]
+    print_header("Tokens/s", "No adapter", f"Rank {rank}", "Ratio")
+    for phase in DECODE, PREFILL:
+        before, after = np.median(compare(sides, phase, SECONDS), axis=1)
+        print_row(phase, f"{before:.0f}", f"{after:.0f}", f"{after / before:.2f}")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,124 @@
+"""A model's checksum in a batch job's stamp: today's, and those that earlier releases wrote."""
+
+import functools
+import zlib
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from simdrt.batch.job import checksum
+from simdrt.families.blocks.rope import linear_divisors
+from simdrt.generation.loading import Blueprint
+from simdrt.loaders.files import read_json_object, reading
+from simdrt.loaders.tokenizer_files import open_tokenizer
+from simdrt.tokenizer.base import Tokenizer
+from simdrt.transformer.cache_type import usual_cache_type
+from simdrt.transformer.tensors import Role
+from simdrt.transformer.weight_loading import choose_formats
+
+READ_BYTES = 2**20  # small enough to be summed while it is still in the CPU's cache
+
+# Stamps cover these settings in other ways. A model that has any other adds them all.
+FIRST_KEYS = {
+    *("vocab_size", "context_length", "block_count", "embedding_length", "feed_forward_length"),
+    *(f"attention.{key}" for key in ("head_count", "head_count_kv", "key_length", "value_length")),
+    *("attention.layer_norm_rms_epsilon", "attention.sliding_window", "rope_freqs"),
+    *("rope.freq_base", "rope.dimension_count", "rope.scaling.type", "rope.scaling.factor"),
+}
+
+
+class Checksums:
+    """Of what can change the output: the files' contents, and not their names or the CPU."""
+
+    def __init__(self) -> None:
+        self._of_file = functools.cache(_file_checksum)
+
+    def of(self, blueprint: Blueprint, tokenizer: Tokenizer) -> str:
+        return checksum(self._facts(blueprint, tokenizer) | {"release": 2})
+
+    def as_first_written(self, blueprint: Blueprint, tokenizer: Tokenizer) -> Iterator[str]:
+        """That release read fewer of a tokenizer's files, and lent a GGUF's template alone. It did
+        not fetch a template that the hub's cache lacked."""
+        if blueprint.chat_template:
+            yield checksum(self._facts(blueprint, tokenizer))
+            return
+        for lacked_template in False, True:
+            first = open_tokenizer(tokenizer._path, progress=False)
+            if tokenizer._path.suffix == ".json":
+                _forget_later_files(first, lacked_template)
+            if vocabulary := blueprint.source.vocabulary:
+                first._chat_template = first._chat_template or vocabulary.chat_template
+            yield checksum(self._facts(blueprint, first))
+
+    def _facts(self, blueprint: Blueprint, tokenizer: Tokenizer) -> dict[str, Any]:
+        source, config = blueprint.source, blueprint.checkpoint.config
+        settings, theta = blueprint.checkpoint.settings, config.rope_theta
+        if source.kind == "GGUF" and theta.is_integer():  # as stamps have always spelled it
+            theta = int(theta)
+        facts = {
+            "files": sorted(
+                map(self._of_file, {*source.files, *source.adapter_files, tokenizer._path})
+            ),
+            # A matrix's name is part of every stamp, so it can never change.
+            "formats": {name: format.name for name, format in blueprint.formats.items()},
+            # A Hugging Face folder keeps the rest in other files.
+            "context": [config.context_length, config.sliding_window],
+            "norm": config.norm_epsilon,
+            "rope": [theta, _rounded(linear_divisors(settings))],
+            "start": [tokenizer.bos_id, tokenizer._adds_bos],
+            "ends": sorted(source.end_ids.union(tokenizer._end_ids)),
+            "template": tokenizer._chat_template,
+        }
+        if source.kind == "Hugging Face" and not settings.keys() <= FIRST_KEYS:
+            facts["settings"] = {key: _rounded(value) for key, value in settings.items()}
+        if blueprint.cache_type is not usual_cache_type(blueprint.formats):
+            facts["kv_cache"] = blueprint.cache_type.name
+        return facts
+
+
+def as_earlier_releases_ran(blueprint: Blueprint, quantize: str | None, pure: bool) -> Blueprint:
+    """They merged an adapter, which made a quantised matrix q8_0, and read none of its other files.
+    Their KV cache's type followed from the formats alone."""
+    weights = {n: w for n, w in blueprint.checkpoint.weights.items() if w.role is not Role.FACTOR}
+    for name, weight in weights.items():
+        if weight.tensor.change and weight.tensor.is_in_blocks:
+            tensor = replace(weight.tensor, format="q8_0", dtype=np.dtype(np.float32))
+            weights[name] = weight._replace(tensor=tensor)
+    formats = choose_formats(weights, quantize, pure)
+    source = replace(blueprint.source, adapter_folder=None)
+    kv_cache = blueprint.kv_cache or usual_cache_type(formats)
+    return replace(blueprint, source=source, formats=formats, kv_cache=kv_cache)
+
+
+def _forget_later_files(tokenizer: Tokenizer, lacked_template: bool) -> None:
+    from simdrt.loaders.tokenizer_settings import content_of, listed_templates
+    from simdrt.tokenizer.hugging_face import parsed  # these import `tokenizers`
+
+    path = tokenizer._path
+    inner = parsed(path.read_text("utf-8-sig"))
+    settings = read_json_object(path.with_name("tokenizer_config.json"), optional=True)
+    bos_id, eos_id = (
+        inner.token_to_id(content_of(settings.get(key)) or "") for key in ("bos_token", "eos_token")
+    )
+    if inner.encode("a").special_tokens_mask[:1] != [1]:  # or the post-processor has said which
+        tokenizer.bos_id, tokenizer._adds_bos = bos_id, tokenizer._adds_bos and bos_id is not None
+    tokenizer._end_ids = () if eos_id is None else (eos_id,)
+    if lacked_template or not path.with_name("chat_template.jinja").is_file():
+        is_dict = isinstance(settings.get("chat_template"), dict)
+        tokenizer._chat_template = None if is_dict else listed_templates(settings).get("default")
+
+
+def _file_checksum(path: Path) -> int:
+    total = 0
+    with reading(path), path.open("rb") as file:
+        while block := file.read(READ_BYTES):
+            total = zlib.crc32(block, total)
+    return total
+
+
+def _rounded(values: Any) -> Any:
+    """To float32, since the last bits of a computed float64 differ between machines."""
+    return values if isinstance(values, str) else np.asarray(values, np.float32).ravel().tolist()
