@@ -5,18 +5,20 @@ import json
 import logging
 import re
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_origin
 
 import llguidance
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from simdrt.constraints import schemas
+from simdrt.constraints.lark import literal
 from simdrt.constraints.trial import Candidate, require_usable
 
 logger = logging.getLogger(__name__)
 
 MAX_CHARACTERS = 200_000  # of any form; the largest schemas in common use have a tenth of that
 N_REMEMBERED = 256  # a job or a client uses the same few forms again and again
+NO_PARAMETERS_KEYWORDS = {"type", "properties", "required", "title", "description", "$schema"}
 
 # A rule's options that would change the sampling, or take tokens back.
 SAMPLING_OPTION = re.compile(
@@ -29,7 +31,16 @@ LITERAL_OR_COMMENT = re.compile(r'"(?:\\.|[^"\\])*"|(?://|#).*|/(?:\\.|[^/\\])+/
 class Form(NamedTuple):
     lark: str
     schema: str | None = None  # as JSON, if that is where it came from
+    keys: tuple[str, ...] = ()  # that the schema lists
     python_type: Any = None  # that the schema describes
+
+    def misfit(self, value: Any) -> str | None:
+        """A grammar cannot see all that a schema does, nor a schema all that a class does."""
+        if isinstance(self.python_type, type) or get_origin(self.python_type):  # not a function
+            from simdrt.constraints.python_types import misfit  # imports Pydantic
+
+            return schemas.misfit("{}", value) or misfit(self.python_type, value)
+        return schemas.misfit(self.schema or "{}", value)
 
 
 def form_of(kind: str, given: str | Sequence[str], python_type: Any = None) -> Form:
@@ -39,32 +50,48 @@ def form_of(kind: str, given: str | Sequence[str], python_type: Any = None) -> F
 
 @functools.lru_cache(N_REMEMBERED)
 def _form_of(kind: str, given: str | Sequence[str]) -> Form:
-    if (
-        len(given) if isinstance(given, str) else sum(map(len, given)) + len(given)
-    ) > MAX_CHARACTERS:
+    _require_short(len(given) if isinstance(given, str) else sum(map(len, given)) + len(given))
+    return _compiled(CANDIDATES[kind](given))
+
+
+@functools.lru_cache(N_REMEMBERED)
+def arguments_form(text: str, syntax: str, is_strict: bool) -> Form:
+    """Of a tool's arguments. Unless the tool is strict, as much is kept as can be used."""
+    _require_short(len(text))
+    schema = schemas.parse(text)
+    if schema.get("properties") == {} and {*schema} <= NO_PARAMETERS_KEYWORDS:
+        schema["additionalProperties"] = False
+    candidate = Candidate(schema=json.dumps(schema), syntax=syntax, repairs=not is_strict)
+    try:
+        return _compiled(candidate)
+    except ValueError:
+        if is_strict:
+            raise
+    loose = _compiled(Candidate(schema='{"type": "object"}', syntax=syntax))
+    try:
+        return _compiled(candidate._replace(lark=loose.lark))
+    except ValueError:
+        logger.warning("a tool's schema cannot be read, so its calls are not checked")
+        return loose
+
+
+def _require_short(n_characters: int) -> None:
+    if n_characters > MAX_CHARACTERS:
         raise ValueError(f"it is over the limit of {MAX_CHARACTERS:,} characters")
-    require_usable(candidate := CANDIDATES[kind](given))
-    return Form(candidate.lark, candidate.schema)
 
 
-def literal(text: str) -> str:
-    """As Lark spells it."""
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f") if text else ""
+def _compiled(candidate: Candidate) -> Form:
+    done = require_usable(candidate)
+    if not done.schema:
+        return Form(done.lark)
+    return Form(done.lark, done.schema, tuple(schemas.keys_of(json.loads(done.schema))))
 
 
 def _from_schema(text: str) -> Candidate:
     schema = schemas.parse(text)
     if schemas.is_mistaken(schema):
         logger.warning("any JSON fits this schema, since it has none of JSON Schema's keywords")
-    simpler = schemas.simplified(schema)
-    return Candidate(
-        schemas.lark_of(schemas.closed(simpler)), json.dumps(schema), schemas.lark_of(simpler)
-    )
-
-
-def _from_unenforced_schema(text: str) -> Candidate:
-    """Only a validator will read it, so any keyword will do."""
-    return Candidate("start: /.*/", json.dumps(schemas.parse(text)))
+    return Candidate(schema=json.dumps(schema))
 
 
 def _from_regex(regex: str) -> Candidate:
@@ -109,7 +136,6 @@ def _from_gbnf(grammar: str) -> str:
 
 CANDIDATES: dict[str, Callable[..., Candidate]] = {
     "json_schema": _from_schema,
-    "unenforced_schema": _from_unenforced_schema,
     "regex": _from_regex,
     "choices": _from_choices,
     "grammar": _from_grammar,

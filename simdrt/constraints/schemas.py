@@ -1,4 +1,4 @@
-"""JSON schemas: how one is put to llguidance, and whether a value fits one."""
+"""JSON schemas: reading one, and whether a value fits one."""
 
 import functools
 import json
@@ -9,26 +9,18 @@ from typing import Any
 import jsonschema_rs
 
 from simdrt.checks import is_deeper, refuse_constant
+from simdrt.constraints import formats
 
 Schema = dict[str, Any]
 
 MAX_DEPTH = 32  # levels of objects and arrays, as it is written
+MAX_BACKTRACKS = 100_000  # only a pattern with a look-around or a back-reference makes any
 
-# With one way to space it, all that stands between two values is forced. This is `json.dumps`'s.
-SPACING = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
-
-MAPS_OF_SCHEMAS = "properties", "patternProperties", "$defs", "definitions"
-COMBINERS = "allOf", "anyOf", "oneOf"
-HOLDERS_OF_SCHEMAS = "items", "prefixItems", "additionalProperties", *COMBINERS
-SHAPING = {"properties", "required", "items", "prefixItems", "minProperties", "enum", "const"}
-OPENING = {"additionalProperties", "patternProperties", "minProperties", "enum", "const"}
+MAPS_OF_SCHEMAS = "properties", "patternProperties", "dependentSchemas", "$defs", "definitions"
+COMBINERS = "$ref", "allOf", "anyOf", "oneOf"
+HOLDERS_OF_SCHEMAS = {"items", "prefixItems", "additionalItems", "contains", *COMBINERS}
+HOLDERS_OF_SCHEMAS |= {"additionalProperties", "propertyNames", "not", "if", "then", "else"}
 KEYWORD = re.compile(r"type|enum|const|required|properties|items|pattern|format|m[iau]|[a-z]+[A-Z]")
-
-# What libraries write and llguidance refuses, though it asks for nothing.
-IDLE_FORMATS = "password", "binary", "path", "file-path", "directory-path"
-IDLE = [("uniqueItems", False), ("propertyNames", {"type": "string"})]
-IDLE += [("format", name) for name in IDLE_FORMATS]
-MAX_EXACT = 2**53  # llguidance holds numbers as floats
 
 
 def parse(text: str) -> Schema:
@@ -44,107 +36,123 @@ def parse(text: str) -> Schema:
         return {"allOf": [schema]}
     if not isinstance(schema, dict):
         raise ValueError('it must be a JSON object, such as {"type": "string"}')
-    if "x-guidance" in schema:  # it could tell llguidance to pass over keywords
-        raise ValueError("the keyword x-guidance is not supported")
     if isinstance(draft := schema.get("$schema"), str):  # as people spell the two that they know
         schema["$schema"] = re.sub(r"^https(?=://json-schema.org/draft-0)", "http", draft)
         if re.fullmatch(r"https?://json-schema.org/schema#?", draft):
             del schema["$schema"]
+    _standardize(schema, schema)
     return schema
+
+
+def _standardize(part: Schema, root: Schema) -> None:
+    """Says in JSON Schema's own words what OpenAPI and Pydantic mean by theirs."""
+    for inner in list(children(part)):
+        _standardize(inner, root)
+    match part.get("discriminator"), part.get("required", []):
+        case {"propertyName": str(tag)}, list(required) if tag not in required:
+            part["required"] = [*required, tag]  # a tag with a default would let cases overlap
+    match part.get("propertyNames"), root.get("$defs"):
+        case {"$ref": str(ref)}, dict(definitions):
+            match definitions.get(ref.removeprefix("#/$defs/")):
+                case {"type": "integer" | "number", "enum": list(values)}:  # but keys are texts
+                    part["propertyNames"] = {"enum": list(map(str, values))}
+    if part.get("nullable") is True:
+        del part["nullable"]
+        if moved := {key: part.pop(key) for key in ("enum", "const", *COMBINERS) if key in part}:
+            part["anyOf"] = [moved, {"type": "null"}]
+        types = part.get("type", "object" if "properties" in part else "null")
+        if "null" not in (types := types if isinstance(types, list) else [types]):
+            part["type"] = [*types, "null"]
+
+
+def children(part: Schema) -> Iterator[Schema]:
+    """The schemas just inside it. It may not have been checked, so anything may stand anywhere."""
+    for key, value in part.items():
+        if key in MAPS_OF_SCHEMAS and isinstance(value, dict):
+            value = list(value.values())
+        elif key not in HOLDERS_OF_SCHEMAS:
+            continue
+        inner = value if isinstance(value, list) else [value]
+        yield from (each for each in inner if isinstance(each, dict))
+
+
+def keys_of(part: Schema) -> Iterator[str]:
+    """Those that it lists at any depth, each object's in their order."""
+    yield from part.get("properties", ())
+    for inner in children(part):
+        yield from keys_of(inner)
 
 
 def is_mistaken(schema: Schema) -> bool:
     """Whether it seems to be something else, such as an example of the answer."""
     words = [key for key in schema if key[:1] != "$" and key not in ("title", "description")]
-    return bool(words) and "$ref" not in schema and not any(map(KEYWORD.match, words))
+    is_schema = {"$ref", "not", "if", "contains"} & {*schema} or any(map(KEYWORD.match, words))
+    return bool(words) and not is_schema
 
 
-def lark_of(schema: Schema) -> str:
-    return f"start: %json {json.dumps(schema | {'x-guidance': SPACING})}"
+def repair(schema: Schema) -> None:
+    """Removes its invalid parts, such as the `"type": "int"` of a tool written by hand."""
+    while True:
+        try:
+            validator_of(schema)
+            return
+        except jsonschema_rs.ValidationError as error:
+            if not _remove(schema, error.instance_path) and not _remove_references(schema):
+                raise
 
 
-def simplified(schema: Schema) -> Schema:
-    """A copy that llguidance can take. Whatever fits it fits the original."""
-    copy = json.loads(json.dumps(schema))
-    parts = list(_parts(copy))
-    tags = [part["discriminator"] for part in parts if isinstance(part.get("discriminator"), dict)]
-    for part in parts:
-        for key, _ in [each for each in IDLE if each in part.items()]:
-            del part[key]
-        if (
-            version := re.fullmatch(r"uuid(\d)", str(part.get("format")))
-        ) and "pattern" not in part:
-            part |= {"format": "uuid", "pattern": f"^.{{14}}{version[1]}.{{4}}[89ab]"}
-        for value in part["enum"] if isinstance(part.get("enum"), list) else [part.get("const")]:
-            if isinstance(value, int) and abs(value) > MAX_EXACT and value != float(str(value)):
-                raise ValueError(f"the constant {value} has more digits than a float")
-        for key, sign in {"minimum": -1, "maximum": 1}.items():  # of an int64 or a double
-            if isinstance(part.get(key), int | float) and sign * part[key] > MAX_EXACT:
-                part[key] = sign * MAX_EXACT
-        match part.get("properties"), part.get("required", []):
-            case dict(listed), list(required):  # a tag with a default would let cases overlap
-                missing = [k for k in listed if k not in required]
-                if names := [k for k in missing if any(k == t.get("propertyName") for t in tags)]:
-                    part["required"] = required + names
-    return copy
+def _remove(schema: Schema, path: list[str | int]) -> bool:
+    """Removes the last keyword on the path; a property stays, and may have any value."""
+    keyword, is_name = None, False
+    holder: Any = schema
+    inner = holder
+    for step in path:
+        if isinstance(inner, dict) and step in inner:
+            keyword, holder, is_name = step, inner, not is_name and keyword in MAPS_OF_SCHEMAS
+        elif not isinstance(inner, list):
+            break
+        inner = inner[step]
+    if keyword is None:
+        return False
+    if is_name and holder[keyword] != {}:
+        holder[keyword] = {}
+    else:
+        del holder[keyword]
+    return True
 
 
-def closed(schema: Schema) -> Schema:
-    """Objects that list their properties get no others, which a small model would go on making up.
-
-    That only narrows what fits. But where two schemas describe one object, it would shut out the
-    properties of both.
-    """
-    copy = json.loads(json.dumps(schema))
-    parts = list(_parts(copy))
-    if not any(map(_is_intersection, parts)):
-        for part in parts:
-            match part.get("properties"), part.get("required", []):
-                case dict(listed), list(required) if listed and not OPENING & part.keys():
-                    if all(isinstance(name, str) and name in listed for name in required):
-                        part["additionalProperties"] = False
-            if "properties" in part and not {"type", "enum", "const"} & part.keys():
-                part["type"] = "object"  # which whoever left it out meant
-    return copy
-
-
-def _parts(schema: Any) -> Iterator[Schema]:
-    """It and the schemas inside it. It has not been checked yet, so anything may stand anywhere."""
-    if isinstance(schema, list):
-        for item in schema:
-            yield from _parts(item)
-    elif isinstance(schema, dict):
-        yield schema
-        for key, value in schema.items():
-            if key in MAPS_OF_SCHEMAS and isinstance(value, dict):
-                yield from _parts(list(value.values()))
-            elif key in HOLDERS_OF_SCHEMAS:
-                yield from _parts(value)
-
-
-def _is_intersection(schema: Schema) -> bool:
-    n_sources = sum(key in schema for key in ("$ref", *COMBINERS)) + bool(SHAPING & schema.keys())
-    return n_sources > 1 or (isinstance(schema.get("allOf"), list) and len(schema["allOf"]) > 1)
+def _remove_references(part: Schema) -> bool:
+    """The validator does not say which one leads nowhere."""
+    if part.pop("$schema", None) is not None:
+        return True
+    return any([part.pop("$ref", None) is not None, *map(_remove_references, children(part))])
 
 
 def misfit(schema: str, value: Any) -> str | None:
-    """What is wrong with the value, if anything."""
+    """Which keyword the value fails, if any. It may be logged, so it quotes no value."""
     try:
+        json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
         validator(schema).validate(value)
-    except ValueError as error:
-        return explained(error)
+    except jsonschema_rs.ValidationError as error:
+        return f"it fails {'/'.join(map(str, error.schema_path))}"
+    except (ValueError, RecursionError):
+        return "it has a number that is too large, half of a character, or too many levels"
     return None
 
 
-@functools.lru_cache(64)
+@functools.lru_cache(256)
 def validator(schema: str) -> Any:
-    """It fetches no `$ref`, and its patterns take linear time."""
-    patterns = jsonschema_rs.RegexOptions()
+    return validator_of(json.loads(schema))
+
+
+def validator_of(schema: Schema) -> Any:
+    """It fetches no `$ref`. Making it checks the schema against the specification."""
+    patterns = jsonschema_rs.FancyRegexOptions(backtrack_limit=MAX_BACKTRACKS)
     return jsonschema_rs.validator_for(
-        parse(schema), offline=True, validate_formats=False, pattern_options=patterns
+        schema, formats.TESTS, validate_formats=True, offline=True, pattern_options=patterns
     )
 
 
-def explained(error: ValueError) -> str:
-    path = "/".join(map(str, getattr(error, "instance_path", ())))
-    return getattr(error, "message", str(error)) + (f" (at {path})" if path else "")
+def is_unsatisfiable(schema: Schema) -> bool:
+    canonical = jsonschema_rs.canonicalize(schema, offline=True)
+    return canonical.satisfiability() == jsonschema_rs.canonical.Satisfiability.NO

@@ -1,55 +1,130 @@
-"""Tries each new form in another process, which may crash or hang where this one must not.
+"""Compiles and tries a new form, in another process unless it is known to be harmless.
 
-Some small forms take llguidance minutes, such as a `multipleOf` of 1234567, and a long chain of
-rules overflows its stack. No list of limits would catch them all.
+Some small forms take llguidance minutes, and a long chain of rules overflows its stack. No list of
+limits would catch them all. The one here counts the processor's time, so a form's fate does not
+depend on how busy the machine is.
 """
 
 import atexit
 import contextlib
-import faulthandler
+import functools
 import json
+import os
 import re
 import signal
 import subprocess
 import sys
 import threading
+import time
+from collections.abc import Callable
 from typing import NamedTuple
 
-import jsonschema_rs
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from simdrt.constraints import schemas
+from simdrt.constraints.schema_grammar import lark_of
+from simdrt.constraints.syntax import QUOTE_RULE, SYNTAXES
 from simdrt.errors import Unavailable
 from simdrt.system import forks
 from simdrt.system.children import child_environment
 
-MAX_SECONDS = 2  # a schema of 3,000 properties takes under one
-TIMED_OUT = 1  # faulthandler's exit code
+MAX_SECONDS = 2.0  # a schema of 3,000 properties takes under one
 STACK_BYTES = 2**20  # no more than any thread of ours has, so what fits here fits there
 MAX_FORCED_BYTES = 10_000  # in a row; more is a rule that never ends
-MAX_CHILDREN, MAX_IDLE = 8, 2  # each takes about 30 MB
-LIMITS = LLParserLimits(verbose_errors=False)
+MAX_CHILDREN = 4  # each takes about 30 MB
 
-# llguidance's messages, and ours for them.
+# Of one form, and of a reply's grammar: that has room for all of its tools, so it never fails.
+OWN_LIMITS, N_FORMS = LLParserLimits(verbose_errors=False), 130
+LIMITS = LLParserLimits(
+    initial_lexer_fuel=N_FORMS * OWN_LIMITS.initial_lexer_fuel,
+    max_grammar_size=N_FORMS * OWN_LIMITS.max_grammar_size,
+    verbose_errors=False,
+)
+
+# A short schema with none of these keywords takes time in step with its length.
+MAX_HARMLESS_CHARACTERS = 5000
+COSTLY = re.compile(r'"(\$\w*[rR]ef|pattern\w*|multipleOf|allOf)":|"min[IP]\w+": (?![01]\D)')
+
+# How a child ends when its form is at fault. Any other end, such as a kill, is the machine's doing.
+TIMED_OUT = -signal.SIGPROF if sys.platform != "win32" else 124
+CRASHED = {0xC00000FD, 0xC0000409} if sys.platform == "win32" else {-signal.SIGBUS}
+CRASHED |= {-signal.SIGSEGV, -signal.SIGABRT, -signal.SIGILL, 0}
+TOO_DEEP = "it is too complex: it nests too deeply, or needs too much memory"
+
+# llguidance's and the validator's messages, and ours for them.
 WORDINGS = {
     r"^at \d+\(\d+\): failed to compile JSON schema: ": "",
     r"(?s)\n +\d+ \| .*|\n<non-verbose/>": "",  # it quotes the grammar that we wrote
-    r"Unimplemented keys": "unsupported keywords",
     r"Unsatisfiable schema": "nothing can fit it",
     r"NoExtension\w*": "nothing can fit it",
     r"(?s)Resource ('.*?') is not present.*": r"\1 is outside the schema, and is never fetched",
-    r"(?s)oneOf constraints are not supported.*": "the cases of a oneOf may overlap; use anyOf",
-    r"(?s)Failed to generate regex for \w+ range.*": "a number's bounds are too large or too fine",
     r"^at 1\(8\): (?=invalid regex)": "",
-    r'is not a "regex"': "is invalid, too large, or has a look-around or a back-reference",
+    r'is not a "regex"': "is too large, or is not a regular expression as JavaScript writes them",
 }
 
 
 class Candidate(NamedTuple):
-    lark: str
-    schema: str | None = None
-    # `oneOf` is accepted where its cases cannot overlap. That must hold before they are closed.
-    unclosed_lark: str | None = None
+    """A grammar, or a schema from which to make one."""
+
+    lark: str = ""
+    schema: str = ""
+    syntax: str = "json"
+    repairs: bool = False  # the schema's invalid parts, by leaving them out
+
+
+def require_usable(candidate: Candidate) -> Candidate:
+    """Gives it with its grammar, or raises ValueError with the cause. Any thread may call it."""
+    schema = candidate.schema
+    if schema and len(schema) <= MAX_HARMLESS_CHARACTERS and not COSTLY.search(schema):
+        outcome = _outcome(_with_grammar, candidate)
+    else:
+        with _places:
+            outcome = _outcome_in_child(candidate)
+    if isinstance(outcome, str):
+        raise ValueError(outcome)
+    return Candidate(*outcome)
+
+
+def _outcome(work: Callable[[Candidate], Candidate], candidate: Candidate) -> Candidate | str:
+    try:
+        return work(candidate)
+    except RecursionError:
+        return TOO_DEEP
+    except ValueError as error:
+        problem = getattr(error, "message", str(error))
+        for theirs, ours in WORDINGS.items():
+            problem = re.sub(theirs, ours, problem)
+        path = "/".join(map(str, getattr(error, "instance_path", ())))
+        return f"{problem} (at {path})" if path else problem
+
+
+def _with_grammar(candidate: Candidate) -> Candidate:
+    schema = json.loads(candidate.schema)
+    (schemas.repair if candidate.repairs else schemas.validator_of)(schema)
+    if not candidate.lark and '"$ref":' in candidate.schema and schemas.is_unsatisfiable(schema):
+        raise ValueError("nothing can fit it, as when a required part refers to itself")
+    lark = candidate.lark or lark_of(schema, SYNTAXES[candidate.syntax])
+    return Candidate(lark, json.dumps(schema, ensure_ascii=False))
+
+
+def _tried(candidate: Candidate) -> Candidate:
+    lark = candidate.lark
+    if candidate.schema:
+        candidate = _with_grammar(candidate)
+        lark = f"{candidate.lark}\n{QUOTE_RULE}: <[256]>"
+    matcher = LLMatcher(_byte_tokens(), lark, log_level=0, limits=OWN_LIMITS)
+    n_forced = len(matcher.compute_ff_bytes())
+    matcher.compute_bitmask()
+    if matcher.is_error():
+        raise ValueError(matcher.get_error())
+    if n_forced > MAX_FORCED_BYTES:
+        raise ValueError(f"it never ends, or fixes over {MAX_FORCED_BYTES:,} bytes in a row")
+    return candidate
+
+
+@functools.cache
+def _byte_tokens() -> LLTokenizer:
+    return LLTokenizer("byte")
 
 
 _idle: list[subprocess.Popen[str]] = []
@@ -65,36 +140,26 @@ def _forget_children() -> None:
 forks.after_fork(_forget_children)
 
 
-def require_usable(candidate: Candidate) -> None:
-    """Any thread may call it: each trial has a child to itself."""
-    with _places:
-        if problem := _problem_with(candidate):
-            raise ValueError(problem)
-
-
-def _problem_with(candidate: Candidate) -> str:
-    child = _child()
+def _outcome_in_child(candidate: Candidate) -> Candidate | str:
+    child, answer = _child(), ""
     assert child.stdin and child.stdout
     try:
-        print(json.dumps(candidate), file=child.stdin, flush=True)
-        answer = child.stdout.readline()
+        with contextlib.suppress(OSError):
+            print(json.dumps([MAX_SECONDS, candidate]), file=child.stdin, flush=True)
+            answer = child.stdout.readline()
+        if answer.endswith("\n"):
+            _idle.append(child)
+            return json.loads(answer)
+        status = child.wait()
     except BaseException:
         _end(child)
         raise
-    if not answer:
-        has_timed_out = child.wait() == TIMED_OUT
-        _end(child)
-        cause = (
-            f"takes over {MAX_SECONDS} seconds to compile"
-            if has_timed_out
-            else "nests too deeply, or needs too much memory"
-        )
-        return f"it is too complex: it {cause}"
-    if len(_idle) < MAX_IDLE:
-        _idle.append(child)
-    else:
-        _end(child)
-    return json.loads(answer)
+    _end(child)
+    if status == TIMED_OUT:
+        return f"it is too complex: it takes over {MAX_SECONDS:g} seconds of work to compile"
+    if status in CRASHED:
+        return TOO_DEEP
+    raise Unavailable("the process that checks the form of an answer was ended; try again")
 
 
 def _child() -> subprocess.Popen[str]:
@@ -102,19 +167,19 @@ def _child() -> subprocess.Popen[str]:
         while (child := _idle.pop()).poll() is not None:
             _end(child)
         return child
-    child = subprocess.Popen(
-        [sys.executable, "-P", "-m", __name__],
-        env=child_environment(),
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.DEVNULL,
-        text=True,
-    )
-    assert child.stdout
-    if not child.stdout.readline():
+    with contextlib.suppress(OSError):  # no memory, or too many processes or open files
+        child = subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__],
+            env=child_environment(),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            text=True,
+        )
+        if child.stdout and child.stdout.readline():
+            return child
         _end(child)
-        raise Unavailable(f"cannot start {sys.executable}, which checks the form of an answer")
-    return child
+    raise Unavailable(f"cannot start {sys.executable}, which checks the form of an answer")
 
 
 def _end(child: subprocess.Popen[str]) -> None:
@@ -129,42 +194,41 @@ def _end_all() -> None:
 
 
 def _serve() -> None:
-    """The child's loop. Its watchdog is a C thread, which needs no GIL and no living parent."""
+    """The child's loop. If a library panics, it ends, and the process with it."""
     print("ready", flush=True)
-    for line in sys.stdin:
-        faulthandler.dump_traceback_later(MAX_SECONDS, exit=True)
-        try:
-            _try(Candidate(*json.loads(line)))
-            problem = ""
-        except ValueError as error:
-            problem = schemas.explained(error)
-        faulthandler.cancel_dump_traceback_later()
-        for theirs, ours in WORDINGS.items():
-            problem = re.sub(theirs, ours, problem)
-        print(json.dumps(problem), flush=True)
+    try:
+        for line in sys.stdin:
+            seconds, fields = json.loads(line)
+            _end_after(seconds)
+            print(json.dumps(_outcome(_tried, Candidate(*fields))), flush=True)
+    except MemoryError:
+        os._exit(1)
 
 
-def _try(candidate: Candidate) -> None:
-    if candidate.schema:
-        schemas.validator(candidate.schema)  # which checks it against the specification
-    for lark in filter(None, [candidate.unclosed_lark, candidate.lark]):
-        matcher = LLMatcher(LLTokenizer("byte"), lark, log_level=0, limits=LIMITS)
-        n_forced = len(matcher.compute_ff_bytes())
-        matcher.compute_bitmask()
-        if matcher.is_error():
-            raise ValueError(matcher.get_error())
-    if candidate.schema and "$ref" in candidate.schema and _is_endless(candidate.schema):
-        raise ValueError("nothing can fit it: a required part refers to itself without end")
-    if n_forced > MAX_FORCED_BYTES:
-        raise ValueError(f"it never ends, or fixes over {MAX_FORCED_BYTES:,} bytes in a row")
+if sys.platform != "win32":
 
+    def _end_after(seconds: float) -> None:
+        """Of the processor's time. The signal needs no GIL and no living parent."""
+        signal.setitimer(signal.ITIMER_PROF, seconds)
 
-def _is_endless(schema: str) -> bool:
-    canonical = jsonschema_rs.canonicalize(json.loads(schema), offline=True)
-    return canonical.satisfiability() == jsonschema_rs.canonical.Satisfiability.NO
+else:
+    _deadlines: list[float] = []
+
+    def _end_after(seconds: float) -> None:
+        if not _deadlines:
+            threading.Thread(target=_watch, daemon=True).start()
+        _deadlines[:] = [time.process_time() + seconds]
+
+    def _watch() -> None:
+        while not _deadlines or time.process_time() < _deadlines[0]:
+            time.sleep(0.1)
+        os._exit(TIMED_OUT)
 
 
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C in a chat reaches us too
+    if sys.platform != "win32":
+        signal.signal(signal.SIGPROF, signal.SIG_DFL)  # the parent may have ignored it
     threading.stack_size(STACK_BYTES)
-    threading.Thread(target=_serve).start()
+    (server := threading.Thread(target=_serve)).start()
+    server.join()

@@ -7,7 +7,7 @@ import contextlib
 import copy
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from time import perf_counter
 from typing import TYPE_CHECKING
@@ -26,8 +26,10 @@ PRIOR_CHANCES = {1: 0.1, 2: 0.25, 4: 0.5, 8: 0.7, 16: 0.85}
 LONGEST_CLASS = max(PRIOR_CHANCES)
 CLASS_OF_LENGTH = {n: max(c for c in PRIOR_CHANCES if c <= n) for n in range(1, LONGEST_CLASS + 1)}
 DRAFT_PRIOR_CHANCE = 0.7
-USUAL_SPELLING_CHANCE = 0.9  # of text that a form has fixed
+USUAL_SPELLING_CHANCE = 0.9  # of text that a form has fixed, or of its next key
 COPIED_WORD_CHANCE = 0.7
+KEY, BEFORE_KEY = re.compile(rb'"([^"]*)": '), (b'{"', b', "')
+MAX_KEYS_TRIED = MAX_VALUE_TOKENS = 64  # past these, a pass only has no draft
 WORD, MAX_WORD_TOKENS = re.compile(rb"[\w\x80-\xff]+"), 4
 
 # A chance moves this far towards each new result: a text's character changes within a paragraph.
@@ -139,15 +141,29 @@ class DraftModel:
 class FormLookup:
     """Drafts what is likely inside a form, where tokens are cut otherwise than in prose."""
 
-    def __init__(self, matcher: "Matcher", prompt_ids: list[int]) -> None:
+    def __init__(self, matcher: "Matcher", prompt_ids: list[int], keys: Sequence[str]) -> None:
         self._matcher, self._prompt = matcher, matcher.spelling(prompt_ids)
+        self._keys, self._n_prompt = [key.encode() for key in dict.fromkeys(keys)], len(prompt_ids)
         self._drafts, self._chance = list[int](), 0.0
 
     def follow(self, tokens: list[int]) -> float:
-        self._drafts, self._chance = self._matcher.likely(), USUAL_SPELLING_CHANCE
+        self._drafts, self._chance = self.likely(tokens), USUAL_SPELLING_CHANCE
         if not self._drafts:
             self._drafts, self._chance = self._rest_of_word(tokens), COPIED_WORD_CHANCE
         return self._chance if self._drafts else 0.0
+
+    def likely(self, tokens: list[int]) -> list[int]:
+        """The rest of the forced text. Keys may come in any order, but mostly have the schema's."""
+        matcher, forced = self._matcher, self._matcher.likely()
+        if not matcher.spelling(tokens[-3:] + forced).endswith(BEFORE_KEY):
+            return forced
+        written = KEY.findall(matcher.spelling(tokens[self._n_prompt :][-MAX_VALUE_TOKENS:]))
+        start = self._keys.index(written[-1]) + 1 if written and written[-1] in self._keys else 0
+        for key in (self._keys[start:] + self._keys[:start])[:MAX_KEYS_TRIED]:
+            text = matcher.spelling(forced) + key + b'": '
+            if matcher.spelling(drafts := matcher.tokens_for(text)) == text:
+                return max(matcher.tokens_for(text + b'"'), drafts, key=len)
+        return forced
 
     def _rest_of_word(self, tokens: list[int]) -> list[int]:
         """The prompt has ` Madrid` as one token, and a string has it as `Mad` and `rid`."""
@@ -168,13 +184,21 @@ class Drafter:
     """One sequence's drafts: from a lookup, which is free, or a model that pays better."""
 
     def __init__(
-        self, prompt_ids: list[int], model: DraftModel | None, matcher: "Matcher | None"
+        self,
+        prompt_ids: list[int],
+        model: DraftModel | None,
+        matcher: "Matcher | None",
+        keys: Sequence[str] = (),
     ) -> None:
         self.model, self._matcher = model, matcher
         self._in_prompt = PromptLookup()
-        self._in_form = FormLookup(matcher, prompt_ids) if matcher else None
+        self._in_form = FormLookup(matcher, prompt_ids, keys) if matcher else None
         self._lookup: PromptLookup | FormLookup = self._in_prompt
         self.cost = 0.0  # of each of the next draft tokens, where a pass of one row costs 1
+
+    def likely(self, tokens: list[int]) -> list[int]:
+        """Drafts that a form makes so likely that they need no weighing."""
+        return self._in_form.likely(tokens) if self._in_form else []
 
     def follow(self, tokens: list[int], one_row_seconds: float) -> float:
         """Reads new tokens, picks the source of the next draft, and gives its first chance."""

@@ -1,17 +1,21 @@
 """Turns a sequence's new tokens into pieces of text."""
 
-import json
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from simdrt.errors import SimdrtError
+from simdrt.generation.chat.notations import read_json
 from simdrt.generation.results import FinishReason, Piece, TokenLogprob
 from simdrt.generation.stop_text import StopText
 from simdrt.tokenizer.base import StreamDecoder
 
+if TYPE_CHECKING:
+    from simdrt.constraints.forms import Form
+
 
 class Reader(Protocol):
     has_stopped: bool  # at a stop text
+    keys: Sequence[str]  # that a JSON object in the text may have, for drafts
 
     def add(self, token: int, logprob: TokenLogprob | None = None) -> Piece: ...
 
@@ -20,11 +24,11 @@ class Reader(Protocol):
 
 
 class TextReader:
-    def __init__(self, decoder: StreamDecoder, stops: Sequence[str], form: Any) -> None:
-        schema = getattr(form, "schema", form)
+    def __init__(self, decoder: StreamDecoder, stops: Sequence[str], form: "Form | None") -> None:
+        self.keys: Sequence[str] = form.keys if form else ()
         self._decoder, self._stop = decoder, StopText(stops)
         self._has_stops, self.has_stopped = bool(stops), False
-        self._schema, self._text = schema, ""
+        self._form, self._text = form, ""
 
     def add(self, token: int, logprob: TokenLogprob | None = None) -> Piece:
         text = self._decoder.add(token)
@@ -32,25 +36,24 @@ class TextReader:
             marker = self._decoder.hidden_spelling(token)
             text = self._stop.add_marker(marker) if marker else self._stop.add(text)
             self.has_stopped = self._stop.found
-        elif self._schema:  # which has no stop texts
+        elif self._form:  # which has no stop texts
             self._text += text
         return Piece(text, token, logprob)
 
     def finish(self, reason: FinishReason) -> Piece:
         stop = self._stop  # the last character may complete a stop text
         rest = "" if stop.found else stop.end(self._decoder.flush())
-        if self._schema and reason == "stop":
-            require_fit(self._schema, self._text)
+        if self._form and reason == "stop":
+            require_fit(self._form, self._text)
         return Piece(rest, None, finish_reason="stop" if stop.found else reason)
 
 
-def require_fit(schema: str, text: str) -> None:
-    """A grammar cannot see all that a schema does, such as a key that is given twice."""
-    from simdrt.constraints import schemas
-
+def require_fit(form: "Form", text: str) -> None:
+    if form.schema is None:
+        return
     try:
-        problem = schemas.misfit(schema, json.loads(text))
-    except (ValueError, RecursionError) as error:  # thousands of digits, or of levels
+        problem = form.misfit(read_json(text))
+    except (ValueError, RecursionError) as error:  # a key twice; thousands of digits, or of levels
         problem = str(error)
     if problem:
         raise SimdrtError(f"the answer does not fit its schema: {problem}")

@@ -7,7 +7,7 @@ from simdrt.generation.options import Options
 from simdrt.generation.sampler import Sampler
 from simdrt.tokenizer.chat_template import NAMED
 from tests.builders import TinyLlama
-from tests.chat.scripted import HERMES, PLAIN, QUESTION, TOOLS, with_template
+from tests.chat.scripted import HERMES, PLAIN, QUESTION, TOOLS, WHOLE, with_template
 from tests.chat.test_tools import EXPECTED, WRITTEN, calls_of, prompt_of
 from tests.generation.test_scheduler import watch_passes
 
@@ -41,6 +41,32 @@ def test_reasoning_is_split_off_and_comes_before_a_form_or_a_call(
     assert not reply.reasoning and reply.token_ids[0] not in opened
 
 
+@pytest.mark.parametrize("tools", [[], TOOLS])
+@pytest.mark.parametrize("template", [HERMES, HERMES + "{# [THINK] #}"])
+@pytest.mark.parametrize(
+    "thought", ["[THINK]Maybe 5? No.[/THINK]", "\n<think>Maybe 5? No.</think>"]
+)
+def test_reasoning_is_apart_whatever_the_template_says(talker, script, template, thought, tools):
+    reply = script.chat(with_template(talker, template), thought + "4", tools=tools)
+    assert (reply.reasoning, reply.text.strip()) == ("Maybe 5? No.", "4")
+
+
+def test_hidden_markers_within_an_answer_keep_reasoning_apart(talker, script):
+    reply = script.chat(with_template(talker, PLAIN), "It is [THINK]5? No.[/THINK]4")
+    assert (reply.reasoning, reply.text) == ("5? No.", "It is 4")
+
+
+@pytest.mark.parametrize("whole", [WHOLE, ("<think>", "</think>")], ids=["token", "spelled"])
+@pytest.mark.parametrize("options", [{}, {"tool_choice": "required"}, {"choices": ["a"]}])
+def test_a_call_ends_the_reasoning(talker, script, whole, options):
+    for template, thought in (OPENED, "Hm <to.\n"), (SWITCHED, "<think>Hm <to.\n"):
+        model = with_template(talker, template, whole)
+        reply = script.chat(model, thought + WRITTEN["hermes"], tools=TOOLS, **options)
+        assert (reply.reasoning, reply.text, calls_of(reply)) == ("Hm <to.", "", EXPECTED)
+    reply = script.chat(model, "<think>Hm <to</think><tool", tools=TOOLS)
+    assert (reply.reasoning, reply.text) == ("Hm <to", "<tool")
+
+
 def test_an_answer_with_a_form_cannot_end_inside_its_reasoning(talker, script):
     reply = script.chat(with_template(talker, OPENED), "Hm", choices=["a"], max_tokens=20)
     assert (reply.text, reply.finish_reason) in (("", "length"), ("a", "stop"))
@@ -52,7 +78,7 @@ def test_reasoning_that_a_template_always_opens_is_closed(talker):
 
 def test_a_model_that_does_not_reason(talker, script):
     model = with_template(talker, PLAIN)
-    assert script.chat(model, THOUGHT, think=False).text == THOUGHT
+    assert script.chat(model, "It is <think>.", think=False).text == "It is <think>."
     with pytest.raises(ValueError, match="has none"):
         model.chat(QUESTION, think=True)
 
@@ -78,6 +104,7 @@ def test_a_reply_has_no_space_from_the_vocabulary(tiny):
 
 def test_the_next_chat_reads_only_what_is_new_and_answers_as_if_from_cold(tiny, monkeypatch):
     options, messages = {"seed": 1, "max_tokens": 9}, [{"role": "user", "content": "a" * 200}]
+    options |= {"temperature": 1, "top_k": 0}
     messages += [tiny.chat(messages, **options).message, *QUESTION]
     passes = watch_passes(tiny, monkeypatch)
     reply = tiny.chat(messages, **options)

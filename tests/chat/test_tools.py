@@ -1,10 +1,14 @@
+import enum
 import json
 import os
 import random
+from decimal import Decimal
 from pathlib import Path
+from typing import Any
 
 import jsonschema
 import pytest
+from openai.types.responses import FunctionTool
 
 from simdrt import SimdrtError
 from simdrt.generation.chat.dialect import STYLES, dialect_of
@@ -95,20 +99,15 @@ def test_a_call_that_is_cut_short_stays_text(styled, script):
 
 
 def test_at_random_every_call_fits(styled):
-    model, schema = styled[0], {"properties": {"on": {"type": "boolean"}}, "required": ["on"]}
+    listed = {"on": {"type": "boolean"}, "level": {"enum": ["low", 2]}}
+    schema = {"properties": listed, "required": ["on"]}
     tools = [{"type": "function", "function": {"name": "switch", "parameters": schema}}]
     for seed in range(5):
-        try:
-            reply = model.chat(
-                QUESTION, tools=tools, tool_choice="switch", seed=seed, max_tokens=99
-            )
-        except SimdrtError:
-            assert JSON not in styled[1]
-            continue
-        assert len(reply.tool_calls) == 1 or "switch" in reply.text
-        assert reply.tool_calls or JSON not in styled[1]  # only JSON is held to its schema
-        for call in reply.tool_calls:
-            jsonschema.validate(call.arguments, schema)
+        reply = styled[0].chat(
+            QUESTION, tools=tools, tool_choice="switch", seed=seed, max_tokens=200
+        )
+        (call,) = reply.tool_calls
+        jsonschema.validate(call.arguments, schema | {"additionalProperties": False})
 
 
 def test_a_form_or_a_call(styled, script):
@@ -120,24 +119,94 @@ def test_a_form_or_a_call(styled, script):
     assert calls_of(script.chat(model, text, **options)) == EXPECTED
 
 
-@pytest.mark.parametrize("name", ["xml", "gemma4", "lfm2"])
-def test_arguments_that_do_not_fit_are_no_call(talker, script, name, caplog):
-    text = WRITTEN[name].replace("city", "town")
-    reply = script.chat(with_template(talker, with_tools(STYLES[name].sign)), text, tools=TOOLS)
-    assert (
-        calls_of(reply) == EXPECTED[1:] and "town" in reply.text and "does not fit" in caplog.text
-    )
+def test_an_unlisted_key_cannot_be_written(styled, script):
+    model, text = styled
+    tools = [{"name": "weather", "parameters": {"properties": {"days": {"const": 2}}}}]
+    reply = script.chat(model, text, tools=tools, tool_choice="weather")
+    assert calls_of(reply) in ([("weather", {})], [("weather", {"days": 2})])
+
+
+def test_a_call_that_only_the_validator_can_refuse_stays_text(styled, script, caplog):
+    model, text = styled
+    unlucky = {
+        "properties": {"city": {"not": {"const": ARGUMENTS["city"]}}, "days": {}, "more": {}}
+    }
+    tools = [{"name": "weather", "parameters": unlucky}, TOOLS[1]]
+    reply = script.chat(model, text, tools=tools)
+    assert calls_of(reply) == EXPECTED[1 : 1 + ("weather_now" in text)] and "42" in reply.text
+    with pytest.raises(SimdrtError, match=r"required.*properties/city/not") as caught:
+        script.chat(model, text, tools=tools, tool_choice="weather")
+    assert "does not fit" in caplog.text and "42" not in f"{caplog.messages} {caught.value}"
 
 
 @pytest.mark.parametrize("name", NOTATIONS)
 def test_a_notation_reads_what_it_writes(name):
     rng, notation = random.Random(0), NOTATIONS[name]
     texts = "", "42", "True", "a: None, b='c'", '"\\\n', "}", "日本", "null"
-    schema = {"properties": {"s": {"type": "string"}, "v": {"not": {"type": "string"}}}}
+    schema = json.dumps({"properties": {"s": {"type": "string"}, "v": {}}})
     for _ in range(50):
         values = [-1.5, 7, None, False, [], [rng.choice(texts), {"k": rng.choice(texts)}]]
         arguments = {"s": rng.choice(texts), "v": rng.choice(values)}
-        assert notation.read(notation.write(arguments), schema) == arguments
+        assert next(notation.read(notation.write(arguments), schema)) == arguments
+
+
+class Unit(enum.Enum):
+    KG, LB = "kg", "lb"
+
+
+def pack(names: set[str], weights: dict[Unit, int], price: Decimal, extra: Any = None):
+    pass
+
+
+NUMBER = {"type": "number"}
+LOOSE = [
+    {"type": "string", "format": "byte"},
+    {"oneOf": [{"type": "string"}, {"maxLength": 2}]},
+    {"type": "string", "pattern": "^(?!^[-+.]*$)[A-Za-z=]+$"},
+    {"not": NUMBER},
+    {"type": "str", "required": True},
+    {"pattern": "(", "minLength": 4},
+    {"$ref": "#/$defs/lost"},
+    {"$ref": "https://example.org/own.json"},
+    {"allOf": [{"anyOf": [{"minLength": 1}, {"maxItems": n}]} for n in range(30)]},
+    "string",
+]
+
+
+@pytest.mark.parametrize("schema", LOOSE, ids=str)
+def test_a_tool_that_is_not_strict_fails_no_request_and_is_still_checked(talker, script, schema):
+    model = with_template(talker, HERMES)
+    tools = [
+        {"name": "f", "parameters": {"type": "dict", "properties": {"a": schema, "n": NUMBER}}}
+    ]
+    text = '<tool_call>\n{"name": "f", "arguments": {"a": "YWI=", "n": %s}}\n</tool_call>'
+    assert calls_of(script.chat(model, text % 1, tools=tools)) == [("f", {"a": "YWI=", "n": 1})]
+    calls = script.chat(model, text % "[]", tools=tools, max_tokens=90).tool_calls
+    assert [] not in (call.arguments["n"] for call in calls)
+
+
+def test_a_function_with_pydantic_types(talker, script):
+    arguments = {"price": "1.50", "weights": {"lb": 2, "kg": 1}, "names": ["b", "a"]}
+    text = f"<tool_call>\n{json.dumps({'name': 'pack', 'arguments': arguments})}\n</tool_call>"
+    reply = script.chat(with_template(talker, HERMES), text, tools=[pack])
+    assert calls_of(reply) == [("pack", arguments)]
+
+
+@pytest.mark.parametrize("mode", ["auto", "required"])
+def test_allowed_tools_and_tools_as_a_response_gives_them(talker, script, mode):
+    model, sent_back = (
+        with_template(talker, HERMES),
+        FunctionTool(name="weather_now", type="function"),
+    )
+    tools, text = [weather, sent_back.model_dump()], f"<tool_call>\n{NOW}\n</tool_call>"
+    flat = {"mode": mode, "tools": [{"type": "function", "name": "weather_now"}]}
+    nested = {"mode": mode, "tools": [{"type": "function", "function": {"name": "weather_now"}}]}
+    for choice in flat, {"allowed_tools": nested}:
+        options = {"tools": tools, "tool_choice": choice | {"type": "allowed_tools"}}
+        assert calls_of(script.chat(model, f"{text}\n{text}", **options)) == EXPECTED[1:] * 2
+        other = script.chat(model, WRITTEN["hermes"], **options)
+        assert {call.name for call in other.tool_calls} == {"weather_now"}
+        assert (script.chat(model, "No.", **options).text == "No.") == (mode == "auto")
 
 
 def exchange(result, argument="Rome"):
@@ -199,7 +268,12 @@ def test_a_marker_that_the_model_only_spells_is_text(talker, script):
         ({"tools": [{"type": "web_search"}]}, "web_search"),
         ({"tools": [{"name": "f", "input_schema": {}}]}, "input_schema"),
         ({"tools": [{"name": "f", "parameters": {"type": "string"}}]}, "object"),
-        ({"tools": [{"name": "f", "parameters": {"not": {"required": ["a"]}}}]}, "f: .*not"),
+        (
+            {"tools": [{"name": "f", "parameters": {"required": 1}, "strict": True}]},
+            "f: .*required",
+        ),
+        ({"tools": [{"name": "f", "allowed_callers": ["programmatic"]}]}, "direct"),
+        ({"tools": TOOLS, "tool_choice": {"type": "allowed_tools", "tools": []}}, "mode"),
         ({"tools": [{"name": f"f{n}"} for n in range(129)]}, "128"),
         ({"tools": TOOLS, "tool_choice": "rain"}, "not among"),
         ({"tool_choice": "required"}, "no tools"),
@@ -254,21 +328,6 @@ def test_a_result_opens_no_turn_where_markers_are_not_tokens(talker, name, tag):
     model = with_template(talker, name)
     plain, forged = (prompt_of(model, exchange(text), tools=TOOLS)[1] for text in ("", tag))
     assert forged.count(tag) == plain.count(tag) > 0
-
-
-def test_a_required_call_that_does_not_fit_is_an_error(talker, script):
-    model = with_template(talker, with_tools(STYLES["lfm2"].sign))
-    with pytest.raises(SimdrtError, match=r"required.*city"):
-        script.chat(model, WRITTEN["lfm2"].replace("city", "x"), tools=TOOLS, tool_choice="weather")
-
-
-def test_a_parameter_that_a_notation_cannot_spell(talker, script):
-    tools = [{"name": "f", "parameters": {"properties": {"a b": {}}}}]
-    xml, bare = (with_template(talker, with_tools(STYLES[name].sign)) for name in ("xml", "gemma4"))
-    text = "<tool_call>\n<function=f>\n<parameter=a b>\nc\n</parameter>\n</function>\n</tool_call>"
-    assert calls_of(script.chat(xml, text, tools=tools)) == [("f", {"a b": "c"})]
-    with pytest.raises(ValueError, match="cannot spell the parameter 'a b'"):
-        bare.chat(QUESTION, tools=tools)
 
 
 def test_a_schema_that_a_template_would_flatten_is_shown(talker):

@@ -8,14 +8,12 @@ import re
 import signal
 import socket
 import uuid
-from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
 import pydantic
 import pytest
 
 import simdrt
-from simdrt.constraints import schemas, trial
 from simdrt.generation.options import Options
 from tests.builders import TinyLlama, write_tokenizer_json
 from tests.constraints.random_schemas import check, random_schema
@@ -106,33 +104,13 @@ def test_a_model_with_no_end_token_and_a_padded_vocabulary(tmp_path):
         assert len(done.text) == 5 and max(done.token_ids) < 290
 
 
-def test_what_only_a_validator_can_see_is_an_error_and_no_answer(tiny):
-    schema = {"patternProperties": {"^a$": {"const": 1}}, "additionalProperties": False}
-    with pytest.raises(simdrt.SimdrtError, match="does not fit"):
-        tiny.generate(
-            json_schema=schema | {"type": "object", "minProperties": 2, "maxProperties": 2}
-        )
-
-
-def test_objects_are_closed_only_where_that_loses_nothing():
-    part = {"type": "object", "properties": {"a": {}}}
-    assert schemas.closed({"items": part})["items"]["additionalProperties"] is False
-    for schema in (
-        part | {"required": ["b"]},
-        part | {"additionalProperties": True},
-        {"allOf": [part, {"properties": {"b": {}}}]},
-        {"const": part},
-    ):
-        assert schemas.closed(schema) == schema
-
-
 def nested(depth):
     return {"items": nested(depth - 1)} if depth else {}
 
 
 CHAIN = "start: r0\n" + "".join(f'r{n}: "a" r{n + 1}\n' for n in range(6000)) + 'r6000: "b"'
+BRANCHING = {"allOf": [{"anyOf": [{"minLength": n}, {"maxItems": n}]} for n in range(30)]}
 ENDLESS = {"properties": {"a": {"type": "string"}, "b": {"$ref": "#"}}, "required": ["a", "b"]}
-OVERLAPPING = [{"type": "object", "properties": {k: {}}, "required": [k]} for k in "ab"]
 
 
 @pytest.mark.parametrize(
@@ -144,23 +122,14 @@ OVERLAPPING = [{"type": "object", "properties": {k: {}}, "required": [k]} for k 
         ({"json_schema": '{"maximum": Infinity}'}, "Infinity is not"),
         ({"json_schema": [1]}, "must be a JSON object"),
         ({"json_schema": False}, "nothing can fit"),
-        ({"json_schema": {"$ref": "#"}}, "nothing can fit"),
-        (
-            {"json_schema": {"type": "integer", "minimum": 3, "maximum": 2}},
-            "minimum .3. is greater",
-        ),
+        ({"json_schema": {"type": "integer", "minimum": 3, "maximum": 2}}, "nothing can fit"),
+        ({"json_schema": {"items": {"pattern": "(a"}}}, "regular expression.*at items/pattern"),
+        ({"json_schema": BRANCHING}, "too complex"),
         ({"json_schema": ENDLESS | {"type": "object"}}, "refers to itself"),
-        ({"json_schema": {"uniqueItems": True}}, "unsupported keywords.*uniqueItems"),
-        ({"json_schema": {"format": "iri"}}, "format: iri"),
-        ({"json_schema": {"enum": [1, 2**53 + 1]}}, "9007199254740993"),
-        ({"json_schema": {"pattern": "(?=a)"}}, "look-around"),
-        ({"json_schema": {"oneOf": OVERLAPPING}}, "oneOf"),
-        ({"json_schema": {"x-guidance": {"lenient": True}}}, "x-guidance"),
         ({"json_schema": {"$ref": "#/$defs/lost"}}, "lost"),
         ({"json_schema": nested(40)}, "32 levels"),
         ({"json_schema": "[" * 10**5}, "32 levels"),
         ({"json_schema": {"description": "a" * 200_000}}, "200,000 characters"),
-        ({"json_schema": {"type": "integer", "multipleOf": 123456789}}, "over 2 seconds"),
         ({"regex": "(a"}, "unclosed"),
         ({"regex": "\ud800"}, "Unicode"),
         ({"choices": []}, "at least one"),
@@ -195,15 +164,6 @@ def test_a_reference_reads_no_file_and_opens_no_connection(tiny, tmp_path, keywo
         ours.setblocking(False)
         with pytest.raises(BlockingIOError):
             ours.accept()
-
-
-def test_trials_from_many_threads_and_after_a_child_has_died(tiny):
-    tiny.generate(regex="first")
-    for child in trial._idle:
-        child.kill(), child.wait()
-    words = [f"thread{n}" for n in range(6)]
-    with ThreadPoolExecutor(3) as pool:
-        assert list(pool.map(lambda word: tiny.generate(regex=word).text, words)) == words
 
 
 def test_nothing_is_imported_until_it_is_asked_for(tiny_path, tiny, python):

@@ -6,11 +6,13 @@ import random
 from collections import Counter
 from pathlib import Path
 
+import jsonschema
 import pytest
 
 import simdrt
 from simdrt.generation.options import Options
 from tests.constraints.random_schemas import check, random_schema
+from tests.slow import form_cases
 from tests.test_docs import blocks
 
 PROMPTS = [
@@ -56,30 +58,67 @@ def test_every_whole_answer_fits_and_is_the_same_alone(small):
     reason="needs JSON_SCHEMA_TESTS, the folder tests/draft2020-12 of the JSON Schema Test Suite",
 )
 def test_the_public_suite(small):
-    """Besides answers to each schema, none of the suite's invalid values may fit its grammar."""
-    files, rng = sorted(Path(os.environ["JSON_SCHEMA_TESTS"]).glob("*.json")), random.Random(0)
-    counts, started = Counter(), []
+    """The grammar bars each invalid value, or else the check after it does."""
+    files, counts = sorted(Path(os.environ["JSON_SCHEMA_TESTS"]).glob("*.json")), Counter()
     for group in (group for file in files for group in json.loads(file.read_text("utf-8"))):
         try:
             form = Options(json_schema=group["schema"]).form()
         except ValueError:
-            counts["refused"] += 1
+            is_remote = "localhost:1234" in json.dumps(group["schema"])
+            assert is_remote or not any(case["valid"] for case in group["tests"]), group
             continue
-        counts["accepted"] += 1
-        for value in (case["data"] for case in group["tests"] if not case["valid"]):
-            ids = small.tokenizer.encode(json.dumps(value, ensure_ascii=False))
+        for case in group["tests"]:
+            ids = small.tokenizer.encode(json.dumps(case["data"]))
             matcher = small._matcher(form.lark)._inner
-            assert matcher.try_consume_tokens(ids) < len(ids) or not matcher.is_accepting(), group
-            counts["invalid values"] += 1
-        for seed in range(0 if r"\\p{" in form.schema else 3):  # Python's `re` has no \p
-            options = Options(json_schema=group["schema"], seed=seed, top_p=1, max_tokens=100)
-            started.append((group["schema"], small.generation(asked(small, rng), options)))
-    answers = small.complete(generation for _, generation in started)
-    for (schema, _), done in zip(started, answers, strict=True):
-        check(schema, done)
-        counts[done.finish_reason] += 1
+            passes = matcher.try_consume_tokens(ids) == len(ids) and matcher.is_accepting()
+            assert case["valid"] or not passes or form.misfit(case["data"]), (group, case)
+            counts["valid" if case["valid"] else "invalid", "passes" if passes else "barred"] += 1
     print(counts)
-    assert counts["accepted"] > 150
+    assert counts["valid", "passes"] > 600 and counts["invalid", "barred"] > 250
+
+
+@pytest.fixture(scope="module")
+def granite():
+    return simdrt.load("ibm-granite/granite-4.0-350m", quantize="q8_0", progress=False)
+
+
+def test_a_form_changes_no_value_of_a_valid_free_answer(granite):
+    n_valid = 0
+    for messages, options, schema in form_cases.cases():
+        reply = granite.chat(messages, max_tokens=150, **options)
+        free = granite.generate(reply.prompt_ids, temperature=0, max_tokens=150).text
+        try:
+            value = json.JSONDecoder().raw_decode(free, free.index("{"))[0]
+            value = value["arguments"] if "tools" in options else value
+            jsonschema.validate(value, schema | {"additionalProperties": False})
+        except (ValueError, jsonschema.ValidationError):
+            continue
+        assert value == (
+            reply.tool_calls[0].arguments if reply.tool_calls else json.loads(reply.text)
+        )
+        n_valid += 1
+    print(n_valid, "valid free answers")
+    assert n_valid >= 30
+
+
+def test_fields_keep_their_values_in_the_order_that_the_prompt_asks_for(granite):
+    """Made to follow this schema's order, it writes garbage for the teams."""
+    text, schema = next(case for case in form_cases.EXTRACTIONS if "Bayern" in case[0])
+    keys = list(reversed(schema["properties"]))
+    asked = form_cases.said(f"Extract {', '.join(keys)} as one line of JSON.\n\n{text}")
+    ids = granite.chat(asked, max_tokens=0).prompt_ids
+    value = json.loads(granite.generate(ids, json_schema=schema, temperature=0).text)
+    assert list(value) == keys and (value["winner"], value["loser_goals"]) == ("Real Madrid", 1)
+
+
+def test_escapes_and_optional_fields_as_granite_writes_them(granite):
+    tools = [form_cases.tool("weather", *form_cases.TOOLS["weather"])]
+    (call,) = granite.chat(form_cases.after_a_result(), tools=tools).tool_calls
+    assert call.arguments["city"] == "München"
+    asked = form_cases.said("Extract the name, age and city as JSON: Maria, 31, lives in Oslo")
+    ids, schema = granite.chat(asked, max_tokens=0).prompt_ids, form_cases.EXTRACTIONS[0][1]
+    value = json.loads(granite.generate(ids, json_schema=schema, temperature=0).text)
+    assert value == {"name": "Maria", "age": 31, "city": "Oslo"}
 
 
 def test_the_guide(python, tmp_path):

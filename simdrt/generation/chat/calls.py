@@ -5,24 +5,28 @@ import hashlib
 import json
 import logging
 import re
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from simdrt.generation.chat.dialect import ID_LENGTH, CallStyle
+from simdrt.generation.chat.notations import RepeatedKey
 from simdrt.generation.chat.tools import NAME, Tool
 from simdrt.generation.results import ToolCall
+
+if TYPE_CHECKING:
+    from simdrt.constraints.forms import Form
 
 logger = logging.getLogger(__name__)
 
 
 class CallParser:
-    """The grammar has seen to the syntax. A call that does not fit its schema is left as text."""
+    """A call that fails a check that no grammar can make is left as text."""
 
     def __init__(self, style: CallStyle, tools: list[Tool], salt: str) -> None:
         """`salt` makes the ids: they differ from turn to turn, and repeat with the seed."""
         head, self._tail = style.call.split("$arguments")
         pattern = re.escape(head).replace(r"\$name", f"({NAME})").replace(r"\$id", r"\w+")
         self._head, self._style, self._salt = re.compile(pattern), style, salt
-        self._schemas = {tool.name: tool.schema for tool in tools}
+        self._forms = {tool.name: tool.form(style.notation) for tool in tools}
         self._unparsed = self._refused = self.problem = ""
         self.calls: list[ToolCall] = []
 
@@ -42,28 +46,27 @@ class CallParser:
 
     def _parse(self) -> None:
         text = self._unparsed
-        if not (head := self._head.search(text)) or head[1] not in self._schemas:
+        if not (head := self._head.search(text)) or head[1] not in self._forms:
             return
-        name, schema = head[1], self._schemas[head[1]]
-        written = text[head.end() : len(text) - len(self._tail)]
-        arguments = self._style.arguments.read(written, json.loads(schema))
-        if problem := _misfit(schema, arguments):
-            logger.warning("a call of %s stays text, since it does not fit: %s", name, problem)
-            self._refused, self.problem = self._refused + text, problem
+        name, written = head[1], text[head.end() : len(text) - len(self._tail)]
+        if (arguments := self._fitting(written, self._forms[name])) is None:
+            logger.warning("a call stays text, since it does not fit its tool's schema")
+            self._refused += text
         else:
             id = hashlib.sha256(f"{self._salt} {len(self.calls)}".encode()).hexdigest()[:ID_LENGTH]
             self.calls.append(ToolCall(id=id, name=name, arguments=arguments))
         self._unparsed = ""
 
-
-def _misfit(schema: str, arguments: Any) -> str | None:
-    from simdrt.constraints.schemas import misfit
-
-    try:
-        json.dumps(arguments, allow_nan=False, ensure_ascii=False).encode()
-    except ValueError as error:  # 1e999, or half of a surrogate pair
-        return str(error)
-    return misfit(schema, arguments)
+    def _fitting(self, written: str, form: "Form") -> dict[str, Any] | None:
+        """The first reading of the arguments that fits."""
+        try:
+            for arguments in self._style.arguments.read(written, form.schema or "{}"):
+                if not (problem := form.misfit(arguments)):
+                    return arguments
+                self.problem = problem
+        except RepeatedKey as error:
+            self.problem = str(error)
+        return None
 
 
 def in_openai_form(call: ToolCall) -> dict[str, Any]:

@@ -2,10 +2,10 @@
 
 import json
 import re
-import time
 
-from simdrt.constraints import forms, trial
-from simdrt.generation.chat.dialect import ID_LENGTH
+from simdrt.constraints.lark import joined, literal
+from simdrt.constraints.syntax import QUOTE_RULE
+from simdrt.generation.chat.dialect import ID_LENGTH, Reasoning
 from simdrt.generation.chat.notations import QUOTE
 from simdrt.generation.chat.plan import ReplyPlan
 from simdrt.tokenizer.base import marker_pattern
@@ -19,26 +19,38 @@ ID: /[a-zA-Z0-9]{{{ID_LENGTH}}}/
 
 
 def reply_grammar(plan: ReplyPlan) -> str:
-    """Each schema stays a grammar of its own, so that its `$ref`s keep their root."""
-    parts = _argument_grammars(plan) | ({"form": plan.form.lark} if plan.form else {})
-    rules = [f"start: {_reasoning(plan)} ({_answer(plan)})", TERMINALS]
+    """A form may be the user's own grammar, so it keeps its names to itself."""
+    rules = [f"start: {_start(plan)}", f"answer: {_answer(plan)}", TERMINALS]
     rules += _call_rules(plan) if plan.tools else []
-    named = [{"name": name, "lark_grammar": lark} for name, lark in parts.items()]
-    return json.dumps({"grammars": [{"lark_grammar": "\n".join(rules)}, *named]})
+    form = [{"name": "form", "lark_grammar": plan.form.lark}] if plan.form else []
+    return json.dumps({"grammars": [{"lark_grammar": "\n".join(rules)}, *form]})
 
 
 def _spelled(text: str, plan: ReplyPlan) -> str:
     parts = marker_pattern(plan.markers).split(text)
-    return " ".join(
-        f"<[{plan.markers[p]}]>" if p in plan.markers else forms.literal(p) for p in parts
+    return " ".join(f"<[{plan.markers[p]}]>" if p in plan.markers else literal(p) for p in parts)
+
+
+def _start(plan: ReplyPlan) -> str:
+    if plan.reasoning and plan.is_reasoning:
+        return _after_opening(plan.reasoning, plan)
+    gap = "" if plan.form or plan.must_call else "GAP?"
+    options = (
+        f"{gap} {_spelled(r.opening, plan)} {_after_opening(r, plan)}" for r in plan.reasonings
     )
+    return " | ".join(["answer", *options])
 
 
-def _reasoning(plan: ReplyPlan) -> str:
-    if not plan.reasoning:
-        return ""
-    rest = f"TEXT {_spelled(plan.reasoning.closing, plan)} GAP?"
-    return rest if plan.is_reasoning else f"({_spelled(plan.reasoning.opening, plan)} {rest})?"
+def _after_opening(reasoning: Reasoning, plan: ReplyPlan) -> str:
+    """A call ends the reasoning too: models often forget to close it first."""
+    closed = f"TEXT {_spelled(reasoning.closing, plan)} GAP? answer"
+    return f"({closed} | {_text_to_calls(plan)})" if plan.tools and plan.style.opening else closed
+
+
+def _text_to_calls(plan: ReplyPlan) -> str:
+    if plan.style.opening in plan.markers:
+        return f"TEXT {_spelled(plan.style.opening, plan)} calls"
+    return "text_to_opening calls"
 
 
 def _answer(plan: ReplyPlan) -> str:
@@ -49,9 +61,7 @@ def _answer(plan: ReplyPlan) -> str:
         return f"{opening} calls"
     if plan.calls_come_alone:
         return f"{'@form' if plan.form else 'UNBRACED_TEXT?'} | {opening} calls"
-    if plan.style.opening in plan.markers:
-        return f"TEXT ({opening} calls)?"
-    return "TEXT | text_to_opening calls"
+    return f"TEXT | {_text_to_calls(plan)}"
 
 
 def _call_rules(plan: ReplyPlan) -> list[str]:
@@ -61,35 +71,13 @@ def _call_rules(plan: ReplyPlan) -> list[str]:
     first = _spelled(before.removeprefix(style.opening), plan)
     calls = []
     for index, tool in enumerate(plan.tools):
-        slots = {
-            "$id": "ID",
-            "$arguments": "arguments" if style.arguments.rules else f"@tool{index}",
-        }
+        slots = {"$id": "ID", "$arguments": f"tool{index}"}
         parts = re.split(r"(\$id|\$arguments)", style.call.replace("$name", tool.name))
         calls.append(" ".join(slots.get(part) or _spelled(part, plan) for part in parts))
     return [
         f"calls: {first} call {more} {_spelled(after, plan)}",
         f"call: {' | '.join(calls)}",
-        f"text_to_opening[lazy]: TEXT {forms.literal(style.opening)}",
-        f"KEY: /{style.arguments.key}/",
-        (style.arguments.rules or "").replace("$quote", _spelled(QUOTE, plan)),
+        f"text_to_opening[lazy]: TEXT {literal(style.opening)}",
+        f"{QUOTE_RULE}: {_spelled(QUOTE, plan)}",
+        joined({f"tool{n}": tool.form(style.notation).lark for n, tool in enumerate(plan.tools)}),
     ]
-
-
-def _argument_grammars(plan: ReplyPlan) -> dict[str, str]:
-    """This also checks the schemas that only a validator will read."""
-    grammars, deadline = {}, time.monotonic() + 2 * trial.MAX_SECONDS
-    for index, tool in enumerate(plan.tools):
-        try:
-            if time.monotonic() > deadline:
-                raise ValueError("the schemas up to here are too complex together")
-            if plan.style.arguments.rules:
-                forms.form_of("unenforced_schema", tool.schema)
-                for key in json.loads(tool.schema).get("properties", ()):
-                    if not re.fullmatch(plan.style.arguments.key, key):
-                        raise ValueError(f"this model's calls cannot spell the parameter {key!r}")
-            else:
-                grammars[f"tool{index}"] = forms.form_of("json_schema", tool.schema).lark
-        except ValueError as error:
-            raise ValueError(f"tools: {tool.name}: {error}") from None
-    return grammars

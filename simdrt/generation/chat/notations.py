@@ -1,79 +1,133 @@
-"""The ways of writing a call's arguments: each has a grammar, a reader and a writer.
+"""Reads and writes JSON values, and a call's arguments in each model's notation.
 
-JSON's grammar is the tool's own schema. The others' hold only the syntax.
+`constraints/syntax.py` has the same notations, under the same names, for their grammars.
 """
 
-import ast
 import contextlib
+import itertools
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 Arguments = dict[str, Any]
 
-BARE_KEY = r"[\w$@.-]+"
 QUOTE = '<|"|>'
-CONSTANTS = {"True": "true", "False": "false", "None": "null"}
-LEXEME = re.compile(
-    rf"{re.escape(QUOTE)}(?P<raw>.*?){re.escape(QUOTE)}"
-    r"""|(?P<quoted>"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')"""
-    rf"|(?P<key>{BARE_KEY})[:=]|True|False|None",
-    re.DOTALL,
-)
-PARAMETER = re.compile(r"<parameter=([^>]+)>\n(.*?)\n</parameter>\n", re.DOTALL)
+WORDS = {"True": "true", "False": "false", "None": "null"}
+SCALAR = r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?|[Tt]rue|[Ff]alse|None|null"
+RAW_TEXT = rf"{re.escape(QUOTE)}.*?{re.escape(QUOTE)}"
+QUOTED_TEXT = r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'"""
+VALUE_START = rf"""["'\[{{]|{re.escape(QUOTE)}|(?:{SCALAR})[,}}]"""
+ATOM = re.compile(f"{RAW_TEXT}|{QUOTED_TEXT}|{SCALAR}", re.S)
+KEY = r"(?s)\s*(?:({0})\s*[:=]|(.+?){1}(?={2}))"
+ESCAPE = re.compile(r"\\(x[0-9a-fA-F]{2}|U[0-9a-fA-F]{8}|.)|\"", re.S)
+PARAMETER = re.compile(r"<parameter=(.*?)>\n(.*?)\n</parameter>\n", re.S)
+MAX_READINGS = 256  # each parameter that may or may not be a text doubles them
 
-TERMINALS = r"""
-SCALAR: /-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]{1,2})?|[Tt]rue|[Ff]alse|None|null/
-"""
-PYTHON_RULES = r"""
-arguments: (KEY "=" value (", " KEY "=" value)*)?
-value: STRING | SCALAR | "[" (value (", " value)*)? "]" | "{" (entry (", " entry)*)? "}"
-entry: STRING ": " value
-STRING: "\"" (/[^"\\\x00-\x1f]/ | ESCAPE)* "\"" | "'" (/[^'\\\x00-\x1f]/ | ESCAPE)* "'"
-ESCAPE: /\\(["'\\nrt]|u[0-9a-fA-F]{4})/
-"""
-BARE_KEY_RULES = """
-arguments: (KEY ":" value ("," KEY ":" value)*)?
-value: $quote TEXT $quote | SCALAR | "[" (value ("," value)*)? "]" | "{" arguments "}"
-"""
-XML_RULES = r"""
-arguments: ("<parameter=" KEY ">\n" value)*
-value[lazy]: TEXT "\n</parameter>\n"
-"""
+
+class RepeatedKey(ValueError):
+    """One of its values would be lost."""
+
+    def __str__(self) -> str:
+        return "it has a key twice"
 
 
 class Notation(NamedTuple):
-    rules: str | None  # in Lark, for `arguments`
-    read: Callable[[str, Arguments], Arguments]  # a text and its schema; ValueError if it is cut
+    # From a text and its schema, to what it may mean, likeliest first. ValueError if it is cut.
+    read: Callable[[str, str], Iterator[Arguments]]
     write: Callable[[Arguments], str]
-    key: str = BARE_KEY  # a pattern for the parameters' names, which the rules call KEY
+
+
+def read_json(text: str) -> Any:
+    json.loads(text)  # a key that is repeated counts only in a text that is whole
+    return json.loads(text, object_pairs_hook=_object)
+
+
+def _object(pairs: list[tuple[str, Any]]) -> Arguments:
+    if len(entries := dict(pairs)) < len(pairs):
+        raise RepeatedKey
+    return entries
 
 
 def _to_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def _read_literal(text: str) -> Any:
-    """Respells it as JSON."""
+class _Literal:
+    """Reads a value as Python or Gemma writes it. A bare key ends with `sign`, before a value."""
 
-    def respelled(found: re.Match[str]) -> str:
-        if found["quoted"]:
-            with contextlib.suppress(SyntaxError):
-                return json.dumps(ast.literal_eval(found[0]))
-        if found["raw"] is not None:
-            return json.dumps(found["raw"])
-        return f'"{found["key"]}":' if found["key"] else CONSTANTS.get(found[0], found[0])
+    def __init__(self, text: str, sign: str = ":") -> None:
+        self._text, self._at, self._repeats = text, 0, False
+        self._key = re.compile(KEY.format(f"{RAW_TEXT}|{QUOTED_TEXT}", sign, VALUE_START))
 
-    return json.loads(LEXEME.sub(respelled, text))
+    def whole(self) -> Any:
+        value = self._value()
+        if self._at < len(self._text):
+            raise ValueError("something follows the value")
+        if self._repeats:
+            raise RepeatedKey
+        return value
+
+    def _value(self) -> Any:
+        if self._skip("["):
+            return list(self._members(self._value, "]"))
+        if self._skip("{"):
+            entries = dict(pairs := list(self._members(self._entry, "}")))
+            self._repeats |= len(entries) < len(pairs)
+            return entries
+        return _atom(self._take(ATOM)[0])
+
+    def _entry(self) -> tuple[str, Any]:
+        quoted, bare = self._take(self._key).groups()
+        return bare or _atom(quoted), self._value()
+
+    def _members(self, read: Callable[[], Any], closing: str) -> Iterator[Any]:
+        is_first = True
+        while not self._skip(closing):
+            if not is_first and not self._skip(","):
+                raise ValueError("a comma is missing")
+            is_first = False
+            yield read()
+
+    def _skip(self, mark: str) -> bool:
+        while self._text.startswith(" ", self._at):
+            self._at += 1
+        self._at += (is_there := self._text.startswith(mark, self._at))
+        return is_there
+
+    def _take(self, pattern: re.Pattern[str]) -> re.Match[str]:
+        if not (found := pattern.match(self._text, self._at)):
+            raise ValueError("it is cut short")
+        self._at = found.end()
+        return found
 
 
-def _read_pairs(text: str, schema: Arguments) -> Arguments:
-    return _read_literal(f"{{{text}}}")
+def _atom(text: str) -> Any:
+    def in_json(found: re.Match[str]) -> str:
+        code = found[1] or '"'
+        return json.dumps(chr(int(code[1:], 16)))[1:-1] if code[1:] else "\\" * (code != "'") + code
+
+    if text.startswith(QUOTE):
+        return text[len(QUOTE) : -len(QUOTE)]
+    if text[0] in "\"'":
+        return json.loads(f'"{ESCAPE.sub(in_json, text[1:-1])}"', strict=False)
+    return json.loads(WORDS.get(text, text))
+
+
+def _read_json(text: str, schema: str) -> Iterator[Arguments]:
+    yield read_json(text)
+
+
+def _read_python(text: str, schema: str) -> Iterator[Arguments]:
+    yield _Literal(f"{{{text}}}", "=").whole()
 
 
 def _write_python(arguments: Arguments) -> str:
     return ", ".join(f"{key}={_to_json(value)}" for key, value in arguments.items())
+
+
+def _read_bare_keys(text: str, schema: str) -> Iterator[Arguments]:
+    yield _Literal(f"{{{text}}}").whole()
 
 
 def _write_bare_keys(arguments: Arguments) -> str:
@@ -87,22 +141,27 @@ def _write_bare_keys(arguments: Arguments) -> str:
     return ",".join(f"{key}:{written(value)}" for key, value in arguments.items())
 
 
-def _read_xml(text: str, schema: Arguments) -> Arguments:
-    """Texts have no quotes here, so only the schema can tell 42 from "42"."""
-    from simdrt.constraints.schemas import misfit
-
-    def value_of(key: str, raw: str) -> Any:
-        definitions = {name: schema[name] for name in ("$defs", "definitions") if name in schema}
-        own = json.dumps(definitions | {"allOf": [schema.get("properties", {}).get(key, {})]})
-        if misfit(own, raw) or (raw in ("null", "None") and not misfit(own, None)):
-            for read in json.loads, _read_literal:
-                with contextlib.suppress(ValueError):
-                    return read(raw)
-        return raw
+def _read_xml(text: str, schema: str) -> Iterator[Arguments]:
+    """Texts have no quotes here, so only the schema can tell 42 from "42". 42 is likelier."""
+    from simdrt.constraints.cases import Cases, may_be, schemas_at
 
     if PARAMETER.sub("", text):
         raise ValueError("a parameter is not closed")
-    return {key: value_of(key, raw) for key, raw in PARAMETER.findall(text)}
+    written, cases = _object(PARAMETER.findall(text)), Cases(root := json.loads(schema))
+    for case in cases.of([root]):
+        options = []
+        for key, raw in written.items():
+            own = cases.of(schemas_at(case, key))
+            options.append([each for each in _meanings(raw) if may_be(own, each)] or [raw])
+        for values in itertools.islice(itertools.product(*options), MAX_READINGS):
+            yield dict(zip(written, values, strict=True))
+
+
+def _meanings(raw: str) -> Iterator[Any]:
+    with contextlib.suppress(ValueError, RecursionError):
+        if not isinstance(value := _Literal(raw).whole(), str):
+            yield value
+    yield raw
 
 
 def _write_xml(arguments: Arguments) -> str:
@@ -111,8 +170,8 @@ def _write_xml(arguments: Arguments) -> str:
 
 
 NOTATIONS = {
-    "json": Notation(None, lambda text, schema: json.loads(text), _to_json),
-    "python": Notation(PYTHON_RULES + TERMINALS, _read_pairs, _write_python),
-    "bare_keys": Notation(BARE_KEY_RULES + TERMINALS, _read_pairs, _write_bare_keys),
-    "xml": Notation(XML_RULES + TERMINALS, _read_xml, _write_xml, key=r"[^>\n]+"),
+    "json": Notation(_read_json, _to_json),
+    "python": Notation(_read_python, _write_python),
+    "bare_keys": Notation(_read_bare_keys, _write_bare_keys),
+    "xml": Notation(_read_xml, _write_xml),
 }

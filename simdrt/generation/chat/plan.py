@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, NamedTuple
 
-from simdrt.generation.chat.dialect import CallStyle, Reasoning
+from simdrt.generation.chat.dialect import REASONINGS, CallStyle, Reasoning
 from simdrt.generation.chat.tools import Tool
 
 if TYPE_CHECKING:
@@ -19,8 +19,15 @@ class ReplyPlan(NamedTuple):
     must_call: bool
     may_call_many: bool
     earlier_text: str | None  # of a message that it continues
-    reasoning: Reasoning | None = None  # if it can come
+    reasoning: Reasoning | None = None  # if the template asks for it
     is_reasoning: bool = False  # the prompt has opened it
+
+    @property
+    def reasonings(self) -> list[Reasoning]:
+        """The kinds that may come. A model may reason unasked, where its answer is free."""
+        if self.form or self.must_call:
+            return [self.reasoning] if self.reasoning else []
+        return [each for each in REASONINGS if {*each.tags} <= {*self.markers}]
 
     @property
     def calls_come_alone(self) -> bool:

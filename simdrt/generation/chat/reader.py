@@ -43,12 +43,14 @@ class ReplyReader:
         self.has_stopped, self._has_begun = False, plan.earlier_text is not None
         self._text = self._reasoning = ""
 
-        tags = plan.reasoning.tags if plan.reasoning else (None, None)
-        self._opening_id, self._closing_id = (plan.markers.get(tag or "") for tag in tags)
+        self._openings = {plan.markers[each.opening]: each for each in plan.reasonings}
+        self._closing_ids = {plan.markers[each.closing] for each in plan.reasonings}
         self._thoughts = Trimmer(plan.reasoning.label if plan.reasoning else "")
         self._is_reasoning, self._follows_reasoning = plan.is_reasoning, False
 
         self._parser, self._is_calling = CallParser(plan.style, plan.tools, salt), False
+        forms = filter(None, [plan.form, *(tool.form(plan.style.notation) for tool in plan.tools)])
+        self.keys: Sequence[str] = [key for form in forms for key in form.keys]
         self._calls_id = plan.markers.get(plan.style.opening) if plan.tools else None
         is_spelled = plan.tools and self._calls_id is None
         self._calls_text = StopText([plan.style.opening or "{"] if is_spelled else [])
@@ -58,9 +60,10 @@ class ReplyReader:
         piece, text = Piece("", token, logprob), self._decoder.add(token)
         if self._is_calling or token == self._calls_id:
             self._is_calling, piece.tool_calls = True, self._parser.add(text)
-        elif token == self._opening_id and not (self._text.strip() or self._follows_reasoning):
-            self._is_reasoning = True
-        elif token == self._closing_id and self._is_reasoning:
+        elif token in self._openings and self._may_open(token):
+            self._is_reasoning, self._thoughts = True, Trimmer(self._openings[token].label)
+        elif token in self._closing_ids and self._is_reasoning:
+            self._think(self._calls_text.flush(), piece)
             self._is_reasoning, self._follows_reasoning = False, True
             self._decoder = self._new_decoder(is_new_text=True)
         elif token not in self._tokenizer._control_ids:
@@ -77,6 +80,8 @@ class ReplyReader:
             self._parser.add(self._decoder.flush())
         elif not stop.found:
             self._add_text(self._decoder.flush(), piece)
+        if self._is_reasoning:
+            self._think(self._calls_text.flush(), piece)
         if not stop.found:
             gap = "" if self._is_calling else self._gap
             rest = stop.end(gap + self._calls_text.flush()) + self._parser.leftovers()
@@ -88,8 +93,8 @@ class ReplyReader:
             raise SimdrtError(
                 f"a call was required, and the model's does not fit: {self._parser.problem}"
             )
-        elif reason == "stop" and plan.form and plan.form.schema and not self._is_calling:
-            require_fit(plan.form.schema, self._text)
+        elif reason == "stop" and plan.form and not self._is_calling:
+            require_fit(plan.form, self._text)
         piece.message = self._message()
         return piece
 
@@ -98,19 +103,30 @@ class ReplyReader:
         is_at_start = is_new_text and not self._plan.form
         return StreamDecoder(self._tokenizer, special=True, is_at_start=is_at_start)
 
+    def _may_open(self, token: int) -> bool:
+        """Within an answer, a tag that is shown may be its subject. One that is hidden cannot."""
+        is_at_start = not (self._text.strip() or self._follows_reasoning)
+        return not self._is_reasoning and (is_at_start or token in self._tokenizer._control_ids)
+
+    def _think(self, text: str, piece: Piece) -> None:
+        shown = self._thoughts.add(text)
+        piece.reasoning, self._reasoning = piece.reasoning + shown, self._reasoning + shown
+
+    def _begin_spelled_calls(self, piece: Piece) -> None:
+        if self._calls_text.found and not self._is_calling:
+            self._is_calling, piece.tool_calls = True, self._parser.add(self._calls_text.flush())
+
     def _add_text(self, text: str, piece: Piece) -> None:
         if self._is_reasoning:
-            piece.reasoning = self._thoughts.add(text)
-            self._reasoning += piece.reasoning
-            return
+            self._think(self._calls_text.add(text) if self._plan.style.opening else text, piece)
+            return self._begin_spelled_calls(piece)
         self._has_begun = True
         if self._follows_reasoning and not (self._text or self._gap):
             text = text.lstrip("\n")
         text = self._calls_text.add(text)
         if text and self._plan.calls_come_alone:  # it has begun otherwise, so none will come
             text, self._calls_text = text + self._calls_text.flush(), StopText([])
-        elif self._calls_text.found and not self._is_calling:
-            self._is_calling, piece.tool_calls = True, self._parser.add(self._calls_text.flush())
+        self._begin_spelled_calls(piece)
         if self._plan.tools:
             spaced = self._gap + text
             text, self._gap = spaced.rstrip(), spaced[len(spaced.rstrip()) :]

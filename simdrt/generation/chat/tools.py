@@ -4,21 +4,42 @@ import inspect
 import json
 import re
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from simdrt.checks import flag
 from simdrt.generation.options import schema_text
+
+if TYPE_CHECKING:
+    from simdrt.constraints.forms import Form
 
 MAX_TOOLS = 128  # OpenAI's
 NAME = r"[\w.-]{1,128}"
 KEYS = {"type", "name", "description", "parameters", "strict"}
 KEYS |= {"allowed_callers", "async", "async_", "defer_loading", "output_schema"}  # change no call
-NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
+OBJECT = {"type": "object"}  # which people also leave out, or call "dict"
+OTHER_TYPES = "null", "boolean", "integer", "number", "string", "array"
+NO_PARAMETERS = OBJECT | {"properties": {}, "additionalProperties": False}
 
 
 class Tool(NamedTuple):
     name: str
     description: str
     schema: str  # of its arguments, as JSON
+    is_strict: bool  # a schema that cannot be used in full is refused
+    forms: dict[str, "Form"]  # by notation: a request compiles each once, before it is scheduled
+    python_type: Any = None  # the function or class that it was made from
+
+    def form(self, notation: str) -> "Form":
+        """Of its arguments."""
+        from simdrt.constraints.forms import arguments_form  # imports llguidance
+
+        if notation not in self.forms:
+            try:
+                form = arguments_form(self.schema, notation, self.is_strict)
+            except ValueError as error:
+                raise ValueError(f"tools: {self.name}: {error}") from None
+            self.forms[notation] = form._replace(python_type=self.python_type)
+        return self.forms[notation]
 
     def for_template(self, shows_schemas: bool) -> dict[str, Any]:
         description = self.description
@@ -37,7 +58,11 @@ def checked_tools(given: Any) -> list[Tool]:
     tools: dict[str, Tool] = {}
     for index, each in enumerate(given):
         try:
-            tool = _tool(_described(each) if callable(each) else each)
+            tool = (
+                _tool(_described(each))._replace(python_type=each)
+                if callable(each)
+                else _tool(each)
+            )
             if tools.setdefault(tool.name, tool) is not tool:
                 raise ValueError(f"another tool is named {tool.name} too")
         except (TypeError, ValueError) as error:
@@ -112,6 +137,7 @@ def _tool(given: Any) -> Tool:
     if not isinstance(description, str):
         raise TypeError("its description must be a text")
     parameters = NO_PARAMETERS if parameters in (None, {}) else parameters
-    if not isinstance(parameters, dict) or parameters.get("type", "object") != "object":
+    if not isinstance(parameters, dict) or parameters.get("type") in OTHER_TYPES:
         raise ValueError('its parameters must be a schema of the type "object"')
-    return Tool(name, description, schema_text({"type": "object"} | parameters))
+    is_strict = flag("strict", function.get("strict") or given.get("strict") or False)
+    return Tool(name, description, schema_text(OBJECT | parameters | OBJECT), is_strict, {})
