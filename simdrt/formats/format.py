@@ -17,7 +17,7 @@ from simdrt.codegen.jit import inline
 from simdrt.codegen.structs import LANES, Struct, Tile
 from simdrt.formats.inputs import InputForm
 
-GROUP = 32  # matrices and inputs are padded with zeros to a multiple of this many columns
+GROUP = 32  # inputs are padded with zeros to a multiple of this many columns
 GROUP_FLOATS = GROUP * LANES  # in that many columns of a panel
 LARGEST_F16 = 65504.0
 
@@ -65,13 +65,18 @@ class Format:
         """In a block."""
         return self.n_parts * self.input.columns
 
+    @property
+    def padded_columns(self) -> int:
+        """A matrix is packed so many at a time, and padded with zeros to a multiple of them."""
+        return max(LANES, self.columns)
+
     def expanded(self) -> "Format":
         assert self.expansion
         block, _, accumulate = self.expansion
         return replace(self, block=block, n_parts=1, accumulate=accumulate)
 
     def n_blocks(self, n_columns: int) -> int:
-        return -(-round_up(n_columns, GROUP) // self.columns)
+        return round_up(n_columns, self.padded_columns) // self.columns
 
     def panel_bytes(self, n_columns: int) -> int:
         return self.n_blocks(n_columns) * self.block.dtype.itemsize

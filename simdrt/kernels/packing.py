@@ -20,7 +20,7 @@ from simdrt.codegen.structs import (
 )
 from simdrt.codegen.targets import Target
 from simdrt.formats import FORMATS
-from simdrt.formats.format import GROUP, Format
+from simdrt.formats.format import Format
 from simdrt.formats.matrix import Matrix
 from simdrt.runtime import linker
 from simdrt.runtime.kernel import Kernel
@@ -41,7 +41,7 @@ def pack(format_name: str, source_name: str) -> Callable[..., None]:
     format, source_element = FORMATS[format_name], SOURCES[source_name]
     Block, pack_block, block_columns = format.block, format.pack, format.columns
     assert pack_block
-    width = max(GROUP, block_columns)  # columns that are transposed at a time
+    width = format.padded_columns
     staged = width * LANES
 
     @native

@@ -92,7 +92,9 @@ def matmul_tasks(
     for product in products:
         size = 0 if isinstance(spans, Span) else product.matrix.panels.nbytes
         alike[product.matrix.format, size].append(product)
-    return [_matmul_task(launch, inputs[f.input], group, spans) for (f, _), group in alike.items()]
+    # Floats beside quantised matrices are few panels, in one long chunk that should not come last.
+    kinds = sorted(alike, key=lambda kind: kind[0].is_quantized)
+    return [_matmul_task(launch, inputs[kind[0].input], alike[kind], spans) for kind in kinds]
 
 
 def _matmul_task(
