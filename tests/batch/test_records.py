@@ -8,6 +8,7 @@ import pytest
 from simdrt.batch import answering, input_file
 from simdrt.batch.input_file import Line
 from simdrt.batch.job import Job
+from simdrt.cli.main import main
 from simdrt.generation.sampler import Sampler
 from tests.builders import TinyLlama
 
@@ -268,3 +269,12 @@ def test_a_new_flag_makes_another_job(batch, flag):
 def test_a_respaced_schema_is_the_same_job(batch):
     batch.write(GOOD)
     assert batch.run('--json-schema={"const":1}') == batch.run('--json-schema={"const": 1}') == 0
+
+
+@pytest.mark.parametrize("text", ['id,prompt\n1,"Once, upon"\n2,Lily\n', "Once\nLily\n" * 50])
+def test_a_table_or_plain_text_gets_one_message(text, tiny_path, tmp_path, capsys):
+    (source := tmp_path / "in.txt").write_text(text, "ascii")
+    assert main(["batch", str(tiny_path), str(source), str(output := tmp_path / "out.jsonl")]) == 1
+    assert not output.exists()
+    [message] = capsys.readouterr().err.splitlines()
+    assert "JSON Lines" in message and '{"prompt": ' in message

@@ -261,3 +261,20 @@ def test_an_end_token_that_the_vocabulary_lacks_is_refused(tmp_path):
     (adapter / "tokenizer_config.json").write_text('{"eos_token": "<|done|>"}')
     with pytest.raises(SimdrtError, match="which is not a token"):
         load(base, lora=adapter)
+
+
+def test_an_adapted_classifier_under_a_form(tmp_path):
+    """A form has only some of the last product's panels computed."""
+    lora, rng = Lora(), np.random.default_rng(3)
+    a, b = (rng.standard_normal(shape, np.float32) for shape in ((RANK, 64), (300, RANK)))
+    factors = {f"base_model.model.lm_head.lora_{n}.weight": v for n, v in (("A", a), ("B", b))}
+    weights = lora.merged.weights
+    weights["lm_head.weight"] = weights["model.embed_tokens.weight"] + ALPHA / RANK * b @ a
+    lora.merged.settings["tie_word_embeddings"] = False
+    base, adapter = (
+        lora.base.save_hugging_face(tmp_path / "m"),
+        lora.save_peft(tmp_path / "a", factors),
+    )
+    models = load(base, lora=adapter), load(lora.merged.save_hugging_face(tmp_path / "both"))
+    ours, expected = (each.generate("a", regex="[0-9]{20}", temperature=0).text for each in models)
+    assert ours == expected != load(base).generate("a", regex="[0-9]{20}", temperature=0).text

@@ -141,3 +141,10 @@ def test_a_trained_adapter_keeps_its_effect_on_any_base(smollm2_folder, tmp_path
         ours = our_loss(path), our_loss(path, lora=adapter)
         print(f"{format}: PEFT {before:.3f} to {after:.3f}; simdrt {ours[0]:.3f} to {ours[1]:.3f}")
         assert before - after > 1 and ours[0] - ours[1] > 0.98 * (before - after)
+        if format != "bf16":  # merged, it is rounded afresh
+            quantize(smollm2_folder, both := tmp_path / "both.gguf", format=format, lora=adapter)
+            print(f"merged into the float weights first: {(merged := our_loss(both)):.3f}")
+            assert ours[0] - merged > 0.9 * (before - after)
+        with pytest.raises(simdrt.SimdrtError, match="would keep only") as refusal:
+            quantize(path, tmp_path / "lost.gguf", format=format, lora=adapter)
+        print(refusal.value)

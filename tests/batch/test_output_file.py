@@ -1,4 +1,4 @@
-"""Faults of the first release's `batch`."""
+"""An output file that is padded, lost or on an odd file system, and a job that must stop."""
 
 import itertools
 import json
@@ -103,12 +103,3 @@ def test_a_lack_of_address_space_stops_the_job_and_spoils_no_record(tmp_path, py
     assert stopped.returncode == 1 and b'"error"' not in output.read_bytes()
     assert "not enough memory" in stopped.stderr.splitlines()[-1]
     assert main([*command, str(output)]) == 0 and output.read_bytes() == whole.read_bytes()
-
-
-@pytest.mark.parametrize("text", ['id,prompt\n1,"Once, upon"\n2,Lily\n', "Once\nLily\n" * 50])
-def test_a_table_or_plain_text_gets_one_message(text, tiny_path, tmp_path, capsys):
-    (source := tmp_path / "in.txt").write_text(text, "ascii")
-    assert main(["batch", str(tiny_path), str(source), str(output := tmp_path / "out.jsonl")]) == 1
-    assert not output.exists()
-    [message] = capsys.readouterr().err.splitlines()
-    assert "JSON Lines" in message and '{"prompt": ' in message
