@@ -16,6 +16,8 @@ from simdrt.generation.loaded_model import LoadedModel
 from tests.chat.scripted import OPENING, QUESTION, with_template
 from tests.server.helpers import serving
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of completions
+
 # As Qwen3.5's, it refuses a second system message. It keeps all reasoning, under one name.
 TEMPLATE = (
     '{% if tools %}{{ tools|tojson }}<tool_call>\n{"name"{% endif %}{% for m in messages %}'
