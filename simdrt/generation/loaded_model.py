@@ -99,7 +99,7 @@ class LoadedModel:
             if options.draft is not None:
                 engine = self.draft_model(options.draft).engine
                 draft = DraftModel(engine, self.engine, options, len(prompt_ids))
-            drafter = Drafter(prompt_ids, draft, matcher)
+            drafter = Drafter(prompt_ids, draft, matcher, reader.keys)
         return Generation(self.engine, self.end_ids, prompt_ids, options, reader, drafter, matcher)
 
     def _matcher(self, grammar: str) -> "Matcher":

@@ -10,6 +10,7 @@ from simdrt.batch.model_files import ModelFiles
 from simdrt.cli import parser
 from simdrt.constraints import forms
 from simdrt.errors import Unavailable
+from tests.builders import TinyLlama
 from tests.failures import (
     allocating_every_page,
     failing_allocations,
@@ -76,14 +77,20 @@ def test_each_write(kind, job, monkeypatch):
     check_each_failure(job, failing_writes(monkeypatch, kind).each_k(), f"write {job.output}")
 
 
-@pytest.mark.parametrize("asked", [{"regex": "[a-z]+"}, {"tools": [{"name": "f"}]}])
+NEW_TOOL = {"name": "f", "parameters": {"properties": {"never_seen": {}}}}
+
+
+@pytest.mark.parametrize("asked", [{"regex": "never seen"}, {"tools": [NEW_TOOL]}])
 def test_a_form_that_cannot_be_checked_just_now(asked, batch, monkeypatch):
     def unavailable(*_):
         raise Unavailable("no process can start")
 
+    batch.model = TinyLlama(max_position_embeddings=2000).save_llama2c(
+        batch.input.with_name("m.bin")
+    )
     batch.write({"prompt": "a"}, {"messages": [{"role": "user", "content": "Hi"}]} | asked)
     with monkeypatch.context() as patch:
-        patch.setattr(forms, "_form_of", unavailable)
+        patch.setattr(forms, "require_usable", unavailable)
         assert batch.run("--max-tokens", 2) == 1 and "line 2: no process" in batch.stderr
     assert batch.run("--max-tokens", 2) == 0 and len(batch.records) == 2
 

@@ -248,14 +248,14 @@ def test_forms_and_tools(batch):
         {"prompt": "a"},
         {"messages": MESSAGES, "json_schema": {"const": {"b": 1, "a": 2}}},
         {"messages": MESSAGES, "tools": [switch], "tool_choice": "switch"},
-        {"prompt": "a", "json_schema": {"not": {}}},
+        {"prompt": "a", "json_schema": {"type": "str"}},
         {"prompt": "a", "tools": [switch]},
     )
     assert batch.run("--choice", "only") == 1
     plain, own, call, bad, misplaced = batch.records
-    assert (plain["text"], own["text"]) == ("only", '{"b": 1, "a": 2}')
+    assert (plain["text"], json.loads(own["text"])) == ("only", {"b": 1, "a": 2})
     assert call["tool_calls"][0]["arguments"] == {"on": 1} and call["finish_reason"] == "tool_calls"
-    assert "not" in bad["error"] and "tools does not go with prompt" in misplaced["error"]
+    assert "at type" in bad["error"] and "tools does not go with prompt" in misplaced["error"]
 
 
 @pytest.mark.parametrize(

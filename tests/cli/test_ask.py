@@ -37,14 +37,15 @@ def test_each_form_flag(simdrt, tiny_path, tmp_path, command):  # noqa: F811
     (schema := tmp_path / "schema").write_bytes(b'\xef\xbb\xbf{\r\n"const": "\xc3\xa9"}\r\n')
     (grammar := tmp_path / "grammar").write_bytes(b'\xef\xbb\xbfroot ::= "a" "b"\r\n')
     for flags, expected in (
-        (["--json-schema", schema], '"é"'),
-        (["--json-schema", ' {"enum": [1]}'], "1"),
+        (["--json-schema", schema], "é"),
+        (["--json-schema", ' {"enum": [1]}'], 1),
         (["--grammar", grammar], "ab"),
         (["--choice", "a", "--choice", "a"], "a"),
     ):
         code, out, _ = simdrt(command, tiny_path, "-f", grammar, "--json", *flags)
         report = json.loads(out)
-        assert (code, report["text"], report["finish_reason"]) == (0, expected, "stop")
+        answer = json.loads(report["text"]) if "--json-schema" in flags else report["text"]
+        assert (code, answer, report["finish_reason"]) == (0, expected, "stop")
 
 
 @pytest.mark.parametrize(

@@ -170,12 +170,17 @@ def schema_format(schema):
 @pytest.mark.parametrize(
     ("path", "fields", "param", "cause"),
     [
-        (CHAT, schema_format({"not": {}}), "response_format", "unsupported keywords"),
+        (CHAT, schema_format({"type": "str"}), "response_format", "at type"),
         (CHAT, schema_format(False), "response_format", "nothing can fit"),
         (CHAT, schema_format(None), "response_format", "with a schema"),
         (CHAT, schema_format({}) | {"regex": "a"}, "response_format", "one form"),
         (CHAT, {"regex": "("}, "regex", "unclosed"),
-        (CHAT, {"tools": [{"name": "f", "parameters": {"required": 1}}]}, "tools", "f: "),
+        (
+            CHAT,
+            {"tools": [{"name": "f", "strict": True, "parameters": {"required": 1}}]},
+            "tools",
+            "f: ",
+        ),
         (CHAT, {"tools": "f"}, "tools", "list"),
         (CHAT, {"tools": TOOLS, "tool_choice": {"type": "x"}}, "tool_choice", "must be"),
         (CHAT, {"think": True}, "think", "has none"),

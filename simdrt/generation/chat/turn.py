@@ -46,7 +46,7 @@ SETTINGS: Given = {
 
 # A grammar alone would leave the model to guess what the fields mean, and when it is done.
 FORM_TEXTS = {
-    "json_schema": "Your final answer must be only a JSON value, with no code fence, "
+    "json_schema": "Your final answer must be only a JSON value on one line, with no code fence, "
     "that fits this schema:\n",
     "choices": "Answer with exactly one of these: ",
     "regex": "Your answer must match this regular expression: ",
@@ -60,7 +60,8 @@ class Turn:
     def __init__(self, model: LoadedModel, messages: Any, given: Given) -> None:
         self._model, tokenizer = model, model.tokenizer
         settings = {k: v if given.get(k) is None else given[k] for k, v in SETTINGS.items()}
-        options = Options.among(given := checked_options(given) | settings)
+        given = checked_options(given) | settings
+        options = Options.among(given)  # until the prompt shows which defaults apply
         with about("tools"):
             tools = checked_tools(given["tools"])
             if tools and options.ignore_eos:
@@ -76,9 +77,9 @@ class Turn:
                     "a message that is continued cannot be held to a form, or made to call"
                 )
 
-        form, dialect, template = options.form(), None, template_of(tokenizer, bool(tools))
+        form, template = options.form(), template_of(tokenizer, bool(tools))
         variables = {"tools": None, "documents": None, **given["template_vars"]}
-        variables["messages"] = messages
+        variables["messages"], dialect = messages, None
         if tools or involve_tools(messages):
             dialect = dialects.dialect_of(template, **tokenizer._named_tokens())
             if form and not dialect.style.opening:  # a call would look like a JSON answer
@@ -86,21 +87,22 @@ class Turn:
             variables["tools"] = [tool.for_template(dialect.shows_schemas) for tool in tools]
         if options.think is not None:
             variables["enable_thinking"] = options.think
+        is_parallel = flag("parallel_tool_calls", given["parallel_tool_calls"])
         self._plan = ReplyPlan(
             markers=dialects.markers_of(tokenizer),
             form=form,
             style=dialect.style if dialect else dialects.GENERIC_STYLE,
             tools=callable_tools,
             must_call=must_call,
-            may_call_many=flag("parallel_tool_calls", given["parallel_tool_calls"])
-            and not names_one(given["tool_choice"]),
+            may_call_many=is_parallel and not names_one(given["tool_choice"]),
             earlier_text=earlier_text,
         )
         self._bans: dict[int, float] = {}
         with about("messages"):
             continues, form_text = earlier_text is not None, _form_text(model, options)
-            ids = prompt_ids(tokenizer, template, variables, dialect, continues, form_text)
-            self.prompt_ids = ids
+            self.prompt_ids = prompt_ids(
+                tokenizer, template, variables, dialect, continues, form_text
+            )
             self._plan_reasoning(dialects.reasoning_of(tokenizer, template), options.think)
             model.prompt_ids(self.prompt_ids)
 
