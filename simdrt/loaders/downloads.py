@@ -113,8 +113,10 @@ def hub_adapter(repo: str, progress: bool, revision: str | None = None) -> Path:
     with _suggesting_tags(repo, revision):
         folder = _snapshot(repo, revision, [ADAPTER_CONFIG])
         if not (folder / ADAPTER_WEIGHTS).exists():
-            _fetch_if_there(repo, folder, [TEMPLATE])
+            _fetch_small_files(repo, folder)
             _fetch(repo, folder, ADAPTER_WEIGHTS, progress)
+        else:
+            _fetch_if_online(repo, folder)
     return folder
 
 
@@ -273,8 +275,8 @@ def url_file(url: str, path: Path, n_bytes: int, progress: bool) -> Path:
 
 
 @contextlib.contextmanager
-def explained(what: str) -> Iterator[None]:
-    """Turns a failed download into one line."""
+def explained(what: str, by_hand: str = "") -> Iterator[None]:
+    """Turns a failed download into one line. A public file needs no login, but a way `by_hand`."""
     try:
         yield
     except SimdrtError:
@@ -283,10 +285,13 @@ def explained(what: str) -> Iterator[None]:
         status = _status(error)
         if status == NOT_FOUND:
             reason = "it was not found"
+        elif status in REFUSED and by_hand:
+            reason = f"the server refused it ({status})"
         elif status in REFUSED:
             reason = "it does not exist, or it is private or gated and needs `hf auth login`"
         else:
             reason = str(error.__cause__ or error).partition("\n")[0]
+        reason = f"{reason.rstrip('.')}; {by_hand}" if by_hand else reason
         raise SimdrtError(f"cannot download {what}: {reason}") from error
 
 

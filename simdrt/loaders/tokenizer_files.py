@@ -118,7 +118,7 @@ def search(model_folder: Path, vocab_size: int, progress: bool) -> Tokenizer:
     from simdrt.loaders import catalogue
 
     if entry := catalogue.tokenizers().get(vocab_size):
-        return llama2c.open_tokenizer(entry.fetch(progress))
+        return llama2c.open_tokenizer(entry.fetch(progress, instead="name it with -z"))
     raise SimdrtError(
         f"found no tokenizer of {vocab_size} tokens beside the model; name one with -z"
     )

@@ -2,10 +2,14 @@
 
 import hashlib
 import json
+import os
+import re
 import shutil
+import sys
 import threading
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
 
@@ -34,7 +38,7 @@ class Handler(BaseHTTPRequestHandler):
         self.server.requests.append(self.path)
         path = self.path.partition("?")[0].replace(COMMIT, "main").replace(V1_COMMIT, "v1")
         body = self.listing(path) if path.startswith("/api/") else self.server.files.get(path)
-        self.send_response(404 if body is None else 200)
+        self.send_response(self.server.refusal if body is None else 200)
         if body is not None or self.server.error_code:  # a mirror's 404 may say nothing
             self.send_header("X-Repo-Commit", V1_COMMIT if "/v1/" in path else COMMIT)
         if body is None and self.server.error_code:
@@ -62,6 +66,7 @@ def hub(tmp_path, tiny, python):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.files, server.requests, server.url = {}, [], f"http://127.0.0.1:{server.server_port}"
     server.cache, server.error_code = tmp_path / "cache", "EntryNotFound"
+    server.refusal = 404
     shutil.copytree(
         cache_folder() / "kernels",
         server.cache / "kernels",
@@ -111,6 +116,34 @@ def test_a_lone_checkpoint_downloads_only_its_tokenizer(tinyllamas, llama2c_data
     assert not any(path.endswith("stories260K.bin") for path in tinyllamas.requests)
 
 
+def test_a_catalogue_file_that_is_refused_can_be_fetched_by_hand(hub, llama2c_data):
+    cases = ("stories260K.bin", 401, "its path"), ("tok512.bin", 403, "it with -z")
+    for name, status, instead in cases:
+        hub.refusal, hub.error_code = status, None
+        message = hub.simdrt("generate", "stories260K").stderr
+        address = f"https://huggingface.co/karpathy/tinyllamas/resolve/main/stories260K/{name}"
+        assert "login" not in message and f"({status}); get {address} " in message
+        folder = re.search(f"put it in (.*), or name {instead}$", message)[1]
+        Path(shutil.copy(llama2c_data / name, folder)).chmod(0o666)
+    assert hub.simdrt("generate", "stories260K", "-t", 0, "-n", 4).stdout == "Once upon a time\n"
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs Unix's permissions")
+def test_a_download_is_private_or_else_is_hashed_again(hub, monkeypatch):
+    monkeypatch.setenv("SIMDRT_CACHE_DIR", str(hub.cache))
+    hub.files["/a.bin"], digest = b"right", hashlib.sha256(b"right").hexdigest()
+    entry, umask = catalogue.Entry("a.bin", 5, digest, "MIT", url=f"{hub.url}/a.bin"), os.umask(0)
+    try:
+        path = entry.fetch(progress=False)
+    finally:
+        os.umask(umask)
+    assert not any(each.stat().st_mode & 0o022 for each in (path, *path.parents[:2]))
+    path.chmod(0o666)
+    assert entry.find() == path
+    path.write_bytes(b"wrong")
+    assert entry.find() is None and entry.fetch(progress=False).read_bytes() == b"right"
+
+
 def test_a_download_with_the_wrong_hash_is_not_kept(hub):
     hub.files["/karpathy/tinyllamas/resolve/main/stories15M.bin"] = b"something else"
     result = hub.simdrt("generate", "stories15M")
@@ -125,7 +158,7 @@ def test_llama_2s_tokenizer_comes_from_its_url(hub, llama2c_data, tmp_path, monk
     monkeypatch.chdir(tmp_path)
     path = TinyLlama(vocab_size=32000).save_llama2c(tmp_path / "stories15M.bin")
     (tmp_path / "tokenizer.bin").unlink()
-    with pytest.raises(simdrt.SimdrtError, match=r"cannot download tokenizer\.bin .*404"):
+    with pytest.raises(simdrt.SimdrtError, match=r"download tokenizer\.bin: .*404.*; get http"):
         simdrt.load(path, progress=False)
     hub.files["/tokenizer.bin"] = (llama2c_data / "tokenizer.bin").read_bytes()
     assert simdrt.load(path, progress=False).tokenizer.encode("Once") == [1, 9038]
@@ -316,13 +349,17 @@ def test_a_missing_or_ambiguous_tag_lists_what_is_there(others, hub):
 
 
 def test_an_adapter_downloads_once(hub):
-    files = ["adapter_config.json", "adapter_model.safetensors"]
+    files = ["adapter_config.json", "adapter_model.safetensors", "generation_config.json"]
+    files += ["tokenizer.json", "tokenizer_config.json"]
     publish_names(hub, [*files, "optimizer.pt"], "v1")
     publish_names(hub, ["lora-f16.gguf"])
     for is_first in True, False:
         hub.requests.clear()
         found = hub.located("locate_adapter", "hf.co/o/r/tree/v1", "o/r:F16")
         assert found == [str(files), "lora-f16.gguf@main"] and bool(hub.requests) == is_first
+    for name in files[2:]:  # as PEFT leaves the cache
+        next(hub.cache.parent.rglob(name)).unlink()
+    assert hub.located("locate_adapter", "o/r@v1") == [str(files)]
     assert "cannot download o/r@v2 " in hub.located("locate_adapter", "o/r@v2")[0]
 
 
