@@ -6,7 +6,7 @@ import tokenizers
 from tokenizers import decoders, models, normalizers, processors
 
 from simdrt.loaders.files import not_a, read_json_object
-from simdrt.loaders.tokenizer_settings import GENERIC, TokenizerSettings, say_once
+from simdrt.loaders.tokenizer_settings import GENERIC, TokenizerSettings
 from simdrt.tokenizer.hugging_face import (
     HuggingFaceTokenizer,
     parsed,
@@ -47,13 +47,11 @@ def _follow_settings(path: Path, inner: tokenizers.Tokenizer, settings: Tokenize
     elif is_byte_level and name in SPLIT_RULES and settings.adds_space is not None:
         inner.pre_tokenizer = with_prefix_space(inner.pre_tokenizer, settings.adds_space)
     elif name == "LlamaTokenizer" and isinstance(inner.model, models.BPE) and not is_byte_level:
-        from simdrt.tokenizer.sentencepiece import use_spacing
+        from simdrt.tokenizer.sentencepiece import prepend_of, use_spacing
 
-        sample = f"a{settings.named.get('eos_token', '</s>')}a"
-        own_ids = inner.encode(sample).ids
-        use_spacing(inner, settings.prepend())
-        if inner.encode(sample).ids != own_ids:
-            say_once(f"`legacy` and `add_prefix_space` overrule where {path} adds spaces")
+        own = prepend_of(inner)
+        if (stated := settings.prepend(own)) is not own:
+            use_spacing(inner, stated)
 
 
 def _of_json(path: Path, settings: TokenizerSettings) -> tokenizers.Tokenizer:

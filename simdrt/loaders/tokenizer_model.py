@@ -12,7 +12,7 @@ from simdrt.loaders.tokenizer_settings import GENERIC, TokenizerSettings
 from simdrt.settings import require
 from simdrt.tokenizer import sentencepiece
 from simdrt.tokenizer.hugging_face import HuggingFaceTokenizer, changed
-from simdrt.tokenizer.vocabulary import SPACE_MARK, Kind
+from simdrt.tokenizer.vocabulary import SPACE_MARK, Kind, Prepend
 
 MAX_BYTES, MAX_ADDED_TOKENS = 2**26, 2**18
 CLASSES = "LlamaTokenizer", "GemmaTokenizer", GENERIC  # others have rules of their own, in code
@@ -61,8 +61,10 @@ def _converted(model: ModelProto, settings: TokenizerSettings) -> tokenizers.Tok
         for kind in (Kind.CONTROL, Kind.USER_DEFINED)
     )
     steps, whole = sentencepiece.normalizing_steps(rules), list[str]()
+    own = Prepend.EVEN_TO_A_SPACE if rules.add_dummy_prefix else Prepend.NEVER
     if settings.tokenizer_class == "LlamaTokenizer":  # which takes the symbols for added tokens
         whole, symbols = symbols, []
+        own = Prepend.ALWAYS if rules.add_dummy_prefix else own
     elif rules.add_dummy_prefix:  # normalised, a token might be found only after a space
         settings.added = {
             t: changed(entry, normalized=False) for t, entry in settings.added.items()
@@ -70,7 +72,7 @@ def _converted(model: ModelProto, settings: TokenizerSettings) -> tokenizers.Tok
     else:
         steps.append(tokenizers.normalizers.Replace(" ", SPACE_MARK))
     inner = sentencepiece.converted(model, pieces, has_symbols=bool(symbols))
-    sentencepiece.use_spacing(inner, settings.prepend(rules.add_dummy_prefix), steps)
+    sentencepiece.use_spacing(inner, settings.prepend(own), steps)
     if symbols:
         sentencepiece.isolate(inner, symbols)
     usual = {name: getattr(model.trainer_spec, f"{name}_piece") for name in ("bos", "eos", "unk")}

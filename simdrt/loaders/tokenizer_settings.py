@@ -74,13 +74,18 @@ class TokenizerSettings:
             self.named, self._unnamed = self._special_tokens()
             self.added = self._added_tokens(added_ids)
 
-    def prepend(self, adds_space: bool = True) -> Prepend:
-        """Where a SentencePiece vocabulary adds a space. `adds_space` is its own rule."""
-        if not (adds_space if self.adds_space is None else self.adds_space):
+    def prepend(self, own: Prepend) -> Prepend:
+        """Where a SentencePiece vocabulary adds a space: by its `own` rule, but for what is stated.
+
+        `transformers` 5 would put its class's defaults before the rule that the model learned.
+        """
+        if not (own is not Prepend.NEVER if self.adds_space is None else self.adds_space):
             return Prepend.NEVER
-        if self.tokenizer_class == "LlamaTokenizer":
-            return Prepend.ALWAYS if self._is_legacy else Prepend.FIRST
-        return Prepend.FIRST if self._is_legacy is False else Prepend.EVEN_TO_A_SPACE
+        if self._is_legacy is False:
+            return Prepend.FIRST
+        if self._is_legacy and own in (Prepend.NEVER, Prepend.FIRST):
+            return Prepend.ALWAYS
+        return Prepend.FIRST if own is Prepend.NEVER else own
 
     def add_tokens(self, inner: tokenizers.Tokenizer, usual: dict[str, str] | None = None) -> None:
         """Call it once `inner` has its normaliser. `usual` are the file's own special tokens."""

@@ -15,6 +15,7 @@ from simdrt.tokenizer.base import TAG, Tokenizer
 from simdrt.tokenizer.byte_level import WHOLE_WORD_RULES, split_rule_of
 from simdrt.tokenizer.hugging_face import BYTE_TOKEN, CONTINUES, HuggingFaceTokenizer, steps_of
 from simdrt.tokenizer.scored import ListedTokenizer, ScoredTokenizer
+from simdrt.tokenizer.sentencepiece import EAGER_STEPS, prepend_of
 from simdrt.tokenizer.vocabulary import (
     BYTE_LEVEL,
     GEMMA_4,
@@ -23,7 +24,6 @@ from simdrt.tokenizer.vocabulary import (
     UNIGRAM,
     WORDPIECE,
     Kind,
-    Prepend,
     Vocabulary,
     splits,
 )
@@ -33,10 +33,6 @@ logger = logging.getLogger(__name__)
 GEMMA_4_MARKER = "<|turn>"  # Gemma 3's tokenizer.json differs only in its tokens
 N_TRIED_PIECES = 2**13  # a fraction of a second's encoding
 BPE_EXTRAS = "continuing_subword_prefix", "end_of_word_suffix"
-EAGER_STEPS: list[dict[str, Any]] = [  # which add a space even before another
-    {"type": "Prepend", "prepend": SPACE_MARK},
-    {"type": "Replace", "pattern": {"Regex": rf"\A[ {SPACE_MARK}]"}, "content": SPACE_MARK * 2},
-]
 # The steps that only respell spaces and add one. The last finds no space left to cut at.
 SPACING_STEPS: list[dict[str, Any]] = [
     *EAGER_STEPS,
@@ -119,7 +115,7 @@ def _as_lists(tokenizer: HuggingFaceTokenizer, model: dict[str, Any]) -> Vocabul
         end_ids=tokenizer._end_ids,
         adds_bos=tokenizer._adds_bos,
         adds_space=tokenizer._adds_space,
-        prepend=None if name == BYTE_LEVEL else _prepend_of(tokenizer),
+        prepend=None if name == BYTE_LEVEL else prepend_of(inner),
         strips_after=frozenset(t for t, entry in tokenizer._entries.items() if entry.rstrip),
         unknown_id=unknown_id or 0,
     )
@@ -130,14 +126,6 @@ def _with_word_mark(piece: str, kind: Kind) -> str:
     if kind != Kind.NORMAL:
         return piece
     return piece.removeprefix(CONTINUES) if piece.startswith(CONTINUES) else SPACE_MARK + piece
-
-
-def _prepend_of(tokenizer: HuggingFaceTokenizer) -> Prepend:
-    inner = tokenizer._inner
-    if any(step in EAGER_STEPS for step in steps_of(inner.normalizer)):
-        return Prepend.EVEN_TO_A_SPACE
-    schemes = (step.get("prepend_scheme") for step in steps_of(inner.pre_tokenizer))
-    return Prepend(next(filter(None, schemes), Prepend.NEVER))
 
 
 def _loss(tokenizer: HuggingFaceTokenizer, lists: Vocabulary, model: dict[str, Any]) -> str | None:
@@ -189,7 +177,6 @@ def _sentencepiece_loss(
     words = "".join([*normal][:: len(normal) // N_TRIED_PIECES + 1]).replace(SPACE_MARK, " ")
     runs = [f"{space * n}a{space * n}" for space in " \n\t" for n in range(70)]
     added = [*tokenizer._added.values(), lists.pieces[lists.unknown_id]]
-    added = [s for s in added if s.strip(SPACE_MARK)]  # Gemma 3's runs of spaces are tried above
     spellings = {s.replace(a, b) for s in added for a, b in permutations([" ", SPACE_MARK])}
     marked = (f"{s}a {s} a{s}{s}\n{s}  a" for s in sorted(spellings))
     for text in words, words[::-1], "".join(map(chr, range(0x800))), *runs, *marked:

@@ -60,11 +60,12 @@ class ScoredTokenizer(Tokenizer):
         if guarded := whole.keys() & markers.keys():
             pattern = marker_pattern(whole.keys() - guarded)
         for text, marker in itertools.zip_longest(parts[::2], parts[1::2]):
-            start = 0
-            for found in pattern.finditer(self._with_spaces(text)):
-                ids += [*self._encode_text(text[start : found.start()], ids), whole[found[0]]]
-                start = found.end()
-            ids += self._encode_text(text[start:], after=ids)
+            for part in self._typed_runs.split(text):
+                start = 0
+                for found in pattern.finditer(self._with_spaces(part)):
+                    ids += [*self._encode_text(part[start : found.start()], ids), whole[found[0]]]
+                    start = found.end()
+                ids += self._encode_text(part[start:], after=ids)
             ids += [markers[marker]] if marker else []
         return ids
 
@@ -75,6 +76,14 @@ class ScoredTokenizer(Tokenizer):
     @functools.cached_property
     def _whole_pattern(self) -> re.Pattern[str]:
         return marker_pattern(self._whole_tokens)
+
+    @functools.cached_property
+    def _typed_runs(self) -> re.Pattern[str]:
+        """Gemma 3 adds runs of the mark, which are tokens before spaces beside them can join in."""
+        runs = (
+            run for run in self._whole_tokens if self._vocabulary.prepend and not run.strip(" ")
+        )
+        return marker_pattern(SPACE_MARK * len(run) for run in runs)
 
     def _with_spaces(self, text: str) -> str:
         """To the `tokenizers` library, the mark that spells a space is one."""

@@ -5,9 +5,14 @@ from typing import Any
 
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
+from simdrt.tokenizer.hugging_face import steps_of
 from simdrt.tokenizer.vocabulary import SPACE_MARK, Kind, Prepend, splits
 
 UNIGRAM = 1  # in a model's `trainer_spec`
+EAGER_STEPS: list[dict[str, Any]] = [  # which add a space even before another
+    {"type": "Prepend", "prepend": SPACE_MARK},
+    {"type": "Replace", "pattern": {"Regex": rf"\A[ {SPACE_MARK}]"}, "content": SPACE_MARK * 2},
+]
 
 
 def converted(model: Any, pieces: Sequence[str], has_symbols: bool) -> Tokenizer:
@@ -46,6 +51,13 @@ def isolate(inner: Tokenizer, symbols: Sequence[str]) -> None:
     spelled = ("".join(rf"\x{{{ord(c):x}}}" for c in symbol) for symbol in longest_first)
     cuts = [inner.pre_tokenizer, pre_tokenizers.Split(Regex("|".join(spelled)), "isolated")]
     inner.pre_tokenizer = pre_tokenizers.Sequence(cuts)
+
+
+def prepend_of(inner: Tokenizer) -> Prepend:
+    if any(step in EAGER_STEPS for step in steps_of(inner.normalizer)):
+        return Prepend.EVEN_TO_A_SPACE
+    schemes = (step.get("prepend_scheme") for step in steps_of(inner.pre_tokenizer))
+    return Prepend(next(filter(None, schemes), Prepend.NEVER))
 
 
 def use_spacing(inner: Tokenizer, prepend: Prepend, first_steps: Sequence[Any] = ()) -> None:

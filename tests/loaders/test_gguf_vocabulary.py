@@ -1,3 +1,4 @@
+import itertools
 import json
 from dataclasses import replace
 
@@ -102,6 +103,9 @@ def test_gemmas_tokenizer_json_is_written(architecture, start, end, model, tmp_p
             assert ours.decode(theirs.encode(text).ids, special=True) == text
     if model == "llama":
         assert vocabulary_of(second).pieces[ids[SPACE * 2]] == "  "
+        assert not vocabulary_of(second).description  # which would slow every start
+    for text in map("".join, itertools.product([" ", SPACE, "a"], repeat=6)):
+        assert second.encode(text, bos=False) == theirs.encode(text).ids, text
 
 
 def test_gemma_3s_image_marker_may_lie_past_the_embedding(tmp_path):

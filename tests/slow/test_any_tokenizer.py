@@ -9,6 +9,9 @@ docs/tokenizers.md explains:
 4. Decoding drops SentencePiece's space after BOS too, and spells added tokens as they are listed.
 5. chat_template.json is read, which in `transformers` only a processor does.
 6. From a GGUF, well-known end markers end a text too.
+7. Where Llama's class is told nothing of spaces, its file decides them, as in `transformers` 4.
+8. A template finds a message's reasoning under `reasoning` too, which is one more key.
+9. `Model.chat` moves a system message that the template would drop into the user's turn.
 """
 
 import os
@@ -26,6 +29,7 @@ transformers = pytest.importorskip("transformers")
 
 N_CASES = int(os.environ.get("SIMDRT_TOKENIZER_CASES", 64))
 WELL_KNOWN_ENDS = "<|im_end|>", "<|endoftext|>"
+WHOLE_MESSAGE = r"messages(\[-1\]| \| tojson)"  # a template that writes all of its keys
 TOOL = {"name": "météo", "description": "a <b>", "parameters": {"type": "object", "properties": {}}}
 SHAPE = {
     "hidden_size": 32,
@@ -39,9 +43,26 @@ SHAPE = {
 N_SPARE_ROWS = 40  # for added tokens, and some padding
 
 
+def with_the_files_spaces(case, folder):
+    """7: the class is given the settings that its file stands for, or else the file's own steps."""
+    theirs = transformers.AutoTokenizer.from_pretrained(folder)
+    if type(theirs).__name__ != "LlamaTokenizer":
+        return theirs
+    implied = {
+        "add_prefix_space": case.scheme != "never",
+        "legacy": case.scheme in ("older", "always"),
+    }
+    settings = {key: case.settings.get(key, value) for key, value in implied.items()}
+    theirs = transformers.AutoTokenizer.from_pretrained(folder, **settings)
+    if case.scheme == "older" and settings == implied:  # which no settings describe
+        backend = theirs.backend_tokenizer
+        backend.normalizer, backend.pre_tokenizer = case.inner.normalizer, None
+    return theirs
+
+
 class Reference:
     def __init__(self, case, folder):
-        self.theirs = theirs = transformers.AutoTokenizer.from_pretrained(folder)
+        self.theirs = theirs = with_the_files_spaces(case, folder)
         self.added, self.rng = theirs.added_tokens_decoder, case.rng
         self.controls = {token for token, entry in self.added.items() if entry.special}
         sample = theirs("a", return_special_tokens_mask=True)
@@ -84,9 +105,11 @@ class Reference:
         rng = self.rng
         roles = ["system", "user", "assistant", "user"][rng.randint(0, 1) : rng.choice([2, 3, 4])]
         messages = [{"role": role, "content": text(rng, more)} for role in roles]
-        messages[-1] |= rng.choice(
-            [{}, {}, {"name": None}, {"reasoning": "hm"}, {"thinking": "so"}]
-        )
+        keys = rng.choice([{}, {}, {"name": None}, {"reasoning": "hm"}, {"thinking": "so"}])
+        if not (
+            any(keys.values()) and re.search(WHOLE_MESSAGE, str(self.theirs.chat_template))
+        ):  # 8
+            messages[-1] |= keys
         return messages
 
     def check(self, ours, messages, **options):
@@ -118,8 +141,10 @@ class Reference:
 
     def check_prompt(self, model):
         messages = self.messages(self.spellings(special=False))
+        if "== 'system' %}{% continue" in self.theirs.get_chat_template():  # 9
+            messages = [message for message in messages if message["role"] != "system"]
         continues = messages[-1]["role"] == "assistant"
-        if continues and re.search(r"messages(\[-1\]| \| tojson)", self.theirs.get_chat_template()):
+        if continues and re.search(WHOLE_MESSAGE, self.theirs.get_chat_template()):
             return  # it writes the message twice, and `transformers` leaves its own mark in one
         self.check(
             lambda: model.chat(messages, max_tokens=1).prompt_ids,

@@ -115,6 +115,7 @@ class Case:
         self.rng = random.Random(seed)
         self._is_tame = self._chance(0.4)  # or few would fit in GGUF's own keys
         self.settings, self.files, self.model_type, self.inner = {}, {}, "llama", None
+        self.scheme = "always"  # of the spaces that its file adds; this is a tokenizer.model's
         kinds = [self._bytes, self._bpe, self._model, self._bytes, self._bpe, self._model]
         kind = [*kinds, self._unigram, self._wordpiece][seed % 8]
         self.n_pieces = len(pieces := kind())
@@ -219,7 +220,7 @@ class Case:
             self.specials |= {"bos_token": "<bos>", "eos_token": "<eos>"}
         self.inner = Tokenizer(models.BPE(numbered(pieces), merges, unk_token="<unk>", **options))
         self._maybe("add_prefix_space", True, False)
-        scheme = self.rng.choice(["older", "always", "first", "never"])
+        self.scheme = scheme = self.rng.choice(["older", "always", "first", "never"])
         self._space("gemma" if name == "GemmaTokenizer" else scheme, is_free)
         return pieces
 

@@ -17,7 +17,7 @@ CHATML = (
     "<|im_start|>assistant\n\n"  # Jinja drops the last
 )
 N_PIECES, N_ROWS = 290, 300  # added tokens follow the pieces, and padding follows those
-SPACE, A, SPACED_A, USER = 259, 260, 261, 262  # in a SentencePiece folder
+BARE_SPACE, A, SPACED_A, USER = 259, 260, 261, 262  # in a SentencePiece folder
 NEWLINE = 3 + ord("\n")
 
 

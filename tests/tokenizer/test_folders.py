@@ -6,15 +6,16 @@ import sys
 
 import gguf
 import pytest
+from simdrt.loaders.tokenizer_stamp import first_stamp_of, stamp_of
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 import simdrt
 from simdrt.generation.chat.dialect import REASONINGS
 from simdrt.loaders.sources import open_model, tokenizer_for
-from simdrt.loaders.tokenizer_stamp import first_stamp_of, stamp_of
 from simdrt.tokenizer.export import vocabulary_of
 from tests.loaders.test_gguf_vocabulary import through_gguf
 from tests.tokenizer.folders import (
+    BARE_SPACE,
     CHATML,
     HI,
     N_PIECES,
@@ -190,13 +191,26 @@ def test_a_template_finds_reasonings_tags_in_a_message(reasoning, tmp_path):
     assert tokenizer.decode(ids) == f"b{opening}{closing}"
 
 
-@pytest.mark.parametrize("legacy", [True, False])
-def test_a_class_that_changes_the_files_spaces_says_so(legacy, tmp_path, caplog):
-    caplog.set_level("INFO")
-    folder = sentencepiece_folder(tmp_path, tokenizer_class="LlamaTokenizer", legacy=legacy)
-    ids = simdrt.load_tokenizer(folder).encode("<s>a", special=True)
-    assert ids == [1, SPACED_A if legacy else A]
-    assert ("adds spaces" in caplog.text) is not legacy
+@pytest.mark.parametrize(
+    ("file_adds_spaces", "settings", "expected"),
+    [
+        (True, {}, [SPACED_A, 2, SPACED_A, 2, BARE_SPACE, SPACED_A]),  # as SentencePiece has it
+        (True, {"legacy": True}, [SPACED_A, 2, SPACED_A, 2, BARE_SPACE, SPACED_A]),
+        (True, {"legacy": False}, [SPACED_A, 2, A, 2, SPACED_A]),
+        (True, {"add_prefix_space": False}, [A, 2, A, 2, SPACED_A]),
+        (False, {}, [A, 2, A, 2, SPACED_A]),
+        (False, {"legacy": True}, [A, 2, A, 2, SPACED_A]),
+        (False, {"add_prefix_space": True}, [SPACED_A, 2, A, 2, SPACED_A]),
+    ],
+)
+def test_llamas_class_keeps_the_files_spaces_unless_a_setting_says_otherwise(
+    file_adds_spaces, settings, expected, tmp_path
+):
+    folder = sentencepiece_folder(tmp_path, tokenizer_class="LlamaTokenizer", **settings)
+    if not file_adds_spaces:
+        edited(folder, lambda file: setattr(file, "normalizer", normalizers.Replace(" ", SPACE)))
+    for tokenizer in map(simdrt.load_tokenizer, [folder, quantized(folder)]):
+        assert tokenizer.encode("a</s>a</s> a", bos=False, special=True) == expected
 
 
 def test_an_end_token_that_was_edited_after_quantize_holds(tmp_path):
