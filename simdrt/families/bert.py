@@ -10,9 +10,8 @@ import numpy as np
 from simdrt.families.blocks.attention import Attention
 from simdrt.families.blocks.conversion import Fetch, Source, Sources
 from simdrt.families.blocks.family import Family
-from simdrt.families.blocks.mlp import hidden_dim
+from simdrt.families.blocks.mlp import EXACT_GELUS, TANH_GELUS, gelu, gelu_settings, hidden_dim
 from simdrt.kernels.batch import PAGE
-from simdrt.kernels.epilogues import Epilogue
 from simdrt.settings import Settings, count, positive, require
 from simdrt.transformer.config import LIMITS
 from simdrt.transformer.graph import Graph
@@ -29,7 +28,7 @@ def layer(g: Graph, x: Value, distance_bias: str | None) -> Value:
     mixed = heads.heads(x, q, k, v)
     x = g.add(x, g.linear(mixed, "attn_output", g.dim, has_bias=True))
     x = g.layer_norm(x, "attn_output_norm")
-    up = g.combine(Epilogue.EXACT_GELU, g.linear(x, "ffn_up", hidden_dim(g), has_bias=True))
+    up = gelu(g, g.linear(x, "ffn_up", hidden_dim(g), has_bias=True), EXACT_GELUS)
     x = g.add(x, g.linear(up, "ffn_down", g.dim, has_bias=True))
     return g.layer_norm(x, "layer_output_norm")
 
@@ -61,6 +60,7 @@ def distance_table(g: Graph, n_positions: int) -> str:
 def bert_settings(config: Settings) -> dict[str, Any]:
     require(config, {"position_embedding_type": "absolute", "is_decoder": False})
     return {
+        **gelu_settings(config, "hidden_act", EXACT_GELUS),
         "attention.layer_norm_rms_epsilon": None,
         "attention.layer_norm_epsilon": float(positive(config, "layer_norm_eps", 1e-12)),
         "token_type_count": count(config, "type_vocab_size", MAX_SEGMENTS, 2),
@@ -105,7 +105,7 @@ BERT = Family(
     gguf_defaults={"attention.causal": False},
     settings=bert_settings,
     defaults={"max_position_embeddings": 512, "pad_token_id": 1},
-    activation=("hidden_act", "gelu"),
+    activation=("hidden_act", *EXACT_GELUS, *TANH_GELUS),
     tensors=TENSORS | {"cls": "pooler.dense", "cls.output": "classifier"},
     switches={},
     layer_prefix="encoder.layer",

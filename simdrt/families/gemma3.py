@@ -12,7 +12,7 @@ from simdrt.families.blocks.conversion import (
     plus_one,
 )
 from simdrt.families.blocks.family import Family
-from simdrt.families.blocks.mlp import gated_mlp
+from simdrt.families.blocks.mlp import TANH_GELUS, gated_mlp
 from simdrt.families.blocks.translation import (
     FULL,
     SLIDING,
@@ -93,7 +93,7 @@ GEMMA_3 = Family(
         "sliding_window": 4096,
         "tie_word_embeddings": True,
     },
-    activation=("hidden_activation", "gelu_pytorch_tanh", "gelu_new"),
+    activation=("hidden_activation", *TANH_GELUS),
     tensors=USUAL_TENSORS | {ours: Source(theirs, plus_one) for ours, theirs in NORMS.items()},
 )
 EMBEDDING_GEMMA = GEMMA_3._replace(

@@ -120,29 +120,37 @@ def settings(config: Settings) -> dict[str, Any]:
     }
 
 
-FAMILIES = (
-    gemma3.GEMMA_3._replace(
-        architecture="gemma4",
-        model_types=("gemma4_text",),
-        forward=forward,
-        settings=settings,
-        defaults={
-            **gemma3.GEMMA_3.defaults,
-            "vocab_size": 262144,
-            "sliding_window": 512,
-            "hidden_size_per_layer_input": 256,
-        },
-        tensors={
-            **USUAL_TENSORS,
-            **gemma3.NORMS,
-            "per_layer_token_embd": "embed_tokens_per_layer",
-            "per_layer_model_proj": "per_layer_model_projection",
-            "per_layer_proj_norm": "per_layer_projection_norm",
-            "inp_gate": "per_layer_input_gate",
-            "proj": "per_layer_projection",
-            "post_norm": "post_per_layer_input_norm",
-            "layer_output_scale.weight": "layer_scalar",
-        },
-        unused=r"\.inv_freq$|^vocab_size_per_layer_input$|experts$|_intermediate_size$",
-    ),
+GEMMA_4 = gemma3.GEMMA_3._replace(
+    architecture="gemma4",
+    model_types=("gemma4_text",),
+    forward=forward,
+    settings=settings,
+    defaults={
+        **gemma3.GEMMA_3.defaults,
+        "vocab_size": 262144,
+        "sliding_window": 512,
+        "hidden_size_per_layer_input": 256,
+    },
+    tensors={
+        **USUAL_TENSORS,
+        **gemma3.NORMS,
+        "per_layer_token_embd": "embed_tokens_per_layer",
+        "per_layer_model_proj": "per_layer_model_projection",
+        "per_layer_proj_norm": "per_layer_projection_norm",
+        "inp_gate": "per_layer_input_gate",
+        "proj": "per_layer_projection",
+        "post_norm": "post_per_layer_input_norm",
+        "layer_output_scale.weight": "layer_scalar",
+    },
+    unused=r"\.inv_freq$|^vocab_size_per_layer_input$|experts$|_intermediate_size$",
 )
+UNIFIED = GEMMA_4._replace(  # as the 12B model is, which has no embedding for each layer
+    model_types=("gemma4_unified_text",),
+    defaults={
+        **GEMMA_4.defaults,
+        "max_position_embeddings": 262144,
+        "sliding_window": 1024,
+        "hidden_size_per_layer_input": 0,
+    },
+)
+FAMILIES = GEMMA_4, UNIFIED

@@ -5,8 +5,7 @@ from typing import Any
 from simdrt.families.blocks.attention import Attention
 from simdrt.families.blocks.conversion import Source, transposed
 from simdrt.families.blocks.family import Family
-from simdrt.families.blocks.mlp import hidden_dim
-from simdrt.kernels.epilogues import Epilogue
+from simdrt.families.blocks.mlp import EXACT_GELUS, TANH_GELUS, gelu, gelu_settings, hidden_dim
 from simdrt.settings import Settings, count, positive, require, typed
 from simdrt.transformer.config import LIMITS
 from simdrt.transformer.graph import Graph
@@ -18,7 +17,7 @@ def layer(g: Graph, x: Value) -> Value:
     q, k, v = heads.matrices(has_bias=True, is_fused=True)
     x = g.add(x, g.linear(heads.heads(normed, q, k, v), "attn_output", g.dim, has_bias=True))
     up = g.linear(g.layer_norm(x, "ffn_norm"), "ffn_up", hidden_dim(g), has_bias=True)
-    return g.add(x, g.linear(g.combine(Epilogue.GELU, up), "ffn_down", g.dim, has_bias=True))
+    return g.add(x, g.linear(gelu(g, up, TANH_GELUS), "ffn_down", g.dim, has_bias=True))
 
 
 def forward(g: Graph) -> Value:
@@ -36,6 +35,7 @@ def settings(config: Settings) -> dict[str, Any]:
     scale = usual if typed(config, "scale_attn_weights", bool, True) else 1.0
     shrinks = typed(config, "scale_attn_by_inverse_layer_idx", bool)
     return {
+        **gelu_settings(config, "activation_function", TANH_GELUS),
         "feed_forward_length": positive(config, "n_inner", 4 * dim),
         "attention.layer_norm_rms_epsilon": None,
         "attention.layer_norm_epsilon": float(positive(config, "layer_norm_epsilon", 1e-5)),
@@ -60,7 +60,7 @@ FAMILIES = (
             "num_attention_heads": "n_head",
             "max_position_embeddings": "n_positions",
         },
-        activation=("activation_function", "gelu_new", "gelu_pytorch_tanh", "gelu_fast"),
+        activation=("activation_function", *TANH_GELUS, *EXACT_GELUS),
         tensors={
             "token_embd": "wte",
             "position_embd": "wpe",

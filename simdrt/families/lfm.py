@@ -87,7 +87,13 @@ def lfm2_settings(config: Settings) -> dict[str, Any]:
         width = 2 * width // 3
         if config.get("block_ffn_dim_multiplier"):
             width = round_up(int(multiplier * width), step)
-    return rope_settings(config) | mixers(config, kinds) | {"feed_forward_length": width}
+    return {
+        **rope_settings(config),
+        **mixers(config, kinds),
+        "feed_forward_length": width,
+        # Unlike LFM3's, its norms never read rms_norm_eps.
+        "attention.layer_norm_rms_epsilon": float(positive(config, "norm_eps", 1e-5)),
+    }
 
 
 def lfm3_settings(config: Settings) -> dict[str, Any]:
@@ -133,7 +139,6 @@ LFM_2 = Family(
     },
     nullable=("block_ffn_dim_multiplier",),
     aliases={
-        "rms_norm_eps": "norm_eps",
         "intermediate_size": "block_ff_dim",
         "tie_word_embeddings": "tie_embedding",
     },

@@ -41,6 +41,11 @@ def mistral_settings(config: Settings) -> dict[str, Any]:
     return rope_settings(config) | window_settings(config, layer_types(config, [SLIDING, FULL]))
 
 
+def ministral_3_settings(config: Settings) -> dict[str, Any]:
+    """A window is for every layer: its class has no use for layer_types."""
+    return rope_settings(config) | window_settings(config)
+
+
 LLAMA = Family("llama", ("llama",), forward, settings=llama_settings, tensors=PAIRED_TENSORS)
 MISTRAL = LLAMA._replace(
     model_types=("mistral", "ministral"),
@@ -50,6 +55,7 @@ MISTRAL = LLAMA._replace(
 MINISTRAL_3 = MISTRAL._replace(
     architecture="mistral3",
     model_types=("ministral3",),
+    settings=ministral_3_settings,
     defaults={
         "head_dim": 128,
         "rms_norm_eps": 1e-5,

@@ -5,6 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 import gguf
 import numpy as np
@@ -28,7 +29,7 @@ def write_gguf(
     encode: Callable[[str], np.ndarray],
     name: str,
     main_format: str,
-    recommended: Mapping[str, float] | None = None,  # sampling
+    recommended: Mapping[str, Any] | None = None,  # sampling
 ) -> None:
     """`encode(name)` gives one of the checkpoint's matrices as rows of bytes, in its format."""
     writer, weights = gguf.GGUFWriter(path, checkpoint.architecture), checkpoint.weights

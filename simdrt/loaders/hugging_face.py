@@ -67,6 +67,10 @@ class Description(NamedTuple):
         if self.is_tied is False:
             switched["output.weight"] = True
         tensors: Tensors = Translated(stored, family, settings, switched)
+        if self.is_tied and tensors.has("output.weight") and not tensors.has("token_embd.weight"):
+            # Of two names for one tensor, `safetensors` keeps the first in the alphabet.
+            swapped = {**family.tensors, "token_embd": family.tensors["output"], "output": []}
+            tensors = Translated(stored, family._replace(tensors=swapped), settings, switched)
         if self.is_tied and tensors.has("output.weight"):
             # Some tied models store a copy. As in `transformers`, one that differs is used.
             shape = settings["vocab_size"], settings["embedding_length"]
@@ -112,6 +116,11 @@ def open_checkpoint(
     entries, prefix = text_model(stored)
     harmless = rf"{OTHER_TOWERS}|{description.family.unused}"
     if strays := [name for name in outside(stored, entries) if not re.search(harmless, name)]:
+        if unmerged := [name for name in strays if ".lora_" in name]:
+            raise SimdrtError(
+                f"{folder}: the weights have {min(unmerged)!r:.200}, of an adapter that was never "
+                "merged; save that as a PEFT folder for --lora, or call merge_and_unload first"
+            )
         more = f" and {len(strays) - 1} more" * (len(strays) > 1)
         logger.warning("leaving out %.200r%s: the model has no place for it", min(strays), more)
     for stem, path in description.head.dense_files.items() if description.head else ():
@@ -135,7 +144,14 @@ def _entries_of(folder: Path, files: list[Path]) -> dict[str, safetensors.Entry]
         shards = " and ".join(entry.path.name for entry in found)
         raise SimdrtError(f"{folder}: {shards} hold {name}, and {SHARD_INDEX} names none of them")
 
-    return {name: chosen(name, found) for name, found in copies.items()}
+    return {_modern(name): chosen(name, found) for name, found in copies.items()}
+
+
+def _modern(name: str) -> str:
+    """Encoders that came from TensorFlow still have its names."""
+    return name.replace("LayerNorm.gamma", "LayerNorm.weight").replace(
+        "LayerNorm.beta", "LayerNorm.bias"
+    )
 
 
 def check_config(folder: Path, trace: Tracer, encodes: bool | None = False) -> Checkpoint:

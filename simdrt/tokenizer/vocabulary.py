@@ -12,12 +12,12 @@ MAX_TOKENS = 2**22
 
 # Other names of the rules by which byte-level BPE cuts text into words.
 _OTHER_NAMES = {
-    "gpt-2": "phi-2 mellum exaone4 granite-docling",
-    "smollm": "starcoder refact codeshell minerva-7b mellum2",
-    "llama-bpe": "llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2",
-    "qwen2": "deepseek-r1-qwen megrez",
+    "gpt-2": "phi-2 mellum exaone4 granite-docling roberta-bpe a.x-4.0 gigachat trillion mpt olmo",
+    "smollm": "starcoder refact codeshell minerva-7b mellum2 command-r exaone",
+    "llama-bpe": "llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2 jina-v5-nano",
+    "qwen2": "deepseek-r1-qwen megrez kormo f2llmv2 domyn-edge",
     "tekken": "pixtral",
-    "gpt-4o": "llama4",
+    "gpt-4o": "llama4 kanana2 talkie",
 }
 RULE_ALIASES = {alias: rule for rule, names in _OTHER_NAMES.items() for alias in names.split()}
 

@@ -93,7 +93,8 @@ def test_a_part_that_does_not_belong(changes, number, message, tmp_path):
 def test_recommended_sampling_that_is_not_applied_is_named(tmp_path, caplog):
     settings = {"general.sampling.mirostat": 2, "tokenizer.ggml.suppress_tokens": [5]}
     path = TinyLlama().save_gguf(tmp_path / "m.gguf", settings=settings)
-    assert open_model(path, False).sampling() == {} and "suppress_tokens, mirostat" in caplog.text
+    assert open_model(path, False).sampling() == {"suppress_tokens": [5]}
+    assert "recommended mirostat" in caplog.text
 
 
 @pytest.mark.parametrize("formats", [MIXED, LOW_BITS], ids=["4 to 8 bits", "2 to 4 bits"])

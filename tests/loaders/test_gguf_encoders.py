@@ -1,8 +1,9 @@
-"""Encoders in GGUF, as llama.cpp's tools leave them."""
+"""Encoders as other tools leave them: llama.cpp's, above all."""
 
 import gguf
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 import simdrt
 from simdrt.loaders.sources import open_model
@@ -69,3 +70,29 @@ def test_an_unknown_token_that_only_its_type_names(tmp_path):
     writer.add_token_types([*map(int, [*[Kind.CONTROL] * 3, Kind.UNKNOWN, *[Kind.NORMAL] * 2])])
     finish(writer)
     assert simdrt.load_tokenizer(path).encode("a?") == [4, 5, 3]
+
+
+def test_layer_norms_with_tensorflows_names(tmp_path):
+    expected = simdrt.load_encoder(save_encoder(tmp_path), progress=False).embed(TEXTS)
+    weights = load_file(path := tmp_path / "model.safetensors")
+    for name in [name for name in weights if "LayerNorm" in name]:
+        weights[name.replace("weight", "gamma").replace("bias", "beta")] = weights.pop(name)
+    save_file(weights, path)
+    assert np.array_equal(simdrt.load_encoder(tmp_path, progress=False).embed(TEXTS), expected)
+
+
+def test_robertas_byte_level_vocabulary(tmp_path):
+    writer = gguf.GGUFWriter(path := tmp_path / "v.gguf", "bert")
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("roberta-bpe")
+    writer.add_token_list(["<s>", "</s>", "1", "2", "12", "a", "a1"])
+    writer.add_token_types([*map(int, [*[Kind.CONTROL] * 2, *[Kind.NORMAL] * 5])])
+    writer.add_token_merges(["a 1", "1 2"])
+    writer.add_bos_token_id(0)
+    writer.add_eos_token_id(1)
+    writer.add_add_bos_token(True)
+    writer.add_add_eos_token(True)
+    finish(writer)
+    tokenizer = simdrt.load_tokenizer(path)
+    assert tokenizer.encode("a12") == [0, 5, 4]  # digits stay together, and apart from letters
+    assert tokenizer._wrapping(2).around([[5], [6]])[0] == [0, 5, 1, 1, 6, 1]

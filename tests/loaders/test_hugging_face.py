@@ -58,6 +58,20 @@ def test_a_stored_classifier_is_dropped_only_if_it_is_a_copy(tmp_path):
     )
 
 
+def test_a_tied_model_may_store_only_its_classifier(tmp_path):
+    tiny = TinyLlama()
+    weights = load_file(path := tiny.save_hugging_face(tmp_path) / "model.safetensors")
+    weights["lm_head.weight"] = weights.pop("model.embed_tokens.weight")
+    save_file(weights, path)
+    assert_loads_as(tiny, tmp_path)
+    assert "classifier" not in open_model(tmp_path, False).checkpoint.tensors  # it is kept once
+    (tmp_path / "config.json").write_text(
+        json.dumps(tiny.settings | {"tie_word_embeddings": False})
+    )
+    with pytest.raises(SimdrtError, match=r"no tensor model\.embed_tokens"):
+        load(tmp_path)
+
+
 @pytest.mark.parametrize("format", [None, "q8_0"])
 def test_a_tied_classifier_that_differs_in_one_row_is_refused(format, tmp_path):
     tiny = TinyLlama()
@@ -72,7 +86,6 @@ def test_a_tied_classifier_that_differs_in_one_row_is_refused(format, tmp_path):
     ("name", "is_named"),
     [
         ("score.weight", True),
-        ("base_model.model.model.layers.0.mlp.up_proj.lora_A.weight", True),
         ("layers.0.mlp.up_proj.weight", True),
         ("vision_tower.norm.weight", False),
     ],
@@ -84,6 +97,13 @@ def test_a_tensor_outside_the_model_is_named_unless_it_is_a_towers(
     tiny.weights[name] = np.ones(3, np.float32)
     assert_loads_as(tiny, tiny.save_hugging_face(tmp_path))
     assert (name in caplog.text) == is_named
+
+
+def test_an_adapter_that_was_saved_unmerged_among_the_weights_is_refused(tmp_path):
+    tiny = TinyLlama()
+    tiny.weights["base_model.model.model.layers.0.mlp.up_proj.lora_A.weight"] = np.ones(3, "f4")
+    with pytest.raises(SimdrtError, match=r"lora_A.*never merged.*--lora"):
+        load(tiny.save_hugging_face(tmp_path))
 
 
 def test_two_copies_that_the_index_does_not_decide_between(tmp_path):
@@ -117,8 +137,7 @@ def test_an_end_token_that_only_the_text_model_lists(tmp_path):
     ("settings", "named"),
     [
         ({"num_beams": 1, "typical_p": 1.0, "min_length": 0, "suppress_tokens": []}, None),
-        ({"num_beams": 4, "suppress_tokens": [0]}, "num_beams, suppress_tokens"),
-        ({"presence_penalty": 1.5, "stop_strings": ["x"]}, "presence_penalty, stop_strings"),
+        ({"num_beams": 4, "typical_p": 0.5}, "num_beams, typical_p"),
     ],
 )
 def test_recommended_sampling_that_is_not_applied_is_named(settings, named, tmp_path, caplog):

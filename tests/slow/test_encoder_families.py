@@ -2,6 +2,7 @@
 
 import copy
 import json
+import random
 import shutil
 
 import numpy as np
@@ -23,6 +24,7 @@ from tests.slow.references import scramble, torch, transformers
 from tests.slow.test_converter import CONVERT, LLAMA_CPP
 from tests.slow.test_encoders import TEXTS as REAL_TEXTS
 from tests.slow.test_encoders import cosines, load
+from tests.slow.tokenizer_cases import numbered, text, trained_bytes
 
 st = pytest.importorskip("sentence_transformers", reason="needs the `reference` extra")
 
@@ -75,6 +77,17 @@ def test_each_family(name, tmp_path):
     assert largest_error(ours, tmp_path) < 1e-4 and ours.n_truncated
     if "reranker" not in name:
         assert largest_error(ours, tmp_path, prompt_name="query") < 1e-4
+
+
+@pytest.mark.parametrize("activation", ["gelu_new", "gelu_pytorch_tanh", "gelu_python"])
+def test_other_gelus_and_tensorflows_names(activation, tmp_path):
+    folder = built(tmp_path, "bert", {"hidden_act": activation})
+    weights = load_file(path := folder / "model.safetensors")
+    for name in [name for name in weights if "LayerNorm" in name]:
+        weights[name.replace("weight", "gamma").replace("bias", "beta")] = weights.pop(name)
+    save_file(weights, path, {"format": "pt"})
+    # The two GELUs are close, so the limit is a tenth of the others'.
+    assert largest_error(simdrt.load_encoder(folder, progress=False), folder) < 1e-5
 
 
 @pytest.mark.parametrize("pooling", ["mean", "cls", "max", "lasttoken"])
@@ -163,6 +176,25 @@ def test_an_xlm_roberta_reranker_in_gguf(convert, tmp_path):
     write_json(folder / "tokenizer_config.json", settings)
     ours = simdrt.load_encoder(convert(folder), progress=False)
     assert largest_error(ours, folder, REAL_TEXTS, REAL_TEXTS[4:7]) < 1e-4 and ours.n_truncated
+
+
+@needs_converter
+@pytest.mark.parametrize("name", ["xlm-roberta", "xlm-roberta reranker"])
+def test_a_roberta_in_gguf(name, convert, tmp_path):
+    """The converter knows RoBERTa's rule only by its published vocabulary, so it is told."""
+    pieces, merges = trained_bytes()
+    pieces = ["<s>", "<pad>", "</s>", "<unk>", *pieces, "<mask>"]
+    changes = {"model_type": "roberta", "vocab_size": len(pieces), "architectures": None}
+    options = {} if "reranker" in name else {"pooling": "mean"}
+    folder = built(tmp_path / "model", name, changes, **options)
+    theirs = transformers.RobertaTokenizer(numbered(pieces), merges, model_max_length=298)
+    theirs.save_pretrained(folder)
+    patched = CONVERT.replace(
+        "set_vocab = lambda: None", 'get_vocab_base_pre = lambda _: "roberta-bpe"'
+    )
+    ours = simdrt.load_encoder(convert(folder, patched=patched), progress=False)
+    texts = [text(random.Random(seed), n_words=30).strip() for seed in range(20)]
+    assert largest_error(ours, folder, texts, texts[:2]) < 1e-4
 
 
 @needs_converter

@@ -1,8 +1,10 @@
 """Each family against Hugging Face's own implementation, on random weights."""
 
 import json
+import re
 
 import pytest
+from safetensors.numpy import load_file
 
 import simdrt
 from simdrt.lab.quantization.quantize import quantize
@@ -38,6 +40,40 @@ def test_experts_in_the_layout_that_transformers_uses_inside(name, tmp_path):
     assert largest_error(load(folder), theirs, TOKENS) < TOLERANCE
 
 
+@pytest.mark.parametrize("name", ["granite 4", "gpt2", "gemma 3", "lfm2"])
+def test_a_tied_model_that_stores_only_its_classifier(name, tmp_path):
+    folder = save(theirs := random_model(CONFIGS[name]), tmp_path)
+    pytest.importorskip("safetensors.torch").save_model(
+        theirs, folder / "model.safetensors", {"format": "pt"}
+    )
+    stored = load_file(folder / "model.safetensors")
+    assert "lm_head.weight" in stored and not any(re.search("embed_tokens|wte", n) for n in stored)
+    reloaded = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    assert largest_error(load(folder), reloaded, TOKENS) < TOLERANCE
+
+
+@pytest.mark.parametrize("has_towers", [False, True])
+def test_gemma_4s_unified_kind(has_towers, tmp_path):
+    text = {key: value for key, value in CONFIGS["gemma 4"].items() if "per_layer" not in key}
+    text |= {"model_type": "gemma4_unified_text", "attention_k_eq_v": True}
+    del text["sliding_window"]
+    if has_towers:
+        config = transformers.AutoConfig.for_model(
+            "gemma4_unified", text_config=text, audio_config={}
+        )
+        folder = save(
+            theirs := scramble(transformers.AutoModelForImageTextToText.from_config(config)),
+            tmp_path,
+        )
+    else:
+        folder = save(theirs := random_model(text), tmp_path)
+        (folder / "config.json").write_text(json.dumps(text))  # with defaults left out
+    quantize(folder, folder / "m.gguf", format="f32", progress=False)
+    for ours in map(load, [folder, folder / "m.gguf"]):
+        assert ours.config.sliding_window == theirs.config.get_text_config().sliding_window
+        assert largest_error(ours, theirs, TOKENS) < TOLERANCE
+
+
 def test_a_longer_context_takes_longropes_long_factors(tmp_path):
     theirs, tokens = random_model(CONFIGS["phi 4 mini"]), random_tokens(450)
     assert load(save(theirs, tmp_path)).config.context_length == 400
@@ -48,6 +84,7 @@ def test_a_longer_context_takes_longropes_long_factors(tmp_path):
     "changes",
     [
         {"scale_attn_by_inverse_layer_idx": True, "n_inner": 33},
+        {"activation_function": "gelu"},
         {"scale_attn_weights": False, "tie_word_embeddings": False},
     ],
 )

@@ -34,20 +34,22 @@ CHANGES = [
     {"final_logit_softcapping": 1.0},
     {"attention_multiplier": None, "query_pre_attn_scalar": None, "head_dim": 16},
 ]
-# simdrt does what these say, and that family's class in `transformers` ignores them.
-IGNORED = {"lfm2": "rms_norm_eps", "mistral": "layer_types", "ministral 3": "layer_types"}
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_a_setting_is_honoured_or_refused(name, tmp_path):
     wrong, n_honoured = [], 0
-    for change in (each for each in CHANGES if IGNORED.get(name) not in each):
+    for change in CHANGES:
         config = {k: value for k, value in (MODELS[name] | change).items() if value is not None}
+        # `from_pretrained` takes such a Mistral for a Ministral.
+        is_ministral = name == "mistral" and "layer_types" in config
+        as_read = config | ({"model_type": "ministral", "head_dim": 10} if is_ministral else {})
         try:
-            logits_of(theirs := random_model(config), TOKENS)
+            logits_of(theirs := random_model(as_read), TOKENS)
         except Exception:  # it has no meaning for this family
             continue
         (save(theirs, tmp_path) / "config.json").write_text(json.dumps(config))
+        assert type(transformers.AutoConfig.from_pretrained(tmp_path)) is type(theirs.config)
         try:
             ours = simdrt.load(tmp_path, progress=False)
         except simdrt.SimdrtError:

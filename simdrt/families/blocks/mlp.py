@@ -2,10 +2,11 @@
 
 import numpy as np
 
+from simdrt.errors import SimdrtError
 from simdrt.kernels.epilogues import Epilogue
 from simdrt.kernels.experts import mix_task, route_task
 from simdrt.runtime.plan import Task
-from simdrt.settings import count, typed
+from simdrt.settings import Settings, count, typed
 from simdrt.transformer.config import LIMITS
 from simdrt.transformer.frame import Frame
 from simdrt.transformer.graph import Graph
@@ -15,9 +16,26 @@ from simdrt.transformer.values import Choices, Value
 
 MAX_EXPERTS = 1024
 
+# Hugging Face's names for GELU, and for its approximation by tanh.
+EXACT_GELUS = "gelu", "gelu_python"
+TANH_GELUS = "gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu_accurate", "gelu_python_tanh"
+ACTIVATION_KEY = "hidden_activation"
+
 
 def hidden_dim(g: Graph, key: str = "feed_forward_length") -> int:
     return count(g.settings, key, LIMITS["hidden_dim"])
+
+
+def gelu(g: Graph, x: Value, usual: tuple[str, ...]) -> Value:
+    """Of the family's `usual` kind, unless the model names one."""
+    name = typed(g.settings, ACTIVATION_KEY, str, usual[0])
+    if name not in EXACT_GELUS + TANH_GELUS:
+        raise SimdrtError(f"{ACTIVATION_KEY} {name!r:.60} is not supported")
+    return g.combine(Epilogue.EXACT_GELU if name in EXACT_GELUS else Epilogue.GELU, x)
+
+
+def gelu_settings(config: Settings, key: str, usual: tuple[str, ...]) -> dict[str, str]:
+    return {} if (name := config.get(key, usual[0])) in usual else {ACTIVATION_KEY: name}
 
 
 def gated_mlp(
