@@ -32,7 +32,7 @@ class Cases:
 
     def target(self, part: Schema) -> Any:
         """What its `$ref` refers to."""
-        document, fragment = urldefrag(uri := self._uris.get(id(part), ""))
+        document, fragment = urldefrag(uri := self._uris.get(id(part), BASE + part["$ref"]))
         found: Any = self._named.get(document if fragment[:1] in "/" else uri, True)
         try:
             for step in unquote(fragment).split("/")[1:]:

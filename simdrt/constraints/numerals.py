@@ -93,10 +93,13 @@ def _unsigned(low: Bound, high: Bound, is_whole: bool) -> Iterator[str]:
         return
     first = low.value.adjusted() if low.value else EXPONENTS[0]
     last = EXPONENTS[1] if high == ENDLESS else high.value.adjusted()
-    yield f"{plain} {_exponents(0, 0)}"
     for least, most in (first, first), (first + 1, last - 1), (last, last):
         if least <= most:
-            mantissa = _between(f"{MANTISSA} & {plain}", low.scaled(-least), high.scaled(-most))
+            lowest, highest = low.scaled(-least), high.scaled(-most)
+            highest = highest if highest.value < 10 else ENDLESS
+            mantissa = _between(
+                f"{MANTISSA} & {plain}", ZERO if lowest.value < 1 else lowest, highest
+            )
             yield f"{mantissa} {_exponents(least, most)}"
 
 

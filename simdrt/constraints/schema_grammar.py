@@ -129,7 +129,8 @@ class _Compiler:
             if text := any_of(self._text(case, speller) for case in cases):
                 excluded = any_of(self._text(case, speller) for case in but)
                 terms = text, quoting.shape, excluded and f"~{excluded}"
-                options.append(self._delimited(" & ".join(filter(None, terms)), quoting))
+                written = self._delimited(" & ".join(filter(None, terms)), quoting)
+                options.append(f"{written} {quoting.tail}" if [] in cases else written)
         return any_of(options)
 
     def _delimited(self, text: str, quoting: Quoting) -> str:
@@ -228,8 +229,6 @@ class _Compiler:
             if value and (
                 key := self._quoted(self._cases.of(names + key_schemas), syntax.keys, but)
             ):
-                if syntax.key_tail and not names:
-                    key += f" {syntax.key_tail}"
                 yield f"{key} {literal(syntax.colon)} {value}"
 
     def _in_any_order(

@@ -16,10 +16,12 @@ Schema = dict[str, Any]
 MAX_DEPTH = 32  # levels of objects and arrays, as it is written
 MAX_BACKTRACKS = 100_000  # only a pattern with a look-around or a back-reference makes any
 
-MAPS_OF_SCHEMAS = "properties", "patternProperties", "dependentSchemas", "$defs", "definitions"
 COMBINERS = "$ref", "allOf", "anyOf", "oneOf"
+MAPS_OF_SCHEMAS = {"properties", "patternProperties", "dependentSchemas", "$defs", "definitions"}
 HOLDERS_OF_SCHEMAS = {"items", "prefixItems", "additionalItems", "contains", *COMBINERS}
 HOLDERS_OF_SCHEMAS |= {"additionalProperties", "propertyNames", "not", "if", "then", "else"}
+HOLDERS_OF_SCHEMAS.add("components")  # OpenAPI's, which holds `schemas`
+MAPS_OF_SCHEMAS.add("schemas")
 KEYWORD = re.compile(r"type|enum|const|required|properties|items|pattern|format|m[iau]|[a-z]+[A-Z]")
 
 

@@ -46,12 +46,14 @@ class Quoting(NamedTuple):
     unwritable: str = ""  # the characters that cannot stand for themselves
     escapes: tuple[str, ...] = ()  # the letters that may follow a backslash
     shape: str = ""  # a terminal that what is written must match as well
+    tail: str = ""  # in Lark: what may lengthen a text that is free
 
 
 class Speller:
     def __init__(self, quoting: Quoting, definitions: Definitions) -> None:
         self._quoting, self._definitions = quoting, definitions
         self._sets: dict[Ranges, str] = {}
+        self._patterns: dict[str, str] = {}
 
     def constant(self, text: str) -> str:
         parts = [
@@ -67,7 +69,10 @@ class Speller:
         """Texts in which it finds a match; and more of them, unless it `is_exact`."""
         if (tree := _parsed(pattern)) is None:
             return self.any_text()
-        return f"({self._sequence(tree, tree.state.flags, True, True)})"
+        if pattern not in self._patterns:
+            body = self._sequence(tree, tree.state.flags, True, True)
+            self._patterns[pattern] = self._definitions.terminal(body)
+        return self._patterns[pattern]
 
     def _sequence(self, tree: Any, flags: int, is_first: bool, is_last: bool) -> str:
         """Any text may stand before a match that is not anchored, and after it."""

@@ -1,5 +1,6 @@
 """How a JSON value is written: as JSON, or as some models write a call's arguments."""
 
+import re
 from typing import NamedTuple
 
 from simdrt.constraints.strings import JSON_ESCAPES, PYTHON_ESCAPES, Quoting
@@ -8,14 +9,16 @@ QUOTE_RULE = "quote"  # Gemma's quotation mark is a token, so the grammar's user
 
 _CONTROLS = "".join(map(chr, range(0x20)))
 _JSON_TEXT = Quoting('"', '"', _CONTROLS + '"\\', (*JSON_ESCAPES, "u"))
+_QUOTED = tuple(Quoting(m, m, f"{_CONTROLS}{m}\\", (*PYTHON_ESCAPES, *"xuU")) for m in "\"'")
 _PYTHON_TEXTS = tuple(  # templates leave line ends and tabs as they are
-    Quoting(mark, mark, f"{mark}\\{_CONTROLS[:9]}{_CONTROLS[11:]}", (*PYTHON_ESCAPES, *"xuU"))
-    for mark in "\"'"
+    each._replace(unwritable=re.sub("[\n\t]", "", each.unwritable)) for each in _QUOTED
 )
 _GEMMA_TEXT = Quoting(QUOTE_RULE, QUOTE_RULE)
-_GEMMA_KEY = Quoting(shape=r"""/[^\s:,{}"'<][^:]*/""")
-# As in a URL, xml:lang or 12:30. Other digits after a colon begin the value.
-_GEMMA_KEY_TAIL = r"""(":" /[a-zA-Z\/][^\s:,{}\[\]]*|[0-9]{2}/)*"""
+_GEMMA_KEY = Quoting(
+    shape=r"""/[^\s:,{}"'<][^:]*/""",
+    # As in a URL, xml:lang or 12:30. Other digits after a colon begin the value.
+    tail=r"""(":" /[a-zA-Z\/][^\s:,{}\[\]]*|[0-9]{2}/)*""",
+)
 _XML_TEXT = Quoting(closing="\n</parameter>\n", shape=r"~/(?s:.*)\n<\/parameter>(?s:.*)/")
 
 
@@ -29,15 +32,14 @@ class Syntax(NamedTuple):
     braces: tuple[str, str] = "{", "}"
     has_python_words: bool = True  # True, False and None
     ending: str = ""  # of each value, where a text has no quotes
-    key_tail: str = ""  # in Lark: what may lengthen a key that is not listed
     inside: "Syntax | None" = None  # of an object's values, if it is another
 
 
 _PYTHON = Syntax(_PYTHON_TEXTS, _PYTHON_TEXTS)
-_GEMMA = Syntax((_GEMMA_TEXT,), (_GEMMA_KEY, _GEMMA_TEXT), ",", ":", key_tail=_GEMMA_KEY_TAIL)
-_ARGUMENT_KEYS = Quoting(shape=r"""/[^\s=,()"'][^=()]*/"""), *_PYTHON_TEXTS
+_GEMMA = Syntax((_GEMMA_TEXT,), (_GEMMA_KEY, _GEMMA_TEXT), ",", ":")
+_ARGUMENT_KEYS = Quoting(shape=r"""/[^\s=,(){}"'][^=()]*/"""), *_PYTHON_TEXTS
 _XML_KEYS = (Quoting("<parameter=", ">\n", shape=r"/[^>\n]+/"),)
-_XML_VALUE = Syntax((_XML_TEXT,), (), ending=_XML_TEXT.closing, inside=_PYTHON)
+_XML_VALUE = Syntax((_XML_TEXT,), (), ending=_XML_TEXT.closing, inside=Syntax(_QUOTED, _QUOTED))
 
 SYNTAXES = {
     "json": Syntax((_JSON_TEXT,), (_JSON_TEXT,), has_python_words=False),

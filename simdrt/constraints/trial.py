@@ -43,7 +43,7 @@ LIMITS = LLParserLimits(
 
 # A short schema with none of these keywords takes time in step with its length.
 MAX_HARMLESS_CHARACTERS = 5000
-COSTLY = re.compile(r'"(\$\w*[rR]ef|pattern\w*|multipleOf|allOf)":|"min[IP]\w+": (?![01]\D)')
+COSTLY = re.compile(r'"(\$\w*[rR]ef|pattern\w*|multipleOf|allOf|not)":|"min[IP]\w+": (?![01]\D)')
 
 # How a child ends when its form is at fault. Any other end, such as a kill, is the machine's doing.
 TIMED_OUT = -signal.SIGPROF if sys.platform != "win32" else 124
@@ -90,6 +90,8 @@ def _outcome(work: Callable[[Candidate], Candidate], candidate: Candidate) -> Ca
         return work(candidate)
     except RecursionError:
         return TOO_DEEP
+    except (TypeError, AttributeError):  # an old draft checks no keyword that came after it
+        return "a keyword has a value of the wrong type"
     except ValueError as error:
         problem = getattr(error, "message", str(error))
         for theirs, ours in WORDINGS.items():
@@ -101,8 +103,6 @@ def _outcome(work: Callable[[Candidate], Candidate], candidate: Candidate) -> Ca
 def _with_grammar(candidate: Candidate) -> Candidate:
     schema = json.loads(candidate.schema)
     (schemas.repair if candidate.repairs else schemas.validator_of)(schema)
-    if not candidate.lark and '"$ref":' in candidate.schema and schemas.is_unsatisfiable(schema):
-        raise ValueError("nothing can fit it, as when a required part refers to itself")
     lark = candidate.lark or lark_of(schema, SYNTAXES[candidate.syntax])
     return Candidate(lark, json.dumps(schema, ensure_ascii=False))
 
@@ -111,6 +111,8 @@ def _tried(candidate: Candidate) -> Candidate:
     lark = candidate.lark
     if candidate.schema:
         candidate = _with_grammar(candidate)
+        if not lark and schemas.is_unsatisfiable(json.loads(candidate.schema)):
+            raise ValueError("nothing can fit it: keywords conflict, or a part refers to itself")
         lark = f"{candidate.lark}\n{QUOTE_RULE}: <[256]>"
     matcher = LLMatcher(_byte_tokens(), lark, log_level=0, limits=OWN_LIMITS)
     n_forced = len(matcher.compute_ff_bytes())

@@ -73,6 +73,7 @@ def test_text_is_an_answer_and_may_lead_to_calls(styled, script):
     model, text = styled
     reply = script.chat(model, "A <b> {c} \n", tools=TOOLS)
     assert (reply.text, reply.finish_reason) == ("A <b> {c} \n", "stop")
+    assert script.chat(model, '{"name": "Ann"}', tools=TOOLS).text == '{"name": "Ann"}'
     reply = script.chat(model, f"Let me see.\n{text}", tools=TOOLS, stop="weather")
     if text.startswith("{"):  # with no marker, only a whole answer is a call
         assert (reply.text, reply.tool_calls) == ('Let me see.\n{"name": "', [])

@@ -110,6 +110,7 @@ def nested(depth):
 
 CHAIN = "start: r0\n" + "".join(f'r{n}: "a" r{n + 1}\n' for n in range(6000)) + 'r6000: "b"'
 BRANCHING = {"allOf": [{"anyOf": [{"minLength": n}, {"maxItems": n}]} for n in range(30)]}
+DRAFT_4 = "http://json-schema.org/draft-04/schema#"
 ENDLESS = {"properties": {"a": {"type": "string"}, "b": {"$ref": "#"}}, "required": ["a", "b"]}
 
 
@@ -121,6 +122,8 @@ ENDLESS = {"properties": {"a": {"type": "string"}, "b": {"$ref": "#"}}, "require
         ({"json_schema": {"const": float("nan")}}, "as JSON"),
         ({"json_schema": '{"maximum": Infinity}'}, "Infinity is not"),
         ({"json_schema": [1]}, "must be a JSON object"),
+        ({"json_schema": {"not": {}}}, "nothing can fit"),
+        ({"json_schema": {"$schema": DRAFT_4, "prefixItems": 1}}, "wrong type"),
         ({"json_schema": False}, "nothing can fit"),
         ({"json_schema": {"type": "integer", "minimum": 3, "maximum": 2}}, "nothing can fit"),
         ({"json_schema": {"items": {"pattern": "(a"}}}, "regular expression.*at items/pattern"),

@@ -214,6 +214,8 @@ def test_nullable(read):
     for schema in TEXT, TEXT | {"enum": ["a"]}, {"$ref": "#/$defs/t", "$defs": {"t": TEXT}}:
         values = [read(schema | {"nullable": True}, text) for text in ("null", '"a"', "1")]
         assert values == [None, "a", BARRED] and read(schema, "null") == BARRED
+    components = {"schemas": {"T": TEXT | {"nullable": True}}}
+    assert read({"$ref": "#/components/schemas/T", "components": components}, "null") is None
 
 
 @pytest.mark.parametrize(

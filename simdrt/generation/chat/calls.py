@@ -27,7 +27,7 @@ class CallParser:
         pattern = re.escape(head).replace(r"\$name", f"({NAME})").replace(r"\$id", r"\w+")
         self._head, self._style, self._salt = re.compile(pattern), style, salt
         self._forms = {tool.name: tool.form(style.notation) for tool in tools}
-        self._unparsed = self._refused = self.problem = ""
+        self._unparsed, self._refused, self.problem = "", "", "it cannot be read"
         self.calls: list[ToolCall] = []
 
     def add(self, text: str) -> tuple[ToolCall, ...]:

@@ -12,7 +12,6 @@ from simdrt.tokenizer.base import marker_pattern
 
 TERMINALS = rf"""
 TEXT: /(?s:.*)/
-UNBRACED_TEXT: /[^{{](?s:.*)/
 GAP: /\n{{1,2}}/
 ID: /[a-zA-Z0-9]{{{ID_LENGTH}}}/
 """
@@ -60,7 +59,7 @@ def _answer(plan: ReplyPlan) -> str:
     if plan.must_call:
         return f"{opening} calls"
     if plan.calls_come_alone:
-        return f"{'@form' if plan.form else 'UNBRACED_TEXT?'} | {opening} calls"
+        return f"{'@form' if plan.form else 'NO_CALL?'} | {opening} calls"
     return f"TEXT | {_text_to_calls(plan)}"
 
 
@@ -78,6 +77,7 @@ def _call_rules(plan: ReplyPlan) -> list[str]:
         f"calls: {first} call {more} {_spelled(after, plan)}",
         f"call: {' | '.join(calls)}",
         f"text_to_opening[lazy]: TEXT {literal(style.opening)}",
+        f"NO_CALL: TEXT & ~(({' | '.join(map(literal, plan.call_starts))}) TEXT)",
         f"{QUOTE_RULE}: {_spelled(QUOTE, plan)}",
         joined({f"tool{n}": tool.form(style.notation).lark for n, tool in enumerate(plan.tools)}),
     ]

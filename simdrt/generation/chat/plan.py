@@ -30,5 +30,11 @@ class ReplyPlan(NamedTuple):
         return [each for each in REASONINGS if {*each.tags} <= {*self.markers}]
 
     @property
+    def call_starts(self) -> list[str]:
+        """Where no tag opens a call, only a tool's name tells it from an answer in JSON."""
+        before, _, after = self.style.call.partition("$name")
+        return [self.style.opening or before + tool.name + after[0] for tool in self.tools]
+
+    @property
     def calls_come_alone(self) -> bool:
         return bool(self.form) or self.must_call or not self.style.opening

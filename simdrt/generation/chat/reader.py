@@ -52,8 +52,7 @@ class ReplyReader:
         forms = filter(None, [plan.form, *(tool.form(plan.style.notation) for tool in plan.tools)])
         self.keys: Sequence[str] = [key for form in forms for key in form.keys]
         self._calls_id = plan.markers.get(plan.style.opening) if plan.tools else None
-        is_spelled = plan.tools and self._calls_id is None
-        self._calls_text = StopText([plan.style.opening or "{"] if is_spelled else [])
+        self._calls_text = StopText([*{*plan.call_starts}] if self._calls_id is None else [])
         self._gap = ""  # the answer's last spaces, which a call would end it without
 
     def add(self, token: int, logprob: TokenLogprob | None = None) -> Piece:
