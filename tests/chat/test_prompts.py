@@ -97,6 +97,11 @@ def test_a_system_message_that_is_written_only_before_a_question(talker):
         assert prompt(talker, template, [CHAT[0] | {"content": "RULE"}, *rest]).count("RULE") == 1
 
 
+def test_a_template_that_takes_only_short_chats_keeps_its_system_turn(talker):
+    template = "{{ raise_exception('no') if messages|length > 3 }}" + PLAIN
+    assert "system\n0<" in prompt(talker, template, [CHAT[0], *QUESTION])
+
+
 def test_messages_of_one_role_are_joined_if_the_template_would_refuse_them(talker):
     check = "{{ raise_exception('no') if not loop.first and loop.previtem.role == m.role }}"
     template = PLAIN.replace("<|im_end|>", check)

@@ -41,7 +41,8 @@ def habits_of(template: str, /, **special_tokens: str) -> Habits:
     later = rendered("system", "user", "assistant", "system", "user")
     answered = rendered("system", "user", "assistant")
     return Habits(
-        writes_system="TEXT_0" in rendered("system", *chat) or not reply,
+        writes_system="TEXT_0" in (rendered("system", *chat) or rendered("system", "user"))
+        or not reply,
         writes_later_system="TEXT_0" in later and "TEXT_3" in later,
         keeps_system="TEXT_0" in answered or not answered,
         needs_alternation=bool(reply) and not rendered("user", "user"),
