@@ -5,16 +5,21 @@ change passes a seam: a place between two characters that no token of the vocabu
 """
 
 import functools
+import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from simdrt.tokenizer.base import Tokenizer, marker_pattern
+from simdrt.tokenizer.hugging_face import HuggingFaceTokenizer, steps_of
 
 # Next to a cut, these are not trusted even behind a seam. The cut may have parted a marker, or
 # spared a word of over 100 letters, which WordPiece makes one unknown token.
 MARGIN_TOKENS = 256
 CHARACTERS_PER_TOKEN = 8  # twice prose's, so that the first try is seldom too short
 GROWTH = 4
+
+# To BERT a hex dump is one unknown word, and padding is one space, so no excerpt would be enough.
+IDLE_RUN = re.compile(r"(?<![^\W_])([^\W_]{256})[^\W_]+|([ \t\r\n])[ \t\r\n]+", re.ASCII)
 
 
 class Excerpt(NamedTuple):
@@ -35,6 +40,7 @@ class Excerpter:
         self._tokenizer, self._room = tokenizer, room
         self._keeps_end, self._lowercases = keeps_end, lowercases
         self._markers = marker_pattern(tokenizer._markers())
+        self._is_berts = _is_berts(tokenizer)
 
     def excerpts(self, texts: Sequence[str]) -> list[Excerpt]:
         """Each is whole, or has more tokens than there is room for."""
@@ -74,6 +80,8 @@ class Excerpter:
     def _enough(self, text: str, size: int, ids: list[int]) -> Excerpt:
         while size < len(text) and not (n_sure := self._n_sure(ids)):
             size *= GROWTH
+            if self._is_berts and len(ids) <= self._room:
+                text = IDLE_RUN.sub(r"\1\2", text)
             ids = self._ids(text, size)
         kept = ids[-self._room :] if self._keeps_end else ids[: self._room]
         return Excerpt(text, size, kept, n_sure if size < len(text) else len(ids))
@@ -89,11 +97,25 @@ class Excerpter:
     @functools.cached_property
     def _is_seam(self) -> Callable[[int, int], bool]:
         tokenizer = self._tokenizer
-        if getattr(tokenizer, "_is_wordpiece", False):  # whose words all fit in the margin
+        if self._is_berts:  # whose words all fit in the margin
             return lambda before, after: True
         # A byte-level token may hold a part of a character.
-        encoding = "latin-1" if getattr(tokenizer, "_is_byte_level", False) else "utf-8"
+        is_byte_level = isinstance(tokenizer, HuggingFaceTokenizer) and tokenizer._is_byte_level
+        encoding = "latin-1" if is_byte_level else "utf-8"
         ids = range(tokenizer.vocab_size)
         pieces = [tokenizer._piece(token).decode(encoding, "replace") for token in ids]
         is_in_a_token = functools.lru_cache(2**16)("\0".join(pieces).__contains__)
         return lambda before, after: not is_in_a_token(pieces[before][-1:] + pieces[after][:1])
+
+
+def _is_berts(tokenizer: Tokenizer) -> bool:
+    """WordPiece with BERT's own rules, and no added token that could match inside a word."""
+    if not isinstance(tokenizer, HuggingFaceTokenizer) or not tokenizer._is_wordpiece:
+        return False
+    inner = tokenizer._inner
+    steps = {step["type"] for step in steps_of(inner.normalizer) + steps_of(inner.pre_tokenizer)}
+    return (
+        steps == {"BertNormalizer", "BertPreTokenizer"}
+        and getattr(inner.model, "max_input_chars_per_word", MARGIN_TOKENS) < MARGIN_TOKENS
+        and tokenizer._whole_ids == tokenizer._control_ids
+    )

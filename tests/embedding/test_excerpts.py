@@ -76,4 +76,7 @@ def test_the_work_does_not_grow_with_the_text(unit, inner, monkeypatch):
     )
     short, long = ours.excerpts([unit * 9, (unit + "z") * 100_000])
     assert ours.compared(short, long) == (short, long)
+    if isinstance(inner.model, models.WordPiece):
+        [idle] = ours.excerpts(["1ab" * 100_000 + " \n" * 100_000 + "cat"])
+        assert idle.ids == inner.encode("<unk> cat").ids
     assert sum(sizes) < 6 * excerpts.CHARACTERS_PER_TOKEN * (ROOM + excerpts.MARGIN_TOKENS)
