@@ -1,6 +1,7 @@
 """simdrt serve: answer OpenAI's clients over HTTP."""
 
 import argparse
+import gc
 import importlib.util
 import os
 import re
@@ -82,6 +83,7 @@ def run(args: argparse.Namespace) -> None:
                 special=args.special,
                 think=args.think,
             )
+            gc.freeze()  # or each full collection would stop every request to look through it all
             Server(app, listener, worker).run_until_stopped()
 
 

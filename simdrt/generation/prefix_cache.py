@@ -45,9 +45,12 @@ class PrefixCache:
     def admit(self, generation: Generation) -> bool:
         """Gives it a cache with room for its tokens, unless it should wait."""
         start = generation.tokens[: generation.first_wanted]  # the rest are read for their logits
-        if self.running and self._should_wait(start, _salt(generation)):
+        matches = self._matches(start, salt := _salt(generation))
+        offers = [(cache.resumable(n), n, cache) for cache, n in matches.items()]
+        n_ready, n_shared, donor = max(offers, key=lambda offer: offer[:2], default=(0, 0, None))
+        if self.running and self._should_wait(start, matches, n_ready):
             return False
-        cache = self._cache_like(start, _salt(generation))
+        cache = self._cache_like(donor, n_shared, salt)
         if has_room := self.grow(cache, generation.n_inputs - len(cache.tokens)):
             self.adopt(generation, cache)
         return has_room
@@ -96,14 +99,20 @@ class PrefixCache:
             generation.drafter.model.cache.truncate(0)
         return generation
 
-    def _should_wait(self, start: list[int], salt: object) -> bool:
-        n_ready = max((_n_reusable(cache, start) for cache in self._donors(salt)), default=0)
+    def _matches(self, start: list[int], salt: object) -> dict[KVCache, int]:
+        """The caches that it may share, each with the count of tokens in common."""
+        caches = [cache for other, cache in self.running.items() if _salt(other) == salt]
+        caches += [kept.cache for kept in self._kept if kept.salt == salt]
+        return {cache: shared_length(start, cache.tokens) for cache in caches}
+
+    def _should_wait(self, start: list[int], matches: dict[KVCache, int], n_ready: int) -> bool:
         n_shared = 0  # with running ones
         for other, cache in self.running.items():
-            n_common = shared_length(start, other.tokens) if _salt(other) == salt else 0
-            if n_common >= max(n_ready + MIN_AWAITED, len(cache.tokens) + 1):
-                cache.snapshot(n_common)
-                return True  # it is still reading their common prefix
+            if (n_common := matches.get(cache, -1)) == len(cache.tokens):
+                n_common = shared_length(start, other.tokens)
+                if n_common >= max(n_ready + MIN_AWAITED, len(cache.tokens) + 1):
+                    cache.snapshot(n_common)
+                    return True  # it is still reading their common prefix
             n_shared = max(n_shared, min(n_ready, n_common))
         layout = self._engine.layout
         n_new = layout.most_bytes(len(start) + 1) - layout.shared_bytes(n_shared)
@@ -111,14 +120,9 @@ class PrefixCache:
         n_spare = len(self.running) * layout.shared_bytes(PAGE)
         return _n_bytes(self.running.values()) + n_new + n_spare > self.max_bytes
 
-    def _cache_like(self, start: list[int], salt: object) -> KVCache:
-        """A new cache, with as much of `start` as any other can give."""
+    def _cache_like(self, donor: KVCache | None, n_shared: int, salt: object) -> KVCache:
         cache = self._engine.new_cache()
-        matches = [(shared_length(start, other.tokens), other) for other in self._donors(salt)]
-        n_shared, donor = max(
-            matches, key=lambda match: (match[1].resumable(match[0]), match[0]), default=(0, cache)
-        )
-        if n_shared >= MIN_SHARED:
+        if donor and n_shared >= MIN_SHARED:
             with self._engine.team.lock, contextlib.suppress(*OUT_OF_MEMORY):
                 cache.fork(donor, n_shared)
             if (kept := Kept(donor, salt)) in self._kept:  # it has been useful, so it goes last
@@ -129,18 +133,10 @@ class PrefixCache:
     def _caches(self) -> list[KVCache]:
         return [*self.running.values(), *(kept.cache for kept in self._kept)]
 
-    def _donors(self, salt: object) -> list[KVCache]:
-        running = [cache for other, cache in self.running.items() if _salt(other) == salt]
-        return running + [kept.cache for kept in self._kept if kept.salt == salt]
-
 
 def _salt(generation: Generation) -> object:
     """Without `cache_prompt`, it equals no other's."""
     return generation.options.cache_salt if generation.options.cache_prompt else generation
-
-
-def _n_reusable(cache: KVCache, tokens: list[int]) -> int:
-    return cache.resumable(shared_length(tokens, cache.tokens))
 
 
 def _n_bytes(caches: Iterable[KVCache]) -> int:

@@ -67,7 +67,7 @@ class Speculator:
         room = max(0, FEW_ROWS - len(generations) - n_forced)
         counts, n_rows, offers = [0] * len(generations), len(generations), []
         for index, generation in enumerate(generations):
-            if self.is_worth_drafting(generation) and (drafter := generation.drafter):
+            if room and self.is_worth_drafting(generation) and (drafter := generation.drafter):
                 chances = drafter.chances(min(generation.n_left - 1, room))
                 offers += [(p, drafter.cost, index) for p in chances if p >= MIN_CHANCE]
         offers.sort(reverse=True)

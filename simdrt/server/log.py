@@ -6,10 +6,12 @@ import os
 import queue
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Iterator
 
 MAX_WAITING_LINES = 10_000  # about a megabyte; further ones are counted and dropped
+WRITE_SECONDS = 0.05  # between writes, since each takes the GIL from the worker twice
 LAST_LINES_SECONDS = 1  # how long a server that is ending waits for stderr
 
 
@@ -31,6 +33,8 @@ class _Handler(logging.Handler):
 def _without_values(record: logging.LogRecord) -> logging.LogRecord:
     """Any exception may quote a prompt, and so may a library's message. Where they arose cannot."""
     if record.name.partition(".")[0] == "simdrt":
+        if not record.exc_info:
+            return record
         message = record.getMessage()
     elif record.name == "uvicorn.error":  # whose values are all in the arguments
         message = str(record.msg).strip()
@@ -78,7 +82,12 @@ def unblocked_log(formatter: logging.Formatter) -> Iterator[None]:
 
 def _write(lines: queue.SimpleQueue[str]) -> None:
     """Past `sys.stderr`'s buffer, whose lock Python needs in order to end."""
-    while data := lines.get().encode("ascii", "backslashreplace"):
+    while True:
+        waiting = [lines.get() for _ in range(max(1, lines.qsize()))]
+        data = "".join(waiting).encode("ascii", "backslashreplace")
         with contextlib.suppress(OSError):
             while data:
                 data = data[os.write(sys.stderr.fileno(), data) :]
+        if "" in waiting:
+            return
+        time.sleep(WRITE_SECONDS)

@@ -68,12 +68,13 @@ async def _fail_when_client_leaves(job: Job, receive: Receive) -> None:
 async def _whole(request: ApiRequest, job: Job) -> Response:
     async for _ in job.updates():
         pass
-    # With logprobs, it can be megabytes.
+    if job.generations[0].options.logprobs is None:  # or else it can be megabytes
+        return json_response(request.whole())
     return await in_thread(lambda: json_response(request.whole()))
 
 
 async def _events(request: ApiRequest, job: Job) -> AsyncIterator[str]:
-    """The events of one pass are sent in one write."""
+    """The events that are ready are sent in one write."""
     yield request.opening_events()
     try:
         async for updates in job.updates():

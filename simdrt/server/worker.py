@@ -26,6 +26,10 @@ MAX_SEQUENCES = 256
 # A grammar whose mask takes longer goes on in another thread. A schema's takes under a tenth of it.
 SLOW_MASK_SECONDS = 0.005
 
+# A stream is written to at most this often, but for its end. A write for each of a small model's
+# tokens costs more than the token does, and takes the GIL from the worker.
+WRITE_SECONDS = 0.02
+
 Result = TypeVar("Result")
 
 # A schema may take seconds to refuse, and a text to encode, so no small request waits for a thread.
@@ -65,11 +69,14 @@ class Job:
         self.is_set_aside = False
         self._loop, self._has_updates = asyncio.get_running_loop(), asyncio.Event()
         self._make_error: Callable[[], Exception] | None = None
+        self._will_wake, self._next_write = False, 0.0
 
-    def wake(self) -> None:
+    def wake(self, is_urgent: bool = True) -> None:
         """From any thread."""
-        with contextlib.suppress(RuntimeError):  # after Ctrl-C the loop may have closed
-            self._loop.call_soon_threadsafe(self._has_updates.set)
+        if is_urgent or not self._will_wake:
+            self._will_wake, when = True, 0 if is_urgent else self._next_write
+            with contextlib.suppress(RuntimeError):  # after Ctrl-C the loop may have closed
+                self._loop.call_soon_threadsafe(self._loop.call_at, when, self._has_updates.set)
 
     def fail(self, make_error: Callable[[], Exception]) -> None:
         """From any thread. `updates` will make the error and raise it.
@@ -85,12 +92,15 @@ class Job:
         while n_read:
             await self._has_updates.wait()
             self._has_updates.clear()
+            self._will_wake = False  # before reading, so that no piece is missed
             fresh = [(i, p) for i, n in n_read.items() for p in self.generations[i].pieces[n:]]
             for index, piece in fresh:
                 n_read[index] += 1
                 if piece.finish_reason:
                     del n_read[index]
-            yield fresh
+            if fresh:
+                self._next_write = self._loop.time() + WRITE_SECONDS
+                yield fresh
             if self._make_error:
                 raise self._make_error()
             for generation in self.generations:
@@ -191,7 +201,6 @@ class Worker:
             if generation.matcher:
                 generation.matcher.slow_seconds = SLOW_MASK_SECONDS
             self._scheduler.add(generation)
-        job.wake()  # with max_tokens=0, it may have ended already
 
     def _drop(self, generations: Iterable[Generation]) -> None:
         for generation in generations:
@@ -200,9 +209,9 @@ class Worker:
 
     def _step(self) -> None:
         # A request that is not streamed sleeps on, which leaves the GIL to this thread.
-        advanced = [(self._jobs[g], g.is_done) for g in self._scheduler.step()]
-        for job in {job for job, is_done in advanced if is_done or job.is_streamed}:
-            job.wake()
+        for generation in self._scheduler.step():
+            if (job := self._jobs[generation]).is_streamed or generation.is_done:
+                job.wake(is_urgent=generation.is_done)
 
     def _start_afresh(self, error: ApiError) -> None:
         """A scheduler that raised may be in any state, so it is not used again."""
