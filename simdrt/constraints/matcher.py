@@ -184,8 +184,9 @@ class Matcher:
     def _recover_from_drafts(self) -> bool:
         """One that passes llguidance's limits ends the matcher, but must not end the answer."""
         if has_failed := self._inner.is_error():
-            self._inner = self._start()
+            start, self._inner = thread_time(), self._start()
             self._inner.consume_tokens(self._tokens)
+            self._mask_seconds += thread_time() - start  # a slow matcher takes no drafts
         return has_failed
 
     def restrict(self, logits: np.ndarray) -> None:

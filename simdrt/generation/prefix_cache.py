@@ -45,12 +45,8 @@ class PrefixCache:
     def admit(self, generation: Generation) -> bool:
         """Gives it a cache with room for its tokens, unless it should wait."""
         start = generation.tokens[: generation.first_wanted]  # the rest are read for their logits
-        matches = self._matches(start, salt := _salt(generation))
-        offers = [(cache.resumable(n), n, cache) for cache, n in matches.items()]
-        n_ready, n_shared, donor = max(offers, key=lambda offer: offer[:2], default=(0, 0, None))
-        if self.running and self._should_wait(start, matches, n_ready):
+        if (cache := self._cache_like(start, _salt(generation))) is None:
             return False
-        cache = self._cache_like(donor, n_shared, salt)
         if has_room := self.grow(cache, generation.n_inputs - len(cache.tokens)):
             self.adopt(generation, cache)
         return has_room
@@ -120,7 +116,13 @@ class PrefixCache:
         n_spare = len(self.running) * layout.shared_bytes(PAGE)
         return _n_bytes(self.running.values()) + n_new + n_spare > self.max_bytes
 
-    def _cache_like(self, donor: KVCache | None, n_shared: int, salt: object) -> KVCache:
+    def _cache_like(self, start: list[int], salt: object) -> KVCache | None:
+        """A new cache, with as much of `start` as any other can give; or None if it should wait."""
+        matches = self._matches(start, salt)
+        offers = [(cache.resumable(n), n, cache) for cache, n in matches.items()]
+        n_ready, n_shared, donor = max(offers, key=lambda offer: offer[:2], default=(0, 0, None))
+        if self.running and self._should_wait(start, matches, n_ready):
+            return None
         cache = self._engine.new_cache()
         if donor and n_shared >= MIN_SHARED:
             with self._engine.team.lock, contextlib.suppress(*OUT_OF_MEMORY):

@@ -234,11 +234,10 @@ class Scheduler:
                 feeds[generation] = feed = _feed(generation, self._running[generation], most)
                 room -= len(feed.tokens)
                 # Where its prompt ends, it may draft an opening quote, say.
-                if room and not shares and generation.can_draft and generation.matcher:
-                    most = min(room, generation.n_left - 1)
-                    feeds[generation] = feed.with_drafts(
-                        drafts := generation.matcher.likely()[:most]
-                    )
+                drafter = generation.drafter if generation.can_draft else None
+                if room and not shares and drafter and generation.matcher:
+                    drafts = drafter.likely(generation.tokens)[: min(room, generation.n_left - 1)]
+                    feeds[generation] = feed.with_drafts(drafts)
                     room -= len(drafts)
 
     def _add_drafts(self, feeds: dict[Generation, Feed]) -> None:

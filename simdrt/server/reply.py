@@ -12,7 +12,7 @@ from simdrt.server.fields import Fields
 from simdrt.server.monitoring import USAGE
 from simdrt.server.request import ApiRequest
 from simdrt.server.wire import ApiError, api_error, json_response, read_object
-from simdrt.server.worker import Job, Worker, in_thread
+from simdrt.server.worker import Job, Worker, guarded, in_thread
 
 # A proxy must pass each event on at once. The second header is nginx's switch.
 STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
@@ -68,9 +68,12 @@ async def _fail_when_client_leaves(job: Job, receive: Receive) -> None:
 async def _whole(request: ApiRequest, job: Job) -> Response:
     async for _ in job.updates():
         pass
-    if job.generations[0].options.logprobs is None:  # or else it can be megabytes
+
+    def respond() -> Response:
         return json_response(request.whole())
-    return await in_thread(lambda: json_response(request.whole()))
+
+    is_small = job.generations[0].options.logprobs is None  # or else it can be megabytes
+    return guarded(respond) if is_small else await in_thread(respond)
 
 
 async def _events(request: ApiRequest, job: Job) -> AsyncIterator[str]:

@@ -45,13 +45,13 @@ async def in_thread(work: Callable[[], Result], scope: Scope | None = None) -> R
     """For what would hold up the event loop, and runs no model. Give `scope` if it tokenises."""
     is_large = scope is not None and scope[BODY_BYTES] > LARGE_BODY_BYTES
     try:
-        future = (_thread_for_large if is_large else _threads).submit(_guarded, work)
+        future = (_thread_for_large if is_large else _threads).submit(guarded, work)
     except RuntimeError:
         raise NotEnoughMemory("not enough memory to start a thread") from None
     return await asyncio.wrap_future(future)
 
 
-def _guarded(work: Callable[[], Result]) -> Result:
+def guarded(work: Callable[[], Result]) -> Result:
     """A Rust library's panic is no `Exception`, so it would pass every handler."""
     try:
         return work()
@@ -174,7 +174,7 @@ class Worker:
     def _call(self, work: Callable[[], Result], future: Future[Result]) -> None:
         if future.set_running_or_notify_cancel():
             try:
-                future.set_result(_guarded(work))
+                future.set_result(guarded(work))
             except Exception as error:
                 future.set_exception(error)
         if self._is_generating():  # or calls that keep coming would stop every chat
@@ -189,7 +189,7 @@ class Worker:
             if (action := self._step if has_work else self._inbox.get()) is None:
                 return
             try:
-                _guarded(action)
+                guarded(action)
             except Exception as error:
                 logger.exception("a forward pass failed, and so do the requests in progress")
                 self._start_afresh(api_error(error))
