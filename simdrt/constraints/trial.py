@@ -43,7 +43,10 @@ LIMITS = LLParserLimits(
 
 # A short schema with none of these keywords takes time in step with its length.
 MAX_HARMLESS_CHARACTERS = 5000
-COSTLY = re.compile(r'"(\$\w*[rR]ef|pattern\w*|multipleOf|allOf|not)":|"min[IP]\w+": (?![01]\D)')
+COSTLY = re.compile(
+    r'"(\$\w*[rR]ef|pattern\w*|multipleOf|allOf|oneOf|not)":'
+    r'|"min(Items|Properties)": (?![01]\D)|"minLength": (?!\d\D)'
+)
 
 # How a child ends when its form is at fault. Any other end, such as a kill, is the machine's doing.
 TIMED_OUT = -signal.SIGPROF if sys.platform != "win32" else 124
@@ -202,7 +205,9 @@ def _serve() -> None:
         for line in sys.stdin:
             seconds, fields = json.loads(line)
             _end_after(seconds)
-            print(json.dumps(_outcome(_tried, Candidate(*fields))), flush=True)
+            outcome = _outcome(_tried, Candidate(*fields))
+            _end_after(seconds)  # or what is left might run out as the next form is read
+            print(json.dumps(outcome), flush=True)
     except MemoryError:
         os._exit(1)
 

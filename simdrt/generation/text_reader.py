@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Protocol
 
 from simdrt.errors import SimdrtError
-from simdrt.generation.chat.notations import read_json
 from simdrt.generation.results import FinishReason, Piece, TokenLogprob
 from simdrt.generation.stop_text import StopText
 from simdrt.tokenizer.base import StreamDecoder
@@ -49,6 +48,8 @@ class TextReader:
 
 
 def require_fit(form: "Form", text: str) -> None:
+    from simdrt.generation.chat.notations import read_json  # a plain start needs none of it
+
     if form.schema is None:
         return
     try:
