@@ -241,8 +241,8 @@ def test_the_llama2s_have_a_decode_rate(peer, flags, stand_in, tiny_path, caplog
     assert (row.decode_tps, row.prefill_tps) == (123.5, None) and row.version.startswith("sha256")
     last = stand_in.log.read_text().splitlines()[-1]
     assert last.startswith(f"2 {tiny_path} -z ") and last.endswith(f"-t 0 -n 9{flags}")
-    assert ("without OpenMP" in caplog.text) == (peer == "llama2.c")
-    assert ("built without avx2" in caplog.text) == choose_target().name.startswith("avx")
+    assert ("no OpenMP" in caplog.text) == (peer == "llama2.c")
+    assert ("no avx2" in caplog.text) == choose_target().name.startswith("avx")
 
 
 @pytest.mark.skipif("avx2" not in choose_target().features, reason="only x86 builds are inspected")
@@ -263,7 +263,7 @@ def test_a_slow_build_and_fusions_that_are_off_show_everywhere(
     assert [axes.get_title() for axes in plot.axes] == ["Decode"]  # and no empty panel
     drawn = plot.get_suptitle() + plot.axes[0].get_yticklabels()[0].get_text()
     for shown in str(report), report._repr_html_(), drawn:
-        assert "llama2.c was built without avx2 and on 1 thread, without OpenMP" in shown
+        assert "s build has no avx2, and no OpenMP, so 1 thread" in shown
         assert "fusions off: rope" in shown
 
 

@@ -98,7 +98,7 @@ def _bench_decoder(
         engines: list[Runner] = [ours, *(start(subject) for start in starters)]
         for engine in engines:  # now, since the user may prefer to build it again
             for handicap in engine.handicaps:
-                logger.warning("%s is held back: %s", engine.name, handicap)
+                logger.warning("%s's build has %s", engine.name, handicap)
         memory = Memory(loaded.engine, progress)
         with progress_bar("Timing rounds", repeats, shown=progress) as advance:
             entries = race([*engines, memory], work, repeats, advance)

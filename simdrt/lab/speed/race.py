@@ -26,7 +26,7 @@ class Runner(ABC):
     settings: Sequence[str] = ("",)
     target: str | None = None  # the instructions that it runs, where that is known
     is_serial = False  # it ignores the thread count
-    handicaps: Sequence[str] = ()  # why the race is unfair to it, in a few words each
+    handicaps: Sequence[str] = ()  # what its build lacks, such as "no avx2"
     turn_seconds = 1.5  # short work is repeated for about this long, and its median is the turn's
 
     @abstractmethod

@@ -61,7 +61,8 @@ def _table(rows: Sequence[Speed]) -> Table:
 def _handicaps(rows: Sequence[Speed]) -> list[str]:
     held_back = (row for row in rows if row.handicaps)
     return [
-        f"* NOT A FAIR RACE: {row.engine} was {' and '.join(row.handicaps)}" for row in held_back
+        f"* NOT A FAIR RACE: {row.engine}'s build has {', and '.join(row.handicaps)}"
+        for row in held_back
     ]
 
 

@@ -32,7 +32,7 @@ class Llama2C(Runner):
         self.target, lacks = programs.inspect_build([program], ["avx2"], subject.blueprint.target)
         self.is_serial = self.uses_openmp and not OPENMP.search(program.read_bytes())
         is_outnumbered = self.is_serial and subject.n_threads > 1
-        self.handicaps = lacks + ["on 1 thread, without OpenMP"] * is_outnumbered
+        self.handicaps = lacks + ["no OpenMP, so 1 thread"] * is_outnumbered
 
     def run(self, setting: str, work: Work, n_runs: dict[Phase, int]) -> dict[Phase, list[float]]:
         return {DECODE: [self._rate(work.n_tokens[DECODE]) for _ in range(n_runs[DECODE])]}

@@ -98,5 +98,5 @@ def inspect_build(
     found = extensions_in(files)
     found |= {"avx2"} if "avx512f" in found else set()
     best = next(each for each in host_targets() if each.features & {*SIGNATURES} <= found)
-    missing = " and ".join(sorted((ours.features & {*wanted}) - found))
-    return best.name, [f"built without {missing}"] if missing else []
+    missing = " or ".join(sorted((ours.features & {*wanted}) - found))
+    return best.name, [f"no {missing}"] if missing else []
