@@ -33,12 +33,13 @@ STACK_BYTES = 2**20  # no more than any thread of ours has, so what fits here fi
 MAX_FORCED_BYTES = 10_000  # in a row; more is a rule that never ends
 MAX_CHILDREN = 4  # each takes about 30 MB
 
+# Any key of any case of a union may come first, and llguidance's default is 2,000 options.
+_limits = functools.partial(LLParserLimits, max_items_in_row=10_000, verbose_errors=False)
 # Of one form, and of a reply's grammar: that has room for all of its tools, so it never fails.
-OWN_LIMITS, N_FORMS = LLParserLimits(verbose_errors=False), 130
-LIMITS = LLParserLimits(
+OWN_LIMITS, N_FORMS = _limits(), 130
+LIMITS = _limits(
     initial_lexer_fuel=N_FORMS * OWN_LIMITS.initial_lexer_fuel,
     max_grammar_size=N_FORMS * OWN_LIMITS.max_grammar_size,
-    verbose_errors=False,
 )
 
 # A short schema with none of these keywords takes time in step with its length.

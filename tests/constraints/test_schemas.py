@@ -159,6 +159,13 @@ def test_no_field_is_lost_in_silence_past_the_tracked_ones(read):
         read(schema | {"required": keys[:65]}, json.dumps(dict.fromkeys(keys[:64], 1)))
 
 
+def test_a_union_of_many_records(read):
+    fields = dict.fromkeys(map(str, range(30)), WHOLE)
+    records = [{"properties": {"kind": {"const": n}} | fields} for n in range(100)]
+    value = {"29": 1, "kind": 99, "0": 2}
+    assert read({"anyOf": records}, json.dumps(value)) == value
+
+
 @pytest.mark.parametrize("name", ["hermes", "xml", "gemma4", "lfm2"])
 def test_a_key_that_comes_twice_is_no_call(read, name):
     text = getattr(Writer(random.Random(0)), STYLES[name].notation)({"a": 1, "b": 2})
