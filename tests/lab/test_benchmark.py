@@ -22,7 +22,6 @@ from simdrt.lab.speed.report import Bench
 from simdrt.lab.speed.rows import Speed
 from simdrt.lab.work import Work
 from simdrt.loaders.sources import open_model
-from simdrt.runtime.compiler import compile_kernels
 from simdrt.runtime.kernel import Kernel
 from tests.builders import TinyLlama
 from tests.kernels.helpers import run
@@ -269,9 +268,9 @@ def test_a_slow_build_and_fusions_that_are_off_show_everywhere(
 
 @pytest.mark.skipif(not is_x86(), reason="Numba compiles only for this machine's architecture")
 @pytest.mark.parametrize("x86", X86_TARGETS, ids=lambda target: target.name)
-def test_a_builds_instructions_are_recognised(x86, tmp_path):
+def test_a_builds_instructions_are_recognised(x86, tmp_path, lasting_compilers):
     (tmp_path / "code").write_bytes(
-        *compile_kernels([Kernel(matmul, ("q4_0", 1, 1, 0, False, 0))], x86)
+        *lasting_compilers.compile_kernels([Kernel(matmul, ("q4_0", 1, 1, 0, False, 0))], x86)
     )
     expected = x86.features & set(programs.SIGNATURES) - ({"avx2"} if "512" in x86.name else set())
     assert programs.extensions_in([tmp_path / "code"]) == expected

@@ -108,8 +108,10 @@ def test_gains_losses_and_ties_are_named_with_their_reasons(ladder):
 
 @pytest.mark.parametrize("format", ["f32", "q4_k"])
 def test_a_wrong_variant_is_never_timed(format, monkeypatch):
+    monkeypatch.setattr(worker, "MAX_MATRICES", 2)  # each further one costs a kernel
     steps_of_each, bench = rungs.steps_of_each, worker.Bench(2, 1)
-    assert len(list(bench.timings(format, 20, 40))) >= 40
+    timed = {(each["variant"], each["n_matrices"]) for each in bench.timings(format, 20, 40)}
+    assert timed >= {(variant, n) for variant in rungs.RUNGS for n in (1, 2)}
 
     def forgets_a_matrix(launch, x, products):
         steps = steps_of_each(launch, x, products)

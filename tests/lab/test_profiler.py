@@ -67,7 +67,8 @@ def test_a_traces_events_follow_the_plan_and_never_overlap_on_a_thread(profile, 
         assert all(earlier[1] <= later[0] + 0.002 for earlier, later in itertools.pairwise(own))
 
 
-def test_the_command(tiny_path, capsys):
+def test_the_command(tiny_path, capsys, monkeypatch, lasting_compilers):
+    monkeypatch.setattr(listing, "compile_kernels", lasting_compilers.compile_kernels)
     assert main(["profile", str(tiny_path), "--prompt-tokens", "0", "--json"]) == 0
     facts = json.loads(capsys.readouterr().out)
     assert (facts["n_tokens"], facts["no_fuse"]) == ({"decode": 128}, [])

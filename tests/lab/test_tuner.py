@@ -59,20 +59,22 @@ def test_version_1_opens_whole_and_survives_other_entries(encoding, path, tiny_p
 @pytest.mark.parametrize("format", ["f32", "q4_0"])
 def test_stored_settings_reach_the_kernels_and_change_no_bit(format, tiny_path):
     def run():
-        model = simdrt.load(tiny_path, quantize=format, progress=False)
+        model = simdrt.load(tiny_path, quantize=format, pure=True, progress=False)
         session = model.session()
         return model, [session.feed(range(70)), session.feed([5])]
 
-    _, expected = run()
-    tuning_file.store(draw_up(tiny_path, quantize=format).workload, ODD)
+    untuned, expected = run()
+    tuning_file.store(draw_up(tiny_path, quantize=format, pure=True).workload, ODD)
     model, logits = run()
     assert np.array_equal(logits, expected) and model.n_threads == 3
-    for plan, shape in (
-        (model._engine.plans[1], (1, 1, 512)),
-        (model._engine.plans[MAX_ROWS], (2, 3, 0)),
-    ):
-        assert plan.steps[-1].tasks[0].kernel.constants[1:4] == shape
-    assert draw_up(tiny_path, quantize=format, threads=1).tuning.prefill_threads == 1
+
+    def shape(model, n_rows):
+        return model._engine.plans[n_rows].steps[-1].tasks[0].kernel.constants[1:4]
+
+    # A prompt's prefetch is not tuned, and differs from CPU to CPU.
+    assert shape(model, 1) == (1, 1, 512)
+    assert shape(model, MAX_ROWS) == (2, 3, shape(untuned, MAX_ROWS)[2])
+    assert draw_up(tiny_path, quantize=format, pure=True, threads=1).tuning.prefill_threads == 1
     assert draw_up(tiny_path, quantize="f16").tuning.tile is None
 
 
@@ -82,6 +84,12 @@ def test_clear_winners_are_stored_and_their_gain_is_printed(tiny_path, monkeypat
             return 100 + (tuning.tile is not None)  # 1% is noise
         return 100 + 20 * (tuning.streams == 1) + 30 * (tuning.prefetch_bytes == 512)
 
+    def fewer(blueprint, knobs=tuner._knobs):
+        """Each value costs a few kernels, so only the winner and one rival take part."""
+        for phase, name, values in knobs(blueprint):
+            yield phase, name, [value for value in values if value in (1, 512, values[-1])]
+
+    monkeypatch.setattr(tuner, "_knobs", fewer)
     pretend(monkeypatch, rate)
     default = draw_up(tiny_path).tuning
     assert main(["tune", str(tiny_path)]) == 0

@@ -27,9 +27,18 @@ def add(x, delta, out):
 
 
 @njit
+def times(w, x):
+    """Numba takes seconds over each array expression, so these tests write loops."""
+    total = 0.0
+    for i in range(len(x)):
+        total += w[i] * x[i]
+    return total
+
+
+@njit
 def gated_row(row, x, gate, up, out):
-    g = (gate[row] * x).sum()
-    out[row] = g / (1 + np.exp(-g)) * (up[row] * x).sum()
+    g = times(gate[row], x)
+    out[row] = g / (1 + np.exp(-g)) * times(up[row], x)
 
 
 @njit
@@ -90,7 +99,8 @@ def test_several_steps_become_one_and_replacements_add_up(unfused):
 def test_one_place_by_index_with_packed_weights(unfused):
     @njit
     def from_columns(x, columns, out):
-        out[:] = (columns * x.reshape(-1, 1)).sum(axis=0)
+        for row in range(len(out)):
+            out[row] = times(columns[:, row], x)
 
     mine = lab.replace(unfused, 2, from_columns, pack=lambda w: w.T.copy())
     names = [step.name for step in lab.steps(mine)]
@@ -105,7 +115,7 @@ def untyped(x, delta, out):
 
 
 def subtracts(x, delta, out):
-    out[:] = x - delta
+    np.subtract(x, delta, out)
 
 
 def accumulates(x, delta, out):
@@ -172,7 +182,8 @@ def test_what_cannot_be_replaced(steps, function, error, message, unfused):
 def test_a_function_may_not_change_its_weights(unfused):
     @njit
     def wipes(x, w, out):
-        out[:] = (w * x).sum(axis=1)
+        for row in range(len(out)):
+            out[row] = times(w[row], x)
         w[0, 0] = 0
 
     with pytest.raises(SimdrtError, match="changed its weight `down`"):
@@ -188,7 +199,8 @@ def test_weights_of_one_name_are_all_listed(tmp_path):
 def test_a_function_that_raises_later_spoils_only_that_call(unfused):
     @njit
     def fussy(x, w, out):
-        out[:] = (w[0] * x).sum(axis=1)
+        for row in range(len(out)):
+            out[row] = times(w[0][row], x)
         if w[1][0]:
             raise ValueError("not now")
 
