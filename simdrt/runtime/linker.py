@@ -67,15 +67,9 @@ def entry_address(kernel: Kernel, target: Target) -> int:
     return _addresses[kernel, target]
 
 
-def entry_point(
-    kernel: Kernel, target: Target, n_integers: int = 0, *, is_brief: bool = False
-) -> Callable[..., None]:
-    """The kernel as a function of its struct's address and its integers.
-
-    A call frees the GIL, unless it `is_brief`: to get that back from a busy thread takes longer.
-    """
-    kind = ctypes.PYFUNCTYPE if is_brief else ctypes.CFUNCTYPE
-    prototype = kind(None, *[ctypes.c_int64] * (1 + n_integers))
+def entry_point(kernel: Kernel, target: Target, n_integers: int = 0) -> Callable[..., None]:
+    """The kernel as a function of its struct's address and its integers. A call frees the GIL."""
+    prototype = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * (1 + n_integers))
     return prototype(entry_address(kernel, target))
 
 
