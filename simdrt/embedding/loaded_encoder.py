@@ -1,6 +1,7 @@
 """An encoder as the rest of simdrt uses it. `Encoder` is its public face."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -22,11 +23,17 @@ MAX_TEXT_CHARACTERS = 2**24  # one endless word is tokenised whole, at 100 bytes
 
 class LoadedEncoder:
     def __init__(
-        self, engine: EncoderEngine, tokenizer: Tokenizer, wrapping: Wrapping, recipe: Recipe
+        self,
+        engine: EncoderEngine,
+        make_engine: Callable[[], EncoderEngine],
+        tokenizer: Tokenizer,
+        wrapping: Wrapping,
+        recipe: Recipe,
     ) -> None:
         self.engine, self.tokenizer, self.recipe = engine, tokenizer, recipe
         self._wrapping, self.limit = wrapping, engine.config.context_length
         self.dim = min(engine.width, recipe.most_dimensions or engine.width)
+        self._second_engine = functools.cache(make_engine)
         self.is_reranker = engine.checkpoint.pooling is Pooling.RANK
         if (room := self.limit - wrapping.n_markers) <= 0:
             raise ValueError(f"a context of {self.limit} has no room beside the model's markers")
@@ -68,10 +75,16 @@ class LoadedEncoder:
         self.require(reranks=query is not None)
         return in_passes(self._sequences(texts, self.prompt(prompt_name), query))
 
-    def run(self, batch: Sequence[Tokens], dimensions: int | None = None) -> np.ndarray:
-        """A vector for each sequence of one pass, or a score."""
-        with self.engine.team.lock:
-            rows = self.engine.run_pass(batch)[:, :dimensions]
+    def run(
+        self, batch: Sequence[Tokens], dimensions: int | None = None, *, aside: bool = False
+    ) -> np.ndarray:
+        """A vector for each sequence of one pass, or a score.
+
+        A pass that runs `aside` has buffers and threads of its own, so it holds up no other.
+        """
+        engine = self._second_engine() if aside else self.engine
+        with engine.team.lock:
+            rows = engine.run_pass(batch)[:, :dimensions]
         if not np.isfinite(rows).all():
             raise SimdrtError("the model gave NaN or infinite values; its weights may be damaged")
         if self.is_reranker:

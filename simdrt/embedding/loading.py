@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from simdrt.embedding.encoder import Encoder
@@ -28,21 +29,21 @@ def build_encoder(
     source, weights = blueprint.source, empty_weights(blueprint)
     assert source.recipe
     n_threads = blueprint.tuning.prefill_threads
+    make_engine = partial(
+        EncoderEngine,
+        blueprint.checkpoint,
+        weights,
+        blueprint.cache_type,
+        blueprint.target,
+        blueprint.tuning,
+        no_fuse=no_fuse,
+        gives_way=blueprint.gives_way,
+    )
     with filling(weights, source, blueprint.target, n_threads, progress):
         vocabulary = tokenizer_for(source, tokenizer, progress)
-        engine = EncoderEngine(
-            blueprint.checkpoint,
-            weights,
-            blueprint.cache_type,
-            blueprint.target,
-            blueprint.tuning,
-            no_fuse=no_fuse,
-            other_kernels=block_reader.kernels_for(weights),
-            gives_way=blueprint.gives_way,
-            progress=progress,
-        )
+        engine = make_engine(other_kernels=block_reader.kernels_for(weights), progress=progress)
     wrapping = _wrapping(vocabulary, blueprint.checkpoint, source.recipe)
-    return LoadedEncoder(engine, vocabulary, wrapping, source.recipe)
+    return LoadedEncoder(engine, make_engine, vocabulary, wrapping, source.recipe)
 
 
 def _wrapping(tokenizer: Tokenizer, checkpoint: Checkpoint, recipe: Recipe) -> Wrapping:

@@ -26,7 +26,7 @@ from simdrt.server.request import ApiRequest, Service
 from simdrt.server.response_request import ResponseRequest
 from simdrt.server.text_request import TextRequest
 from simdrt.server.wire import ApiError, Json, api_error, json_response, read_object
-from simdrt.server.worker import Worker, in_thread
+from simdrt.server.worker import Worker, in_thread, threads_to_tokenize
 
 
 class Served(NamedTuple):
@@ -68,10 +68,9 @@ def build_app(
 
         async def endpoint(request: Request) -> Response:
             fields = names.checked(Fields(await read_object(request)), model_id)
+            threads = threads_to_tokenize(request.scope)
             with worker.reserving(1):  # which also bounds the threads in use
-                return await in_thread(
-                    lambda: json_response(answer(fields, service)), request.scope
-                )
+                return await in_thread(lambda: json_response(answer(fields, service)), threads)
 
         return Route(path, endpoint, methods=["POST"])
 

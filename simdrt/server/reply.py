@@ -12,7 +12,7 @@ from simdrt.server.fields import Fields
 from simdrt.server.monitoring import USAGE
 from simdrt.server.request import ApiRequest
 from simdrt.server.wire import ApiError, api_error, json_response, read_object
-from simdrt.server.worker import Job, Worker, guarded, in_thread
+from simdrt.server.worker import Job, Worker, guarded, in_thread, threads_to_tokenize
 
 # A proxy must pass each event on at once. The second header is nginx's switch.
 STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
@@ -31,7 +31,7 @@ class Endpoint:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = self.read_request(Fields(await read_object(Request(scope, receive))))
         with self.worker.reserving(request.n_choices):
-            await in_thread(request.prepare, scope)
+            await in_thread(request.prepare, threads_to_tokenize(scope))
             job = Job(request.generations, request.is_streamed)
             watcher = asyncio.create_task(_fail_when_client_leaves(job, receive))
             try:

@@ -3,6 +3,7 @@
 import base64
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -14,11 +15,15 @@ from simdrt.server.fields import Fields, refuse_feature
 from simdrt.server.monitoring import USAGE
 from simdrt.server.request import Usage
 from simdrt.server.wire import ApiError, Json, blaming, json_response
-from simdrt.server.worker import Worker, in_thread
+from simdrt.server.worker import Worker, in_thread, threads_to_tokenize
 from simdrt.tokenizer.base import checked_text
 from simdrt.transformer.encoder_engine import Tokens, count_tokens
 
 MAX_TEXTS = 2048  # OpenAI's limit
+
+# A text cannot be split between passes. So a pass of more tokens runs beside the worker's.
+LONG_PASS = 1024
+_thread_for_long_passes = ThreadPoolExecutor(1, "simdrt-long-pass")
 
 
 class EncoderRequest(ABC):
@@ -110,13 +115,18 @@ async def respond(
         request = await in_thread(lambda: kind(fields, encoder))
         fields.refuse_the_rest()
         blocks, n_tokens, n_cut = list[np.ndarray](), 0, 0
+        threads = threads_to_tokenize(http.scope)
         while True:
             with blaming(request.param):
-                if not (batch := await in_thread(lambda: next(request.passes, None), http.scope)):
+                if not (batch := await in_thread(lambda: next(request.passes, None), threads)):
                     break
             if await http.is_disconnected():
                 raise ClientDisconnect
-            blocks.append(await worker.call(partial(encoder.run, batch, request.dimensions)))
+            run = partial(encoder.run, batch, request.dimensions)
+            if count_tokens(batch) > LONG_PASS:
+                blocks.append(await in_thread(partial(run, aside=True), _thread_for_long_passes))
+            else:
+                blocks.append(await worker.call(run))
             n_tokens += count_tokens(batch)
             n_cut += sum(each.is_cut for each in batch)
         http.scope[USAGE] = Usage(n_tokens, 0, 0, 0)

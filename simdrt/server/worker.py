@@ -7,7 +7,7 @@ import logging
 import queue
 import threading
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import TypeVar
 
 from starlette.types import Scope
@@ -41,11 +41,14 @@ LARGE_BODY_BYTES = 2**17
 _thread_for_large = ThreadPoolExecutor(1, "simdrt-large-request")
 
 
-async def in_thread(work: Callable[[], Result], scope: Scope | None = None) -> Result:
-    """For what would hold up the event loop, and runs no model. Give `scope` if it tokenises."""
-    is_large = scope is not None and scope[BODY_BYTES] > LARGE_BODY_BYTES
+def threads_to_tokenize(scope: Scope) -> Executor:
+    return _thread_for_large if scope[BODY_BYTES] > LARGE_BODY_BYTES else _threads
+
+
+async def in_thread(work: Callable[[], Result], threads: Executor = _threads) -> Result:
+    """For what would hold up the event loop, or the worker."""
     try:
-        future = (_thread_for_large if is_large else _threads).submit(guarded, work)
+        future = threads.submit(guarded, work)
     except RuntimeError:
         raise NotEnoughMemory("not enough memory to start a thread") from None
     return await asyncio.wrap_future(future)

@@ -9,6 +9,7 @@ import pytest
 
 import simdrt
 from simdrt.cli.main import main
+from simdrt.server import retrieval
 from simdrt.server.app import Served
 from tests.embedding.tiny_encoders import save_encoder, words
 from tests.server.helpers import ENDLESS, HELLO, error_of, serving, wait_until
@@ -122,6 +123,18 @@ def test_a_chat_goes_on_between_the_passes_of_an_embedding(both, encoder, tiny, 
             valve.open()
         assert chat.result().choices[0].message.content == alone
     assert len(seen) > 2 and not any(seen)
+
+
+def test_a_long_text_holds_up_no_other_request(both, encoder, monkeypatch):
+    monkeypatch.setattr(retrieval, "LONG_PASS", 100)
+    short, long = encoder.embed(["a", words(200)])
+    with ThreadPoolExecutor(1) as pool:
+        with encoder._loaded._second_engine().team.lock:  # as if its pass took long
+            slow = pool.submit(vectors, both.client, words(200))
+            wait_until(lambda: both.worker.n_reserved or slow.done())
+            assert np.array_equal(vectors(both.client, "a")[0], short)
+            assert both.chat(max_tokens=2).choices and not slow.done()
+        assert np.array_equal(slow.result()[0], long)
 
 
 @pytest.mark.parametrize("has_chat", [False, True])
