@@ -44,6 +44,8 @@ class KVCache:
             self.snapshots.append(position)
 
     def n_bytes_short(self, n_tokens: int, n_drafted: int = 0) -> int:
+        if n_tokens == 1 and self._has_room_for_one():
+            return 0
         coming = self._coming(n_tokens, n_drafted)
         return sum(memory.n_bytes_short(*coming) for memory in self._memories)
 
@@ -56,6 +58,8 @@ class KVCache:
 
     def rows(self, tokens: Sequence[int], n_drafted: int = 0) -> list[RowFields]:
         """Moves the states on, for a pass that appends these. If that fails, truncate."""
+        if len(tokens) == 1 and self._has_room_for_one():
+            return [(tokens[0], len(self.tokens), self._tables_address, 0, 0, 0, 0)]
         (positions, kept), states = self.reserve(len(tokens), n_drafted), self._states
         rows = []
         for position, token in zip(positions, tokens, strict=True):
@@ -69,6 +73,10 @@ class KVCache:
         if position % PAGE == 0 or self._states:
             return self.rows([token])[0]
         return token, position, self._tables_address, 0, 0, 0, 0
+
+    def _has_room_for_one(self) -> bool:
+        """Most rows do. A small model would notice asking each memory."""
+        return len(self.tokens) % PAGE != 0 and not self._states
 
     def resumable(self, n_positions: int) -> int:
         """The most of its first positions, up to so many, from which it could go on."""
