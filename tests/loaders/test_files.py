@@ -3,7 +3,9 @@ import sys
 
 import pytest
 
+from simdrt.cli.main import main
 from simdrt.loaders.files import is_same_file
+from tests.embedding.tiny_encoders import save_encoder
 
 
 @pytest.fixture
@@ -33,3 +35,13 @@ def test_a_file_is_the_same_only_as_itself(has_inodes, tmp_path, request):
         assert not is_same_file(file.fileno(), other)
         if has_inodes or sys.platform == "linux":
             assert is_same_file(file.fileno(), one)
+
+
+def test_commands_replace_their_output_where_every_inode_is_0(tiny_path, tmp_path, no_inodes):
+    (texts := tmp_path / "texts.json").write_text("a")
+    embed = ["embed", str(save_encoder(tmp_path / "bert")), "-f", str(texts), "--out"]
+    for command, name in (embed, "out.json"), (["quantize", "-q", "f32", str(tiny_path)], "m.gguf"):
+        (out := tmp_path / name).touch()
+        assert main([*command, str(out)]) == 0 and out.stat().st_size
+    assert main([*embed, str(texts)]) and texts.read_text() == "a"
+    assert main(["quantize", str(out), str(out)])
