@@ -6,12 +6,13 @@ import sys
 
 import gguf
 import pytest
-from simdrt.loaders.tokenizer_stamp import first_stamp_of, stamp_of
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 import simdrt
+from simdrt.batch.job import checksum
+from simdrt.batch.model_stamp import Checksums
 from simdrt.generation.chat.dialect import REASONINGS
-from simdrt.loaders.sources import open_model, tokenizer_for
+from simdrt.generation.loading import draw_up
 from simdrt.tokenizer.export import vocabulary_of
 from tests.loaders.test_gguf_vocabulary import through_gguf
 from tests.tokenizer.folders import (
@@ -160,14 +161,11 @@ def test_a_first_stamp_knows_none_of_the_files_that_are_read_since(tmp_path):
     folder = byte_level_folder(tmp_path / "m", add_bos_token=True)
     (folder / "special_tokens_map.json").write_text('{"bos_token": "<bos>", "eos_token": "<eos>"}')
     (folder / "chat_template.json").write_text(json.dumps({"chat_template": CHATML}))
-    source = open_model(folder, progress=False)
-    tokenizer = tokenizer_for(source, None, progress=False)
-    assert stamp_of(tokenizer, source) == {"start": [1, True], "ends": [2], "template": CHATML}
-    assert first_stamp_of(tokenizer, source) == {
-        "start": [None, False],
-        "ends": [],
-        "template": None,
-    }
+    blueprint, tokenizer, checksums = draw_up(folder), simdrt.load_tokenizer(folder), Checksums()
+    facts = checksums._facts(blueprint, tokenizer)
+    assert [facts[key] for key in ("start", "ends", "template")] == [[1, True], [2], CHATML]
+    then = facts | {"start": [None, False], "ends": [], "template": None}
+    assert {*checksums.as_first_written(blueprint, tokenizer)} == {checksum(then)}
 
 
 def test_gaps_in_the_ids_make_no_marker_of_a_text(tmp_path):
