@@ -131,7 +131,7 @@ def test_a_missing_or_leftover_tensor_is_named(name, tmp_path):
         ("gemma 4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention 'all'"),
         ("gemma 4", {"per_layer_config": {"0": {"head_dim": 8}}}, "per_layer_config"),
         ("gemma 4", {"num_kv_shared_layers": 6}, "shares keys that no layer makes"),
-        ("gpt2", {"activation_function": "gelu"}, "activation_function 'gelu'"),
+        ("gpt2", {"activation_function": "relu"}, "activation_function 'relu'"),
         ("gpt2", {"add_cross_attention": True}, "add_cross_attention True"),
         ("phi 4 mini", {"partial_rotary_factor": 0.5}, "must have 6 numbers"),
         ("qwen3.5", {"linear_num_value_heads": 5}, "5 value heads"),
