@@ -174,7 +174,8 @@ def test_others_are_answered_while_a_very_long_prompt_is_encoded(thinker_path, t
 
 def test_no_reasoning_effort_is_no_reasoning(thinker):
     eager_to_think = {"messages": HELLO, "max_tokens": 3, "logit_bias": {"300": 100}}
-    assert "<think>" in thinker.choice(CHAT, **eager_to_think)["message"]["content"]
+    message = thinker.choice(CHAT, **eager_to_think)["message"]
+    assert message["reasoning_content"] and not message["content"]
     message = thinker.choice(CHAT, reasoning_effort="none", **eager_to_think)["message"]
     assert "<think>" not in message["content"] and not message.get("reasoning_content")
 
