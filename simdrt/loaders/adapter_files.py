@@ -20,7 +20,10 @@ UNSUPPORTED = re.compile("^use_|^alora|^arrow|^kasa|^lora_bias|replication")
 # The other ways to start an adapter change the base too, which its files do not show.
 PLAIN_STARTS = None, True, False, "gaussian", "eva", "orthogonal", "mica", "nora"
 PEFT_PART = re.compile(r"(.*)\.lora_(embedding_A|A\.weight)")
-PEFT_TOKENS = re.compile(r"(.*(lm_head|embed_tokens|wte))\.token_adapter\.trainable_tokens_delta")
+VOCABULARY_MODULES = "lm_head|embed_tokens|wte"
+PEFT_TOKENS = re.compile(rf"(.*({VOCABULARY_MODULES}))\.token_adapter\.trainable_tokens_delta")
+# With a resized vocabulary, a module that is trained whole is saved under these names too.
+SPARE_COPIES = r"\.(original_module|modules_to_save)\."
 STACKS = "gate_up_proj", "down_proj"  # of experts, in the order in which PEFT wraps them
 
 
@@ -29,12 +32,12 @@ class Change:
     """One matrix's, as an entry of its own. Its tensor is zeros that carry the change, so whatever
     puts the base's rows in order does the same for this."""
 
-    a: Any
+    a: Any  # a file's entries
     b: Any
     alpha: float  # 0 for a scale of 1
-    rank_power: float = 1.0
+    rank_power: float = 1.0  # the scale is alpha / rank to this power
     magnitudes: Entry | None = None  # DoRA's
-    is_lookup: bool = False
+    is_lookup: bool = False  # it changes an embedding
     is_peft: bool = True
 
     @property
@@ -43,8 +46,8 @@ class Change:
 
     def tensor(self, shape: Shape) -> Tensor:
         a, b = self._factors(shape)
-        scale = self.alpha / b.shape[1] ** self.rank_power or 1
-        n_outputs = shape[self.is_lookup]
+        scale = self.alpha / b.shape[1] ** self.rank_power if self.alpha else 1
+        n_outputs = shape[1] if self.is_lookup else shape[0]
         magnitudes = self.magnitudes.tensor((n_outputs,)) if self.magnitudes else None
         zeros = Tensor.computed(self.name, shape, lambda: np.zeros(shape).reshape(-1, shape[-1]))
         return replace(zeros, change=LowRank(a, b, scale, magnitudes, self.is_lookup))
@@ -124,7 +127,7 @@ def peft_entries(
     entries = {
         name.removeprefix("base_model.model."): each
         for name, each in stored.items()
-        if not re.search(OTHER_TOWERS, name)
+        if not re.search(f"{OTHER_TOWERS}|{SPARE_COPIES}", name)
     }
     changes, tokens = Entries(), _trained_tokens(config, entries)
     for found in filter(None, map(PEFT_PART.fullmatch, list(entries))):
@@ -141,6 +144,11 @@ def peft_entries(
     return _without_prefix(changes), _without_prefix(whole), tokens
 
 
+def breaks_the_tie(config: Settings) -> bool:
+    """PEFT trains a copy of each module to save, and leaves the one that is tied to it alone."""
+    return bool(re.search(VOCABULARY_MODULES, str(config.get("modules_to_save"))))
+
+
 def _parameter_of(module: str, targets: list[Any]) -> str:
     """Experts are parameters of one module, and a file tells them apart only by their nesting."""
     outer = module.removesuffix(".base_layer")
@@ -148,7 +156,8 @@ def _parameter_of(module: str, targets: list[Any]) -> str:
         return f"{outer}.weight"
     stacks = [f"{outer}.{stack}" for stack in STACKS]
     wrapped = [name for name in stacks if any(f".{name}".endswith(f".{t}") for t in targets)]
-    return (wrapped or stacks)[-1 if module == outer else 0]
+    is_outermost = module == outer  # and so the last that was wrapped
+    return (wrapped or stacks)[-1 if is_outermost else 0]
 
 
 def _trained_tokens(config: Settings, entries: Entries) -> dict[str, TrainedTokens]:

@@ -15,6 +15,7 @@ from simdrt.loaders.adapter_files import (
     CLASSIFIER,
     EMBEDDING,
     TrainedTokens,
+    breaks_the_tie,
     gguf_entries,
     peft_entries,
 )
@@ -31,11 +32,14 @@ from simdrt.transformer.tensors import LowRank, Shape, Tensor, Tensors
 
 
 class Adapted(NamedTuple):
+    """The base's tensors as a pass sees them: replaced, or carrying a change."""
+
     base: Tensors
     changes: Tensors
     replacements: Tensors
     tokens: Mapping[str, TrainedTokens]
     is_resized: bool  # the vocabulary, so that the base's embedding is of no use
+    breaks_the_tie: bool
 
     def has(self, name: str) -> bool:
         if name == CLASSIFIER and any(map(self._adapts, [EMBEDDING, CLASSIFIER])):
@@ -44,13 +48,13 @@ class Adapted(NamedTuple):
 
     def get(self, name: str, shape: Shape) -> Tensor:
         original = EMBEDDING if name == CLASSIFIER and not self.base.has(name) else name
-        if self.is_resized and original in (EMBEDDING, CLASSIFIER):
+        if self.is_resized and name in (EMBEDDING, CLASSIFIER):
             self.base.skip(original.removesuffix(".weight"))
-            tensor = self.replacements.get(original, shape)
+            tensor = self._resized(name, shape)
         else:
-            tensor = self.base.get(original, shape)
-        if self.replacements.has(name):
-            tensor = self.replacements.get(name, shape)
+            tensor = self.base.get(original, shape)  # which checks it, even if it is replaced
+            if self.replacements.has(name):
+                tensor = self.replacements.get(name, shape)
         if tokens := self.tokens.get(name) or self.tokens.get(original):
             if self.changes.has(name):
                 raise SimdrtError(f"the adapter has both LoRA and trainable tokens for {name}")
@@ -63,6 +67,17 @@ class Adapted(NamedTuple):
     def skip(self, stem: str) -> None:
         for tensors in self.base, self.changes, self.replacements:
             tensors.skip(stem)
+
+    def _resized(self, name: str, shape: Shape) -> Tensor:
+        """PEFT may save only one of two that are tied."""
+        is_tied = not (self.base.has(CLASSIFIER) or self.breaks_the_tie)
+        for each in [name, EMBEDDING, CLASSIFIER] if is_tied else [name]:
+            if self.replacements.has(each):
+                return self.replacements.get(each, shape)
+        raise SimdrtError(
+            f"the adapter is for {shape[0]} tokens, and has only one of the embedding and the "
+            "classifier; save it with save_embedding_layers=True"
+        )
 
     def _adapts(self, name: str) -> bool:
         return self.changes.has(name) or self.replacements.has(name) or name in self.tokens
@@ -102,6 +117,7 @@ class Adapter:
     tokens: Mapping[str, TrainedTokens] = field(default_factory=dict)
     architecture: str | None = None  # a GGUF adapter's. A PEFT one has Hugging Face's names
     folder: Path | None = None  # a PEFT one's
+    breaks_the_tie: bool = False  # between the embedding and the classifier, if the base has one
 
     def trace(self, family: Family, settings: Mapping[str, Any], base: Tensors) -> Checkpoint:
         """As `family.trace`, with this adapter on the base."""
@@ -117,9 +133,11 @@ class Adapter:
                 Translated(whole, family, settings),
             )
         # Training may have added tokens, and then PEFT saves the whole embedding.
-        embedding = self.replacements.get(f"{family.tensors['token_embd']}.weight")
-        n_tokens = embedding.shape[0] if embedding and embedding.shape else settings["vocab_size"]
-        adapted = Adapted(base, *seen, self.tokens, n_tokens != settings["vocab_size"])
+        names = f"{family.tensors['token_embd']}.weight", "lm_head.weight"
+        saved = next(filter(None, map(self.replacements.get, names)), None)
+        n_tokens = saved.shape[0] if saved and saved.shape else settings["vocab_size"]
+        is_resized = n_tokens != settings["vocab_size"]
+        adapted = Adapted(base, *seen, self.tokens, is_resized, self.breaks_the_tie)
         checkpoint = family.trace({**settings, "vocab_size": n_tokens}, adapted)
         for each in own:
             each.refuse_leftovers(family.unused, "the adapter is for another model: it has")
@@ -150,7 +168,14 @@ def open_adapter(path: Path) -> Adapter:
             f"{path} is not a LoRA adapter: a GGUF file, or a folder with {ADAPTER_CONFIG}"
         )
     weights = folder / ADAPTER_WEIGHTS if path in (folder, folder / ADAPTER_CONFIG) else path
+    if not weights.exists() and (pickled := weights.with_suffix(".bin")).exists():
+        raise SimdrtError(
+            f"{pickled} is a pickle, which could run code; load it with PEFT and save it again, "
+            f"for {ADAPTER_WEIGHTS}"
+        )
     versions = versions_of([folder / ADAPTER_CONFIG, weights])
-    config, stored = read_json_object(folder / ADAPTER_CONFIG), safetensors.read_entries(weights)
+    config = Settings(read_json_object(folder / ADAPTER_CONFIG))
+    stored = safetensors.read_entries(weights)
     with blaming(folder / ADAPTER_CONFIG):
-        return Adapter(versions, *peft_entries(Settings(config), stored), folder=folder)
+        parts = peft_entries(config, stored)
+    return Adapter(versions, *parts, folder=folder, breaks_the_tie=breaks_the_tie(config))

@@ -53,6 +53,7 @@ class Source:
     end_ids: frozenset[int] = frozenset()  # besides the tokenizer's
     vocabulary: Vocabulary | None = None  # a GGUF file's
     sampling: Callable[[], dict[str, Any]] = dict  # that its makers recommend
+    generation_config: Path | None = None  # which has that, unless the weights' file does
     adapter_files: tuple[Path, ...] = ()
     adapter_folder: Path | None = None  # a PEFT adapter's, which may have a tokenizer's files
     recipe: Recipe | None = None  # an encoder's
@@ -88,9 +89,14 @@ def open_model(
     source = replace(source, adapter_files=tuple(adapter.versions), versions=versions)
     if not (folder := adapter.folder) or is_same_file(folder, path):
         return source
-    if (folder / "generation_config.json").exists():
-        source = replace(source, sampling=functools.partial(sampling.of_folder, folder))
-    return replace(source, adapter_folder=folder)
+    return replace(_as_advised_in(folder, source), adapter_folder=folder)
+
+
+def _as_advised_in(folder: Path, source: Source) -> Source:
+    if not (path := folder / "generation_config.json").exists():
+        return source
+    advised = functools.partial(sampling.of_folder, folder)
+    return replace(source, sampling=advised, generation_config=path)
 
 
 def _tracer(adapter: "Adapter | None") -> Tracer:
@@ -171,9 +177,9 @@ def _hugging_face_source(path: Path, trace: Tracer, encodes: bool | None) -> Sou
     end_ids = hugging_face.end_ids(folder)
     own_tokenizer = functools.partial(open_tokenizer, folder, False)
     source = Source(path, "Hugging Face", checkpoint, files, own_tokenizer, end_ids)
-    advised = functools.partial(sampling.of_folder, folder)
     recipe, pools = head.recipe if head else None, (folder / "modules.json").exists()
-    return replace(source, versions=versions, sampling=advised, recipe=recipe, has_pooling=pools)
+    source = replace(source, versions=versions, recipe=recipe, has_pooling=pools)
+    return _as_advised_in(folder, source)
 
 
 def _gguf_source(path: Path, trace: Tracer, encodes: bool | None) -> Source:
@@ -202,29 +208,6 @@ def _gguf_preview(path: Path, urls: list[str], trace: Tracer) -> Source:
     return Source(path, "GGUF", gguf.open_checkpoint(gguf_file.joined(parts), trace), [])
 
 
-def _as_trained(base: Tokenizer, folder: Path, vocab_size: int, may_replace: bool) -> Tokenizer:
-    """Training saves its tokenizer beside an adapter, or only the settings of that."""
-    from simdrt.loaders.tokenizer_settings import TokenizerSettings  # imports `tokenizers`
-
-    tokenizer = base
-    if may_replace and any((folder / f"tokenizer.{kind}").exists() for kind in ("json", "model")):
-        # It may have a token for padding that the embedding has no row for.
-        tokenizer = own if fits(own := open_tokenizer(folder, False), vocab_size) else base
-    with reading(folder):
-        templates = (settings := TokenizerSettings(folder)).templates()
-    own_templates = (templates.pop("default", None), templates) if templates else None
-    of_base = base._chat_template, base._other_templates
-    tokenizer._chat_template, tokenizer._other_templates = own_templates or of_base
-    ends = [*base._end_ids, *sorted(hugging_face.end_ids(folder))]
-    if eos := settings.named.get("eos_token"):
-        if len(ids := tokenizer.encode(eos.content, bos=False, special=True)) != 1:
-            raise SimdrtError(f"{folder} ends a text with {eos.content!r}, which is not a token")
-        ends[:0] = ids
-        tokenizer._special_tokens = {**tokenizer._named_tokens(), "eos_token": eos.content}
-    tokenizer._end_ids = tuple(dict.fromkeys(ends))
-    return tokenizer
-
-
 def tokenizer_for(
     source: Source,
     name: str | os.PathLike[str] | None,
@@ -241,10 +224,12 @@ def tokenizer_for(
     else:
         tokenizer = search(source.path.parent, vocab_size, progress)
         logger.info("using the tokenizer %s", tokenizer._path)
-    if source.adapter_folder:
-        tokenizer = _as_trained(tokenizer, source.adapter_folder, vocab_size, name is None)
     if chat_template:
         tokenizer._chat_template, tokenizer._other_templates = chat_template, {}
+    if folder := source.adapter_folder:
+        from simdrt.loaders.adapter_tokenizer import as_trained  # imports `tokenizers`
+
+        tokenizer = as_trained(tokenizer, folder, vocab_size, name is not None, bool(chat_template))
     if not fits(tokenizer, vocab_size):
         raise SimdrtError(
             f"wrong tokenizer: {tokenizer._path} has {tokenizer.vocab_size} tokens, "

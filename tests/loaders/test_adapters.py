@@ -5,6 +5,7 @@ import json
 import gguf
 import numpy as np
 import pytest
+import tokenizers
 from safetensors.numpy import save_file
 
 import simdrt
@@ -115,6 +116,16 @@ def test_quantize_refuses_to_round_a_change_away(format, tmp_path):
     quantize(base, out, format=format, lora=Lora().save_peft(tmp_path / "large"))
 
 
+@pytest.mark.parametrize("stored", ["f32", "q8_0"])
+def test_quantize_calibrates_the_merged_model(stored, tmp_path):
+    lora, tokens = Lora(intermediate_size=64, num_hidden_layers=1), [*range(50)]
+    adapter, base, out = lora.save_peft(tmp_path / "a"), tmp_path / "base", tmp_path / "out"
+    quantize(lora.base.save_hugging_face(tmp_path / "m"), base, format=stored)
+    quantize(base, out, format="q4_0", lora=adapter, calibration_text="one, two, three. " * 200)
+    before, after = lora.base.logits(tokens), lora.merged.logits(tokens)
+    assert 0.9 < kept_share(before, load(out).logits(tokens), after - before) < 1.1
+
+
 def test_the_numpy_baseline_adds_it_too(tmp_path):
     lora, tokens = Lora(), [1, 2, 3]
     base, adapter = lora.base.save_hugging_face(tmp_path / "m"), lora.save_peft(tmp_path / "a")
@@ -202,6 +213,13 @@ def test_a_model_and_an_adapter_in_each_others_places(tmp_path):
             load(adapter)
 
 
+def test_an_early_pefts_pickle_is_refused_as_one(tmp_path):
+    adapter = Lora().save_peft(tmp_path / "a")
+    (adapter / "adapter_model.safetensors").rename(adapter / "adapter_model.bin")
+    with pytest.raises(SimdrtError, match=r"adapter_model\.bin is a pickle"):
+        load(TinyLlama().save_hugging_face(tmp_path / "m"), lora=adapter)
+
+
 def test_the_ways_to_name_a_folder_that_holds_its_own_adapter(tmp_path, caplog):
     lora, tokens = Lora(), [1, 2, 3]
     folder = lora.save_peft(lora.base.save_hugging_face(tmp_path / "m", n_shards=2))
@@ -261,6 +279,50 @@ def test_an_end_token_that_the_vocabulary_lacks_is_refused(tmp_path):
     (adapter / "tokenizer_config.json").write_text('{"eos_token": "<|done|>"}')
     with pytest.raises(SimdrtError, match="which is not a token"):
         load(base, lora=adapter)
+
+
+def with_new_tokens(adapter, *contents, **settings):
+    write_tokenizer_json(path := adapter / "tokenizer.json", 300)
+    tokenizer = tokenizers.Tokenizer.from_file(str(path))
+    tokenizer.add_special_tokens(list(contents))
+    tokenizer.save(str(path))
+    (adapter / "tokenizer_config.json").write_text(json.dumps(settings))
+    return adapter
+
+
+def test_new_tokens_with_both_matrices_trained_whole(tmp_path):
+    """PEFT saves each under three names."""
+    lora, rng, saved = Lora(), np.random.default_rng(4), {}
+    for module in "model.embed_tokens", "lm_head":
+        trained, original = rng.standard_normal((2, 302, 64), np.float32) / 8
+        lora.merged.weights[f"{module}.weight"] = trained
+        copies = {"": trained, "modules_to_save.": trained, "original_module.": original}
+        saved |= {f"base_model.model.{module}.{key}weight": rows for key, rows in copies.items()}
+    lora.merged.settings |= {"vocab_size": 302, "tie_word_embeddings": False}
+    base = lora.base.save_hugging_face(tmp_path / "m")
+    adapter = lora.save_peft(tmp_path / "a", saved, modules_to_save=["embed_tokens", "lm_head"])
+    model = load(base, lora=with_new_tokens(adapter, "<a>", "<b>", chat_template="{{ '<b><a>' }}"))
+    tokens = model.tokenizer.apply_chat_template(HELLO)
+    assert tokens == [301, 300]
+    np.testing.assert_allclose(model.logits(tokens), lora.merged.logits(tokens), atol=1e-4)
+
+    # The classifier was not trained, so the embedding cannot stand in for it.
+    saved = {name: rows for name, rows in saved.items() if "lm_head" not in name}
+    lora.save_peft(adapter, saved, modules_to_save=["embed_tokens"])
+    with pytest.raises(SimdrtError, match="save_embedding_layers"):
+        load(base, lora=adapter)
+
+
+def test_a_new_token_with_no_row_can_only_be_one_that_no_text_has(tmp_path):
+    base, adapter = TinyLlama().save_hugging_face(tmp_path / "m"), Lora().save_peft(tmp_path / "a")
+    with_new_tokens(adapter, "<new>", pad_token="<new>", chat_template=TEMPLATE, eos_token="<eos>")
+    assert prompt_of(load(base, lora=adapter)) == "a<eos>!"
+    with pytest.raises(SimdrtError, match=r"has 301 tokens, and the model has 300"):
+        load(base, lora=with_new_tokens(adapter, "<new>"))
+    with_new_tokens(adapter, "<new>", pad_token="<new>", chat_template="<new>" + TEMPLATE)
+    with pytest.raises(SimdrtError, match="'<new>', which is not a token"):
+        load(base, lora=adapter)
+    load(base, lora=adapter, chat_template="chatml")
 
 
 def test_an_adapted_classifier_under_a_form(tmp_path):

@@ -62,9 +62,24 @@ def test_on_a_folder_on_a_gguf_file_and_merged(name, options, tmp_path):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("name", ["smollm3", "ministral"], ids=["tied", "untied"])
-@pytest.mark.parametrize("trains", [{"trainable_token_indices": [301, 303]}, {}], ids=str)
+@pytest.mark.parametrize(
+    "trains",
+    [
+        {},
+        {"trainable_token_indices": [301, 303]},
+        {"modules_to_save": ["embed_tokens", "lm_head"]},
+        {"modules_to_save": ["embed_tokens"]},
+    ],
+    ids=str,
+)
 def test_a_vocabulary_that_training_made_larger(name, trains, tmp_path):
     check(random_model(CONFIGS[name]), {"target_modules": ["q_proj"]} | trains, tmp_path, 304)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("target", ["embed_tokens", "lm_head"])
+def test_of_two_resized_and_tied_matrices_only_the_target_is_saved(target, tmp_path):
+    check(random_model(CONFIGS["smollm3"]), {"target_modules": [target]}, tmp_path, 304)
 
 
 def check(base, options, tmp_path, vocab_size=None):

@@ -38,7 +38,9 @@ def with_adapter_merged(plan: Blueprint) -> Blueprint:
     stored = _Merged({weight.stored_name: weight.stored for weight in old.weights.values()})
     new = families.find("architecture", old.architecture).trace(old.settings, stored)
     formats = {name: format for name, format in plan.formats.items() if name in new.weights}
-    return replace(plan, checkpoint=replace(new, config=old.config), formats=formats)
+    new = replace(new, config=old.config)
+    source = replace(plan.source, checkpoint=new)
+    return replace(plan, source=source, checkpoint=new, formats=formats)
 
 
 def require_lasting_change(plan: Blueprint) -> None:
