@@ -12,12 +12,15 @@ import numpy as np
 import pytest
 
 import simdrt
+from simdrt.batch.model_files import ModelChoice, ModelFiles
 from simdrt.cli.main import main
 from simdrt.codegen import targets
 from simdrt.generation.loading import draw_up
 from simdrt.system import cpus
 from simdrt.transformer import cache_type
 from tests.builders import TinyLlama
+from tests.families.configs import CONFIGS, FULL, SLIDING
+from tests.families.random_models import save_model
 
 RELEASED = Path(__file__).with_name("released")
 
@@ -149,3 +152,19 @@ def test_a_job_resumes_on_a_model_whose_kv_cache_is_now_wider(tmp_path, monkeypa
     first = Path("b834dc1/folder-q4_0.jsonl").read_bytes().splitlines(keepends=True)[0]
     (output := tmp_path / "out").write_bytes(first)
     assert run_job(JOBS["folder-q4_0"], output) == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "keys", "stamp"),
+    [
+        ("lfm2", {"rms_norm_eps": 1e-3}, "17508536"),
+        ("ministral 3", {"sliding_window": 70, "layer_types": [SLIDING, FULL] * 2}, "143d0a8e"),
+        ("ministral 3", {"sliding_window": 70, "layer_types": [FULL] * 4}, "11cd25d4"),
+    ],
+    ids=["epsilon", "some windows", "no windows"],
+)
+def test_a_job_keeps_its_stamp_where_b834dc1_misread_a_config(name, keys, stamp, tmp_path):
+    folder = save_model(tmp_path, CONFIGS[name] | keys)
+    shutil.copy(RELEASED / "model" / "tokenizer.json", folder)  # whose bytes never change
+    (folder / "generation_config.json").write_text('{"temperature": 0.5}')
+    assert ModelFiles(ModelChoice(model=str(folder)), False).checksum_for(stamp) == stamp

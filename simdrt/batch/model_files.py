@@ -67,7 +67,8 @@ class ModelFiles:
         if max_threads and not choice.threads:
             blueprint = blueprint.with_threads(min(max_threads, blueprint.tuning.prefill_threads))
         # A tokenizer that was searched for is named, so that it is not reported twice.
-        found = None if blueprint.source.own_tokenizer else self._tokenizer._path
+        source = blueprint.source
+        found = None if source.own_tokenizer or source.adapter_folder else self._tokenizer._path
         model = build(blueprint, choice.tokenizer or found, self._no_fuse, self._progress)
         return model, None if choice.draft is None else model.draft_model(choice.draft)
 
@@ -92,10 +93,11 @@ class ModelFiles:
         choice = self.choice
         then = as_earlier_releases_ran(self._blueprint, choice.quantize, choice.pure)
         with contextlib.suppress(SimdrtError):  # they could not load it, so they began no job
-            yield self._checksums.of(then, tokenizer := self._tokenizer_of(then))
+            tokenizer = self._tokenizer_of(then)
+            yield self._checksums.as_b834dc1_wrote(then, tokenizer)
             if (first := self._as_first_release_read_it()) != choice:
                 then = as_earlier_releases_ran(self._draw_up(first), choice.quantize, choice.pure)
-            yield from self._checksums.as_first_written(then, tokenizer)
+            yield from self._checksums.as_edf2eea_wrote(then, tokenizer)
 
     def _as_first_release_read_it(self) -> ModelChoice:
         """It saw no adapter in a model's folder, and had one default context for all families."""

@@ -11,11 +11,14 @@ import numpy as np
 
 from simdrt.batch.job import checksum
 from simdrt.families.blocks.rope import linear_divisors
+from simdrt.families.blocks.translation import SLIDING, window_settings
 from simdrt.generation.loading import Blueprint
 from simdrt.loaders.files import read_json_object, reading
 from simdrt.loaders.tokenizer_files import open_tokenizer
+from simdrt.settings import Settings
 from simdrt.tokenizer.base import Tokenizer
 from simdrt.transformer.cache_type import usual_cache_type
+from simdrt.transformer.graph import Checkpoint
 from simdrt.transformer.tensors import Role
 from simdrt.transformer.weight_loading import choose_formats
 
@@ -37,9 +40,17 @@ class Checksums:
         self._of_file = functools.cache(_file_checksum)
 
     def of(self, blueprint: Blueprint, tokenizer: Tokenizer) -> str:
+        facts = self._facts(blueprint, tokenizer) | {"release": 2}
+        if path := blueprint.source.generation_config:  # which decides how a chat samples
+            facts["recommended"] = read_json_object(path)
+        if tokenizer._other_templates:
+            facts["other_templates"] = tokenizer._other_templates
+        return checksum(facts)
+
+    def as_b834dc1_wrote(self, blueprint: Blueprint, tokenizer: Tokenizer) -> str:
         return checksum(self._facts(blueprint, tokenizer) | {"release": 2})
 
-    def as_first_written(self, blueprint: Blueprint, tokenizer: Tokenizer) -> Iterator[str]:
+    def as_edf2eea_wrote(self, blueprint: Blueprint, tokenizer: Tokenizer) -> Iterator[str]:
         """That release read fewer of a tokenizer's files, and lent a GGUF's template alone. It did
         not fetch a template that the hub's cache lacked."""
         if blueprint.chat_template:
@@ -90,7 +101,28 @@ def as_earlier_releases_ran(blueprint: Blueprint, quantize: str | None, pure: bo
     formats = choose_formats(weights, quantize, pure)
     source = replace(blueprint.source, adapter_folder=None)
     kv_cache = blueprint.kv_cache or usual_cache_type(formats)
-    return replace(blueprint, source=source, formats=formats, kv_cache=kv_cache)
+    checkpoint = _with_misread_settings(blueprint)
+    return replace(
+        blueprint, source=source, checkpoint=checkpoint, formats=formats, kv_cache=kv_cache
+    )
+
+
+def _with_misread_settings(blueprint: Blueprint) -> Checkpoint:
+    """They went by two keys of config.json that `transformers` ignores."""
+    source, checkpoint = blueprint.source, blueprint.checkpoint
+    if source.kind != "Hugging Face":
+        return checkpoint
+    stated = read_json_object(source.files[0].with_name("config.json"))
+    stated |= stated.get("text_config") or {}
+    settings, config = dict(checkpoint.settings), checkpoint.config
+    if checkpoint.architecture == "lfm2" and not stated.get("norm_eps"):
+        config = replace(config, norm_epsilon=stated.get("rms_norm_eps") or config.norm_epsilon)
+        settings["attention.layer_norm_rms_epsilon"] = config.norm_epsilon
+    if checkpoint.architecture == "mistral3" and (kinds := stated.get("layer_types")):
+        settings.pop("attention.sliding_window", None)
+        settings |= window_settings(Settings(stated), kinds)
+        config = config if kinds[0] == SLIDING else replace(config, sliding_window=None)
+    return replace(checkpoint, settings=settings, config=config)
 
 
 def _forget_later_files(tokenizer: Tokenizer, lacked_template: bool) -> None:

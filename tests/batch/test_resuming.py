@@ -10,6 +10,7 @@ import time
 import pytest
 
 from simdrt.batch.model_files import ModelFiles
+from simdrt.cli.main import main
 from tests.builders import TinyLlama, write_tokenizer_bin
 from tests.test_released import RELEASED
 
@@ -302,3 +303,21 @@ def test_the_output_is_a_regular_file_other_than_the_input(batch, tmp_path):
     assert "regular file" in batch.refusal()
     batch.output = "-"
     assert batch.run() == 2
+
+
+@pytest.mark.parametrize(
+    ("file", "before", "after"),
+    [
+        ("generation_config.json", '{"temperature": 0.5}', '{"temperature": 2}'),
+        ("additional_chat_templates/tool_use.jinja", "{{ messages }}", "{{ messages }}!"),
+    ],
+    ids=["sampling", "template for tools"],
+)
+def test_what_else_decides_a_chats_answer_is_in_the_stamp(file, before, after, tmp_path, capsys):
+    path = TinyLlama().save_hugging_face(folder := tmp_path / "m") / file
+    path.parent.mkdir(exist_ok=True)
+    (lines := tmp_path / "in").write_text('{"prompt": "a", "max_tokens": 1}\n')
+    for text, code in (before, 0), (before, 0), (after, 1):
+        path.write_text(text)
+        assert main(["batch", str(folder), str(lines), str(tmp_path / "out")]) == code
+    assert "another model" in capsys.readouterr().err
