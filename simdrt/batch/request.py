@@ -58,11 +58,7 @@ def parse(line: Line) -> Request:
     too_deep = f"the line is nested over {MAX_DEPTH} levels deep"
     try:
         line.text.encode()
-        value = json.loads(
-            line.text,
-            parse_float=lambda text: whole_if_exact(float(text)),
-            object_pairs_hook=_object,
-        )
+        value = json.loads(line.text, object_pairs_hook=_object)
     except UnicodeEncodeError:
         raise ValueError("the line is not UTF-8 text; save the file as UTF-8") from None
     except json.JSONDecodeError as error:
@@ -73,7 +69,10 @@ def parse(line: Line) -> Request:
         raise ValueError(too_deep)
     if not isinstance(value, dict):
         raise TypeError('the line must be a JSON object, such as {"prompt": "Once"}')
-    return {key: item for key, item in value.items() if item is not None}
+    if isinstance(ids := value.get("prompt"), list):
+        value["prompt"] = list(map(whole_if_exact, ids))
+    # No deeper: in a message, a tool or a schema, 8.0 is text for the model to read.
+    return {key: whole_if_exact(item) for key, item in value.items() if item is not None}
 
 
 def id_of(request: Request) -> Id | None:

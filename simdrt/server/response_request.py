@@ -21,9 +21,10 @@ class ResponseRequest(TurnRequest):
         self._names["messages"] = "input"
         form = fields.object("text", "format").get("format")
         self._set_format(form, "text.format")
-        self._read_turn(
-            fields, fields.object("reasoning", "effort").get("effort"), "reasoning.effort"
-        )
+        if (effort := fields.object("reasoning", "effort").get("effort")) is not None:
+            self._read_turn(fields, effort, "reasoning.effort")
+        else:  # a chat completion's name for it
+            self._read_turn(fields, fields.take("reasoning_effort"), "reasoning_effort")
         if included := fields.take("include"):
             if not isinstance(included, list) or LOGPROBS in included:
                 refuse_feature("log-probabilities in a response", param="include")

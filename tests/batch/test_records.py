@@ -172,7 +172,7 @@ def test_how_a_file_was_saved_changes_nothing(saved, batch):
 
 
 def test_a_table_with_gaps(batch):
-    batch.write({"id": 7.0, "prompt": "a", "messages": None, "max_tokens": 3.0, "seed": None})
+    batch.write({"id": 7.0, "prompt": [1.0], "messages": None, "max_tokens": 3.0, "seed": None})
     assert batch.run("--ignore-eos") == 0
     assert (repr(batch.records[0]["id"]), len(batch.records[0]["token_ids"])) == ("7", 3)
 

@@ -1,5 +1,6 @@
 """Python, the commands and the routes make the same request of the same chat."""
 
+import io
 import json
 import sys
 
@@ -11,7 +12,6 @@ from simdrt.batch.job import Job
 from simdrt.cli import flags
 from simdrt.cli.main import main
 from simdrt.generation.chat.conversation import Conversation
-from simdrt.generation.chat.messages import checked_messages
 from simdrt.generation.loaded_model import LoadedModel
 from tests.chat.scripted import OPENING, QUESTION, with_template
 from tests.server.helpers import serving
@@ -27,7 +27,7 @@ TEMPLATE = (
     "{% endfor %}" + OPENING
 )
 NOT_REASONING = TEMPLATE.replace("think>", "b>")
-FUNCTION = {"name": "f", "parameters": {"properties": {"x": {"type": "integer"}}}}
+FUNCTION = {"name": "f", "parameters": {"properties": {"x": {"type": "number", "minimum": 0.0}}}}
 CALL = {"name": "f", "arguments": '{"x": 1}'}
 MESSAGES = [
     {"role": "system", "content": "Rule 1"},
@@ -80,12 +80,13 @@ def in_a_batch(model, line, given=None):
 def test_one_conversation_has_the_same_prompt_everywhere(talker, started):
     model, tools = with_template(talker, TEMPLATE), [{"type": "function", "function": FUNCTION}]
     model.chat(MESSAGES, tools=tools)
+    model.stream_chat(MESSAGES, tools=tools)
     in_a_batch(model, {"messages": MESSAGES, "tools": tools})
     with serving(model) as served:
         served.chat(MESSAGES, tools=tools)
         flat = [{"type": "function"} | FUNCTION]
         served.client.responses.create(model="any", instructions="Rule 1", input=ITEMS, tools=flat)
-    assert [ids for ids, _ in started] == [started[0][0]] * 4
+    assert [ids for ids, _ in started] == [started[0][0]] * 5
     assert model.tokenizer.decode(started[0][0], special=True).partition('\n{"name"')[2] == (
         "<|im_start|>system\nRule 1\n\nRule 2<|im_end|><|im_start|>user\nFirst<|im_end|>"
         "<|im_start|>assistant\n<think>Thought 1</think>Answer<|im_end|>"
@@ -94,11 +95,27 @@ def test_one_conversation_has_the_same_prompt_everywhere(talker, started):
         "<|im_start|>tool\nResult<|im_end|><|im_start|>assistant\n"
     )
 
-    chat = Conversation(model._loaded, {})  # the command has no tools, but loads such a chat
-    chat.replace_messages(checked_messages(MESSAGES))
-    list(chat.answer("Hi"))
+
+def test_the_commands_make_that_prompt_of_what_they_can_carry(
+    talker, started, monkeypatch, tmp_path
+):
+    """Neither takes tools. `chat` can load their calls and results, and save them again."""
+    model, path = with_template(talker, TEMPLATE), tmp_path / "chat.json"
+    monkeypatch.setattr(flags, "load_model", lambda *_: model._loaded)
+    monkeypatch.setattr(sys, "stdin", None)
+    model.chat(MESSAGES[:3])
+    for command in "ask", "chat":
+        assert main([command, "-y", "Rule 1\n\nRule 2", "-i", "First"]) == 0
+    assert [ids for ids, _ in started] == [started[0][0]] * 3
+
+    started.clear()
     model.chat([*MESSAGES, *QUESTION])
-    assert started[-1][0] == started[-2][0]
+    path.write_text(json.dumps(MESSAGES))
+    load, save = f"/load {path}", f"/save {path}"
+    monkeypatch.setattr(sys, "stdin", typed := io.StringIO(f"{load}\n{save}\nHi\n{load}\nHi\n"))
+    typed.isatty = lambda: True
+    assert main(["chat"]) == 0
+    assert [ids for ids, _ in started] == [started[0][0]] * 3
 
 
 @pytest.mark.parametrize(
@@ -149,6 +166,13 @@ def test_what_else_is_greedy(talker, started):
         served.chat(tools=tools, n=2)
     temperatures = [options.temperature for _, options in started]
     assert temperatures == [0, 0, 0, 0, 1, 1, 1, 0, 0, 1, 1, 0.7, 0.7]
+
+
+def test_a_response_takes_either_name_for_the_effort(talker, started):
+    with serving(with_template(talker, TEMPLATE)) as served:
+        for fields in {}, {"reasoning": {"effort": "none"}}, {"reasoning_effort": "none"}:
+            served.client.responses.create(model="any", input="Hi", extra_body=fields)
+    assert [options.think for _, options in started] == [None, False, False]
 
 
 def test_a_prompt_keeps_its_defaults_whatever_the_model_recommends(talker, started):
