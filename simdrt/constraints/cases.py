@@ -1,6 +1,7 @@
 """Takes a schema's `$ref`s, `allOf`s and choices apart, into cases that can be read directly."""
 
 import json
+import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 from urllib.parse import unquote, urldefrag, urljoin
@@ -11,7 +12,11 @@ from simdrt.constraints.schemas import Schema
 Case = list[Schema]  # a value must fit the own keywords of them all
 
 TYPES = "null", "boolean", "integer", "number", "string", "array", "object"
-SIFTING = {"type", "enum", "const", "minimum", "maximum", "minLength", "maxLength", "pattern"}
+# The keywords that hold no schema, and so can judge a value apart from the rest of theirs.
+SIFTING = re.compile(
+    r"type|enum|const|required|pattern|format|multipleOf"
+    r"|(m|exclusiveM)(in|ax)imum|(min|max)(Length|Items|Properties)"
+)
 MAX_STEPS = 100_000  # choices within choices multiply. The longest schema of fields takes a fifth
 BASE = "https://schema.invalid/"  # for a schema with no `$id`; it is never fetched
 
@@ -30,7 +35,7 @@ class Cases:
             cases = [longer for case in cases for longer in self._joined(case, schema)]
         return cases
 
-    def target(self, part: Schema) -> Any:
+    def _target(self, part: Schema) -> Any:
         """What its `$ref` refers to."""
         document, fragment = urldefrag(uri := self._uris.get(id(part), BASE + part["$ref"]))
         found: Any = self._named.get(document if fragment[:1] in "/" else uri, True)
@@ -43,16 +48,21 @@ class Cases:
         return found
 
     def _joined(self, case: Case, schema: Any) -> Iterator[Case]:
-        self._n_steps += 1 + len(case) // 8
+        """The case with this schema added, once for each way to make the schema's choices."""
+        self._n_steps += 1 + len(case) // 8  # a long case takes longer to copy and to search
         if self._n_steps > MAX_STEPS:
             raise ValueError("it is too complex: its choices combine in too many ways")
         if not isinstance(schema, dict) or not schema or id(schema) in map(id, case):
             yield from [] if schema is False else [case]
             return
+        if schema.get("not") in ({}, True):  # zod writes an optional value as this or the value
+            return
         cases = [[*case, schema]]
         choices = [[each] for each in schema.get("allOf", ())]
         choices += [schema[keyword] for keyword in ("anyOf", "oneOf") if keyword in schema]
-        for options in [[self.target(schema)], *choices] if "$ref" in schema else choices:
+        if "$ref" in schema:
+            choices.insert(0, [self._target(schema)])
+        for options in choices:
             cases = [c for case in cases for each in options for c in self._joined(case, each)]
         yield from filter(types_of, cases)
 
@@ -86,12 +96,12 @@ def constants_of(case: Case) -> list[Any] | None:
 
 
 def may_be(cases: list[Case], value: Any) -> bool:
-    """As far as its type and the keywords for texts and numbers tell."""
+    """As far as can be told without looking at its members."""
     return any(_sieve(case)(value) for case in cases)
 
 
 def _sieve(case: Case) -> Callable[[Any], bool]:
-    own = [{key: value for key, value in part.items() if key in SIFTING} for part in case]
+    own = [{key: value for key, value in part.items() if SIFTING.fullmatch(key)} for part in case]
     return schemas.validator_of({"allOf": [True, *own]}).is_valid
 
 

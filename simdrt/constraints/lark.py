@@ -1,9 +1,12 @@
 """Writes grammars in llguidance's Lark. A terminal may use `&` for "and", and `~` for "not"."""
 
+import functools
 import hashlib
 import itertools
 import json
 from collections.abc import Iterable
+
+from llguidance import LLTokenizer
 
 EMPTY = '""'
 
@@ -59,6 +62,12 @@ def joined(grammars: dict[str, str]) -> str:
     """Of grammars whose first line is their `start`, which gets the name that each has here."""
     renamed = (name + grammar.removeprefix("start") for name, grammar in grammars.items())
     return "\n".join(dict.fromkeys(line for each in renamed for line in each.split("\n")))
+
+
+@functools.cache
+def byte_tokens() -> LLTokenizer:
+    """For trying a grammar with no model."""
+    return LLTokenizer("byte")
 
 
 def _digest(text: str) -> str:

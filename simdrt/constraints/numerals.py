@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Iterator
 from decimal import Decimal
+from fractions import Fraction
 from typing import NamedTuple
 
 from simdrt.constraints.lark import Definitions, any_of
@@ -13,9 +14,11 @@ INTEGER = "(0|[1-9][0-9]*)"
 DECIMAL = rf"{INTEGER}(\.[0-9]+)?"
 MANTISSA = r"/[1-9](\.[0-9]+)?/"
 EXPONENTS = -324, 307  # of a float
+FREE_EXPONENT = 99  # leaves room for two hundred digits before it
 LARGEST, FINEST = 1e21, 1e-21  # a bound beyond these, such as a float's own, is only validated
 MAX_EXACT = 2**53  # llguidance holds numbers as floats
 MAX_REMAINDERS = 10_000  # for a `multipleOf`, llguidance needs a state for each
+FINEST_STEP = 1e-8
 
 
 class Bound(NamedTuple):
@@ -28,6 +31,9 @@ class Bound(NamedTuple):
     def scaled(self, exponent: int) -> "Bound":
         return Bound(self.value.scaleb(exponent), self.is_exclusive)
 
+    def divided(self, step: Fraction) -> "Bound":
+        return Bound(self.value * step.denominator / step.numerator, self.is_exclusive)
+
 
 ZERO, ENDLESS = Bound(Decimal(0)), Bound(Decimal("inf"))
 
@@ -35,34 +41,41 @@ ZERO, ENDLESS = Bound(Decimal(0)), Bound(Decimal("inf"))
 def numerals(parts: list[Schema], is_whole: bool, definitions: Definitions) -> str | None:
     low, high = _bound(parts, "minimum", -1).mirrored(), _bound(parts, "maximum", 1)
     if is_whole:
-        low, high = _floor(low.mirrored()).mirrored(), _floor(high)
+        low, high = _whole(low, high)
     if _is_empty(low, high):
         return None
-    for step in (part["multipleOf"] for part in parts if "multipleOf" in part):
-        if Decimal(str(step)).as_integer_ratio() < (MAX_REMAINDERS,) and step >= 1e-4:
-            return _multiples(step, low, high, is_whole)
+    step = _step(parts, is_whole)
+    if step and _is_empty(*_whole(low.divided(step), high.divided(step))):
+        return None
+    if step and step.numerator < MAX_REMAINDERS and step >= FINEST_STEP:
+        return _multiples(step, low, high, is_whole)
+    endings = _round_multiples(step.numerator) if step and step.denominator == 1 else ""
     options = list(_unsigned(max(low, ZERO), high, is_whole))
     if low.value < 0:
         sizes = _unsigned(max(high.mirrored(), ZERO), low.mirrored(), is_whole)
         options += (f'"-" {size}' for size in sizes)
-    return (body := any_of(options)) and definitions.terminal(body)
+    return (body := any_of(options)) and definitions.terminal(body + endings)
 
 
 def _bound(parts: list[Schema], keyword: str, sign: int) -> Bound:
     """The tightest maximum; or the tightest minimum, mirrored."""
     bounds = [ENDLESS]
     for part in parts:
-        exclusive = part.get(f"exclusive{keyword.title()}")  # draft 4 has a flag here
-        for given, is_exclusive in (part.get(keyword), exclusive is True), (exclusive, True):
-            if given is not None and type(given) is not bool and abs(given) < LARGEST:
+        for name, is_exclusive in (keyword, False), (f"exclusive{keyword.title()}", True):
+            if abs(given := part.get(name, LARGEST)) < LARGEST:
                 if 0 < abs(high := sign * given) < FINEST:
                     high, is_exclusive = FINEST if high > 0 else 0, True
                 bounds.append(Bound(Decimal(str(high)), is_exclusive))
     return min(bounds, key=lambda bound: (bound.value, not bound.is_exclusive))
 
 
+def _whole(low: Bound, high: Bound) -> tuple[Bound, Bound]:
+    """The least and the greatest integer between them."""
+    return _floor(low.mirrored()).mirrored(), _floor(high)
+
+
 def _floor(high: Bound) -> Bound:
-    if high == ENDLESS:
+    if high.value.is_infinite():
         return high
     return Bound(
         Decimal(math.ceil(high.value) - 1 if high.is_exclusive else math.floor(high.value))
@@ -73,8 +86,27 @@ def _is_empty(low: Bound, high: Bound) -> bool:
     return low.value >= high.value if low.is_exclusive or high.is_exclusive else low > high
 
 
-def _multiples(step: float, low: Bound, high: Bound, is_whole: bool) -> str:
-    schema: Schema = {"type": "integer" if is_whole else "number", "multipleOf": step}
+def _step(parts: list[Schema], is_whole: bool) -> Fraction | None:
+    """The least common multiple of their `multipleOf`s."""
+    steps = [Fraction(str(part["multipleOf"])) for part in parts if "multipleOf" in part]
+    if not steps:
+        return None
+    numerator = math.lcm(*(each.numerator for each in steps))
+    return Fraction(numerator, 1 if is_whole else math.gcd(*(each.denominator for each in steps)))
+
+
+def _round_multiples(step: int) -> str:
+    """A further condition, where the last digits tell a multiple, as they do for 25,000."""
+    width = len(str(step)) + 1
+    if 10**width % step:
+        return ""
+    endings = range(0, 10**width, step)
+    short, long = "|".join(map(str, endings)), "|".join(f"{each:0{width}}" for each in endings)
+    return rf" & /-?({short}|[0-9]+({long}))(\.0+)?/"
+
+
+def _multiples(step: Fraction, low: Bound, high: Bound, is_whole: bool) -> str:
+    schema: Schema = {"type": "integer" if is_whole else "number", "multipleOf": float(step)}
     for keyword, (value, is_exclusive) in {"minimum": low, "maximum": high}.items():
         if abs(value) <= MAX_EXACT:
             schema[f"exclusive{keyword.title()}" if is_exclusive else keyword] = float(value)
@@ -89,8 +121,15 @@ def _unsigned(low: Bound, high: Bound, is_whole: bool) -> Iterator[str]:
     if _is_empty(low, high):
         return
     yield (plain := _between(f"/{INTEGER if is_whole else DECIMAL}/", low, high))
-    if is_whole or high.value < 1 or low.value >= 10:
+    if is_whole:
         return
+    # Any digits may be scaled towards a side that has no bound, as in 0.5e-3 or 47e3.
+    if low.value == 0 or high == ENDLESS:
+        down, up = FREE_EXPONENT * (low.value == 0), FREE_EXPONENT * (high == ENDLESS)
+        yield f"{plain} {_exponents(-down, up)}"
+    if high.value < 1 or low.value >= 10:
+        return
+    # Towards a bound, only a mantissa from 1 to 10: then just the outermost exponents limit it.
     first = low.value.adjusted() if low.value else EXPONENTS[0]
     last = EXPONENTS[1] if high == ENDLESS else high.value.adjusted()
     for least, most in (first, first), (first + 1, last - 1), (last, last):

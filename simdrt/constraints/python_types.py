@@ -1,6 +1,7 @@
 """The JSON schema of a class or of a function's arguments, and whether a class takes a value."""
 
 import json
+import re
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
@@ -28,11 +29,23 @@ class _Exact(GenerateJsonSchema):
         return {"type": "string", "format": "iso-duration"}
 
     def decimal_schema(self, schema: Any) -> dict[str, Any]:
-        places = schema.get("decimal_places")
-        fraction = "" if places == 0 else rf"(\.[0-9]{{1,{places or ''}}})?"
         number = super().decimal_schema(schema)["anyOf"][0]
         sign = "" if number.get("minimum", number.get("exclusiveMinimum", -1)) >= 0 else "-?"
-        return {"anyOf": [number, {"type": "string", "pattern": f"^{sign}[0-9]+{fraction}$"}]}
+        whole, fraction = "[0-9]+", r"(\.[0-9]+)?"
+        if (places := schema.get("decimal_places")) is not None:
+            fraction = rf"(\.[0-9]{{1,{places}}})?" if places else ""
+            number.setdefault("multipleOf", float(f"1e-{places}"))
+            if (n_whole := schema.get("max_digits", 0) - places) > 0:
+                whole = f"[0-9]{{1,{n_whole}}}"
+                number = {
+                    "exclusiveMinimum": -(10**n_whole),
+                    "exclusiveMaximum": 10**n_whole,
+                } | number
+        return {"anyOf": [number, {"type": "string", "pattern": f"^{sign}{whole}{fraction}$"}]}
+
+    def url_schema(self, schema: Any) -> dict[str, Any]:
+        schemes = "|".join(map(re.escape, schema.get("allowed_schemes") or ()))
+        return super().url_schema(schema) | ({"pattern": f"^({schemes}):."} if schemes else {})
 
     def dict_schema(self, schema: Any) -> dict[str, Any]:
         described = super().dict_schema(schema)

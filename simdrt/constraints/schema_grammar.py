@@ -39,9 +39,10 @@ class _Compiler:
         self._spellers: dict[Quoting, Speller] = {}
         self._rules: dict[tuple[frozenset[int], Syntax], str | None] = {}
         self._kept: list[Any] = []  # so that no other schema gets the same id
-        self._used_early: set[str | None] = set()
+        self._used_early: set[str | None] = set()  # before they were finished, by recursion
 
     def value(self, all_of: Iterable[Any], syntax: Syntax) -> str | None:
+        """The name of a rule, made once for each set of schemas that a value must fit."""
         all_of = [schema for schema in all_of if schema is not True and schema != {}]
         if (key := (frozenset(map(id, all_of)), syntax)) in self._rules:
             self._used_early.add(self._rules[key])
@@ -51,7 +52,7 @@ class _Compiler:
         body = any_of(self._options(self._cases.of(all_of), syntax))
         if name in self._used_early:
             self.definitions.define(name, body or name)
-        else:
+        else:  # named by its body, so that equal parts of a schema share a rule
             self._rules[key] = body and self.definitions.rule(body)
         return self._rules[key]
 
@@ -79,15 +80,16 @@ class _Compiler:
             yield [{"type": "string", "enum": texts}]
         if words := [value for value in values if not isinstance(value, str | list | dict)]:
             yield [{"type": ["null", "boolean", "number"], "enum": words}]
+        rest = [{key: part[key] for key in part.keys() - {"enum", "const"}} for part in case]
         for value in values:
             if isinstance(value, list):
                 items = [{"const": item} for item in value]
                 size = {"minItems": len(items), "maxItems": len(items)}
-                yield [{"type": "array", "prefixItems": items} | size]
+                yield [{"type": "array", "prefixItems": items} | size, *rest]
             elif isinstance(value, dict):
                 listed = {key: {"const": item} for key, item in value.items()}
                 closed = {"required": list(value), "additionalProperties": False}
-                yield [{"type": "object", "properties": listed} | closed]
+                yield [{"type": "object", "properties": listed} | closed, *rest]
 
     def _others(self, case: Case, syntax: Syntax) -> Iterator[str | None]:
         """Its values that are not texts."""
@@ -110,14 +112,10 @@ class _Compiler:
         if (values := constants_of(case)) is not None:
             return any_of(speller.constant(value) for value in values if isinstance(value, str))
         least, most = _counts(case, "Length")
-        if most is not None and least > most:
-            return None
         patterns = [part["pattern"] for part in case if "pattern" in part]
         patterns += filter(None, (formats.PATTERNS.get(part.get("format", "")) for part in case))
-        terms = list(map(speller.matching, patterns))
-        if least or most is not None or not terms:
-            terms.append(speller.any_text(least, most))
-        return f"({' & '.join(terms)})"
+        is_possible = strings.can_fit(tuple(patterns), least, most)
+        return speller.fitting(patterns, least, most) if is_possible else None
 
     def _quoted(
         self, cases: list[Case], quotings: Sequence[Quoting], but: Sequence[Case] = ()
@@ -130,7 +128,8 @@ class _Compiler:
                 excluded = any_of(self._text(case, speller) for case in but)
                 terms = text, quoting.shape, excluded and f"~{excluded}"
                 written = self._delimited(" & ".join(filter(None, terms)), quoting)
-                options.append(f"{written} {quoting.tail}" if [] in cases else written)
+                is_free = [] in cases
+                options.append(f"{written} {quoting.tail}" if is_free else written)
         return any_of(options)
 
     def _delimited(self, text: str, quoting: Quoting) -> str:
@@ -143,12 +142,12 @@ class _Compiler:
         (least, most), comma = _counts(case, "Items"), literal(syntax.comma)
         layouts = list(map(_layout, case))
         n_fixed = max((len(fixed) for fixed, _ in layouts), default=0)
-        columns = [
+        columns = [  # the schemas of each fixed item, and last those of all the rest
             [fixed[at] if at < len(fixed) else rest for fixed, rest in layouts]
             for at in range(n_fixed + 1)
         ]
         items = [self.value(column, syntax) for column in columns]
-        if None in items:
+        if None in items:  # it must end before an item that nothing fits
             most = min(items.index(None), MAX_COUNT if most is None else most)
         if most is not None and least > most:
             return None
@@ -162,10 +161,10 @@ class _Compiler:
         n_single = min(max(n_fixed, 1), most or MAX_COUNT)
         more = None if most is None else most - n_single
         body = "" if more == 0 else repeated(f"{comma} {items[-1]}", max(least - n_single, 0), more)
-        for at in reversed(range(n_single)):
-            body = self.definitions.rule(f"{comma if at else ''} {items[at]} {body}")
-            body += "?" * (at >= least)
-        return f'"[" {body} "]"'
+        singles = [f"{comma if at else ''} {items[at]}" for at in range(n_single)]
+        for single in reversed(singles[least:]):  # each may come only after the one before it
+            body = self.definitions.rule(f"{single} {body}") + "?"
+        return f'"[" {" ".join(singles[:least])} {body} "]"'
 
     def _listed(self, all_of: list[Any]) -> list[Any] | None:
         """The values that fit, if the schemas list them all."""
@@ -215,7 +214,7 @@ class _Compiler:
     ) -> Iterator[str]:
         """The entries whose keys match a pattern, and those whose keys match none."""
         taken: list[Case] = [[{"enum": listed}]] if listed else []
-        kinds: list[tuple[list[Any], list[Any], list[Case]]] = []
+        kinds: list[tuple[list[Any], list[Any], list[Case]]] = []  # keys, values, excluded keys
         unpatterned = [part for part in case if not part.get("patternProperties")]
         exact: list[Case] = []
         for part in case:
@@ -242,8 +241,13 @@ class _Compiler:
     ) -> str | None:
         """Each member at most once, and `other` at will. A fixed order would lose members.
 
-        The rules' parameter counts the members that are not needed, and has a bit for each member.
-        Where the bits run out, the validator is left to see one that is missing or repeated.
+        The rules pass on a parameter, `_`. Its lowest `width` bits count the members that are not
+        needed, if the count is bounded. Above them each member has a bit, set once it has come:
+
+            member::_: a rest::set_bit(0) %if bit_clear(0) | b rest::set_bit(1) %if bit_clear(1)
+            rest::_:   "}" %if is_ones([0:1]) | ", " member::_
+
+        That is for a needed `a` and an optional `b`. A member past the last bit is one of `other`.
         """
         least, most = max(counts[0] - len(needed), 0), counts[1]
         most = None if most is None else most - len(needed)
@@ -251,7 +255,10 @@ class _Compiler:
             return None
         if most == 0:
             optional, other, most = [], None, None
-        if not optional and not other and not 1 < len(needed) <= N_BITS:
+        if len(needed) > N_BITS and other:  # these come in order, with others between them
+            run = self.definitions.rule(f"({comma} {other})*")
+            return f"({other} {comma})* {f' {run} {comma} '.join(needed)} {run} {closing}"
+        if not optional and not other and (len(needed) <= 1 or len(needed) > N_BITS):
             return f"{f' {comma} '.join(needed)} {closing}".strip() or EMPTY
         if not needed and not optional:
             rest = repeated(f"{comma} {other}", max(least - 1, 0), most and most - 1)

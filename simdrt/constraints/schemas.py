@@ -21,8 +21,18 @@ MAPS_OF_SCHEMAS = {"properties", "patternProperties", "dependentSchemas", "$defs
 HOLDERS_OF_SCHEMAS = {"items", "prefixItems", "additionalItems", "contains", *COMBINERS}
 HOLDERS_OF_SCHEMAS |= {"additionalProperties", "propertyNames", "not", "if", "then", "else"}
 HOLDERS_OF_SCHEMAS.add("components")  # OpenAPI's, which holds `schemas`
-MAPS_OF_SCHEMAS.add("schemas")
+MAPS_OF_SCHEMAS |= {"schemas", "dependencies"}
 KEYWORD = re.compile(r"type|enum|const|required|properties|items|pattern|format|m[iau]|[a-z]+[A-Z]")
+
+DRAFT_7 = "http://json-schema.org/draft-07/schema#"
+DRAFT_2019 = "https://json-schema.org/draft/2019-09/schema"
+# What other dialects write in a pattern's set, and the validator would misread or refuse.
+IN_SETS = {"[:alpha:]": "a-zA-Z", "[:alnum:]": "a-zA-Z0-9", "[:lower:]": "a-z", "[:upper:]": "A-Z"}
+IN_SETS |= {"[:digit:]": "0-9", "[:xdigit:]": "0-9a-fA-F", "[:word:]": r"\w", "[:space:]": r"\s"}
+IN_SETS |= {"[:blank:]": r" \t", "[:print:]": " -~", "[:graph:]": "!-~", "[:ascii:]": r"\x00-\x7f"}
+IN_SETS |= {"[:punct:]": r"!-/:-@\[-`\{-~", "[:cntrl:]": r"\x00-\x1f\x7f"}
+IN_SETS |= {rf"\{letter}-": rf"\{letter}\-" for letter in "dsw"}
+SET_MEMBER = re.compile(r"\[:\w+:\]|\\[dsw]-|\\.")
 
 
 def parse(text: str) -> Schema:
@@ -43,13 +53,28 @@ def parse(text: str) -> Schema:
         if re.fullmatch(r"https?://json-schema.org/schema#?", draft):
             del schema["$schema"]
     _standardize(schema, schema)
+    if _is_draft_4(schema):
+        schema["$schema"] = DRAFT_7
     return schema
 
 
+def _is_draft_4(root: Schema) -> bool:
+    return "json-schema.org/draft-04/" in str(root.get("$schema"))
+
+
 def _standardize(part: Schema, root: Schema) -> None:
-    """Says in JSON Schema's own words what OpenAPI and Pydantic mean by theirs."""
+    """Says in JSON Schema's own words what old drafts, OpenAPI and Pydantic mean by theirs."""
     for inner in list(children(part)):
         _standardize(inner, root)
+    if _is_draft_4(root) and isinstance(part.get("id"), str):
+        part["$id"] = part.pop("id")
+    for bound, exclusive in ("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum"):
+        if isinstance(part.get(exclusive), bool) and part.pop(exclusive) and bound in part:
+            part[exclusive] = part.pop(bound)
+    if isinstance(part.get("items"), list):
+        root.setdefault("$schema", DRAFT_2019)  # the last in which that is a tuple
+    if isinstance(pattern := part.get("pattern"), str):
+        part["pattern"] = SET_MEMBER.sub(lambda found: IN_SETS.get(found[0], found[0]), pattern)
     match part.get("discriminator"), part.get("required", []):
         case {"propertyName": str(tag)}, list(required) if tag not in required:
             part["required"] = [*required, tag]  # a tag with a default would let cases overlap
@@ -80,7 +105,8 @@ def children(part: Schema) -> Iterator[Schema]:
 
 def keys_of(part: Schema) -> Iterator[str]:
     """Those that it lists at any depth, each object's in their order."""
-    yield from part.get("properties", ())
+    if isinstance(properties := part.get("properties"), dict):  # an unused part is not checked
+        yield from properties
     for inner in children(part):
         yield from keys_of(inner)
 

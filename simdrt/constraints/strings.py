@@ -13,8 +13,10 @@ from collections.abc import Iterable, Iterator
 from re import _parser  # type: ignore[attr-defined]
 from typing import Any, NamedTuple
 
+from llguidance import LLMatcher
+
 from simdrt.constraints import schemas
-from simdrt.constraints.lark import EMPTY, Definitions, any_of, literal, repeated
+from simdrt.constraints.lark import EMPTY, Definitions, any_of, byte_tokens, literal, repeated
 
 Ranges = tuple[tuple[int, int], ...]  # of code points: sorted, apart, and with both ends
 
@@ -32,9 +34,10 @@ SPACES += "".join(map(chr, range(0x2000, 0x200B)))
 CATEGORIES = {"DIGIT": string.digits, "WORD": string.ascii_letters + string.digits + "_"}
 CATEGORIES["SPACE"] = SPACES
 
+# What Python's parser would not read as JavaScript does, and the escapes and sets around it.
 PROPERTY = r"\\[pP](?:\{[^}]*\}|\w)"
 FOREIGN = re.compile(rf"{PROPERTY}|\\[ux]\{{\w+\}}|\\.|\(\?P?<\w+>|\[(?:\\.|[^\]\\])*\]", re.S)
-SET_OPERATION = re.compile(r"\[:\w+:\]|\[[^\]]*(&&|~~|\|\||--)|(?<!\\)\[\[")  # Rust's alone
+# Look-arounds, word boundaries, back-references and line anchors, which a terminal leaves out.
 BEYOND_REGULAR = re.compile(r"\(\?<?[=!]|\\[bBk1-9]|\(\?\w*m")
 
 
@@ -62,13 +65,19 @@ class Speller:
         ]
         return f"({' '.join(parts) or EMPTY})"
 
-    def any_text(self, least: int = 0, most: int | None = None) -> str:
+    def _any_text(self, least: int = 0, most: int | None = None) -> str:
         return repeated(self._set(EVERYTHING), least, most)
 
-    def matching(self, pattern: str) -> str:
+    def fitting(self, patterns: Iterable[str], least: int, most: int | None) -> str:
+        terms = list(map(self._matching, patterns))
+        if least or most is not None or not terms:
+            terms.append(self._any_text(least, most))
+        return f"({' & '.join(terms)})"
+
+    def _matching(self, pattern: str) -> str:
         """Texts in which it finds a match; and more of them, unless it `is_exact`."""
         if (tree := _parsed(pattern)) is None:
-            return self.any_text()
+            return self._any_text()
         if pattern not in self._patterns:
             body = self._sequence(tree, tree.state.flags, True, True)
             self._patterns[pattern] = self._definitions.terminal(body)
@@ -82,7 +91,7 @@ class Speller:
         is_last &= not any("END" in anchor for anchor in anchors)
         nodes = [node for node in nodes if node[0] != "AT"]
         if not nodes:
-            return self.any_text() if is_first or is_last else EMPTY
+            return self._any_text() if is_first or is_last else EMPTY
         return " ".join(
             self._node(*node, flags, is_first and at == 0, is_last and at == len(nodes) - 1)
             for at, node in enumerate(nodes)
@@ -103,14 +112,28 @@ class Speller:
             case "LITERAL" | "NOT_LITERAL" | "IN" | "ANY":
                 body = self._set(_characters(kind, value, flags))
             case _:  # such as a back-reference
-                body = self.any_text()
-        return " ".join([*[self.any_text()] * is_first, body, *[self.any_text()] * is_last])
+                body = self._any_text()
+        return " ".join([*[self._any_text()] * is_first, body, *[self._any_text()] * is_last])
 
     def _set(self, ranges: Ranges) -> str:
         if ranges not in self._sets:
             regex = _spellings(ranges, self._quoting.unwritable, self._quoting.escapes)
             self._sets[ranges] = self._definitions.terminal(f"/{regex}/")
         return self._sets[ranges]
+
+
+@functools.lru_cache(256)
+def can_fit(patterns: tuple[str, ...], least: int, most: int | None) -> bool:
+    """A key whose value no text fits, such as a date of 8 characters, would lead to a dead end."""
+    if most is not None and least > most:
+        return False
+    if len(patterns) + bool(least or most is not None) < 2:
+        return True
+    definitions = Definitions("")
+    text = Speller(Quoting(), definitions).fitting(patterns, least, most)
+    matcher = LLMatcher(byte_tokens(), f'start: TEXT\nTEXT: {text} "."\n{definitions}', log_level=0)
+    matcher.compute_bitmask()
+    return "NoExtension" not in matcher.get_error()
 
 
 def is_exact(pattern: str) -> bool:
@@ -121,8 +144,8 @@ def is_exact(pattern: str) -> bool:
 def _parsed(pattern: str) -> Any:
     """Python's own tree of it, or None if Python cannot read it."""
     try:
-        return None if SET_OPERATION.search(pattern) else _parser.parse(_in_python(pattern))
-    except (re.error, OverflowError):
+        return _parser.parse(_in_python(pattern))
+    except (re.error, OverflowError, FutureWarning):
         return None
 
 
@@ -143,12 +166,22 @@ def _in_python(pattern: str, is_in_set: bool = False) -> str:
 @functools.cache
 def _having(unicode_property: str) -> str:
     """Its characters, as a set's inside. Python has no such tables, so the validator is asked."""
-    has_it = schemas.validator_of({"pattern": unicode_property}).is_valid
-    ranges = []
-    for low, high in EVERYTHING:
-        flags = bytes(map(has_it, map(chr, range(low, high + 1))))
-        ranges += [(low + run.start(), low + run.end() - 1) for run in re.finditer(b"\1+", flags)]
-    return "".join(rf"\U{low:08x}-\U{high:08x}" for low, high in ranges)
+    has_any = schemas.validator_of({"pattern": unicode_property}).is_valid
+    has_all = schemas.validator_of({"pattern": f"^{unicode_property}*$"}).is_valid
+
+    def ranges(text: str) -> str:
+        if not has_any(text):
+            return ""
+        if has_all(text):
+            return rf"\U{ord(text[0]):08x}-\U{ord(text[-1]):08x}"
+        return ranges(text[: len(text) // 2]) + ranges(text[len(text) // 2 :])
+
+    return "".join(map(ranges, _all_characters()))
+
+
+@functools.cache
+def _all_characters() -> list[str]:
+    return ["".join(map(chr, range(low, high + 1))) for low, high in EVERYTHING]
 
 
 def _characters(kind: str, value: Any, flags: int) -> Ranges:

@@ -19,7 +19,17 @@ _GEMMA_KEY = Quoting(
     # As in a URL, xml:lang or 12:30. Other digits after a colon begin the value.
     tail=r"""(":" /[a-zA-Z\/][^\s:,{}\[\]]*|[0-9]{2}/)*""",
 )
-_XML_TEXT = Quoting(closing="\n</parameter>\n", shape=r"~/(?s:.*)\n<\/parameter>(?s:.*)/")
+
+
+def _with_no_line_from(tag: str) -> str:
+    """With `~`, llguidance would try every length of a bounded text to see that it has ended."""
+    line = r"[^\s\S]"
+    for character in reversed([rf"\x{code:x}" for code in tag.encode()]):
+        line = rf"([^{character}\n].*|{character}{line})?"
+    return rf"/.*(\n{line})*/"
+
+
+_XML_TEXT = Quoting(closing="\n</parameter>\n", shape=_with_no_line_from("</parameter>"))
 
 
 class Syntax(NamedTuple):

@@ -19,9 +19,10 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits
 
 from simdrt.constraints import schemas
+from simdrt.constraints.lark import byte_tokens
 from simdrt.constraints.schema_grammar import lark_of
 from simdrt.constraints.syntax import QUOTE_RULE, SYNTAXES
 from simdrt.errors import Unavailable
@@ -33,8 +34,11 @@ STACK_BYTES = 2**20  # no more than any thread of ours has, so what fits here fi
 MAX_FORCED_BYTES = 10_000  # in a row; more is a rule that never ends
 MAX_CHILDREN = 4  # each takes about 30 MB
 
-# Any key of any case of a union may come first, and llguidance's default is 2,000 options.
-_limits = functools.partial(LLParserLimits, max_items_in_row=10_000, verbose_errors=False)
+# Ten and five times llguidance's own limits. Any key of any case of a union may come first, and
+# each character of a long `enum` has its escapes.
+_limits = functools.partial(
+    LLParserLimits, step_lexer_fuel=2_000_000, max_items_in_row=10_000, verbose_errors=False
+)
 # Of one form, and of a reply's grammar: that has room for all of its tools, so it never fails.
 OWN_LIMITS, N_FORMS = _limits(), 130
 LIMITS = _limits(
@@ -42,12 +46,12 @@ LIMITS = _limits(
     max_grammar_size=N_FORMS * OWN_LIMITS.max_grammar_size,
 )
 
-# A short schema with none of these keywords takes time in step with its length.
-MAX_HARMLESS_CHARACTERS = 5000
-COSTLY = re.compile(
-    r'"(\$\w*[rR]ef|pattern\w*|multipleOf|allOf|oneOf|not)":'
-    r'|"min(Items|Properties)": (?![01]\D)|"minLength": (?!\d\D)'
-)
+# A short schema with only these keywords takes time in step with its length.
+MAX_PLAIN_CHARACTERS = 5000
+NOTES = {"$schema", "title", "description", "default", "examples", "deprecated"}
+PLAIN = {"type", "enum", "const", "properties", "additionalProperties", "required", "format"}
+PLAIN |= {"items", "minItems", "maxItems", "minLength", "maxLength", "minimum", "maximum"}
+PLAIN |= {"exclusiveMinimum", "exclusiveMaximum"}
 
 # How a child ends when its form is at fault. Any other end, such as a kill, is the machine's doing.
 TIMED_OUT = -signal.SIGPROF if sys.platform != "win32" else 124
@@ -79,7 +83,7 @@ class Candidate(NamedTuple):
 def require_usable(candidate: Candidate) -> Candidate:
     """Gives it with its grammar, or raises ValueError with the cause. Any thread may call it."""
     schema = candidate.schema
-    if schema and len(schema) <= MAX_HARMLESS_CHARACTERS and not COSTLY.search(schema):
+    if schema and len(schema) <= MAX_PLAIN_CHARACTERS and _is_plain(json.loads(schema)):
         outcome = _outcome(_with_grammar, candidate)
     else:
         with _places:
@@ -89,12 +93,30 @@ def require_usable(candidate: Candidate) -> Candidate:
     return Candidate(*outcome)
 
 
+def _is_plain(part: schemas.Schema) -> bool:
+    words, inner = part.keys() - NOTES, list(schemas.children(part))
+    if "anyOf" in words:  # what stands beside a choice is compiled again for each case
+        return words <= {"anyOf", "type"} and all(map(_is_plain, inner))
+    return (
+        words <= PLAIN
+        and not (inner and words & {"enum", "const"})  # likewise
+        and not isinstance(part.get("items"), list)  # a chain of rules
+        and not ("format" in words and words & {"minLength", "maxLength"})  # may fit nothing
+        and all(part.get(least, 0) in range(3) for least in ("minItems", "minLength"))
+        and all(map(_is_plain, inner))
+    )
+
+
 def _outcome(work: Callable[[Candidate], Candidate], candidate: Candidate) -> Candidate | str:
     try:
         return work(candidate)
     except RecursionError:
         return TOO_DEEP
-    except (TypeError, AttributeError):  # an old draft checks no keyword that came after it
+    except (
+        TypeError,
+        AttributeError,
+        LookupError,
+    ):  # an old draft checks no keyword that came after it
         return "a keyword has a value of the wrong type"
     except ValueError as error:
         problem = getattr(error, "message", str(error))
@@ -118,7 +140,7 @@ def _tried(candidate: Candidate) -> Candidate:
         if not lark and schemas.is_unsatisfiable(json.loads(candidate.schema)):
             raise ValueError("nothing can fit it: keywords conflict, or a part refers to itself")
         lark = f"{candidate.lark}\n{QUOTE_RULE}: <[256]>"
-    matcher = LLMatcher(_byte_tokens(), lark, log_level=0, limits=OWN_LIMITS)
+    matcher = LLMatcher(byte_tokens(), lark, log_level=0, limits=OWN_LIMITS)
     n_forced = len(matcher.compute_ff_bytes())
     matcher.compute_bitmask()
     if matcher.is_error():
@@ -126,11 +148,6 @@ def _tried(candidate: Candidate) -> Candidate:
     if n_forced > MAX_FORCED_BYTES:
         raise ValueError(f"it never ends, or fixes over {MAX_FORCED_BYTES:,} bytes in a row")
     return candidate
-
-
-@functools.cache
-def _byte_tokens() -> LLTokenizer:
-    return LLTokenizer("byte")
 
 
 _idle: list[subprocess.Popen[str]] = []

@@ -124,6 +124,8 @@ ENDLESS = {"properties": {"a": {"type": "string"}, "b": {"$ref": "#"}}, "require
         ({"json_schema": [1]}, "must be a JSON object"),
         ({"json_schema": {"not": {}}}, "nothing can fit"),
         ({"json_schema": {"$schema": DRAFT_4, "prefixItems": 1}}, "wrong type"),
+        ({"json_schema": {"$schema": DRAFT_4, "prefixItems": {"a": 1}}}, "wrong type"),
+        ({"json_schema": {"type": "string", "format": "ipv6", "maxLength": 1}}, "nothing can fit"),
         ({"json_schema": False}, "nothing can fit"),
         ({"json_schema": {"type": "integer", "minimum": 3, "maximum": 2}}, "nothing can fit"),
         ({"json_schema": {"items": {"pattern": "(a"}}}, "regular expression.*at items/pattern"),
@@ -218,6 +220,8 @@ def test_schemas_as_libraries_write_them(tiny, caplog):
     for done in answers(tiny, json_schema=Home):
         assert isinstance(Home.model_validate_json(done.text).id, uuid.UUID)
     assert accepts(tiny, "null", json_schema=Lamp | None)
+    unused = {"schemas": {"Broken": {"properties": 5}}}
+    assert accepts(tiny, "1", json_schema={"type": "integer", "components": unused})
     record = {"propertyNames": {"type": "string"}, "uniqueItems": False, "properties": {"a": {}}}
     for draft in "https://json-schema.org/draft-07/schema#", "http://json-schema.org/schema#":
         assert accepts(tiny, '{"a": 1}', json_schema=record | {"$schema": draft})

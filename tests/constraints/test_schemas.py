@@ -120,6 +120,78 @@ def test_bounds_are_exact(read):
     assert [read(rate, text) for text in ("3e-04", "5E+5", "5.1e5")] == [3e-4, 5e5, BARRED]
 
 
+def test_any_digits_take_an_exponent_towards_an_open_side(read):
+    texts = "0.5e-3", "12.5E3", "47e+3", "0e0"
+    for bounds, expected in (
+        ({}, [0.0005, 12500, 47000, 0]),
+        ({"exclusiveMinimum": 0}, [0.0005, 12500, 47000, BARRED]),
+        ({"minimum": 0, "maximum": 50}, [0.0005, BARRED, BARRED, 0]),
+        ({"minimum": 0.5}, [BARRED, 12500, 47000, BARRED]),
+    ):
+        assert [read({"type": "number"} | bounds, text) for text in texts] == expected
+
+
+DRAFT_4 = {"$schema": "http://json-schema.org/draft-04/schema#"}
+NO_DATE, NO_TEN = TEXT | {"format": "date", "maxLength": 8}, {"minimum": 1, "maximum": 9}
+
+
+@pytest.mark.parametrize(
+    ("schema", "fit", "unfit"),
+    [
+        ({"enum": [0, 1, 2], "exclusiveMinimum": 0}, 1, 0),
+        ({"enum": [{"a": 1}, {"b": 1}], "required": ["a"]}, {"a": 1}, {"b": 1}),
+        ({"enum": [[1], ["a"]], "items": WHOLE}, [1], ["a"]),
+        ({"allOf": [WHOLE | {"multipleOf": 2}, {"multipleOf": 1.5}]}, 6, 4),
+        ({"multipleOf": 250_000, "maximum": 10**9}, -1_750_000, 1_700_000),
+        ({"multipleOf": 1e-6}, 0.000125, 0.1234567),
+        ({"anyOf": [{"not": {}}, TEXT]}, "a", 1),
+        ({"minimum": 0, "exclusiveMinimum": True, "maximum": 5, "exclusiveMaximum": False}, 5, 0),
+        (DRAFT_4 | {"minimum": 0, "exclusiveMinimum": True}, 5, 0),
+        (
+            DRAFT_4 | {"items": {"$ref": "#n"}, "definitions": {"a": WHOLE | {"id": "#n"}}},
+            [1],
+            [""],
+        ),
+        ({"items": [TEXT, WHOLE]}, ["a", 1], [1, "a"]),
+        ({"pattern": "^[[:alpha:]_]+$"}, "a_B", "a]"),
+        ({"pattern": r"^[\w-.]+$"}, "a-b.c", "a/b"),
+        ({"pattern": "^[a|&][+--]$"}, "&,", "b+"),
+        ({"const": [1] * 1600}, [1] * 1600, [1] * 1599),
+    ],
+    ids=lambda given: str(given)[:30],
+)
+def test_held_as_it_is_written(read, schema, fit, unfit):
+    assert (read(schema, json.dumps(fit)), read(schema, json.dumps(unfit))) == (fit, BARRED)
+
+
+@pytest.mark.parametrize("impossible", [NO_DATE, WHOLE | NO_TEN | {"multipleOf": 10}])
+def test_a_key_that_no_value_fits_is_never_begun(model, impossible):
+    form = Options(json_schema={"properties": {"a": impossible, "b": WHOLE}}).form()
+    matcher, encode = model._matcher(form.lark), model.tokenizer._encode_continuation
+    assert [matcher.fitting(ids) == ids for ids in map(encode, ['{"a', '{"b'])] == [False, True]
+
+
+def can_be_written(model, form, text):
+    """With a mask at each step, which is where llguidance's limits are met."""
+    matcher = model._matcher(form.lark)
+    for token in model.tokenizer._encode_continuation(text):
+        matcher.look_ahead(())
+        matcher.add([token])
+    return matcher.is_complete
+
+
+def test_a_long_bound_on_a_text_with_no_quotes(model):
+    schema = {"properties": {"a": TEXT | {"maxLength": 60_000}}, "required": ["a"]}
+    form = checked_tools([{"name": "f", "parameters": schema}])[0].form("xml")
+    assert can_be_written(model, form, "<parameter=a>\nx\n</param\n\n</parameter>\n")
+
+
+def test_a_long_enum_of_texts_that_have_escapes(model):
+    names = ["".join(chr(0x4E00 + n + 131 * at) for at in range(5)) for n in range(2000)]
+    form = Options(json_schema={"enum": names}).form()
+    assert can_be_written(model, form, json.dumps(names[7]))
+
+
 def test_an_object_has_each_key_once_and_no_unlisted_one(read):
     part = {"properties": {"a": WHOLE, "b": WHOLE}, "required": ["b"]}
     for unfit in '{"b": 1, "b": 1}', '{"a": 1}', '{"b": 1, "c": 1}':
@@ -155,8 +227,9 @@ def test_no_field_is_lost_in_silence_past_the_tracked_ones(read):
     assert read(schema, '{"k63": 1, "k63": 2}') == BARRED
     with pytest.raises(SimdrtError, match="a key twice"):
         read(schema, '{"k64": 1, "k64": 2}')
-    with pytest.raises(SimdrtError, match="fails required"):
-        read(schema | {"required": keys[:65]}, json.dumps(dict.fromkeys(keys[:64], 1)))
+    schema["required"], value = keys[:65], dict.fromkeys(["k70", *keys[:9], "k99", *keys[9:66]], 1)
+    assert read(schema, json.dumps(value)) == value
+    assert read(schema, json.dumps(dict.fromkeys(keys[:64], 1))) == BARRED
 
 
 def test_a_union_of_many_records(read):
@@ -257,6 +330,9 @@ Code = Annotated[str, pydantic.Field(pattern="^[a-z]$")]
     [
         (decimal.Decimal, "1299.50", "1,299.50"),
         (Annotated[decimal.Decimal, pydantic.Field(decimal_places=1, ge=0)], "0.5", "0.55"),
+        (pydantic.condecimal(max_digits=4, decimal_places=2), 99.99, 100),
+        (pydantic.condecimal(max_digits=4, decimal_places=2), "99.99", 1.555),
+        (pydantic.HttpUrl, "https://example.org/a", "example.org:80"),
         (dict[int, bool], {"-3": True}, {"a": True}),
         (dict[Size, int], {"2": 1, "1": 2}, {"3": 1}),
         (dict[Code, int], {"a": 1}, {"ab": 1}),

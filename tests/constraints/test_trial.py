@@ -80,6 +80,22 @@ def test_plain_tools_need_no_child_and_others_say_if_none_can_start(talker, monk
         model.chat(QUESTION, tools=tools, max_tokens=1)
 
 
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"properties": {"a": {}}, "anyOf": [{"properties": {"a": {}}}]},  # nested, these multiply
+        {"items": {"prefixItems": [{}] * 1000}},
+        {"properties": {"a": {"minItems": 1e16}}},
+        {"contains": {}, "unevaluatedItems": False},
+    ],
+    ids=lambda given: str(given)[:30],
+)
+def test_a_short_schema_that_may_be_costly_goes_to_the_child(monkeypatch, schema):
+    monkeypatch.setattr(trial, "_outcome_in_child", lambda candidate: "the child's verdict")
+    with pytest.raises(ValueError, match="child's verdict"):
+        trial.require_usable(trial.Candidate(schema=json.dumps(schema)))
+
+
 def test_trials_from_many_threads_and_after_a_child_has_died(tiny):
     tiny.generate(regex="first")
     for child in trial._idle:

@@ -19,6 +19,7 @@ RAW_TEXT = rf"{re.escape(QUOTE)}.*?{re.escape(QUOTE)}"
 QUOTED_TEXT = r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'"""
 VALUE_START = rf"""["'\[{{]|{re.escape(QUOTE)}|(?:{SCALAR})[,}}]"""
 ATOM = re.compile(f"{RAW_TEXT}|{QUOTED_TEXT}|{SCALAR}", re.S)
+# A quoted key and its sign; or a bare one, up to the first sign that a value follows.
 KEY = r"(?s)\s*(?:({0})\s*[:=]|(.+?){1}(?={2}))"
 ESCAPE = re.compile(r"\\(x[0-9a-fA-F]{2}|U[0-9a-fA-F]{8}|.)|\"", re.S)
 PARAMETER = re.compile(r"<parameter=(.*?)>\n(.*?)\n</parameter>\n", re.S)
@@ -104,8 +105,10 @@ class _Literal:
 
 def _atom(text: str) -> Any:
     def in_json(found: re.Match[str]) -> str:
-        code = found[1] or '"'
-        return json.dumps(chr(int(code[1:], 16)))[1:-1] if code[1:] else "\\" * (code != "'") + code
+        code = found[1] or '"'  # a bare one, between single quotes
+        if len(code) > 1:  # Python's \x and \U
+            return json.dumps(chr(int(code[1:], 16)))[1:-1]
+        return code if code == "'" else f"\\{code}"
 
     if text.startswith(QUOTE):
         return text[len(QUOTE) : -len(QUOTE)]

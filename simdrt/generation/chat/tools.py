@@ -58,11 +58,7 @@ def checked_tools(given: Any) -> list[Tool]:
     tools: dict[str, Tool] = {}
     for index, each in enumerate(given):
         try:
-            tool = (
-                _tool(_described(each))._replace(python_type=each)
-                if callable(each)
-                else _tool(each)
-            )
+            tool = _from_python(each) if callable(each) else _tool(each)
             if tools.setdefault(tool.name, tool) is not tool:
                 raise ValueError(f"another tool is named {tool.name} too")
         except (TypeError, ValueError) as error:
@@ -105,17 +101,18 @@ def names_one(choice: Any) -> bool:
     return choice not in ("auto", "none", "required")
 
 
-def _described(function: Any) -> dict[str, Any]:
+def _from_python(function: Any) -> Tool:
     parameters = json.loads(schema_text(function))
     if parameters.get("type", "object") != "object":
         raise TypeError("it must take its arguments by name")
     for repeated in "title", "description":
         parameters.pop(repeated, None)
-    return {
+    described = {
         "name": getattr(function, "__name__", None),
         "description": inspect.cleandoc(function.__doc__ or ""),
         "parameters": parameters,
     }
+    return _tool(described)._replace(python_type=function)
 
 
 def _tool(given: Any) -> Tool:
