@@ -32,8 +32,8 @@ MODEL_HELP = "a file, a folder, a name such as stories15M, or a Hugging Face own
 def add_sampling(parser: argparse.ArgumentParser, has_text: bool = True) -> None:
     """A flag that is left out is None, since its default depends on the model and the message."""
     chat = ", ".join(f"{name.replace('_', '-')} {value}" for name, value in CHAT_SAMPLING.items())
-    note = f"A chat's defaults are what the model recommends, or else {chat}; "
-    note += (
+    note = (
+        f"A chat's defaults are what the model recommends, or else {chat}; "
         f"and {MAX_REPLY_TOKENS} tokens. With a form, it is greedy unless a flag asks for a draw."
     )
     add = parser.add_argument_group("sampling", note).add_argument

@@ -68,7 +68,10 @@ class Options:
     def among(
         cls, given: Given, defaults: Given | None = None, has_right_answer: bool | None = None
     ) -> "Options":
-        """What has a right answer, as `choices` have, is left to chance only on request."""
+        """The options that are `given`, and `defaults` for the rest.
+
+        What has a right answer, as `choices` have, is left to chance only on request.
+        """
         if has_right_answer is None:
             has_right_answer = given.get("choices") is not None
         wants_draw = given.get("n", 1) > 1 or any(given.get(k) is not None for k in DRAW_OPTIONS)

@@ -36,7 +36,7 @@ def as_trained(
             )
         return ids[0]
 
-    for text in added:
+    for text in added:  # or the model would get a template's marker as plain text
         if any(text in template for template in templates.values()):
             token_of(text)
     tokenizer._chat_template, tokenizer._other_templates = (

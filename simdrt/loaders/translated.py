@@ -95,7 +95,10 @@ class Translated:
 
 def _parts(name: str) -> tuple[str, str]:
     """Its layer's number, if it has one, and the rest."""
-    return tuple(name.split(".", 2)[1:]) if name.startswith("blk.") else ("", name)  # type: ignore[return-value]
+    if not name.startswith("blk."):
+        return "", name
+    _, layer, rest = name.split(".", 2)
+    return layer, rest
 
 
 def _stacked(matrices: list[Tensor]) -> Tensor:

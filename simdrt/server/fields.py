@@ -62,15 +62,8 @@ CACHE_OWNERS = "user", "safety_identifier", "prompt_cache_key", "cache_salt"
 # What could not change an answer.
 IGNORED = (
     # Labels, and hints on speed, storage and progress
-    *(
-        "metadata",
-        "service_tier",
-        "prediction",
-        "store",
-        "stream_options",
-        "request_id",
-        "priority",
-    ),
+    *("metadata", "request_id", "service_tier", "priority"),
+    *("prediction", "store", "stream_options"),
     *("prompt_cache_options", "prompt_cache_retention", "keep_alive", "id_slot", "n_cache_reuse"),
     *("timings_per_token", "return_progress", "sse_ping_interval", "backend_sampling"),
     # For a route with no cache or no tools, or a model with no reasoning

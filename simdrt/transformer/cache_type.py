@@ -59,7 +59,7 @@ def _is_too_coarse(cache: CacheFormat, checkpoint: Checkpoint) -> bool:
 
 def _bias_scores(checkpoint: Checkpoint) -> Iterator[float]:
     """For each layer, a typical query times its key's largest bias, scaled as a score is."""
-    biases = dict[object, Any]()
+    biases = dict[object, Any]()  # the name of the bias that each value has had added, if any
     for each in checkpoint.operations:
         if isinstance(each, Project):  # an adapter's product has the base's for its bias
             biases |= {out.value: biases.get(out.bias, out.bias) for out in each.outputs}

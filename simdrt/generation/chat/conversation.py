@@ -20,6 +20,7 @@ class Conversation:
     def __init__(self, model: LoadedModel, given: Given, system: str | None = None) -> None:
         """`given` is as for a `Turn`."""
         self._model, self._given, self._cache = model, given, model.engine.new_cache()
+        # A trial turn shows which defaults apply, and fixes the seed.
         self.options = Turn(model, [{"role": "user", "content": ""}], given).options
         self.system, self._n_answers = system, 0
         self.clear()
