@@ -93,7 +93,7 @@ def test_the_same_bytes_when_a_worker_is_killed(batch, client, on_cluster, monke
 def test_work_in_flight_is_bounded(tiny_path, on_cluster, monkeypatch):
     monkeypatch.setattr(spreading, "HELD_CHUNKS_PER_WORKER", 3)
     choice, n_lines = ModelChoice(model=str(tiny_path)), 2000
-    job = Job.of(ModelFiles(choice, False).checksum(), {"max_tokens": 1})
+    job = Job.of(ModelFiles(choice, False).checksum_for(None), {"max_tokens": 1})
     lines = iter([Line(n + 1, n, '{"prompt": "a"}', False) for n in range(n_lines)])
     with spreading.answer_on_cluster(on_cluster[1], choice, job, lines) as records:
         for n_given, _ in zip(range(300), records, strict=False):
@@ -104,7 +104,7 @@ def test_work_in_flight_is_bounded(tiny_path, on_cluster, monkeypatch):
 def test_a_worker_with_other_files_or_another_simdrt_writes_nothing(batch, on_cluster, monkeypatch):
     batch.write_many(3)
     batch.output.touch()
-    monkeypatch.setattr(ModelFiles, "checksum", lambda files: "00000000")
+    monkeypatch.setattr(ModelFiles, "checksum_for", lambda *_: "00000000")
     assert "a worker cannot run the job: its copy of" in batch.refusal(*on_cluster)
     monkeypatch.setattr(simdrt, "__version__", "99")
     assert "the job has 99" in batch.refusal(*on_cluster)
