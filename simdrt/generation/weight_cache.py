@@ -20,8 +20,8 @@ from simdrt.codegen.targets import Target
 from simdrt.errors import SimdrtError
 from simdrt.loaders.files import versions_of
 from simdrt.loaders.sources import Source
-from simdrt.runtime.cache import TOOLCHAIN_HASH, cache_folder, prepare_entry, source_files
-from simdrt.system.files import atomic_output, open_private
+from simdrt.runtime.cache import TOOLCHAIN_HASH, cache_folder, source_files
+from simdrt.system.files import atomic_output, make_private, open_private
 from simdrt.transformer.weights import Weights
 
 LIMIT_VARIABLE, DEFAULT_LIMIT_GB = "SIMDRT_WEIGHT_CACHE_GB", 10
@@ -114,7 +114,7 @@ class Entry:
             return
         folder = self._path.parent
         with contextlib.suppress(OSError, SimdrtError):
-            prepare_entry(self._path)
+            make_private(folder)
             self._path.unlink(missing_ok=True)
             _shrink(folder, self._limit - self._size)
             if shutil.disk_usage(folder).free < 2 * self._size:  # the last space is not a cache's

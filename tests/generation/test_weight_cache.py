@@ -250,6 +250,15 @@ def test_a_folder_that_can_only_be_read(cache, monkeypatch):
     assert not cache.has(pure=True) and len(cache.entries) == 1
 
 
+@pytest.mark.skipif(os.name == "nt", reason="needs POSIX's permissions")
+def test_an_entry_that_others_could_write_is_made_again(cache):
+    cache.check(False, True)
+    [entry] = cache.entries
+    assert entry.stat().st_mode & 0o777 == 0o600 and cache.folder.stat().st_mode & 0o777 == 0o700
+    entry.chmod(0o666)
+    cache.check(False, True)
+
+
 def test_a_disk_that_is_nearly_full(cache, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=10**4))
     cache.check(False, False)
