@@ -17,7 +17,7 @@ from simdrt.errors import SimdrtError, is_lack_of_memory
 from simdrt.system.interrupts import deferred_interrupts
 from simdrt.tokenizer.base import Tokenizer
 
-# A slow mask is remembered for some tokens, since a grammar may be slow at every other one.
+# A mask's time is remembered for some tokens, since a grammar may be slow at every other one.
 COST_DECAY = 0.8
 
 # Slow matchers take turns on these two threads, so a form that is slow for a moment does not wait
@@ -90,12 +90,13 @@ class Matcher:
             raise ValueError(f"the form cannot be used: {self._problem()}")
         self._masks: list[np.ndarray] = []  # for now, and for after each draft token
         self._drafts: Sequence[int] = ()
-        self.slow_seconds = math.inf  # for a mask. Set it where other sequences would be waiting
+        # A mask that takes longer is slow. Only a server, where others would wait, lowers this.
+        self.slow_seconds = math.inf
         self._mask_seconds = 0.0
 
     @property
     def is_slow(self) -> bool:
-        """If so, use `add_in_background`."""
+        """If so, it takes no drafts, and its tokens go to `add_in_background`."""
         return self._mask_seconds > self.slow_seconds
 
     @property

@@ -107,10 +107,13 @@ class Generation:
         return allowed if self.options.logprobs is None else None
 
     def resume(self) -> None:
-        """Once `paused_for` is done."""
-        assert self.paused_for
+        """Once `paused_for` is done. Work that was cancelled before it began is queued again."""
+        assert self.paused_for and self.matcher
         work, self.paused_for = self.paused_for, None
-        self._take_forced(work.result())
+        if work.cancelled():
+            self.paused_for = self.matcher.add_in_background(self.tokens[-1], self.n_left)
+        else:
+            self._take_forced(work.result())
 
     def fail(self, error: SimdrtError) -> None:
         self.is_done, self.error, self.drafter, self.matcher = True, error, None, None

@@ -59,6 +59,9 @@ class Scheduler:
         self._waiting.append(generation)
 
     def cancel(self, generation: Generation) -> None:
+        """It may be added again."""
+        if generation.paused_for:
+            generation.paused_for.cancel()
         if generation in self._running:
             self._prefix_cache.retire(generation)
         elif generation in self._waiting:
@@ -131,12 +134,11 @@ class Scheduler:
         return updated
 
     def _resume(self) -> None:
-        """A sequence whose grammar is slow leaves the passes, and its place in them, to others."""
+        """The paused sequences whose masks are ready. It waits a little if there are no others."""
         paused = {each.paused_for: each for each in self._running if each.paused_for}
         if len(paused) == len(self._running):
             futures.wait(paused, PAUSE_SECONDS, futures.FIRST_COMPLETED)
-        ready = [generation for work, generation in paused.items() if work.done()]
-        for generation in ready[: MAX_RUNNING - self._n_active()]:
+        for generation in [each for work, each in paused.items() if work.done()]:
             try:
                 generation.resume()
             except (SimdrtError, MemoryError) as error:
@@ -145,8 +147,9 @@ class Scheduler:
                 self._prefix_cache.retire(generation)
                 self._updated.append(generation)
 
-    def _n_active(self) -> int:
-        return sum(not generation.paused_for for generation in self._running)
+    def _unpaused(self) -> list[Generation]:
+        """One that is paused lends its place to a newer one, and takes it back when it resumes."""
+        return [generation for generation in self._running if not generation.paused_for]
 
     def _take_pass_back(self, error: SimdrtError | MemoryError) -> None:
         """One sequence pays for it: the one that has failed, or else the newest."""
@@ -185,7 +188,7 @@ class Scheduler:
         return True
 
     def _admit(self) -> None:
-        while self._n_active() < MAX_RUNNING and (generation := self._next_in_line()):
+        while len(self._unpaused()) < MAX_RUNNING and (generation := self._next_in_line()):
             try:
                 if not generation.is_done and not self._prefix_cache.admit(generation):
                     return
@@ -209,9 +212,8 @@ class Scheduler:
 
     def _plan(self) -> dict[Generation, Feed]:
         feeds, readers = {}, []
-        for generation, cache in self._running.items():
-            if generation.paused_for:
-                continue
+        for generation in self._unpaused()[:MAX_RUNNING]:
+            cache = self._running[generation]
             if generation.n_inputs - len(cache.tokens) <= (FEW_ROWS if generation.n_chosen else 1):
                 feeds[generation] = _feed(generation, cache, FEW_ROWS)
             else:

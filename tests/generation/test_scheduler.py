@@ -1,9 +1,11 @@
 """Whatever shares a pass with a sequence, it gets the tokens of a plain loop over a session."""
 
+import contextlib
 import itertools
 import random
 import threading
 import weakref
+from concurrent import futures
 
 import numpy as np
 import pytest
@@ -424,31 +426,57 @@ def test_a_slow_grammar_gives_the_same_tokens(stories, eager, monkeypatch):
             generation.matcher.slow_seconds = 0.2
         scheduler.add(generation)
         while len(scheduler) and (seed < 20 or seed == 59):  # alone, there is room for drafts
+            if rng.random() < 0.2:  # as when its reader stalls
+                scheduler.cancel(generation)
+                if not generation.is_done:
+                    scheduler.add(generation)
             scheduler.step()
-            assert scheduler._n_active() <= MAX_RUNNING
     for generation, alone in expected.items():
         done = generation.completion()
         assert (outcome(done), done.logprobs) == (outcome(alone), alone.logprobs)
     assert any(generation.n_drafted for generation in expected)
 
 
-def test_slow_grammars_hold_neither_the_passes_nor_their_places(stories):
+@contextlib.contextmanager
+def paused(model, count):
+    """Sequences that have one token each, and whose next masks wait until the block ends."""
     slow = {"grammar": AMBIGUOUS, "ignore_eos": False, "max_tokens": 3}
-    scheduler, stuck = queued(stories, ["Tom"] * (MAX_RUNNING + 1), **slow)
-    scheduler.add(plain := queued(stories, ["Tom"], max_tokens=9)[1][0])
-    for generation in stuck:
+    scheduler, generations = queued(model, ["Tom"] * count, **slow)
+    for generation in generations:
         generation.matcher.slow_seconds = -1
     may_go_on = threading.Event()
     for lane in matcher._slow_lane, matcher._very_slow_lane:
         lane.submit(may_go_on.wait)
     try:
-        for _ in range(20):
+        while not all(generation.paused_for for generation in generations):
             scheduler.step()
-        assert plain.is_done and all(generation.n_chosen == 1 for generation in stuck)
+        yield scheduler, generations
     finally:
         may_go_on.set()
-    assert len(until_all_end(scheduler)) == len(stuck)
-    assert len({generation.completion().text for generation in stuck}) == 1
+
+
+def test_slow_grammars_lend_their_places_and_take_them_back(stories):
+    with paused(stories, MAX_RUNNING + 1) as (scheduler, slow):
+        plain = queued(stories, ["Tom"] * MAX_RUNNING, max_tokens=9)[1]
+        for generation in plain:
+            scheduler.add(generation)
+        for _ in range(3):
+            assert scheduler.step() == plain
+    futures.wait(generation.paused_for for generation in slow)
+    assert scheduler.step() == slow[:MAX_RUNNING]
+    until_all_end(scheduler)
+    assert len({generation.completion().text for generation in slow}) == 1
+    assert len({generation.completion().text for generation in plain}) == 1
+
+
+def test_a_cancelled_sequence_leaves_no_work_queued_and_can_go_on(stories):
+    with paused(stories, 2) as (scheduler, [cancelled, other]):
+        scheduler.cancel(cancelled)
+    until_all_end(scheduler)
+    assert cancelled.paused_for.cancelled()
+    scheduler.add(cancelled)
+    until_all_end(scheduler)
+    assert outcome(cancelled.completion()) == outcome(other.completion())
 
 
 @pytest.mark.parametrize("limit", [{"max_items_in_row": 9}, {"step_max_items": 12}])
