@@ -6,7 +6,9 @@ change passes a seam: a place between two characters that no token of the vocabu
 
 import functools
 import re
+import unicodedata
 from collections.abc import Callable, Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
 from simdrt.tokenizer.base import Tokenizer, marker_pattern
@@ -72,7 +74,11 @@ class Excerpter:
         return "".join(parts)
 
     def _part(self, text: str, size: int) -> str:
-        return text[-size:] if self._keeps_end else text[:size]
+        if not self._keeps_end:
+            return text[:size]
+        # Llama 3's splitter takes a number's digits in threes, so a cut must not shift them.
+        digits = takewhile(lambda each: unicodedata.category(each)[0] == "N", text[:-size][::-1])
+        return text[-size - sum(1 for _ in digits) % 3 :]
 
     def _ids(self, text: str, size: int) -> list[int]:
         return self.encode([self._part(text, size)])[0]

@@ -58,15 +58,23 @@ class LoadedEncoder:
         prompts = self.recipe.prompts
         if name is None:
             return prompts[self.recipe.default_prompt] if self.recipe.default_prompt else ""
-        names = list(dict.fromkeys([*USUAL_PROMPTS, *prompts]))
-        if not any(prompts.values()) and not self.recipe.needs_no_prompt:
+        usual = {
+            use: next(filter(None, map(prompts.get, names)), "")
+            for use, names in USUAL_PROMPTS.items()
+        }
+        # One of them may be empty by design. If both are, the files just do not say.
+        if any(usual.values()) or self.recipe.needs_no_prompt:
+            known = {**prompts, **usual}
+        else:
+            known = {use: prompt for use, prompt in prompts.items() if use not in usual}
+        if not known:
             raise ValueError(
                 "prompt_name cannot be used, since this model's files have no prompts. Leave it "
                 'out, and put any that its card asks for before each text, such as E5\'s "query: "'
             )
-        if name not in names:
-            raise ValueError(f"prompt_name must be one of {', '.join(names)}, not {name!r}")
-        return next(filter(None, map(prompts.get, USUAL_PROMPTS.get(name, [name]))), "")
+        if not isinstance(name, str) or name not in known:
+            raise ValueError(f"prompt_name must be one of {', '.join(known)}, not {name!r}")
+        return known[name]
 
     def passes(
         self, texts: Iterable[str], prompt_name: str | None = None, query: str | None = None

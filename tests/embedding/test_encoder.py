@@ -131,6 +131,9 @@ def test_a_prompt_name_is_applied_or_refused(folder, tmp_path):
         update(folder / OWN, prompts=prompts)
         with pytest.raises(ValueError, match="files have no prompts"):
             load(folder).embed("a", prompt_name="query")
+    update(folder / OWN, prompts=prompts | {"web_search_query": "[MASK] "})
+    with pytest.raises(ValueError, match="one of web_search_query, not 'query'"):
+        load(folder).embed("a", prompt_name="query")
     own = shutil.copytree(folder, tmp_path / "models--sentence-transformers--a/snapshots/1")
     assert_close(load(own).embed(["a"], prompt_name="query"), unit(means(folder, ["a"])))
 

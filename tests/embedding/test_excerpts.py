@@ -4,7 +4,7 @@ import random
 from pathlib import Path
 
 import pytest
-from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
 from simdrt.embedding import excerpts
 from simdrt.embedding.excerpts import Excerpter
@@ -65,6 +65,15 @@ def test_the_tokens_are_the_whole_texts(inner, keeps_end):
         assert fitting_lengths(counts, ROOM) == fitting_lengths(exact, ROOM), n
         assert (excerpt.n_tokens > ROOM) == (len(ids) > ROOM)
     assert not all(excerpt.is_whole for excerpt in found)
+
+
+def test_a_cut_does_not_shift_a_numbers_groups_of_digits():
+    inner = Tokenizer(models.BPE({"1": 0, "2": 1, "12": 2}, [("1", "2")]))  # so 2|1 is a seam
+    inner.pre_tokenizer = pre_tokenizers.Split(Regex(r"\p{N}{1,3}"), "isolated")
+    inner.decoder = decoders.ByteLevel()
+    for text in "12" * 3000, "12" * 3001, "12" * 3002:
+        [excerpt] = excerpter(inner, keeps_end=True).excerpts([text])
+        assert not excerpt.is_whole and excerpt.ids == inner.encode(text).ids[-ROOM:]
 
 
 @pytest.mark.parametrize("unit", ["the cat ", "1,ab,11\n", "中文,"])
