@@ -17,7 +17,7 @@ from simdrt.loaders.sources import DEFAULT_MODEL
 
 MAX_PORT = 65535
 KEY_VARIABLE = "SIMDRT_API_KEY"
-USUAL_PORT = r"^(http://.*):80$|^(https://.*):443$"
+USUAL_PORTS = {"http": ":80", "https": ":443"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,10 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     integer("--port", args.port, 0, MAX_PORT)
     api_key = _api_key(args)
-    # As browsers send them.
-    origins = [re.sub(USUAL_PORT, r"\1\2", each.lower().removesuffix("/")) for each in args.cors]
-    if not all(re.fullmatch(r"\*|null|[a-z][\w+.-]*://[^/*,\s]+", origin) for origin in origins):
-        raise ValueError("--cors takes * or one origin with no path, such as http://localhost:3000")
+    origins = list(map(_origin, args.cors))
     if not all(re.fullmatch(r"\*|[\w.-]+(:\d+)?", name, re.ASCII) for name in args.allow_host):
         raise ValueError("--allow-host takes * or one name in ASCII, such as llm.example.com")
     if args.model is None and args.embedder is None and args.reranker is None:
@@ -85,6 +82,15 @@ def run(args: argparse.Namespace) -> None:
             )
             gc.freeze()  # or each full collection would stop every request to look through it all
             Server(app, listener, worker).run_until_stopped()
+
+
+def _origin(given: str) -> str:
+    """As a browser sends it."""
+    if (given := given.lower()) in ("*", "null", "file://"):  # the last is an Electron app's
+        return given
+    if not (match := re.fullmatch(r"(([a-z][\w+.-]*)://[^/*,\s]+)/?", given)):
+        raise ValueError("--cors takes * or one origin with no path, such as http://localhost:3000")
+    return match[1].removesuffix(USUAL_PORTS.get(match[2], ""))
 
 
 def _api_key(args: argparse.Namespace) -> str | None:

@@ -13,8 +13,8 @@ from simdrt.server.wire import ApiError
 
 HEALTH = "/health"  # needs no key, since a load balancer has none
 ANY = "*"
-# No public DNS answers for these. The second is this machine, as Docker's containers name it.
-LOCAL_NAMES = re.compile(r"(.+\.)?localhost|host\.docker\.internal")
+# No public DNS answers for these. The second is this machine, as its containers and VMs name it.
+LOCAL_NAMES = re.compile(r"(.+\.)?localhost|host\.\w+\.internal")
 
 
 class SiteCheck:
@@ -35,12 +35,12 @@ class SiteCheck:
     def _refusal(self, scope: Scope) -> ApiError | None:
         headers = Headers(scope=scope)
         host, origin = headers.get("host", "").lower(), headers.get("origin")
-        is_own_page = origin is not None and origin.lower().partition("://")[2] == host != ""
+        is_own_page = origin in (f"http://{host}", f"https://{host}")
         is_listed = origin in self._origins or ANY in self._origins
         if origin is not None and not is_listed and not is_own_page:
             message = f"pages from {origin!r:.100} may not call this server; --cors allows one"
             return ApiError(403, message, code="origin_not_allowed")
-        # Programs elsewhere know this machine by names that it cannot know, and send no origin.
+        # Programs on other machines may call this one by any name. They send no origin.
         must_know_host = _is_loopback(scope["server"][0]) or (is_own_page and not is_listed)
         if must_know_host and not self._is_ours(name := _name_in(host)):
             message = f"this server is not known as {name!r:.100}; --allow-host adds a name"
@@ -58,6 +58,7 @@ class SiteCheck:
 
 
 def _name_in(host: str) -> str:
+    """Without a port, or a final dot."""
     return re.sub(r"\.?(:\d*)?$", "", host.lower(), count=1)
 
 

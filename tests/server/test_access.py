@@ -26,14 +26,8 @@ def test_a_foreign_name_for_this_machine_is_refused(server):
         for path in "/v1/models", "/metrics":
             response = server.ask(path, method="GET", headers={"Host": host})
             assert "--allow-host" in error_of(response, 403)["message"]
-    for host in (
-        "LocalHost:1",
-        "localhost.",
-        "a.localhost",
-        "[::1]:80",
-        "[::1]",
-        socket.gethostname(),
-    ):
+    names = "LocalHost:1", "localhost.", "a.localhost", "host.containers.internal:80"
+    for host in *names, socket.gethostname(), "[::1]:80", "[::1]", "0.0.0.0:80":
         assert server.ask(TEXT, BODY, headers={"Host": host}).status == 200
 
 

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import pytest
 
+from simdrt.cli import serve
 from simdrt.cli.main import main
 from simdrt.server import listener, log
 from tests import signals
@@ -33,9 +34,9 @@ sys.exit(main())
 
 
 @contextlib.contextmanager
-def started(*args):
+def started(*args, preamble=""):
     scratch = tempfile.TemporaryDirectory()
-    program = signals.receiver(folder := Path(scratch.name)) + HELD_SERVER
+    program = signals.receiver(folder := Path(scratch.name)) + preamble + HELD_SERVER
     command = [sys.executable, "-c", program, "serve", *map(str, args), "--port", "0"]
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
     with scratch, subprocess.Popen(command, text=True, **pipes) as process:
@@ -88,11 +89,12 @@ def test_ctrl_c_drops_what_is_running(tiny_path):
 
 
 def test_a_stderr_that_nobody_reads_holds_up_nothing(tiny_path):
-    with started(tiny_path) as (process, _, port):
+    long_lines = "from simdrt.server import monitoring; monitoring.OTHER *= 2000\n"
+    with started(tiny_path, preamble=long_lines) as (process, _, port):
         with contextlib.closing(HTTPConnection("127.0.0.1", port, timeout=PATIENCE)) as connection:
-            for _ in range(1500):  # more than a pipe holds
-                connection.request("POST", "/v1/chat/completions")
-                assert b"not valid JSON" in connection.getresponse().read()
+            for _ in range(150):  # more than a pipe holds
+                connection.request("POST", "/missing")
+                assert b"Not Found" in connection.getresponse().read()
         process.signal(signals.GENTLE)
         assert process.wait(PATIENCE) == 0
 
@@ -159,6 +161,13 @@ def test_a_busy_port_is_reported_before_the_model_is_opened(capsys):
 def test_bad_flags(flag, capsys):
     assert main(["serve", "./missing.bin", "--port=0", flag]) == 2
     assert flag.partition("=")[0] in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "origin", ["file://", "app://.", "vscode-webview://a1", "http://[::1]:443"]
+)
+def test_an_apps_origin_can_be_named(origin):
+    assert serve._origin(origin) == origin
 
 
 def test_a_missing_extra_is_named(monkeypatch, capsys):
