@@ -8,6 +8,8 @@ PYTHON ?= python3
 BIN := $(VENV)/bin
 endif
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --ignore tests/slow
+# These hold a model of 3 billion weights, so nothing runs beside them.
+LARGE := tests/slow/test_forms.py tests/slow/test_real_weights.py
 
 .PHONY: run test test-slow lint
 
@@ -19,7 +21,8 @@ test: $(VENV)/.has-test
 
 test-slow: $(VENV)/.has-test $(VENV)/.has-reference
 	$(PYTEST) -m other_target $(ARGS)
-	$(BIN)/pytest tests/slow $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile tests/slow $(LARGE:%=--ignore %) $(ARGS)
+	$(BIN)/pytest $(LARGE) $(ARGS)
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .
