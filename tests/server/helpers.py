@@ -10,7 +10,7 @@ import time
 import openai
 
 from simdrt.server.app import build_app
-from simdrt.server.listener import Server, base_url, listen
+from simdrt.server.listener import POLL_SECONDS, Server, base_url, listen
 from simdrt.server.worker import Worker
 
 PATIENCE = 120  # seconds; it only turns a hang into a failure
@@ -90,6 +90,25 @@ class Served:
             return response
 
 
+class Clock:
+    """A server's, which a test moves on instead of waiting. It must never be put back."""
+
+    def __init__(self, served):
+        wait_until(lambda: served.uvicorn.started)
+        self.skipped, self._loop = 0, served.uvicorn.servers[0].get_loop()
+        now = self._loop.time
+        self._loop.time = lambda: now() + self.skipped
+
+    def skip_until(self, condition, step):
+        def skip_and_look():
+            self.skipped += step
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(lambda: None)  # so that it sees the time
+            return condition()
+
+        wait_until(skip_and_look)
+
+
 @contextlib.contextmanager
 def serving(model, **settings):
     loaded = model._loaded
@@ -105,8 +124,9 @@ def serving(model, **settings):
             with served.client:
                 yield served
         finally:
+            clock = Clock(served)
             server.should_exit = server.force_exit = True
-            thread.join()
+            clock.skip_until(lambda: not thread.is_alive(), POLL_SECONDS)
 
 
 def error_of(response, status):

@@ -5,7 +5,6 @@ import json
 import select
 import socket
 import sys
-import time
 from http.client import HTTPResponse, IncompleteRead
 
 import pytest
@@ -13,7 +12,7 @@ import pytest
 from simdrt.generation.options import Options
 from simdrt.generation.scheduler import LONG_PROMPT
 from simdrt.server import connection, listener, reply
-from tests.server.helpers import PATIENCE, serving, wait_until
+from tests.server.helpers import PATIENCE, Clock, serving, wait_until
 
 TEXT = "/v1/completions"
 OPTIONS = {"prompt": "a", "ignore_eos": True, "max_tokens": 100, "logprobs": 20}
@@ -25,25 +24,6 @@ HEALTH = b"GET /health HTTP/1.1\r\nHost: a\r\n\r\n"
 def served(tiny):
     with serving(tiny) as server:
         yield server
-
-
-class Clock:
-    """A server's, which a test moves on instead of waiting. It must never be put back."""
-
-    def __init__(self, served):
-        wait_until(lambda: served.uvicorn.started)
-        self.skipped = 0
-        served.uvicorn.servers[0].get_loop().time = self.now
-
-    def now(self):
-        return time.monotonic() + self.skipped
-
-    def skip_until(self, condition, step):
-        def skip_and_look():
-            self.skipped += step
-            return condition()
-
-        wait_until(skip_and_look)
 
 
 @pytest.fixture
