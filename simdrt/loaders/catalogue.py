@@ -63,6 +63,8 @@ class Entry:
     def _download(self, path: Path, progress: bool) -> None:
         """The file gets its name only when it is whole and right."""
         prepare_entry(path)
+        for parent in path.parents[:2]:  # it is public, and the cache may be shared
+            parent.chmod(0o755)
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
             if self.repo:
                 fresh = downloads.hub_file(self.repo, self.path, progress, folder=folder)
@@ -70,7 +72,7 @@ class Entry:
                 fresh = downloads.url_file(self.url, Path(folder, path.name), self.bytes, progress)
             if not self._is_right(fresh):
                 raise ValueError("what came does not match its SHA-256")
-            fresh.chmod(0o600)
+            fresh.chmod(0o644)
             fresh.replace(path)
 
 

@@ -137,7 +137,8 @@ def test_a_download_is_private_or_else_is_hashed_again(hub, monkeypatch):
         path = entry.fetch(progress=False)
     finally:
         os.umask(umask)
-    assert not any(each.stat().st_mode & 0o022 for each in (path, *path.parents[:2]))
+    modes = [each.stat().st_mode & 0o777 for each in (path, *path.parents[:2])]
+    assert modes == [0o644, 0o755, 0o755]
     path.chmod(0o666)
     assert entry.find() == path
     path.write_bytes(b"wrong")
