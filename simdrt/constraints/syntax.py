@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from simdrt.constraints.strings import JSON_ESCAPES, PYTHON_ESCAPES, Quoting
 
-QUOTE_RULE = "quote"  # Gemma's quotation mark is a token, so the grammar's user defines it
+QUOTE_RULE = "quote"  # a quotation mark that is a token, so the grammar's user defines it
 
 _CONTROLS = "".join(map(chr, range(0x20)))
 _JSON_TEXT = Quoting('"', '"', _CONTROLS + '"\\', (*JSON_ESCAPES, "u"))
@@ -13,8 +13,8 @@ _QUOTED = tuple(Quoting(m, m, f"{_CONTROLS}{m}\\", (*PYTHON_ESCAPES, *"xuU")) fo
 _PYTHON_TEXTS = tuple(  # templates leave line ends and tabs as they are
     each._replace(unwritable=re.sub("[\n\t]", "", each.unwritable)) for each in _QUOTED
 )
-_GEMMA_TEXT = Quoting(QUOTE_RULE, QUOTE_RULE)
-_GEMMA_KEY = Quoting(
+_TOKEN_QUOTED = Quoting(QUOTE_RULE, QUOTE_RULE)
+_BARE_KEY = Quoting(
     shape=r"""/[^\s:,{}"'<][^:]*/""",
     # As in a URL, xml:lang or 12:30. Other digits after a colon begin the value.
     tail=r"""(":" /[a-zA-Z\/][^\s:,{}\[\]]*|[0-9]{2}/)*""",
@@ -46,7 +46,7 @@ class Syntax(NamedTuple):
 
 
 _PYTHON = Syntax(_PYTHON_TEXTS, _PYTHON_TEXTS)
-_GEMMA = Syntax((_GEMMA_TEXT,), (_GEMMA_KEY, _GEMMA_TEXT), ",", ":")
+_BARE_KEYS = Syntax((_TOKEN_QUOTED,), (_BARE_KEY, _TOKEN_QUOTED), ",", ":")
 _ARGUMENT_KEYS = Quoting(shape=r"""/[^\s=,(){}"'][^=()]*/"""), *_PYTHON_TEXTS
 _XML_KEYS = (Quoting("<parameter=", ">\n", shape=r"/[^>\n]+/"),)
 _XML_VALUE = Syntax((_XML_TEXT,), (), ending=_XML_TEXT.closing, inside=Syntax(_QUOTED, _QUOTED))
@@ -54,6 +54,6 @@ _XML_VALUE = Syntax((_XML_TEXT,), (), ending=_XML_TEXT.closing, inside=Syntax(_Q
 SYNTAXES = {
     "json": Syntax((_JSON_TEXT,), (_JSON_TEXT,), has_python_words=False),
     "python": Syntax((), _ARGUMENT_KEYS, colon="=", braces=("", ""), inside=_PYTHON),
-    "bare_keys": _GEMMA._replace(braces=("", ""), inside=_GEMMA),
+    "bare_keys": _BARE_KEYS._replace(braces=("", ""), inside=_BARE_KEYS),
     "xml": Syntax((), _XML_KEYS, "", "", ("", ""), inside=_XML_VALUE),
 }

@@ -59,6 +59,7 @@ def test_any_fusions(case):
         case.check(case.load(threads=2, no_fuse=names))
 
 
+@pytest.mark.other_target
 def test_any_target(case, target):
     case.check(encoder := case.load(threads=2, target=target.name))
     case.check(encoder, [1, 2])

@@ -88,6 +88,7 @@ def test_every_family_has_a_config_here():
     tested = {config["model_type"] for config in CONFIGS.values()} | {"llama", "qwen3"}
     tested |= {config["model_type"] for config, _ in ENCODERS.values()}
     tested |= {"qwen2_vl", "qwen3_vl_text"}  # other defaults alone: see tests/slow/test_settings.py
+    tested |= {"gemma4_unified_text"}  # likewise, in tests/slow
     named = [family.model_types for family in families.every_family() if family.model_types]
     assert all(tested & {*model_types} for model_types in named)
 
@@ -95,7 +96,7 @@ def test_every_family_has_a_config_here():
 def test_only_its_own_file_names_a_family():
     package = Path(simdrt.__file__).parent
     names = re.compile(r"gemma|granite|qwen|mistral|ministral|lfm|\bphi|smollm3|gpt-?2", re.I)
-    allowed = re.compile(r"families/\w+\.py|tokenizer|vocabulary")
+    allowed = re.compile(r"families/\w+\.py|tokenizer|vocabulary|model_stamp")  # old stamps' quirks
     files = [path.relative_to(package).as_posix() for path in package.rglob("*.py")]
     assert not [
         file

@@ -165,7 +165,7 @@ def test_a_first_stamp_knows_none_of_the_files_that_are_read_since(tmp_path):
     facts = checksums._facts(blueprint, tokenizer)
     assert [facts[key] for key in ("start", "ends", "template")] == [[1, True], [2], CHATML]
     then = facts | {"start": [None, False], "ends": [], "template": None}
-    assert {*checksums.as_first_written(blueprint, tokenizer)} == {checksum(then)}
+    assert {*checksums.as_edf2eea_wrote(blueprint, tokenizer)} == {checksum(then)}
 
 
 def test_gaps_in_the_ids_make_no_marker_of_a_text(tmp_path):

@@ -172,17 +172,22 @@ def test_real_weights_match_the_reference(smollm2_folder):
     assert np.array_equal(load(smollm2_folder).logits(tokens), logits)  # bf16 widens exactly
 
 
-def test_real_weights_in_four_bits_have_the_same_bits_everywhere(smollm2_folder):
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"threads": 3, "no_fuse": "all"},
+        *(
+            pytest.param({"threads": 2, "target": target.name}, marks=pytest.mark.other_target)
+            for target in host_targets()
+        ),
+    ],
+    ids=str,
+)
+def test_real_weights_in_four_bits_have_the_same_bits_everywhere(options, smollm2_folder):
     model = load(smollm2_folder, quantize="q4_0", threads=1)
     counted = model.generate("one, two, three, four,", temperature=0, max_tokens=4)
     assert counted.text == " five, six,"
     tokens, cuts = model.tokenizer.encode(TEXT)[:80], [63, 64, 65, 80]
     expected = model.logits(tokens)[np.array(cuts) - 1]
-    ways = [
-        {"threads": 3, "no_fuse": "all"},
-        *({"threads": 2, "target": t.name} for t in host_targets()),
-    ]
-    for options in ways:
-        assert np.array_equal(
-            in_pieces(load(smollm2_folder, quantize="q4_0", **options), tokens, cuts), expected
-        )
+    other = load(smollm2_folder, quantize="q4_0", **options)
+    assert np.array_equal(in_pieces(other, tokens, cuts), expected)
