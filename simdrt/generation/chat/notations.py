@@ -55,7 +55,7 @@ def _to_json(value: Any) -> str:
 
 
 class _Literal:
-    """Reads a value as Python writes it, or with a token for quotes. A bare key ends with `sign`, before a value."""
+    """Reads a value in a notation like Python's. A bare key ends with `sign`, before a value."""
 
     def __init__(self, text: str, sign: str = ":") -> None:
         self._text, self._at, self._repeats = text, 0, False
