@@ -135,5 +135,7 @@ def test_a_model_that_reasons():
     assert model._loaded.recommended_sampling == {"temperature": 0.6, "top_p": 0.95}
     direct = model.chat(question, think=False, regex=r"\d", temperature=0)
     assert (direct.text, direct.reasoning) == ("5", "")
-    begun = model.chat(question, regex=r"\d", temperature=0, max_tokens=8)
+    # Told its form, it finds nothing to think about, so its reasoning is kept open.
+    [end] = model.tokenizer.encode("</think>", bos=False, special=True)
+    begun = model.chat(question, regex=r"\d", temperature=0, max_tokens=8, logit_bias={end: -100})
     assert begun.reasoning and (begun.text, begun.finish_reason) == ("", "length")
