@@ -12,6 +12,7 @@ from time import thread_time
 import numpy as np
 from llguidance import LLExecutor, LLMatcher, LLTokenizer, TokenizerWrapper
 
+from simdrt.constraints.lark import byte_tokens
 from simdrt.constraints.trial import LIMITS
 from simdrt.errors import SimdrtError, is_lack_of_memory
 from simdrt.system.interrupts import deferred_interrupts
@@ -222,6 +223,6 @@ def _consume_without_gil(matcher: LLMatcher, tokens: list[int]) -> None:
     """Only llguidance's call for several matchers lets other threads run, so it gets a dummy."""
     if not hasattr(_this_thread, "executor"):
         _this_thread.executor = LLExecutor(1)
-        _this_thread.dummy = LLMatcher(LLTokenizer("byte"), 'start: ""', log_level=0)
+        _this_thread.dummy = LLMatcher(byte_tokens(), 'start: ""', log_level=0)
     for token in tokens:
         _this_thread.executor.consume_token_par([(matcher, token), (_this_thread.dummy, 0)])

@@ -57,9 +57,9 @@ def _prompt_tile(target: Target, format: Format) -> tuple[int, int]:
     # A quantised cell has two sums: the block's integers, and the row's floats.
     if target.has_wide_registers:
         return 2, 6 if format.is_quantized else 8
-    # AVX2 keeps only the integer sums in registers: the floats, used once a block, spill cheaply.
     if target.name == "avxvnni":  # it needs no registers for products; six rows gain 2 to 6%
         return 1, 6
+    # AVX2 keeps only the integer sums in registers: the floats, used once a block, spill cheaply.
     # Four-bit products are so quick that even that shows, and three rows gain 3 to 8%.
     return 1, 3 if format.name in ("q4_0", "q4_k") else 4 if format.is_quantized else 6
 

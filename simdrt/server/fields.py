@@ -139,7 +139,6 @@ class Fields:
         return min((limit for limit in limits if limit >= 0), default=None if limits else default)
 
     def refuse_the_rest(self) -> None:
-        self.take("model")  # which has led here
         for name, value in self._left.items():
             if name in LACKING:
                 if value not in LACKING[name]:
