@@ -35,6 +35,12 @@ class PrefixCache:
     def max_bytes(self) -> int:
         return int(MEMORY_SHARE * memory.available_memory())
 
+    def limit_memory(self, n_bytes: int) -> None:
+        """Kept caches go now, and running ones wait as they next need a page."""
+        self.max_bytes = n_bytes
+        while self._kept and _n_bytes(self._caches()) > n_bytes:
+            del self._kept[next(iter(self._kept))]
+
     def admit(self, generation: Generation) -> bool:
         """Gives it a cache with room for its tokens, unless it should wait."""
         start = generation.tokens[: generation.first_wanted]  # the rest are read for their logits

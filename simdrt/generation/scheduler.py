@@ -71,6 +71,10 @@ class Scheduler:
     def free_kept_caches(self) -> None:
         self._prefix_cache.free_kept()
 
+    def limit_memory(self, n_bytes: int) -> None:
+        """Of the KV caches, where models share a budget."""
+        self._prefix_cache.limit_memory(n_bytes)
+
     def stream(self, generation: Generation, cache: KVCache | None = None) -> Iterator[Piece]:
         """Runs it alone. A `cache` is used as far as it matches, and is left holding the text."""
         if cache and not generation.is_done:
