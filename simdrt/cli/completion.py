@@ -6,7 +6,7 @@ import os
 from typing import Any
 
 from simdrt.checkpoints.sources import DEFAULT_MODEL
-from simdrt.cli import flags, models
+from simdrt.cli import flags
 
 SHELLS = "bash", "zsh", "fish", "powershell"
 PATH_WORDS = "MODEL", "FILE", "PATH", "IN.", "OUT."  # in the metavars that may be paths
@@ -54,8 +54,9 @@ def _values(
         names = [*NAMED]
     elif metavar == "MODEL":
         from simdrt.hub import catalogue
+        from simdrt.model.inventory import downloaded
 
-        here = (model["name"] for model in models.downloaded(prefix))
+        here = (model.name for model in downloaded(prefix))
         names = [DEFAULT_MODEL, *catalogue.models(), *here]
     return names + (_paths(prefix) if any(word in metavar for word in PATH_WORDS) else [])
 

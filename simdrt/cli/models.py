@@ -3,21 +3,16 @@
 import argparse
 import json
 import logging
-import os
 import shutil
 import textwrap
-from pathlib import Path
 from typing import Any
 
 from simdrt import registry
-from simdrt.checkpoints.sources import DEFAULT_MODEL, open_model
+from simdrt.checkpoints.sources import DEFAULT_MODEL
 from simdrt.cli.terminal import printable
-from simdrt.errors import SimdrtError
 from simdrt.families.blocks.family import MODEL_TYPES, Family
-from simdrt.graph.values import Pooling
-from simdrt.hub.names import hub_name
-
-TOKENIZER_FILES = "tokenizer.json", "tokenizer.model", "vocab.txt"
+from simdrt.hub import catalogue
+from simdrt.model.inventory import Downloaded, downloaded
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,13 +20,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from simdrt.hub import catalogue
-
     logging.getLogger("simdrt").setLevel(logging.ERROR)  # notices are for those who run a model
     plugged = [each for each in registry.plugins() if isinstance(each, Family)]
     facts = {
         "default": DEFAULT_MODEL,
-        "downloaded": downloaded(),
+        "downloaded": [*map(_facts, downloaded())],
         "catalogue": [
             {"name": name, "bytes": entry.bytes, "is_downloaded": entry.find() is not None}
             for name, entry in catalogue.models().items()
@@ -50,38 +43,14 @@ def run(args: argparse.Namespace) -> None:
     print(json.dumps(facts) if args.json else printable(_listing(facts)))
 
 
-def downloaded(prefix: str = "") -> list[dict[str, Any]]:
-    """Those that are whole and that simdrt can run, by their headers. It asks no network."""
-    from simdrt.hub import catalogue
-    from simdrt.hub.cache import hub_paths
-
-    paths = {name: path for name, entry in catalogue.models().items() if (path := entry.find())}
-    # Other libraries keep some repositories under old names with no owner.
-    paths |= {name if hub_name(name) else str(path): path for name, path in hub_paths().items()}
-    return [
-        {"name": name, **facts}
-        for name, path in paths.items()
-        if name.startswith(prefix) and (facts := _described(path))
-    ]
-
-
-def _described(path: Path) -> dict[str, Any] | None:
-    if path.is_dir() and not any(os.path.isfile(path / name) for name in TOKENIZER_FILES):
-        return None
-    try:
-        # A decoder that was trained to embed says so only in sentence-transformers' file.
-        source = open_model(path, False, encodes=os.path.isfile(path / "modules.json") or None)
-    except SimdrtError:
-        return None
-    pooling, writes = (
-        source.checkpoint.pooling,
-        "draft" if source.checkpoint.is_head else "generate",
-    )
+def _facts(model: Downloaded) -> dict[str, Any]:
     return {
-        "bytes": sum(file.stat().st_size for file in source.files),
-        "architecture": source.checkpoint.architecture,
-        "task": "rerank" if pooling == Pooling.RANK else "embed" if pooling else writes,
-        "path": str(path),
+        "name": model.name,
+        "bytes": model.n_bytes,
+        "architecture": model.architecture,
+        "task": model.task,
+        "context_length": model.context_length,
+        "path": str(model.path),
     }
 
 

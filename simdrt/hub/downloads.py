@@ -29,6 +29,23 @@ PROBE_SECONDS = 3  # a model that could already run waits for this
 READ_BYTES = 2**16
 NOT_FOUND, REFUSED = 404, (401, 403)
 
+_prohibitions: list[None] = []  # one for each open `forbidden` block, in any thread
+
+
+class ForbiddenError(SimdrtError):
+    def __init__(self, what: str, model: str = "MODEL") -> None:
+        super().__init__(f"{what} is not downloaded; run `simdrt pull {model}`")
+
+
+@contextlib.contextmanager
+def forbidden() -> Iterator[None]:
+    """Meanwhile no thread asks the network for anything. What is whole on disk still opens."""
+    _prohibitions.append(None)
+    try:
+        yield
+    finally:
+        _prohibitions.pop()
+
 
 class Repository:
     """Its files all come from one commit: the cache's, or else the hub's latest."""
@@ -130,6 +147,8 @@ class Repository:
         folder, usual = self._folder, GENERATION_FILES if generates else ()
         if not (names := cache.lacking(folder, SETTINGS_FILES if cache.listing(folder) else usual)):
             return
+        if _prohibitions and not cache.listing(folder):  # nothing says that there are such files
+            return
         try:
             with explained(f"the rest of {self._repo} from Hugging Face"):
                 self._listed(folder.name, PROBE_SECONDS)
@@ -227,7 +246,12 @@ def url_file(url: str, path: Path, n_bytes: int, progress: bool) -> Path:
 
 @contextlib.contextmanager
 def explained(what: str, by_hand: str = "") -> Iterator[None]:
-    """Turns a failed download into one line. A public file needs no login, but a way `by_hand`."""
+    """Every request is made in this block, which turns its failure into one line.
+
+    A public file needs no login, but a way `by_hand`.
+    """
+    if _prohibitions:
+        raise ForbiddenError(what)
     try:
         yield
     except SimdrtError:

@@ -77,10 +77,11 @@ def locate(
     hub = hub_name(name)
     names = catalogue.models() if with_weights and not hub else {}
     if entry := names.get(text.removesuffix(".bin")):
-        return entry.fetch(progress)
+        with _advising(text):
+            return entry.fetch(progress)
     if hub:
         repository = downloads.Repository(hub.repo, hub.revision, progress)
-        with _suggesting(text):
+        with _advising(text), _suggesting(text):
             if file := repository.tagged(hub.tag) if hub.tag else hub.file:
                 return repository.gguf(file, peek)
             return repository.model(with_weights, check, extras)
@@ -100,12 +101,24 @@ def locate_adapter(name: str | os.PathLike[str], progress: bool) -> Path:
 
     if hub := hub_name(name):
         repository = downloads.Repository(hub.repo, hub.revision, progress)
-        file = repository.tagged(hub.tag) if hub.tag else hub.file
-        return repository.gguf(file) if file else repository.adapter()
+        with _advising(text):
+            file = repository.tagged(hub.tag) if hub.tag else hub.file
+            return repository.gguf(file) if file else repository.adapter()
     raise SimdrtError(
         f"the adapter {text!r} is not a file, a folder or a Hugging Face owner/repo"
         + did_you_mean(text, _neighbours(text))
     )
+
+
+@contextlib.contextmanager
+def _advising(text: str) -> Iterator[None]:
+    """Where downloads are forbidden, the advice has the name as it was given."""
+    from simdrt.hub.downloads import ForbiddenError
+
+    try:
+        yield
+    except ForbiddenError as error:
+        raise ForbiddenError(text, text) from error
 
 
 @contextlib.contextmanager

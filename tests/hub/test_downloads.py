@@ -8,6 +8,7 @@ import runpy
 import shutil
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -483,3 +484,20 @@ def test_a_hub_model_that_is_cached_without_its_template(hub, tmp_path):
     tokenizer = simdrt.load_tokenizer("owner/tiny")
     chat = tokenizer.apply_chat_template([{"role": "user", "content": "hi"}])
     assert tokenizer.decode(chat) == "Own:hi"
+
+
+def test_nothing_asks_the_network_while_downloads_are_forbidden(tinyllamas, tmp_path, caplog):
+    hub, names = tinyllamas, ["o/r", "o/r:Q4_0", "o/r/m-Q4_0.gguf", "stories260K"]
+    publish(hub, folder := TinyLlama().save_hugging_face(tmp_path / "source"))
+    publish_names(hub, ["m-Q4_0.gguf"])
+    cache_by_hand(folder, tmp_path)
+    refusals = [f"{name} is not downloaded; run `simdrt pull {name}`" for name in names]
+    with downloads.forbidden(), ThreadPoolExecutor() as pool:
+        with downloads.forbidden():
+            assert located("o/r", find=locate_adapter) == refusals[:1]
+        assert pool.submit(located, *names).result() == refusals
+        with pytest.raises(simdrt.SimdrtError, match=r"tok512\.bin is not .* `simdrt pull "):
+            catalogue.tokenizers()[512].fetch(progress=False)
+        assert located("owner/tiny") == [listed(folder)]
+    assert not hub.requests and not caplog.text
+    assert located("o/r:Q4_0") == ["m-Q4_0.gguf@main"]

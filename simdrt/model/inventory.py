@@ -1,0 +1,70 @@
+"""The models that are downloaded, by their headers. It asks no network."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from simdrt import registry
+from simdrt.checkpoints.sources import Source, open_model
+from simdrt.errors import SimdrtError
+from simdrt.files import versions_of
+from simdrt.files.gguf import part_names
+from simdrt.graph.values import Pooling
+from simdrt.hub import cache, catalogue
+from simdrt.hub.downloads import WHOLE_VOCABULARIES
+from simdrt.hub.names import hub_name
+
+
+@dataclass(frozen=True)
+class Downloaded:
+    name: str  # which reaches it with no network
+    path: Path
+    task: str  # "generate", "embed", "rerank" or "draft"
+    architecture: str
+    n_bytes: int  # of its weights' files
+    context_length: int
+
+    @classmethod
+    def of(cls, name: str, source: Source) -> "Downloaded":
+        checkpoint = source.checkpoint
+        pooling, writes = checkpoint.pooling, "draft" if checkpoint.is_head else "generate"
+        task = "rerank" if pooling == Pooling.RANK else "embed" if pooling else writes
+        n_bytes = sum(file.stat().st_size for file in source.files)
+        context_length = checkpoint.config.context_length
+        return cls(name, source.path, task, checkpoint.architecture, n_bytes, context_length)
+
+
+# By name: all that decided a description, and that description, or None for what cannot run.
+_remembered: dict[str, tuple[object, Downloaded | None]] = {}
+
+
+def downloaded(prefix: str = "") -> list[Downloaded]:
+    """Those that are whole and that simdrt can run. A later call opens only what has changed."""
+    paths = {name: path for name, entry in catalogue.models().items() if (path := entry.find())}
+    # Other libraries keep some repositories under old names with no owner.
+    paths |= {n if hub_name(n) else str(path): path for n, path in cache.hub_paths().items()}
+    found = (_recalled(name, path) for name, path in paths.items() if name.startswith(prefix))
+    return [model for model in found if model]
+
+
+def _recalled(name: str, path: Path) -> Downloaded | None:
+    state = versions_of(_files_of(path)), registry.plugins()  # a plug-in may bring its family
+    if name not in _remembered or _remembered[name][0] != state:
+        _remembered[name] = state, _described(name, path)
+    return _remembered[name][1]
+
+
+def _files_of(path: Path) -> list[Path]:
+    inside = [Path(folder, name) for folder, _, names in os.walk(path) for name in names]
+    return inside or [path.with_name(name) for name in part_names(path.name)]
+
+
+def _described(name: str, path: Path) -> Downloaded | None:
+    if os.path.isdir(path) and not any(cache.has(path, file) for file in WHOLE_VOCABULARIES):
+        return None
+    # A decoder that was trained to embed says so only in sentence-transformers' file.
+    encodes = cache.has(path, "modules.json") or None
+    try:
+        return Downloaded.of(name, open_model(path, False, encodes=encodes))
+    except (SimdrtError, OSError):  # another process may be removing it
+        return None
