@@ -26,6 +26,9 @@ MARK_OR_ATOM = re.compile(rf" *(?:([\[\]{{}},])|({RAW_TEXT}|{QUOTED_TEXT}|{SCALA
 KEY = r"(?s)(?!(?<={{) *}})\s*(?:({0})\s*[:=]|(.+?){1}(?={2}))"
 ESCAPE = re.compile(r"\\(x[0-9a-fA-F]{2}|U[0-9a-fA-F]{8}|.)|\"", re.S)
 PARAMETER = re.compile(r"<parameter=(.*?)>\n(.*?)\n</parameter>\n", re.S)
+# A parameter that is still being written, and may yet be a number, a word, a list or an object.
+OPEN_LITERAL = re.compile(r"<parameter=[^\n]*>\n *(?:[\[{].*|[\w.+-]* *(?:\n(?:<.*)?)?)", re.S)
+CUT, HALF_A_PAIR = "\uffff", re.compile("[\ud800-\udbff]$")
 MAX_READINGS = 256  # each parameter that may or may not be a text doubles them
 
 
@@ -33,6 +36,33 @@ class Notation(NamedTuple):
     # From a text and its schema, to what it may mean, likeliest first. ValueError if it is cut.
     read: Callable[[str, str], Iterable[Arguments]]
     write: Callable[[Arguments], str]
+    text_ends: tuple[str, ...] = ()  # what closes a text value; none in JSON itself
+
+    def begun(self, text: str, schema: str) -> str:
+        """Of arguments that are cut short, as much JSON as is sure to be the start of theirs.
+
+        Only a text can be long. So it closes the one that is open, and cuts the JSON there.
+        """
+        if not self.text_ends:
+            return text
+        if OPEN_LITERAL.fullmatch(text[text.rfind("<parameter=") :]):
+            return ""
+        for end in self.text_ends:
+            with contextlib.suppress(ValueError, RecursionError):
+                readings = self.read(without_start_of(end, text) + CUT + end, schema)
+                [reading] = {*map(_to_json, readings)}
+                return HALF_A_PAIR.sub("", reading.rpartition(CUT)[0])
+        return ""
+
+    def whole(self, text: str, arguments: Arguments) -> str:
+        """The JSON that `begun` gave the start of."""
+        return _to_json(arguments) if self.text_ends else text
+
+
+def without_start_of(end: str, text: str) -> str:
+    """The text, less what may be the start of `end`."""
+    starts = (end[:n] for n in range(len(end), 0, -1))
+    return text.removesuffix(next(filter(text.endswith, starts), ""))
 
 
 def _to_json(value: Any) -> str:
@@ -117,7 +147,11 @@ def _write_xml(arguments: Arguments) -> str:
 
 NOTATIONS = {
     "json": Notation(lambda text, _: [read_json(text)], _to_json),
-    "python": Notation(lambda text, _: [_read_literal(f"{{{text}}}", "=")], _write_python),
-    "bare_keys": Notation(lambda text, _: [_read_literal(f"{{{text}}}")], _write_bare_keys),
-    "xml": Notation(_read_xml, _write_xml),
+    "python": Notation(
+        lambda text, _: [_read_literal(f"{{{text}}}", "=")], _write_python, ('"', "'")
+    ),
+    "bare_keys": Notation(
+        lambda text, _: [_read_literal(f"{{{text}}}")], _write_bare_keys, (QUOTE,)
+    ),
+    "xml": Notation(_read_xml, _write_xml, ("\n</parameter>\n",)),
 }

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from simdrt.chat.dialect import REASONINGS, CallStyle, Message, Reasoning
-from simdrt.chat.tools import CallParser, Tool, in_openai_form
+from simdrt.chat.tools import CallParser, CallStreamer, Tool, in_openai_form
 from simdrt.errors import SimdrtError
 from simdrt.generation.output import FinishReason, Piece, StopText, TokenLogprob
 from simdrt.tokenizer.base import StreamDecoder, Tokenizer
@@ -28,6 +28,7 @@ class ReplyPlan(NamedTuple):
     earlier_text: str | None  # of a message that it continues
     reasoning: Reasoning | None = None  # if the template asks for it
     is_reasoning: bool = False  # the prompt has opened it
+    streams_calls: bool = False
 
     @property
     def reasonings(self) -> list[Reasoning]:
@@ -83,7 +84,8 @@ class ReplyReader:
         self._thoughts = Trimmer(plan.reasoning.label if plan.reasoning else "")
         self._is_reasoning, self._follows_reasoning = plan.is_reasoning, False
 
-        self._parser, self._is_calling = CallParser(plan.style, plan.tools, salt), False
+        parser = CallStreamer if plan.streams_calls else CallParser
+        self._parser, self._is_calling = parser(plan.style, plan.tools, salt), False
         forms = filter(None, [plan.form, *(tool.form(plan.style.notation) for tool in plan.tools)])
         self.keys: Sequence[str] = [key for form in forms for key in form.keys]
         self._calls_id = plan.markers.get(plan.style.opening) if plan.tools else None
@@ -106,21 +108,25 @@ class ReplyReader:
             self._show(self._stop.add_marker(self._tokenizer.codec.spelling(token)), piece)
             if not self._has_begun:
                 self._decoder = self._new_decoder(is_new_text=True)
+        if self._is_calling:
+            piece.call_parts = self._parser.parts()
         return piece
 
     def finish(self, reason: FinishReason) -> Piece:
         piece, stop, plan = Piece("", None), self._stop, self._plan
         if self._is_calling:
             self._parser.add(self._decoder.flush())
+            piece.call_parts = self._parser.parts()
         elif not stop.found:
             self._add_text(self._decoder.flush(), piece)
         if self._is_reasoning:
             self._think(self._calls_text.flush(), piece)
         if not stop.found:
             gap = "" if self._is_calling else self._gap
-            rest = stop.end(gap + self._calls_text.flush()) + self._parser.leftovers()
+            rest = stop.end(gap + self._calls_text.flush())
+            rest += self._parser.leftovers(is_cut=reason == "length")
             piece.text, self._text = piece.text + rest, self._text + rest
-        piece.finish_reason = "stop" if stop.found else reason
+        piece.finish_reason, piece.stop_text = "stop" if stop.found else reason, stop.match
         if reason == "stop" and self._parser.calls:
             piece.finish_reason = "tool_calls"
         elif reason == "stop" and plan.must_call:

@@ -10,9 +10,11 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from simdrt.chat.dialect import ID_LENGTH, CallStyle
+from simdrt.chat.notations import without_start_of
 from simdrt.checks import RepeatedKey, flag
+from simdrt.errors import SimdrtError
 from simdrt.generation.options import schema_text
-from simdrt.generation.output import ToolCall
+from simdrt.generation.output import CallPart, ToolCall
 
 if TYPE_CHECKING:
     from simdrt.constraints.forms import Form
@@ -25,6 +27,7 @@ KEYS = {"type", "name", "description", "parameters", "strict"}
 KEYS |= {"allowed_callers", "async", "async_", "defer_loading", "output_schema"}  # change no call
 OBJECT = {"type": "object"}  # which people also leave out, or call "dict"
 OTHER_TYPES = "null", "boolean", "integer", "number", "string", "array"
+REREAD = 1.03  # arguments that are not JSON are read again when they have grown so, for linear time
 NO_PARAMETERS = OBJECT | {"properties": {}, "additionalProperties": False}
 
 
@@ -168,7 +171,11 @@ class CallParser:
                     self._parse()
         return tuple(self.calls[n_before:])
 
-    def leftovers(self) -> str:
+    def parts(self) -> tuple[CallPart, ...]:
+        """For a `CallStreamer`."""
+        return ()
+
+    def leftovers(self, is_cut: bool) -> str:
         """The text of calls that were refused or cut short."""
         is_all_parsed = self.calls and self._style.layout[-1].startswith(self._unparsed)
         return self._refused + ("" if is_all_parsed and not self._refused else self._unparsed)
@@ -179,12 +186,20 @@ class CallParser:
             return
         name, written = head[1], text[head.end() : len(text) - len(self._tail)]
         if (arguments := self._fitting(written, self._forms[name])) is None:
-            logger.warning("a call stays text, since it does not fit its tool's schema")
-            self._refused += text
+            self._refuse(text)
         else:
-            id = hashlib.sha256(f"{self._salt} {len(self.calls)}".encode()).hexdigest()[:ID_LENGTH]
-            self.calls.append(ToolCall(id=id, name=name, arguments=arguments))
+            self._accept(ToolCall(id=self._next_id(), name=name, arguments=arguments), written)
         self._unparsed = ""
+
+    def _next_id(self) -> str:
+        return hashlib.sha256(f"{self._salt} {len(self.calls)}".encode()).hexdigest()[:ID_LENGTH]
+
+    def _accept(self, call: ToolCall, written: str) -> None:
+        self.calls.append(call)
+
+    def _refuse(self, text: str) -> None:
+        logger.warning("a call stays text, since it does not fit its tool's schema")
+        self._refused += text
 
     def _fitting(self, written: str, form: "Form") -> dict[str, Any] | None:
         """The first reading of the arguments that fits."""
@@ -196,6 +211,51 @@ class CallParser:
         except RepeatedKey as error:
             self.problem = str(error)
         return None
+
+
+class CallStreamer(CallParser):
+    """Also gives each call's arguments as they are written. What is sent cannot become text
+    again, so a call that then misfits is an error."""
+
+    def __init__(self, style: CallStyle, tools: list[Tool], salt: str) -> None:
+        super().__init__(style, tools, salt)
+        self._parts: list[CallPart] = []
+        self._sent: str | None = None  # of the call that has begun
+        self._next_reading = 0
+
+    def parts(self) -> tuple[CallPart, ...]:
+        """Those that are new."""
+        head, notation = self._head.search(self._unparsed), self._style.arguments
+        if head and head[1] in self._forms and len(self._unparsed) >= self._next_reading:
+            written = without_start_of(self._tail, self._unparsed[head.end() :])
+            self._send(head[1], notation.begun(written, self._forms[head[1]].schema))
+            self._next_reading = int(len(self._unparsed) * (REREAD if notation.text_ends else 1))
+        parts, self._parts = tuple(self._parts), []
+        return parts
+
+    def leftovers(self, is_cut: bool) -> str:
+        if self._sent is None:
+            return super().leftovers(is_cut)
+        if not is_cut:
+            self._refuse(self._unparsed)
+        return ""
+
+    def _send(self, name: str, so_far: str) -> None:
+        new, is_first = so_far[len(self._sent or "") :], self._sent is None
+        if new or is_first:
+            self._parts.append(CallPart(len(self.calls), self._next_id(), name, new, is_first))
+            self._sent = (self._sent or "") + new
+
+    def _accept(self, call: ToolCall, written: str) -> None:
+        whole = self._style.arguments.whole(written, call.arguments)
+        if not whole.startswith(self._sent or ""):
+            self._refuse(written)
+        self._send(call.name, whole)
+        self._sent, self._next_reading = None, 0
+        super()._accept(call, written)
+
+    def _refuse(self, text: str) -> None:
+        raise SimdrtError(f"the model's call does not fit its tool: {self.problem}")
 
 
 def in_openai_form(call: ToolCall) -> dict[str, Any]:

@@ -46,6 +46,7 @@ SETTINGS: Given = {
     "continue_final_message": False,  # "auto": if it is the assistant's
     "template_vars": {},
     "n": 1,  # how many answers will be drawn
+    "streams_calls": False,  # their arguments, as they are written
 }
 
 # A grammar alone would leave the model to guess what the fields mean, and when it is done.
@@ -100,6 +101,7 @@ class Turn:
             must_call=must_call,
             may_call_many=is_parallel and not names_one(given["tool_choice"]),
             earlier_text=earlier_text,
+            streams_calls=given["streams_calls"],
         )
         self._bans: dict[int, float] = {}
         with about("messages"):
@@ -149,6 +151,32 @@ class Turn:
         return next(
             filter(end.rstrip().removesuffix(reasoning.label).endswith, reasoning.tags), None
         )
+
+
+def fitting_turn(
+    model: Generator, checked: list[Message], given: Given, context: int, first: int = 0
+) -> tuple[Turn, int]:
+    """Leaves the oldest turns out until there is room for an answer, but no system message.
+
+    It also gives the index of the first message of the rest, which is `first` at least.
+    """
+    usual = DEFAULT_MAX_TOKENS if "steps" in given else MAX_REPLY_TOKENS
+    room = min(given.get("max_tokens") or usual, context // 4)
+
+    @functools.cache
+    def turn_from(start: int) -> Turn:
+        system = [each for each in checked[:start] if each["role"] == "system"]
+        return Turn(model, system + checked[start:], given)
+
+    def fits(start: int) -> bool:
+        with contextlib.suppress(TooLong):
+            return len(turn_from(start).prompt_ids) + room <= context
+        return False
+
+    starts = [n for n in range(first + 1, len(checked)) if checked[n]["role"] == "user"]
+    if starts and not fits(first):
+        first = starts[bisect.bisect_left(starts, True, hi=len(starts) - 1, key=fits)]
+    return turn_from(first), first
 
 
 def can_reason(model: Generator) -> bool:
@@ -248,24 +276,13 @@ class Conversation:
         return [{"role": "system", "content": self.system}] if self.system else []
 
     def _fitting_turn(self, question: Message) -> Turn:
-        """Leaves the oldest turns out of the prompt until there is room for an answer."""
-        turns, context = [*self.turns, question], self._model.config.context_length
-        room = min(self.options.max_tokens or DEFAULT_MAX_TOKENS, context // 4)
-
-        @functools.cache
-        def turn_from(start: int) -> Turn:
-            return Turn(self._model, self._opening() + turns[start:], self._given)
-
-        def fits(start: int) -> bool:
-            with contextlib.suppress(TooLong):
-                return len(turn_from(start).prompt_ids) + room <= context
-            return False
-
-        starts = [n for n in range(self._first + 1, len(turns)) if turns[n]["role"] == "user"]
-        if not starts or fits(self._first):
-            return turn_from(self._first)
-        place = bisect.bisect_left(starts, True, hi=len(starts) - 1, key=fits)
-        turn = turn_from(starts[place])  # a question that is too long alone costs no turns
-        self._first = starts[place]
-        logger.warning("the context is full, so the model forgets the oldest turns: %d", place + 1)
+        messages, context = [*self.messages, question], self._model.config.context_length
+        before = self._first + (n_opening := len(self._opening()))
+        # A question that is too long alone raises, and so costs no turns.
+        turn, first = fitting_turn(self._model, messages, self._given, context, before)
+        if n_turns := sum(each["role"] == "user" for each in messages[before + 1 : first + 1]):
+            logger.warning(
+                "the context is full, so the model forgets the oldest turns: %d", n_turns
+            )
+        self._first = first - n_opening
         return turn

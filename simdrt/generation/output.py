@@ -1,8 +1,8 @@
 """What generating and scoring return, and how new tokens become pieces of text."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 from simdrt.tokenizer.base import StreamDecoder
 
@@ -28,6 +28,16 @@ class ToolCall:
     arguments: dict[str, Any]  # which fit the tool's schema
 
 
+class CallPart(NamedTuple):
+    """More of a call that is being written."""
+
+    place: int  # among the reply's calls
+    id: str
+    name: str
+    arguments: str  # a call's parts add up to its arguments, in JSON
+    is_first: bool
+
+
 @dataclass(slots=True)
 class Piece:
     """A stream gives one for each token, and a last one that says why it ended."""
@@ -40,6 +50,9 @@ class Piece:
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()  # those that this token completes
     message: dict[str, Any] | None = None  # in the last piece
+    # Only for the server:
+    call_parts: tuple[CallPart, ...] = field(default=(), repr=False)
+    stop_text: str | None = field(default=None, repr=False)  # that ended a chat's answer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,6 +130,14 @@ class StopText:
         """As `add`, for the last piece."""
         shown = self.add(piece)
         return shown if self.found else shown + self.flush()
+
+    @property
+    def match(self) -> str | None:
+        """The one that was found, as it was given."""
+        if not self.found:
+            return None
+        found = next(filter(self._held.startswith, self._stops), "")
+        return found.translate({ord(stand_in): m for m, stand_in in self._stand_ins.items()})
 
     def flush(self) -> str:
         """What it holds: the start of a possible stop, or all from a found one on."""
