@@ -9,9 +9,11 @@ from collections.abc import Collection
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from simdrt.server import page
 from simdrt.server.wire import ApiError
 
-HEALTH = "/health"  # needs no key, since a load balancer has none
+HEALTH = "/health"
+KEYLESS = {HEALTH, *page.PATHS}  # a load balancer has no key, and the page asks for it
 ANY = "*"
 # No public DNS answers for these. The second is this machine, as its containers and VMs name it.
 LOCAL_NAMES = re.compile(r"(.+\.)?localhost|host\.\w+\.internal")
@@ -72,12 +74,14 @@ class KeyCheck:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
-        if scope["type"] == "http" and scope["path"] != HEALTH and not self._has_key(scope):
+        if scope["type"] == "http" and scope["path"] not in KEYLESS and not self._has_key(scope):
             message = "a wrong API key, or none; send it as `Authorization: Bearer KEY`"
             headers = {"WWW-Authenticate": "Bearer"}
             app = ApiError(401, message, code="invalid_api_key", headers=headers).response()
         await app(scope, receive, send)
 
     def _has_key(self, scope: Scope) -> bool:
-        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
-        return scheme.lower() == "bearer" and hmac.compare_digest(key.strip().encode(), self._key)
+        headers = Headers(scope=scope)
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        keys = token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
+        return any(hmac.compare_digest(key.strip().encode(), self._key) for key in keys)

@@ -17,6 +17,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from simdrt.errors import SimdrtError, is_lack_of_memory
 from simdrt.generation.generator import Generator
+from simdrt.server import inside, page
 from simdrt.server.access import HEALTH, KeyCheck, SiteCheck
 from simdrt.server.completions import ChatRequest, TextRequest
 from simdrt.server.monitoring import Metrics, Monitor
@@ -120,7 +121,10 @@ def build_app(
         post("/rerank", reranker, "--reranker MODEL", partial(encode, RerankRequest)),
         post("/tokenize", service, "a MODEL", partial(_in_a_thread, _tokenize)),
         post("/detokenize", service, "a MODEL", partial(_in_a_thread, _detokenize)),
+        post("/inside/answer", service, "a MODEL", partial(_generate, inside.AnswerRequest)),
+        *(post(path, service, "a MODEL", respond) for path, respond in inside.ROUTES.items()),
         Route("/metrics", metrics.page),
+        *page.ROUTES,
     ]
     layers = [Middleware(Monitor, metrics, routes), Middleware(SiteCheck, cors, hosts)]
     if cors:  # before the key, which a browser's preflight lacks
