@@ -19,7 +19,7 @@ def test_only_what_has_changed_is_opened_again(tmp_path, monkeypatch, no_plugins
 
     def save(repo, **settings):
         (folder := tmp_path / f"models--o--{repo}" / "snapshots" / "main").mkdir(0o700, True, True)
-        return TinyLlama().save_hugging_face(folder, settings=settings)
+        return TinyLlama(**settings).save_hugging_face(folder)
 
     def look():
         opened.clear()
