@@ -42,7 +42,7 @@ SAMPLING = {
 }
 FORM = dict.fromkeys(["json_schema", "regex", "choices", "grammar"])
 PENALTIES = dict.fromkeys(["frequency_penalty", "presence_penalty"])
-SAMPLING |= FORM | PENALTIES | {"special": False}
+SAMPLING |= FORM | PENALTIES | {"special": False, "suffix": None}
 CHAT = FORM | PENALTIES | {"tool_choice": "auto", "parallel_tool_calls": True}
 CHAT |= {"max_tokens": 4096, "speculate": "auto"}
 CHAT |= dict.fromkeys(
@@ -214,6 +214,7 @@ COMMAND_LINES = [
         )
     ),
     *(f"{command} --special" for command in ("generate", "batch m i o", "serve")),
+    "generate -i a --suffix b",
     "fusion --rows 1,2 --cols 3,4",
     "serve --cors * --allow-host h --no-think --chat-template t",
     "embed m -i a b --input c --out o.npy --prompt-name query --dimensions 1 --json",

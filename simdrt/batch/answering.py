@@ -20,7 +20,7 @@ from simdrt.tokenizer.codec import checked_text
 
 CHAT_KEYS = "tools", "tool_choice", "parallel_tool_calls", "continue_final_message"
 KEYS = ("prompt", "messages", "id", "seed", *SAMPLING_KEYS, *CHAT_KEYS)
-MISPLACED_WITH = {"messages": ["special"], "prompt": ["think", *CHAT_KEYS]}
+MISPLACED_WITH = {"messages": ["special", "suffix"], "prompt": ["think", *CHAT_KEYS]}
 
 # Python's own limit depends on the caller's stack, and a record must not.
 MAX_DEPTH = 32

@@ -26,7 +26,7 @@ STAMP = re.compile(r"(-?\d{1,4300}):(\w{8}):(\w{8}):(\w{8})", re.ASCII)  # `int`
 SAMPLING_KEYS = (
     *("max_tokens", "steps", "temperature", "top_p", "top_k", "min_p", "repeat_penalty", "stop"),
     *("ignore_eos", "logprobs", "logit_bias", "frequency_penalty", "presence_penalty"),
-    *("special", "think", *FORM_KINDS),
+    *("special", "suffix", "think", *FORM_KINDS),
 )
 
 

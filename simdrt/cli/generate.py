@@ -26,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add(prompt, {"-i --prompt TEXT": "the text to continue"}, default="")
     text = "the same from a UTF-8 file, less its last newline; - is stdin"
     flags.add(prompt, {"-f --prompt-file FILE": text})
+    flags.add(parser, {"--suffix TEXT": "the text after a gap, which a code model fills in"})
     parser.add_argument("-m", "--mode", choices=["generate", "chat"], help="as in llama2.c")
     flags.add(parser, flags.SYSTEM, flags.JSON_FOR_TEXT, flags.SPECIAL)
     flags.add_answering(parser)
@@ -39,6 +40,8 @@ def run(args: argparse.Namespace) -> None:
             raise ValueError("--json does not go with -m chat")
         if args.special:
             raise ValueError("--special does not go with -m chat: markers in messages stay text")
+        if args.suffix is not None:
+            raise ValueError("--suffix does not go with -m chat")
         return chat.run(args)
     for_chat = {"-y": args.system, "--chat-template": args.chat_template, "--no-think": args.think}
     for flag, value in for_chat.items():
@@ -62,7 +65,8 @@ def run(args: argparse.Namespace) -> None:
 
 def _quick_start(prompt: str, options: Options) -> dict[str, Any]:
     """A first run compiles only what its first token needs."""
-    is_brief = len(prompt) <= MAX_SOLO_CHARACTERS and not options.form()  # which a team shares out
+    n_characters = len(prompt) + len(options.suffix or "")
+    is_brief = n_characters <= MAX_SOLO_CHARACTERS and not options.form()  # which a team shares out
     needless = {team_loop: is_brief, sample: not options.temperature}
     return {"quick_start": True, "postponed": [kernel for kernel in needless if needless[kernel]]}
 
@@ -85,7 +89,7 @@ def _write(model: Generator, prompt: str, generation: Generation) -> None:
         if is_slowed or not engine.has_all_plans:  # before this piece's pass, or after it
             n_slowed, slow_seconds = generation.n_chosen, generation.decode_seconds
             is_slowed = not engine.has_all_plans
-    show("\n")
+    show(f"{generation.options.suffix or ''}\n")
     engine.add_plans(wait=True, progress=True)  # so that the next run compiles nothing
     if n_slowed:
         # The seed gives the same tokens again, in less time than the compiling took.

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from simdrt.checkpoints.sampling import RULES
-from simdrt.checks import TooLong, integer
+from simdrt.checks import TooLong, about, integer
 from simdrt.engine.engine import Engine
 from simdrt.engine.kv_cache import KVCache
 from simdrt.engine.quantized_copy import QuantizedCopy
@@ -26,6 +26,7 @@ from simdrt.generation.speculation import Drafter, Speculator
 from simdrt.graph.values import Config
 from simdrt.tokenizer.base import StreamDecoder, Tokenizer
 from simdrt.tokenizer.codec import TAG, checked_ids
+from simdrt.tokenizer.filling import Files, Filler
 
 if TYPE_CHECKING:
     from simdrt.constraints.matcher import Matcher, TokenTrie
@@ -97,7 +98,7 @@ class Generator:
         return sampling
 
     def generation(self, prompt: Prompt, options: Options) -> Generation:
-        ids, form = self.prompt_ids(prompt, options.special), options.form()
+        ids, form = self.prompt_ids(prompt, options.special, options.suffix), options.form()
         if not form:
             reader = TextReader(StreamDecoder(self.tokenizer, after=ids), options.stop, None)
             return self.start(ids, options, reader)
@@ -109,13 +110,16 @@ class Generator:
     ) -> Generation:
         matcher = self._matcher(grammar) if grammar else None
         sampler, drafter = self.sampler(prompt_ids, options), None
+        end_ids = self.end_ids
+        if options.suffix is not None and not matcher:  # a form says itself where it ends
+            end_ids |= self._filler.end_ids
         if options.speculate == "auto":
             source = self.source if options.draft is None else self.draft_source(options.draft)
-            end_ids = frozenset() if options.ignore_eos else self.end_ids
-            draft = ModelDraft(source, sampler, end_ids) if source else None
+            draft_ends = frozenset() if options.ignore_eos else end_ids
+            draft = ModelDraft(source, sampler, draft_ends) if source else None
             drafter = Drafter(prompt_ids, draft, matcher, reader.keys)
         return Generation(
-            self.engine, self.end_ids, prompt_ids, options, sampler, reader, drafter, matcher
+            self.engine, end_ids, prompt_ids, options, sampler, reader, drafter, matcher
         )
 
     def sampler(self, prompt_ids: Sequence[int], options: Options) -> Sampler:
@@ -168,8 +172,31 @@ class Generator:
             self._sources[draft] = DraftModel(self.engine, draft.engine)
         return self._sources[draft]
 
-    def prompt_ids(self, prompt: Prompt, special: bool = False) -> list[int]:
-        if isinstance(prompt, str):
+    @functools.cached_property
+    def _filler(self) -> Filler:
+        return Filler(self.tokenizer)
+
+    @property
+    def can_fill(self) -> bool:
+        """Whether it takes a suffix."""
+        return self._filler.can_fill
+
+    def prompt_ids(
+        self, prompt: Prompt, special: bool = False, suffix: str | None = None, files: Files = ()
+    ) -> list[int]:
+        """With a `suffix`, even an empty one, they ask for the middle. `files` are its context.
+
+        They may be given again as the prompt, with the same suffix.
+        """
+        if suffix is not None or files:
+            before = (
+                prompt if isinstance(prompt, str) else checked_ids(prompt, self.config.vocab_size)
+            )
+            texts = [suffix or "", *(text for file in files for text in file)]
+            self.short_text("".join([before, *texts] if isinstance(before, str) else texts))
+            with about("suffix"):
+                prompt = self._filler.prompt(before, suffix or "", files, special)
+        elif isinstance(prompt, str):
             tokenizer, text = self.tokenizer, self.short_text(prompt)
             prompt = tokenizer.encode(text, special=special) or self._start_ids()
             if not special and not self._has_met_markers:

@@ -115,6 +115,7 @@ class Options:
     speculate: Annotated[str, _speculate] = "auto"
     draft: Any = None
     special: Annotated[bool, flag] = False
+    suffix: Annotated[str | None, _text] = None
     json_schema: Annotated[Any, _schema] = None  # as JSON text, which keeps the keys' order
     python_type: Any = None  # that `json_schema` was, which has the last word on an answer
     regex: Annotated[str | None, _text] = None

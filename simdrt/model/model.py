@@ -66,6 +66,7 @@ class Continuing(Sampling, total=False):
     steps: int | None
     ignore_eos: Annotated[bool, False]
     special: Annotated[bool, False]
+    suffix: str | None
 
 
 class Chatting(Sampling, total=False):
@@ -142,6 +143,7 @@ class Model(Generator):
         draft: a smaller model with the same vocabulary to draft with, or its name. Neither of
             these two changes the output.
         special: control markers in a text prompt are tokens.
+        suffix: the text after a gap. A code model then writes what lies between it and the prompt.
         json_schema, regex, choices, grammar: the answer's form; at most one. A schema is a dict or
             a Pydantic class, and a grammar is Lark or GBNF.
         """
@@ -171,7 +173,7 @@ class Model(Generator):
         given, all_ids = checked_options(options), []
         for index, prompt in enumerate(prompts):
             try:
-                all_ids.append(self.prompt_ids(prompt, options["special"]))
+                all_ids.append(self.prompt_ids(prompt, options["special"], given.get("suffix")))
             except (TypeError, ValueError) as error:
                 error.args = (f"prompts[{index}]: {error}",)
                 raise

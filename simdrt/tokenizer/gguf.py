@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from simdrt.errors import SimdrtError
 from simdrt.files.gguf import GgufFile, LongArray, under
 from simdrt.settings import typed
+from simdrt.tokenizer.filling import ENDS, ROLES, by_spelling, known_markers
 from simdrt.tokenizer.vocabulary import SPACE_MARK, Kind, Prepend, Scheme, Vocabulary
 
 if TYPE_CHECKING:
@@ -108,6 +109,11 @@ def _by_conventions(file: GgufFile, architecture: str, end_markers: set[str]) ->
             kinds[marker] == Kind.USER_DEFINED or pieces[marker] in end_markers
         ):
             kinds[marker] = Kind.CONTROL
+    fill_ids = {role: t for role in ROLES if (t := token(f"fim_{role}")) is not None}
+    tags = by_spelling((t, piece) for t, piece in enumerate(pieces) if piece.endswith(">"))
+    if markers := known_markers(tags) | fill_ids:  # Code Llama's files have them as plain tokens
+        for marker in *markers.values(), *(tags[end] for end in ENDS if end in tags):
+            kinds[marker] = Kind.CONTROL if kinds[marker] == Kind.NORMAL else kinds[marker]
     adds_space = model in (Scheme.SENTENCEPIECE, Scheme.UNIGRAM)
     adds_bos = typed(settings, "add_bos_token", bool, is_sentencepiece or rule in BOS_RULES)
     is_phi_3 = is_sentencepiece and architecture == "phi3"
@@ -133,6 +139,7 @@ def _by_conventions(file: GgufFile, architecture: str, end_markers: set[str]) ->
         chat_template=typed(file.settings, TEMPLATE_KEY, str),
         other_templates={name: typed(templates, name, str) for name in templates},
         special_tokens={f"{name}_token": pieces[t] for name, t in named.items() if t is not None},
+        fill_ids=fill_ids,
         closing_id=closing_id,
         unknown_id=token("unknown", unknown_id) or 0,
         lowercases=lowercases,
@@ -166,6 +173,8 @@ def add_vocabulary(writer: "GGUFWriter", vocabulary: Vocabulary, size: int) -> N
     writer.add_add_bos_token(vocabulary.adds_bos)
     for key, token in zip(END_KEYS, vocabulary.end_ids, strict=False):
         writer.add_uint32(f"{GROUP}.{key}_token_id", token)
+    for role, token in vocabulary.fill_ids.items():
+        writer.add_uint32(f"{GROUP}.fim_{role}_token_id", token)
     writer.add_string(TEMPLATE_KEY, vocabulary.chat_template or "")  # empty ones are left out
     writer.add_array(f"{TEMPLATE_KEY}s", [*vocabulary.other_templates])
     for name, template in vocabulary.other_templates.items():

@@ -159,7 +159,8 @@ def in_place_of(own: Conventions, other: Tokenizer) -> Tokenizer:
         other = replace(other, bos_id=own.bos_id, adds_bos=own.adds_bos)
     other = replace(other, end_ids=other.end_ids or tuple(t for t in own.end_ids if t in known))
     named = {**own.special_tokens, **other.bos_and_eos, **other.special_tokens}
-    return replace(other, special_tokens=named)
+    fill_ids = {role: token for role, token in own.fill_ids.items() if token in known}
+    return replace(other, special_tokens=named, fill_ids=other.fill_ids or fill_ids)
 
 
 def as_trained(

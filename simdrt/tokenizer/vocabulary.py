@@ -48,6 +48,7 @@ class Conventions:
     chat_template: str | None = None
     other_templates: Mapping[str, str] = field(default_factory=dict)  # by name, such as "tool_use"
     special_tokens: Mapping[str, str] = field(default_factory=dict)  # by a template's names
+    fill_ids: Mapping[str, int] = field(default_factory=dict)  # by their roles in `filling.py`
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "adds_bos", self.adds_bos and self.bos_id is not None)
