@@ -12,7 +12,7 @@ from simdrt.codegen.targets import Target
 from simdrt.kernels.tiling import CHUNK_BYTES
 from simdrt.lab.timing import short_turn, steps_timer, take_turns
 from simdrt.runtime import linker
-from simdrt.runtime.plan import Step, Task
+from simdrt.runtime.plan import Plan, Step, Task
 from simdrt.runtime.protocol import WORDS_PER_LINE, now, share
 from simdrt.runtime.team import Team
 from simdrt.simd import BYTE, F32, I32, I64, WIDTH, Struct, array, pointer, scalar
@@ -59,24 +59,31 @@ def read_task(words: np.ndarray, n_streams: int, prefetch_bytes: int, sums: np.n
     return Task(read[n_streams, prefetch_bytes > 0], args, len(sums))
 
 
-def read_rate(team: Team, target: Target, memory: np.ndarray, progress: bool) -> Rate:
-    """GB/s. Chunks are large, since every new one starts its streams cold."""
-    n_each = min(max(1, memory.nbytes // (16 * CHUNK_BYTES * team.n_threads)), 16)
-    words, sums = memory.view(np.int32), np.zeros(n_each * team.n_threads, np.int32)
+def read_tasks(memory: np.ndarray, n_threads: int) -> list[Task]:
+    """Each way to read it all. Chunks are large, since every new one starts its streams cold."""
+    n_each = min(max(1, memory.nbytes // (16 * CHUNK_BYTES * n_threads)), 16)
+    words, sums = memory.view(np.int32), np.zeros(n_each * n_threads, np.int32)
     ways = itertools.product(STREAMS, PREFETCH_BYTES)
-    tasks = [(read_task(words, n, ahead, sums), memory.nbytes) for n, ahead in ways]
+    return [read_task(words, n, ahead, sums) for n, ahead in ways]
+
+
+def read_rate(team: Team, target: Target, memory: np.ndarray, progress: bool) -> Rate:
+    """GB/s."""
+    tasks = [(task, memory.nbytes) for task in read_tasks(memory, team.n_threads)]
     return _fastest(team, target, tasks, progress)
+
+
+def rate_of(team: Team, target: Target, task: Task, amount: int) -> Rate:
+    """Of a task that does this amount of work."""
+    turn = short_turn(steps_timer(team.run, [Step("", [task])], target))
+    return lambda: amount / turn() / 1e3
 
 
 def _fastest(team: Team, target: Target, tasks: list[tuple[Task, int]], progress: bool) -> Rate:
     """Each task has its amount of work."""
-
-    def rate_of(task: Task, amount: int) -> Rate:
-        turn = short_turn(steps_timer(team.run, [Step("", [task])], target))
-        return lambda: amount / turn() / 1e3
-
     linker.load_kernels([task.kernel for task, _ in tasks], target, progress=progress)
-    rates = take_turns({rate: rate for rate in itertools.starmap(rate_of, tasks)}, N_TRIAL_ROUNDS)
+    ways = [rate_of(team, target, *each) for each in tasks]
+    rates = take_turns({rate: rate for rate in ways}, N_TRIAL_ROUNDS)
     return max(rates, key=lambda rate: statistics.median(rates[rate]))
 
 
@@ -173,3 +180,43 @@ def timed(task: Task, laps: np.ndarray, target: Target) -> Task:
     address = linker.entry_address(task.kernel, target)
     args = StopwatchArgs(kernel=address, args=task.args, clock=libc.CLOCK.address, laps=laps)
     return replace(task, kernel=stopwatch, args=args)
+
+
+class Watched:
+    """A copy of a plan, whose tasks leave laps."""
+
+    def __init__(self, plan: Plan, n_threads: int, target: Target) -> None:
+        listed = [(i, t) for i, step in enumerate(plan.steps) for t in (*step.setup, *step.tasks)]
+        self.tasks = [task for _, task in listed]
+        self.names = [(plan.steps[i].name, str(task.kernel)) for i, task in listed]
+        self.firsts = np.flatnonzero(np.diff([i for i, _ in listed], prepend=-1))  # of each step
+        self.laps = np.zeros((len(listed), n_threads), Lap.dtype)
+        laps = iter(self.laps)
+
+        def watched(step: Step) -> Step:
+            setup = [timed(task, next(laps), target) for task in step.setup]
+            tasks = [timed(task, next(laps), target) for task in step.tasks]
+            return replace(step, tasks=tasks, setup=setup)
+
+        self.plan = Plan([watched(step) for step in plan.steps], target)
+
+    def reset(self) -> None:
+        self.laps.view(np.int64).fill(0)  # much faster than field by field
+
+    def copy_of_laps(self) -> np.ndarray:
+        return self.laps.view(np.int64).copy().view(Lap.dtype)
+
+    def bounds(self, laps: np.ndarray) -> np.ndarray:
+        """When a pass began, and each step ended. A step lasts from the end of the one before."""
+        starts, ends = laps["start"], np.maximum.reduceat(laps["stop"].max(axis=1), self.firsts)
+        return np.insert(ends, 0, starts[starts > 0].min())
+
+    def seconds(self, laps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """From a pass's laps, for each task: a thread's mean time at work, and its time waiting.
+
+        A step's waiting is put down to its last task.
+        """
+        busy, firsts = laps["busy"].mean(axis=1), self.firsts
+        lengths, waiting = np.diff(self.bounds(laps)), np.zeros(len(busy))
+        waiting[[*firsts[1:] - 1, -1]] = lengths - np.add.reduceat(busy, firsts)
+        return busy / libc.ticks_per_second(), waiting / libc.ticks_per_second()

@@ -1,6 +1,5 @@
 """Runs a model with a stopwatch around every task, and adds the laps up by step and kernel."""
 
-import dataclasses
 import json
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -15,20 +14,20 @@ from simdrt.checkpoints.sources import DEFAULT_MODEL
 from simdrt.checks import spelled_out
 from simdrt.codegen.targets import Target
 from simdrt.engine.encoder_engine import count_tokens, in_passes
-from simdrt.engine.engine import CompiledPass, Engine, Feed
+from simdrt.engine.engine import Engine, Feed
 from simdrt.generation.options import Options
 from simdrt.generation.sampler import Sampler
 from simdrt.kernels.buffers import FEW_ROWS, MAX_ROWS
 from simdrt.lab.listings import legend, listings_of
 from simdrt.lab.models import AnyModel, changes_of, for_timing, fusions_off, spec_of
-from simdrt.lab.probes import Lap, timed
+from simdrt.lab.probes import Watched
 from simdrt.lab.reports import COLOURS, Report, Table, figure
 from simdrt.lab.timing import OtherWork
 from simdrt.lab.traffic import FLOAT, bytes_moved, flops_of
 from simdrt.lab.workloads import PREFILL, Phase, Work, random_texts, random_tokens, work_of
 from simdrt.model.loading import Loading, PathLike
 from simdrt.runtime.kernel import Kernel
-from simdrt.runtime.plan import Plan, Step
+from simdrt.runtime.plan import Plan
 from simdrt.system import cpus, libc
 from simdrt.system.files import atomic_output
 
@@ -125,38 +124,8 @@ class Profile(Report):
         return [row for row in self.rows if row.phase == phase]
 
 
-class _Watched:
-    """A copy of a plan, whose tasks leave laps."""
-
-    def __init__(self, plan: Plan, n_threads: int, engine: CompiledPass) -> None:
-        listed = [(i, t) for i, step in enumerate(plan.steps) for t in (*step.setup, *step.tasks)]
-        self.tasks, self.step_of = [task for _, task in listed], np.array([i for i, _ in listed])
-        self.names = [(plan.steps[i].name, str(task.kernel)) for i, task in listed]
-        self.laps = np.zeros((len(listed), n_threads), Lap.dtype)
-        laps, target = iter(self.laps), engine.target
-
-        def watched(step: Step) -> Step:
-            setup = [timed(task, next(laps), target) for task in step.setup]
-            tasks = [timed(task, next(laps), target) for task in step.tasks]
-            return dataclasses.replace(step, tasks=tasks, setup=setup)
-
-        self.plan = Plan([watched(step) for step in plan.steps], target)
-
-    def seconds(self, laps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """From a pass's laps, for each task: a thread's mean time at work, and its time waiting.
-
-        A step lasts from the end of the one before it. Its waiting is put down to its last task.
-        """
-        busy, starts = laps["busy"].mean(axis=1), laps["start"]
-        firsts = np.flatnonzero(np.diff(self.step_of, prepend=-1))
-        ends = np.maximum.reduceat(laps["stop"].max(axis=1), firsts)
-        lengths, waiting = np.diff(ends, prepend=starts[starts > 0].min()), np.zeros(len(busy))
-        waiting[[*firsts[1:] - 1, -1]] = lengths - np.add.reduceat(busy, firsts)
-        return busy / libc.ticks_per_second(), waiting / libc.ticks_per_second()
-
-
 class _Pass(NamedTuple):
-    watched: _Watched
+    watched: Watched
     laps: np.ndarray
     n_positions: int
     seconds: float
@@ -190,10 +159,10 @@ class _Recorder:
 
     def __init__(self, engine: Any, depth: int = 0) -> None:
         self.engine = engine = engine.retuned(tuning := engine.tuning)
-        self._watched, self._depth = dict[Plan, _Watched](), depth
+        self._watched, self._depth = dict[Plan, Watched](), depth
         for max_rows, plan in engine.plans.items():
             n_threads = tuning.decode_threads if max_rows == 1 else tuning.prefill_threads
-            watched = _Watched(plan, n_threads, engine)
+            watched = Watched(plan, n_threads, engine.target)
             engine.plans[max_rows], self._watched[watched.plan] = watched.plan, watched
         if isinstance(engine, Engine):
             self.cache, greedy = engine.new_cache(), Options(temperature=0)
@@ -229,13 +198,13 @@ class _Recorder:
         self, batch: list[Any], n_rows: int, n_earlier: int, is_sampled: bool = False
     ) -> _Pass:
         watched = self._watched[self.engine.plan_for(n_rows)]
-        (words := watched.laps.view(np.int64)).fill(0)  # much faster than field by field
+        watched.reset()
         start = perf_counter()
         rows = self.engine.run_pass(batch)
         middle = perf_counter()
         if is_sampled:
             self._sampler.choose(rows[0], self.cache.tokens)
-        stop, laps = perf_counter(), words.copy().view(Lap.dtype)
+        stop, laps = perf_counter(), watched.copy_of_laps()
         return _Pass(watched, laps, n_earlier + n_rows, stop - start, (stop - middle) * is_sampled)
 
 

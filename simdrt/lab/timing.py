@@ -6,7 +6,7 @@ A noisy machine's moods then fall on every side alike.
 import contextlib
 import functools
 import time
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -39,25 +39,33 @@ MIN_WATCH_SECONDS = 0.25  # the system counts in ticks of 10 ms
 WORKING = "user", "nice", "system", "irq", "softirq", "steal"  # the last is a hypervisor's
 
 
+def rounds(
+    sides: Iterable[Side], n_rounds: int | None = None, seconds: float = 0
+) -> Iterator[list[Side]]:
+    """The order of the sides in each round, for at least so many rounds and seconds.
+
+    A turn sways the next, so a round is shuffled, and the one after it goes the other way.
+    """
+    order, rng, n_done = list(sides), np.random.default_rng(0), 0
+    deadline = time.perf_counter() + seconds
+    while n_done < (n_rounds or MIN_ROUNDS) or time.perf_counter() < deadline:
+        order = order[::-1] if n_done % 2 else [order[i] for i in rng.permutation(len(order))]
+        yield order
+        n_done += 1
+
+
 def take_turns(
     sides: Mapping[Side, Callable[[], Sample]],
     n_rounds: int | None = None,
     seconds: float = 0,
     after_round: Callable[[], object] = lambda: None,
 ) -> dict[Side, list[Sample]]:
-    """Each side's samples, one a round, for at least so many rounds and seconds.
-
-    A turn sways the next, so a round is shuffled, and the one after it goes the other way.
-    """
+    """Each side's samples, one for each of the `rounds`."""
     samples: dict[Side, list[Sample]] = {side: [] for side in sides}
-    order, rng, n_done = list(sides), np.random.default_rng(0), 0
-    deadline = time.perf_counter() + seconds
-    while n_done < (n_rounds or MIN_ROUNDS) or time.perf_counter() < deadline:
-        order = order[::-1] if n_done % 2 else [order[i] for i in rng.permutation(len(order))]
+    for order in rounds(sides, n_rounds, seconds):
         for side in order:
             samples[side].append(sides[side]())
         after_round()
-        n_done += 1
     return samples
 
 

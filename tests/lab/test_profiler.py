@@ -10,8 +10,8 @@ from simdrt import lab
 from simdrt.cli.main import main
 from simdrt.kernels import attention, embed, matmul, prepare, recurrent, rope
 from simdrt.lab import listings
-from simdrt.lab.probes import Lap
-from simdrt.lab.profiler import _Recorder, _Watched
+from simdrt.lab.probes import Lap, Watched
+from simdrt.lab.profiler import _Recorder
 from simdrt.system import libc
 
 
@@ -31,7 +31,7 @@ def test_the_stopwatch_changes_no_bit_and_is_in_no_other_plan(tiny):
 
 
 def test_waiting_is_what_a_step_lasts_beyond_its_mean_threads_work(tiny):
-    watched = _Watched(tiny.engine.plans[1], 2, tiny.engine)
+    watched = Watched(tiny.engine.plans[1], 2, tiny.engine.target)
     laps = np.zeros(watched.laps.shape, Lap.dtype)
     laps["start"], laps["stop"] = 100, 200
     laps["start"][0], laps["stop"][0], laps["busy"][0] = (
