@@ -49,6 +49,8 @@ class Generation:
         self.error: SimdrtError | None = None
         self.n_left = options.token_limit(n_prompt, engine.config.context_length)
         self.n_chosen = self.n_forced = self.n_reused = self.n_drafted = self.n_accepted = 0
+        self.forced_places: list[int] = []  # in `tokens`
+        self.accepted_places: list[int] = []  # of the draft tokens that were right
         self.prefill_seconds = self.decode_seconds = 0.0
         self._end_ids = frozenset() if options.ignore_eos else end_ids
         self._ending: FinishReason | None = None  # known once it has all its tokens
@@ -90,6 +92,7 @@ class Generation:
             elif position == self.first_wanted:
                 self._score(logits)
         self.n_accepted += n_right
+        self.accepted_places += range(n_sure, n_sure + n_right)
         if is_prefill:
             self._n_undecoded += self.n_chosen
         return n_right
@@ -174,6 +177,7 @@ class Generation:
     def _take_forced(self, forced: list[int]) -> None:
         """And ends, if no more logits are needed."""
         if matcher := self.matcher:
+            self.forced_places += range(len(self.tokens), len(self.tokens) + len(forced))
             self.tokens += forced
             self.n_forced, self.n_left = self.n_forced + len(forced), self.n_left - len(forced)
             self.sampler.rng.skip(len(forced))
