@@ -59,7 +59,7 @@ class Timeline(NamedTuple):
     steps: list[TimedStep]  # of the token whose time was the median
     samples_us: list[float]
     position: int
-    read_gbps: float  # of a plain read of the weights, in turns with the tokens
+    read_gbps: float  # of the fastest plain read of the weights, in turns with the tokens
     steps_saved: dict[str, int]  # by each fusion that the model uses
     is_busy: bool
 
@@ -137,7 +137,7 @@ def timeline(served: Engine, no_fuse: Collection[str]) -> Slices[Timeline]:
             samples, *rates = (yield from turns).values()
         laps = passes[samples.index(statistics.median_low(samples))]
         steps = _timed_steps(watched, laps, labels, decoder.position + 1)
-        read_gbps = max(map(statistics.median, rates))
+        read_gbps = max(map(max, rates))  # a median that stalls have slowed is no limit to a step
         return Timeline(steps, samples, decoder.position, read_gbps, saved, others.is_busy)
 
     return slices()

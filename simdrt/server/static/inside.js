@@ -17,13 +17,13 @@ const FUSIONS = {
   rope: "RoPE and the cache write in attention",
 };
 
+const BUSY = "Other programs were using the cores, which stretches steps and slows the plain read too.";
+
 const CITY = { city: { type: "string" }, country: { type: "string" }, population: { type: "integer" } };
 const EXAMPLES = {
   "A question": { prompt: "Why is the sky blue? Answer in two sentences." },
   "A text to repeat": {
-    prompt:
-      "Fix the spelling: The quick brown fox jumps over the lazy dog, and then it runs back " +
-      "into the forrest, where it sleeps until the sun comes up agian.",
+    prompt: 'Repeat this sentence exactly: "Seven green lanterns hung above the ferry as it crossed the frozen lake."',
   },
   "A form to fill": {
     prompt: "Describe the capital of France in JSON.",
@@ -37,6 +37,7 @@ const ORIGINS = {
   drafted: "Drafted: it was guessed ahead, and the model then chose the same, which saved a pass.",
   forced: "Forced: the schema left no choice, whatever the model thought of it.",
 };
+const BLANKS = { " ": "␣", "\n": "↵", "\t": "⇥" };
 const SHADES = [
   [0.9, "over 90%"],
   [0.5, "50–90%"],
@@ -50,7 +51,7 @@ export function mount(section, modelSelect) {
   const switches = new Switches(measure);
   const raceButton = button("Race", runRace, { class: "primary", id: "run-race", disabled: true });
   const rivals = el("span", { class: "muted" });
-  let part = null; // of the model, which stays in view from one measurement to the next
+  let part = null; // of the model: once it is chosen, it stays in view
 
   function measure() {
     describeRace();
@@ -64,13 +65,12 @@ export function mount(section, modelSelect) {
 
   function describeRace() {
     raceButton.disabled = !switches.names.length;
-    const off = switches.off.length ? listed(switches.off) : "every fusion";
-    rivals.textContent = `The model as it is served, against the same with ${off} off.`;
+    rivals.textContent = `The model as it is served, against the same with ${switches.rival.words} off.`;
   }
 
   function runRace() {
-    const no_fuse = switches.off.length ? switches.off : switches.names;
-    race.run("Racing, for a few seconds.", { model, no_fuse }, drawRace);
+    const { no_fuse, words } = switches.rival;
+    race.run("Racing, for a few seconds.", { model, no_fuse }, (result) => drawRace(result, words));
   }
 
   /** A hidden tab must not load a model, or take its time. */
@@ -92,9 +92,7 @@ export function mount(section, modelSelect) {
     ),
   );
   modelSelect.addEventListener("change", follow);
-  const observer = new MutationObserver(follow);
-  observer.observe(section, { attributeFilter: ["hidden"] });
-  observer.observe(modelSelect, { childList: true });
+  new MutationObserver(follow).observe(section, { attributeFilter: ["hidden"] });
   follow();
 }
 
@@ -160,6 +158,13 @@ class Switches {
     return [...this.#list.querySelectorAll("input:not(:checked)")].map((input) => input.name);
   }
 
+  /** What a race turns off. */
+  get rival() {
+    const { names, off } = this;
+    const isSome = off.length > 0 && off.length < names.length;
+    return isSome ? { no_fuse: off, words: listed(off) } : { no_fuse: names, words: "every fusion" };
+  }
+
   /** Once for a model, or the switch in use would lose the focus. */
   fill({ steps_saved, always_off }) {
     if (this.names.length) return;
@@ -172,7 +177,8 @@ class Switches {
       ),
     );
     this.#list.replaceChildren(...labels);
-    this.#note.textContent = always_off.length ? `The server was started without ${listed(always_off)}.` : "";
+    const lacking = always_off.length ? ` The server was started without ${listed(always_off)}.` : "";
+    this.#note.textContent = `Noise can move a timeline more than a fusion does. To compare times, run the race.${lacking}`;
   }
 
   clear() {
@@ -190,17 +196,20 @@ function drawTimeline(timeline, wantedPart, onchoose) {
   const [length, limit] = [steps.at(-1).stop, sum(steps, "read")];
 
   const whole = chart(steps, parts, (part) => part.name.replace(/^layer /, ""));
-  const select = el("select", { onchange: () => zoom(select.selectedIndex) }, parts.map(({ name }) => new Option(name)));
+  const select = el("select", { onchange: () => choose(select.selectedIndex) }, parts.map(({ name }) => new Option(name)));
   const close = el("div", { id: "close-up" });
   const cells = [...whole.querySelectorAll(".cell")];
   function zoom(index) {
     select.selectedIndex = index;
-    onchoose(parts[index].name);
     cells.forEach((cell, at) => cell.classList.toggle("chosen", at === index));
     const { steps } = parts[index];
     close.replaceChildren(chart(steps, steps, (step) => step.name), stepTable(steps));
   }
-  cells.forEach((cell, index) => (cell.onclick = () => zoom(index)));
+  function choose(index) {
+    onchoose(parts[index].name);
+    zoom(index);
+  }
+  cells.forEach((cell, index) => (cell.onclick = () => choose(index)));
   const typical = parts.toSorted((a, b) => lengthOf(a) - lengthOf(b))[parts.length >> 1];
   zoom(parts.indexOf(parts.find(({ name }) => name === wantedPart) ?? typical));
 
@@ -210,10 +219,10 @@ function drawTimeline(timeline, wantedPart, onchoose) {
     el("dl", { class: "figures" },
       figure("One token", time(length), `the median of ${samples_us.length}, from ${range}`),
       figure("Memory limit", time(limit), `a plain read of ${size(sum(steps, "n_bytes"))}, at ${digits(read_gbps)} GB/s`),
-      figure("Of the limit", percent(limit / length), "the read's time over the token's"),
+      figure("Speed", percent(limit / length), "of the memory limit"),
       figure("Steps", steps.length, `on ${counted(timeline.n_threads, "thread")}`, "n-steps"),
     ),
-    timeline.is_busy && warning("Other programs were using the cores, so these times are longer and less even than the model's own."),
+    timeline.is_busy && el("p", { class: "warning" }, BUSY),
     el("div", { class: "row" },
       el("h3", null, "The whole token, layer by layer"),
       legend(Object.entries(keys).map(([name, text]) => [el("i", { class: `swatch ${name}` }), text])),
@@ -223,7 +232,7 @@ function drawTimeline(timeline, wantedPart, onchoose) {
     close,
     el("p", { class: "muted" },
       "A token must read every weight that it uses, so memory sets its limit. The grey lane is each step's bytes at " +
-        "the speed of a loop that only reads, end to end. A step can pass 100% by noise, or if its bytes were in a cache. " +
+        "the best speed of a loop that only reads, end to end. A step can pass 100% by noise, or if its bytes were in a cache. " +
         `This is one pass at position ${timeline.position}, with no sampling or drafts, on ${timeline.cpu}.`,
     ),
   ];
@@ -255,10 +264,10 @@ function chart(steps, spans, labelOf) {
   });
   const threads = steps[0].threads.map((_, thread) => {
     const bars = steps.map((step) => [colourOf(step), step.threads[thread]]);
-    return [`thread ${thread}`, lane([["waiting", [origin, origin + length]], ...bars], origin, width)];
+    return [`thread ${thread}`, lane(bars, origin, width, length)];
   });
   let end = origin;
-  const reads = lane(steps.map(({ read }) => ["read", [end, (end += read)]]), origin, width);
+  const reads = lane(steps.map(({ read }) => ["read", [end, (end += read)]]), origin, width, 0);
   const label = `${counted(steps.length, "step")} in ${time(length)}. A plain read would take ${time(limit)}.`;
   const attributes = { class: "chart", role: "img", "aria-label": label, style: `--n-threads: ${threads.length}` };
   return el("div", attributes,
@@ -270,13 +279,13 @@ function chart(steps, spans, labelOf) {
 }
 
 /** A path for each colour, since a token has thousands of bars. Neighbours differ in shade. */
-function lane(bars, origin, width) {
-  const paths = new Map();
+function lane(bars, origin, width, trackLength) {
+  const bar = (start, stop) => `M${(1000 * start) / width} 0H${(1000 * stop) / width}V1H${(1000 * start) / width}z`;
+  const paths = new Map([["waiting", bar(0, trackLength)]]);
   for (const [index, [colour, span]] of bars.entries()) {
     if (!span) continue;
     const name = index % 2 ? `${colour} odd` : colour;
-    const [left, right] = span.map((at) => (1000 * (at - origin)) / width);
-    paths.set(name, `${paths.get(name) ?? ""}M${left} 0H${right}V1H${left}z`);
+    paths.set(name, (paths.get(name) ?? "") + bar(span[0] - origin, span[1] - origin));
   }
   const shapes = [...paths].map(([name, d]) => svg("path", { class: name, d }));
   return svg("svg", { class: "lane", viewBox: "0 0 1000 1", preserveAspectRatio: "none" }, shapes);
@@ -306,9 +315,9 @@ function stepTable(steps) {
 
 // The race
 
-function drawRace({ fused, unfused, gain, no_fuse, has_same_bits, is_busy }) {
+function drawRace({ fused, unfused, gain, has_same_bits, is_busy }, switchedOff) {
   const ratios = unfused.samples_us.map((us, round) => us / fused.samples_us[round]);
-  const runners = [["as served", fused], ["switched off", unfused]];
+  const runners = [["as served", fused], ["fusions off", unfused]];
   const width = Math.max(...runners.map(([, { samples_us }]) => quantile(samples_us, 0.5)));
   const bars = runners.map(([name, { samples_us, n_steps }]) => {
     const median = quantile(samples_us, 0.5);
@@ -316,9 +325,9 @@ function drawRace({ fused, unfused, gain, no_fuse, has_same_bits, is_busy }) {
     return [el("span", null, name), el("div", { class: "runner", style }, `${time(median)}, ${n_steps} steps`)];
   });
   const interval = `${times(gain.ratio)}, with a 95% interval of ${times(gain.low)} to ${times(gain.high)}`;
-  const off = `With ${listed(no_fuse)} off`;
-  const change = `${(100 * Math.abs(gain.ratio - 1)).toFixed(1)}% ${gain.ratio > 1 ? "more" : "less"}`;
-  let verdict = `${off}, a token takes ${change} time.`;
+  const off = `With ${switchedOff} off`;
+  const [change, noise] = [Math.abs(gain.ratio - 1), (gain.high - gain.low) / 2].map((each) => percent(each, 1));
+  let verdict = `${off}, a token takes ${change} ± ${noise} ${gain.ratio > 1 ? "more" : "less"} time.`;
   if (!gain.is_clear) verdict = `${off}, there is no measurable difference.`;
   if (is_busy) verdict = `${off}, there is no verdict: other programs were using the cores.`;
   return [
@@ -329,7 +338,7 @@ function drawRace({ fused, unfused, gain, no_fuse, has_same_bits, is_busy }) {
       scatter(ratios, gain),
     ),
     el("p", { class: "muted" },
-      "The two take turns, so noise falls on both. A dot is one round: the time switched off, over the time as served. " +
+      "The two take turns, so noise falls on both. A dot is one round: the time with fusions off, over the time as served. " +
         `Their median is ${interval}, which is the band. It need not be the ratio of the two bars. ` +
         "A verdict takes more than the band: three standard errors, and 1%. " +
         "Fusion saves steps and reads the same weights, so it saves least where a token is near the memory limit.",
@@ -361,8 +370,8 @@ function scatter(ratios, gain) {
 // The answer
 
 function questionForm(ask) {
-  const prompt = el("textarea", { rows: 2, required: true });
-  const schema = el("textarea", { rows: 2, spellcheck: "false", oninput: () => schema.setCustomValidity("") });
+  const prompt = el("textarea", { rows: 3, required: true });
+  const schema = el("textarea", { rows: 3, spellcheck: "false", oninput: () => schema.setCustomValidity("") });
   const temperature = el("input", { type: "number", min: 0, step: "any", value: 0.7, required: true });
   function fill(example) {
     prompt.value = example.prompt;
@@ -423,7 +432,7 @@ function drawAnswer({ tokens, finish_reason, n_drafted }) {
   choose(0);
 
   const count = (origin) => tokens.filter((token) => token.origin === origin).length;
-  const guesses = n_drafted ? `, of ${counted(n_drafted, "guess", "guesses")}` : "";
+  const guesses = n_drafted ? ` of ${counted(n_drafted, "guess", "guesses")}` : "";
   return [
     el("div", { class: "row" },
       legend([["Probability"], ...SHADES.map(([, name], shade) => [el("span", { class: `token shade-${shade}` }, name)])]),
@@ -445,8 +454,8 @@ function describeToken(token) {
   const others = token.likeliest.some(({ id }) => id === token.id) ? [] : [token];
   const rows = [...token.likeliest, ...others].map(({ id, text, probability }) =>
     el("li", { "aria-current": id === token.id && "true", style: `--share: ${share(probability, 1)}` },
-      el("code", null, JSON.stringify(text)),
-      el("span", null, probability < 0.001 ? "<0.1%" : `${(100 * probability).toFixed(1)}%`),
+      el("code", null, text.replace(/[ \n\t]/g, (blank) => BLANKS[blank])),
+      el("span", null, probability < 0.001 ? "<0.1%" : percent(probability, 1)),
     ),
   );
   return [el("h3", null, "The likeliest here"), el("ol", null, rows), el("p", { class: "muted" }, ORIGINS[token.origin])];
@@ -461,12 +470,12 @@ function svg(tag, attributes, children = []) {
   return element;
 }
 
-/** Up to five round numbers, which is what a phone has room for. */
+/** Up to five round numbers, which is what a phone has room for, and none that the edge would cut. */
 function axis(low, high, spell) {
   const unit = 10 ** Math.floor(Math.log10((high - low) / 5));
   const step = unit * [1, 2, 5, 10].find((factor) => (high - low) / (unit * factor) <= 5);
   const ticks = [];
-  for (let n = Math.ceil(low / step); n * step < high; n++) {
+  for (let n = Math.ceil(low / step); n * step < low + 0.88 * (high - low); n++) {
     const style = `left: ${share(n * step - low, high - low)}`;
     ticks.push(el("span", { style }, n ? spell(n * step).replace(/\.0+ /, " ") : "0"));
   }
@@ -476,7 +485,6 @@ function axis(low, high, spell) {
 const figure = (name, value, note, id) =>
   el("div", null, el("dt", null, name), el("dd", { id }, `${value}`), el("dd", { class: "muted" }, note));
 const legend = (items) => el("ul", { class: "legend" }, items.map((item) => el("li", null, item)));
-const warning = (text) => el("p", { class: "warning" }, text);
 
 const sum = (items, key) => items.reduce((total, item) => total + item[key], 0);
 
@@ -493,7 +501,7 @@ function inUnits(value, units) {
 const time = (us) => inUnits(us, ["µs", "ms", "s"]);
 const size = (nBytes) => inUnits(nBytes / 1000, ["kB", "MB", "GB"]);
 const times = (ratio) => `${ratio.toFixed(3)}×`;
-const percent = (ratio) => (Number.isFinite(ratio) ? `${Math.round(100 * ratio)}%` : "–");
+const percent = (ratio, places = 0) => (Number.isFinite(ratio) ? `${(100 * ratio).toFixed(places)}%` : "–");
 const share = (part, whole) => `${(100 * part) / whole}%`;
 const counted = (count, one, many = `${one}s`) => `${count} ${count === 1 ? one : many}`;
 const listed = (names) => new Intl.ListFormat("en-GB").format(names);
