@@ -21,9 +21,7 @@ from simdrt.lab.ladder_report import Ladder, Timing
 from simdrt.lab.profiler import KernelTime, Profile
 from simdrt.lab.quality import Perplexity
 from simdrt.lab.workbench import Recorded
-from simdrt.server.app import build_app
 from simdrt.server.wire import api_error
-from simdrt.server.worker import Worker
 from tests.model.tiny_encoders import save_encoder
 from tests.server.helpers import HELLO, serving
 
@@ -68,7 +66,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FUNCTIONS = {
     simdrt.load: (
         {"model": "HuggingFaceTB/SmolLM2-135M-Instruct"},
-        LOADING | {"chat_template": None},
+        LOADING | {"chat_template": None, "prompt_cache": None},
     ),
     simdrt.load_encoder: ({"model": "sentence-transformers/all-MiniLM-L6-v2"}, LOADING),
     simdrt.Encoder.embed: ({"texts": REQUIRED}, {"prompt_name": None, "dimensions": None}),
@@ -215,6 +213,7 @@ COMMAND_LINES = [
     ),
     *(f"{command} --special" for command in ("generate", "batch m i o", "serve")),
     "generate -i a --suffix b",
+    *(f"{command} --prompt-cache d" for command in ("ask", "chat")),
     "fusion --rows 1,2 --cols 3,4",
     "serve --cors * --allow-host h --no-think --chat-template t",
     "embed m -i a b --input c --out o.npy --prompt-name query --dimensions 1 --json",
@@ -319,7 +318,8 @@ def test_subpackages_need_no_import_of_their_own(python):
 
 
 def test_routes(tiny):
-    routes = build_app(tiny, Worker(tiny), model_id="tiny").routes
+    with serving(tiny) as served:
+        routes = served.uvicorn.config.app.app.routes
     assert {f"{verb} {route.path}" for route in routes for verb in route.methods} >= set(ROUTES)
 
 

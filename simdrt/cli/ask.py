@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_default_model(parser)
     flags.add(parser, {"-i --prompt TEXT": "the message"}, default="")
     file = {"-f --prompt-file FILE": "text to put before it; or pipe it in"}
-    flags.add(parser, file, flags.SYSTEM, flags.JSON_FOR_TEXT)
+    flags.add(parser, file, flags.SYSTEM, flags.JSON_FOR_TEXT, flags.PROMPT_CACHE)
     flags.add_answering(parser, has_text=False)
 
 
@@ -30,11 +30,16 @@ def run(args: argparse.Namespace) -> None:
     turn = Turn(model, messages, given)
     generation = turn.generation()
     print(flags.described(turn.options), file=sys.stderr)
-    if not args.json:
+    if args.json:
+        model.complete([generation])
+        print_json(model, reply_of(generation))
+    else:
         show_reply(_with_later_plans(model.engine, model.pieces(generation)))
-        return model.engine.add_plans(wait=True, progress=True)  # so that the next run has them
-    model.complete([generation])
-    print_json(model, reply_of(generation))
+        model.engine.add_plans(wait=True, progress=True)  # so that the next run has them
+    if model.prompt_cache:
+        counts = f"{generation.n_reused} of {len(generation.prompt_ids)}"
+        print(f"prompt tokens from the cache: {counts}", file=sys.stderr)
+        model.prompt_cache.wait()  # here, where Ctrl-C is handled
 
 
 def _with_later_plans(engine: Engine, pieces: Iterator[Piece]) -> Iterator[Piece]:

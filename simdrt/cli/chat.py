@@ -31,7 +31,7 @@ SIGNAL_SECONDS = 0.1  # on Windows, Ctrl-C may end the input a moment before its
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_default_model(parser)
-    flags.add(parser, flags.SYSTEM)
+    flags.add(parser, flags.SYSTEM, flags.PROMPT_CACHE)
     flags.add(parser, {"-i --prompt TEXT": "the first message"}, default="")
     flags.add_answering(parser, has_text=False)
 

@@ -48,6 +48,10 @@ SPECIAL = {"--special": "control markers in a text prompt, such as <|im_end|>, a
 THREADS = {"-j --threads N": "(default: chosen; `simdrt info` says why)"}
 CONTEXT = {"-c --context N": "the most positions (default: the model's)"}
 LORA = {"--lora PATH": "a PEFT or GGUF adapter; only `quantize` merges it into the weights"}
+PROMPT_CACHE = {
+    "--prompt-cache DIR": "keep long prompts' state in this folder, so that no later run reads "
+    "them again"
+}
 TOKENIZER = {
     "-z --tokenizer FILE": "a tokenizer.bin, a tokenizer.json or a GGUF file (default: found)"
 }

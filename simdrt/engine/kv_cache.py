@@ -48,12 +48,20 @@ class Coming(NamedTuple):
     drafted: range  # the last of them
 
 
+class Part(NamedTuple):
+    """Names a page of a sequence, or the state where that page ends."""
+
+    page: int
+    kind: int  # a place in `Layout.pools`
+
+
 class CachePage:
     def __init__(self, memory: np.ndarray, block: "_Block") -> None:
         self.memory, self.address = memory, address_of(memory)
         self.block = block  # which lives for as long as any of its pages
         self.rotations: np.ndarray | None = None  # the RoPE table of its positions
         self.previous: CachePage | None = None  # of a state that holds only changes to that one
+        self.n_changes = 0  # it grows before anything that the page holds is overwritten
 
     def link(self, previous: "CachePage | None") -> None:
         """Kernels find it in the first word."""
@@ -161,6 +169,18 @@ class Pages:
     def rewind(self, position: int) -> None:
         while self._held and next(reversed(self._held)) >= pages_for(position):
             self._held.popitem()
+        if cut := self._held.get(position // PAGE):
+            cut.n_changes += 1
+
+    def page(self, index: int) -> CachePage | None:
+        return self._held.get(index)
+
+    def skip(self, indices: range, pages: dict[int, CachePage]) -> None:
+        """Of these indices, it then has only the `pages`."""
+        self._held = {index: page for index, page in self._held.items() if index not in indices}
+        for index, page in pages.items():
+            self._hold(index, page)
+        self._held = {index: self._held[index] for index in sorted(self._held)}
 
     def fork(self, other: Self, position: int) -> None:
         """While it is empty, takes what another has at a position where that one can resume.
@@ -221,6 +241,7 @@ class States:
         else:
             assert old
             *_, new = old.chain()
+            new.n_changes += 1
         self._held[position + 1] = new
         return old.address if old else address_of(self._zeros), new.address
 
@@ -230,6 +251,15 @@ class States:
     def rewind(self, position: int) -> None:
         self._held = {at: s for at, s in self._held.items() if at <= position}
         self._spare = {pool: [] for pool in self._spare}
+
+    def page(self, index: int) -> CachePage | None:
+        """The state where that page ends, if it is a whole one."""
+        state = self._held.get((index + 1) * PAGE)
+        return None if not state or state.previous else state
+
+    def skip(self, indices: range, pages: dict[int, CachePage]) -> None:
+        self._held[indices.stop * PAGE] = state = pages[indices[-1]]
+        state.link(None)
 
     def fork(self, other: Self, position: int) -> None:
         for page in reversed([*other._held[position].chain()] if position else []):
@@ -285,10 +315,21 @@ class Layout:
         self.kinds = [PageKind(heads, rope, len(layers)) for (heads, rope), layers in kinds.items()]
         self.max_pages, self.state_bytes = pages_for(context_length), 4 * n_floats
         self.hidden_width = next((each.width for each in values if isinstance(each, Hidden)), 0)
+        self.pools = [kind.pool for kind in self.kinds]
         if states:  # a draft takes pages for a moment, so enough for that stay once used
             sizes = self.state_bytes, 4 * n_short
             self.state_pools = [Pool(size, FEW_ROWS) for size in sizes]
+            self.pools.append(self.state_pools[0])
             self.first_state = allocate(self.state_bytes)
+
+    def parts(self, position: int, since: int = 0) -> Iterator[Part]:
+        """What a sequence needs to go on from a page's end, if it could from `since`."""
+        if self.state_bytes:
+            yield Part(position // PAGE - 1, len(self.kinds))
+        for place, kind in enumerate(self.kinds):
+            seen = kind.seen_from(position)
+            for index in reversed(range(max(seen.start, since // PAGE), seen.stop)):
+                yield Part(index, place)
 
     def most_bytes(self, n_positions: int) -> int:
         """That one sequence of this length can hold, drafts aside."""
@@ -325,6 +366,7 @@ class KVCache:
     def __init__(self, layout: Layout) -> None:
         self.tokens: list[int] = []
         self.snapshots = deque[int](maxlen=N_SNAPSHOTS)
+        self.marks = set[int]()  # further positions to keep, for `pages_at`
         # From this position on, a row has a vector: its input, if one is put here beforehand, and
         # after its pass its hidden state.
         self.vectors_from, self.vectors = NEVER, dict[int, np.ndarray]()
@@ -332,6 +374,7 @@ class KVCache:
         n_bytes = len(layout.kinds) * layout.max_pages * Page.dtype.itemsize
         tables = allocate(n_bytes).view(Page.dtype).reshape(len(layout.kinds), -1)
         self._tables_address = address_of(tables)
+        self._layout = layout
         self._states = States(layout) if layout.state_bytes else None
         self._memories: list[Pages | States] = list(map(Pages, layout.kinds, tables))
         self._memories += filter(None, [self._states])
@@ -440,6 +483,30 @@ class KVCache:
         self.vectors = {at: vector for at, vector in other.vectors.items() if at < n_kept}
         self._snapshot_if_wanted(n_positions, other.snapshots)
 
+    def pages_at(self, position: int) -> dict[Part, CachePage]:
+        """All that it takes to go on from a page's end that it has reached, or else nothing."""
+        parts = [*self._layout.parts(position)]
+        pages = {p: page for p in parts if (page := self._memories[p.kind].page(p.page))}
+        return pages if len(pages) == len(parts) else {}
+
+    def blank_page(self, part: Part) -> CachePage:
+        """To fill for `skip_to`: the one that it has reserved there, or a new one."""
+        is_unused = part.page >= pages_for(len(self.tokens))
+        reserved = self._memories[part.kind].page(part.page) if is_unused else None
+        return reserved or self._layout.pools[part.kind].take(part.page * PAGE)
+
+    def skip_to(self, tokens: list[int], pages: dict[Part, CachePage]) -> None:
+        """Goes on to the end of these tokens, given `Layout.parts`. If that fails, it is empty."""
+        indices = range(len(self.tokens) // PAGE, len(tokens) // PAGE)
+        try:
+            for kind, memory in enumerate(self._memories):
+                memory.skip(indices, {p.page: page for p, page in pages.items() if p.kind == kind})
+            self.tokens[:] = tokens
+            self.reserve(0)
+        except BaseException:
+            self.truncate(0)
+            raise
+
     def _snapshot_if_wanted(self, position: int, earlier: Sequence[int]) -> None:
         """After going back towards a position: if a snapshot there was missed, or was of use."""
         if len(self.tokens) < position or position in earlier:
@@ -448,4 +515,5 @@ class KVCache:
     def _coming(self, n_tokens: int, n_drafted: int) -> Coming:
         stop = len(self.tokens) + n_tokens
         drafted = range(stop - n_drafted, stop)
-        return Coming(range(len(self.tokens), stop), {*self.snapshots, *drafted}, drafted)
+        kept = {*self.snapshots, *self.marks, *drafted}
+        return Coming(range(len(self.tokens), stop), kept, drafted)

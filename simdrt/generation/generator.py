@@ -30,6 +30,7 @@ from simdrt.tokenizer.filling import Files, Filler
 
 if TYPE_CHECKING:
     from simdrt.constraints.matcher import Matcher, TokenTrie
+    from simdrt.engine.prompt_cache import PromptCache
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +46,8 @@ N_KEPT_CACHES = 8
 
 
 class Generator:
+    prompt_cache: "PromptCache | None" = None
+
     def __init__(
         self,
         engine: Engine,
@@ -71,6 +74,7 @@ class Generator:
         other = copy.copy(self)
         other.engine, other.speculator = engine, Speculator()
         other._sources = weakref.WeakKeyDictionary()
+        other.prompt_cache = None  # that engine's pass may have other bits
         vars(other).pop("source", None)
         return other
 
@@ -139,7 +143,7 @@ class Generator:
         return TokenTrie(self.tokenizer, self.config.vocab_size, self.end_ids, markers)
 
     def scheduler(self, n_kept: int = N_KEPT_CACHES) -> Scheduler:
-        return Scheduler(self.engine, self.speculator, n_kept)
+        return Scheduler(self.engine, self.speculator, n_kept, self.prompt_cache)
 
     def pieces(self, generation: Generation, cache: KVCache | None = None) -> Iterator[Piece]:
         return self.scheduler(n_kept=0).stream(generation, cache)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from simdrt.engine.engine import Engine
 from simdrt.engine.kv_cache import NEVER, KVCache, shared_length
@@ -10,6 +11,9 @@ from simdrt.errors import OUT_OF_MEMORY
 from simdrt.generation.generation import Generation
 from simdrt.kernels.rows import PAGE
 from simdrt.system import memory
+
+if TYPE_CHECKING:
+    from simdrt.engine.prompt_cache import PromptCache
 
 MEMORY_SHARE = 0.5  # of what is available when a second sequence first needs some
 MIN_SHARED = 4  # copying a page costs about as much as reading a token or two
@@ -25,9 +29,10 @@ class PrefixCache:
     Sharing shows in the time to a first token, so only sequences with the same salt share or wait.
     """
 
-    def __init__(self, engine: Engine, n_kept: int) -> None:
+    def __init__(self, engine: Engine, n_kept: int, on_disk: "PromptCache | None") -> None:
         """The caches of the last `n_kept` finished sequences stay, for later ones to share."""
-        self._engine, self._n_kept = engine, n_kept
+        self._engine, self._n_kept, self._on_disk = engine, n_kept, on_disk
+        self._unsaved = set[Generation]()  # that are running, and whose prompts will go to disk
         self.running: dict[Generation, KVCache] = {}  # the oldest first
         self._kept: dict[KVCache, object] = {}  # with their salts, the least recently used first
 
@@ -51,6 +56,12 @@ class PrefixCache:
         return has_room
 
     def adopt(self, generation: Generation, cache: KVCache) -> None:
+        if self._on_disk and (options := generation.options).cache_prompt:
+            start = generation.tokens[: generation.first_wanted]
+            self._on_disk.restore(cache, start, options.cache_salt)
+            if not generation.prefill_seconds:  # one that was evicted has no memory to spare
+                self._on_disk.mark(cache, len(generation.prompt_ids))
+            self._unsaved.add(generation)
         self.running[generation] = cache
         draft = generation.drafter and generation.drafter.model
         n_hidden = draft.source.n_hidden if draft else 0
@@ -77,8 +88,17 @@ class PrefixCache:
                 return False
             del self._kept[next(iter(self._kept))]
 
+    def save(self, generation: Generation) -> None:
+        """To disk, once: when it has its first token, or leaves without."""
+        if self._on_disk and generation in self._unsaved:
+            self._unsaved.remove(generation)
+            cache, n_prompt = self.running[generation], len(generation.prompt_ids)
+            if not generation.error:
+                self._on_disk.save(cache, n_prompt, generation.options.cache_salt)
+
     def retire(self, generation: Generation) -> None:
         """Its cache may be kept."""
+        self.save(generation)
         cache = self.running.pop(generation)
         is_sharable = generation.options.cache_prompt and not generation.error
         if is_sharable and len(cache.tokens) >= MIN_SHARED:
@@ -91,6 +111,7 @@ class PrefixCache:
 
     def evict_newest(self) -> Generation:
         generation, cache = self.running.popitem()
+        self._unsaved.discard(generation)
         cache.truncate(0)
         if generation.drafter and generation.drafter.model:
             generation.drafter.model.free_pages()

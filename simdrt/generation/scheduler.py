@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent import futures
 from time import perf_counter
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
@@ -25,6 +25,9 @@ from simdrt.generation.prefix_cache import PrefixCache
 from simdrt.generation.speculation import Decoding, Speculator
 from simdrt.kernels.buffers import FEW_ROWS, MAX_ROWS
 from simdrt.kernels.rows import PAGE
+
+if TYPE_CHECKING:
+    from simdrt.engine.prompt_cache import PromptCache
 
 # By this many rows arithmetic is the limit, and more would only slow each sequence down.
 MAX_RUNNING = FEW_ROWS
@@ -47,9 +50,15 @@ Pending = tuple[Generation | None, Callable[[], Result]]
 class Scheduler:
     """One thread at a time may use it. Schedulers of one model take turns, a pass each."""
 
-    def __init__(self, engine: Engine, speculator: Speculator, n_kept: int = 0) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        speculator: Speculator,
+        n_kept: int = 0,
+        on_disk: "PromptCache | None" = None,
+    ) -> None:
         self._engine, self._speculator = engine, speculator
-        self._prefix_cache = PrefixCache(engine, n_kept)
+        self._prefix_cache = PrefixCache(engine, n_kept, on_disk)
         self._running, self._waiting = self._prefix_cache.running, deque[Generation]()
         self._updated: list[Generation] = []
 
@@ -294,6 +303,8 @@ class Scheduler:
                 generation.decode_seconds += seconds
             else:
                 generation.prefill_seconds += seconds
+                if generation.n_chosen:
+                    self._prefix_cache.save(generation)
 
     def _deliver(
         self, generation: Generation, cache: KVCache, rows: list[np.ndarray], drafts: Sequence[int]

@@ -24,6 +24,7 @@ from simdrt.engine.engine import CompiledPass, layout_of
 from simdrt.engine.fusion_check import check_fusions
 from simdrt.engine.kv_cache import Layout
 from simdrt.families.blocks.family import Family
+from simdrt.files import spelled
 from simdrt.formats import require_packable
 from simdrt.formats.format import Format
 from simdrt.graph.builder import Checkpoint
@@ -84,6 +85,7 @@ class LoadOptions:
     chat_template: PathLike | None = None
     no_fuse: str | Iterable[str] | None = None
     target: str | None = None
+    prompt_cache: PathLike | None = None  # an encoder has no use for it
     progress: bool = True
 
     def __post_init__(self) -> None:
@@ -97,6 +99,10 @@ class LoadOptions:
             context=None if self.context is None else integer("context", self.context, low=1),
             pure=flag("pure", self.pure),
         )
+        if self.prompt_cache is not None:
+            from simdrt.engine.prompt_folder import checked_folder
+
+            vars(self)["prompt_cache"] = checked_folder(spelled("prompt_cache", self.prompt_cache))
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> Self:

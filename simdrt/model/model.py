@@ -98,6 +98,10 @@ class Model(Generator):
         self.spec, self._chat_caches = spec, deque[KVCache](maxlen=1)
         sampling, is_llama2c = spec.source.sampling, _is_llama2c(spec)
         super().__init__(engine, tokenizer, end_ids, load_draft, _markers_of, sampling, is_llama2c)
+        if spec.options.prompt_cache and not spec.changes_weights:
+            from simdrt.model.kept_prompts import prompt_cache_of
+
+            self.prompt_cache = prompt_cache_of(spec, engine)
 
     def with_engine(self, engine: Engine) -> Self:
         other = super().with_engine(engine)
@@ -291,6 +295,7 @@ def load(
     model: PathLike = DEFAULT_MODEL,
     *,
     chat_template: PathLike | None = None,
+    prompt_cache: PathLike | None = None,
     **options: Unpack[Loading],
 ) -> Model:
     """Loads a file, a folder, a name in the catalogue or a Hugging Face `owner/repo[:Q4_K_M]`.
@@ -303,11 +308,14 @@ def load(
     lora: a PEFT or GGUF adapter, which is added as the model runs.
     kv_cache: "f32", "f16", "i16" or "q8_0"; by default 16 bits if quantised, else f32.
     chat_template: a Jinja file or a name such as "chatml", in place of the model's own.
+    prompt_cache: a folder in which long prompts' state is kept, for this process and later ones.
     no_fuse: fusions to turn off, or "all".
     target: the instruction set; the default is SIMDRT_TARGET, else this CPU's best.
     progress: show bars on stderr for downloads, a first compilation and long packing.
     """
-    return load_model(LoadOptions(model, chat_template=chat_template, **options))
+    return load_model(
+        LoadOptions(model, chat_template=chat_template, prompt_cache=prompt_cache, **options)
+    )
 
 
 def load_tokenizer(path: PathLike, *, progress: bool = True) -> Tokenizer:

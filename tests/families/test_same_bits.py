@@ -130,6 +130,16 @@ def test_batches_drafts_and_shared_prefixes(case, eager, monkeypatch):
     assert min(generation.n_reused for generation in generations[1:4]) == 150
 
 
+def test_prompts_from_disk(case, tmp_path):
+    options = {"max_tokens": 3, "logprobs": 1, "seed": 1, "ignore_eos": True}
+    for prompt, n_reused in (TOKENS, 0), (TOKENS, 320), (TOKENS[:300] + TOKENS[:50], 256):
+        model = case.load(threads=2 if n_reused else 1, prompt_cache=tmp_path)
+        [done] = model.complete([generation := model.generation(prompt, Options(**options))])
+        model.prompt_cache.wait()
+        assert generation.n_reused == n_reused
+        assert done.logprobs == case.model.generate(prompt, **options).logprobs
+
+
 def test_a_copy_that_drafts_on_the_models_own_cache(case, eager, monkeypatch):
     """It leaves no trace in pages that are shared, in a window or in a recurrent state."""
     monkeypatch.setattr(quantized_copy, "MIN_BYTES", 0)
