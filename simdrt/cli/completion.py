@@ -53,11 +53,14 @@ def _values(
 
         names = [*NAMED]
     elif metavar == "MODEL":
-        from simdrt.hub import catalogue
+        from simdrt.hub import cache, catalogue
         from simdrt.model.inventory import downloaded
 
         here = (model.name for model in downloaded(prefix))
-        names = [DEFAULT_MODEL, *catalogue.models(), *here]
+        if "yes" in parsed_args:  # for rm: also what cannot run, and nothing that is not here
+            names = [*here, *cache.hub_paths()]
+        else:
+            names = [DEFAULT_MODEL, *catalogue.models(), *here]
     return names + (_paths(prefix) if any(word in metavar for word in PATH_WORDS) else [])
 
 

@@ -13,6 +13,7 @@ from simdrt.cli.terminal import printable
 from simdrt.families.blocks.family import MODEL_TYPES, Family
 from simdrt.hub import catalogue
 from simdrt.model.inventory import Downloaded, downloaded
+from simdrt.model.weight_cache import packed_from
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,6 +48,7 @@ def _facts(model: Downloaded) -> dict[str, Any]:
     return {
         "name": model.name,
         "bytes": model.n_bytes,
+        "packed_bytes": sum(packed_from(model.files).values()),
         "architecture": model.architecture,
         "task": model.task,
         "context_length": model.context_length,
@@ -57,12 +59,16 @@ def _facts(model: Downloaded) -> dict[str, Any]:
 def _listing(facts: dict[str, Any]) -> str:
     """A name ends its line, so that a narrow window keeps the columns."""
     here = [
-        f"{_size(model)}  {model['task']:<8}  {_quoted(model['name'])}"
+        f"{_size(model['bytes'])}{_size(model['packed_bytes'])}  {model['task']:<8}  "
+        + _quoted(model["name"])
         for model in facts["downloaded"]
     ]
+    heading = f"{'files':>13}{'packed':>13}"
     sections = {
-        "Downloaded": here or ["  nothing yet"],
-        "In the catalogue": [f"{_size(each)}  {each['name']}" for each in facts["catalogue"]],
+        "Downloaded": [heading, *here] if here else ["  nothing yet"],
+        "In the catalogue": [
+            f"{_size(each['bytes'])}  {each['name']}" for each in facts["catalogue"]
+        ],
         "Families that write text, by config.json's model_type": _model_types(facts, False),
         "Families of encoders": _model_types(facts, True),
     }
@@ -76,8 +82,12 @@ def _listing(facts: dict[str, Any]) -> str:
     return "\n\n".join("\n".join(lines) for lines in [*blocks, _wrapped(closing)])
 
 
-def _size(model: dict[str, Any]) -> str:
-    return f"{model['bytes'] / 1e6:10,.1f} MB"
+def megabytes(n_bytes: int) -> str:
+    return f"{n_bytes / 1e6:,.1f} MB"
+
+
+def _size(n_bytes: int) -> str:
+    return f"{megabytes(n_bytes) if n_bytes else '-':>13}"
 
 
 def _quoted(name: str) -> str:

@@ -51,6 +51,15 @@ EXAMPLES = {
         f"simdrt serve --embedder {DEFAULT_ENCODER}",
     ],
     "models": ["simdrt models", "simdrt models --json"],
+    "pull": [
+        "simdrt pull HuggingFaceTB/SmolLM2-360M-Instruct",
+        "simdrt pull unsloth/Qwen3-0.6B-GGUF:Q4_K_M",
+    ],
+    "rm": [
+        "simdrt rm HuggingFaceTB/SmolLM2-360M-Instruct",
+        "simdrt rm unsloth/Qwen3-0.6B-GGUF:Q4_K_M --yes",
+        "simdrt rm model.gguf  # only its packed weights",
+    ],
     "info": [
         "simdrt info",
         "simdrt info --check",
@@ -89,6 +98,10 @@ SYNONYMS = {
     "run": "chat",
     "list": "models",
     "ls": "models",
+    "download": "pull",
+    "remove": "rm",
+    "delete": "rm",
+    "show": "info",
     "version": "--version",
     "--ctx-size": "--context",
     "--n-predict": "--max-tokens",

@@ -27,9 +27,13 @@ def root() -> Path:
     return Path(os.path.expandvars(os.path.expanduser(path))).absolute()
 
 
+def folder_of(repo: str) -> Path:
+    return root() / f"models--{repo.replace('/', '--')}"
+
+
 def snapshot_of(repo: str, revision: str | None) -> Path:
     """The folder of a commit, which may not exist. A branch or a tag is a file that names one."""
-    folder, commit = root() / f"models--{repo.replace('/', '--')}", revision or "main"
+    folder, commit = folder_of(repo), revision or "main"
     if os.path.isfile(reference := folder / "refs" / commit):
         commit = reference.read_text("ascii", errors="replace").strip()
     return folder / "snapshots" / commit
@@ -89,12 +93,16 @@ def with_tag(files: dict[str, list[str]], tag: str) -> list[str]:
 def hub_paths() -> dict[str, Path]:
     """Folders that have a `config.json`, and GGUF files, under the names that reach them with no
     network. None is opened, so any may be unfit."""
+    folders = sorted(root().glob("models--*"))
+    repos = (folder.name.removeprefix("models--").replace("--", "/") for folder in folders)
+    return {name: path for repo in repos for name, path in names_in(repo).items()}
+
+
+def names_in(repo: str) -> dict[str, Path]:
     found: dict[str, Path] = {}
-    for folder in sorted(root().glob("models--*")):
-        repo = folder.name.removeprefix("models--").replace("--", "/")
-        for snapshot, revision in _revisions(folder).items():
-            at = "" if revision == "main" else f"@{revision}"
-            found |= {f"{repo}{part}{at}": path for part, path in _contents(snapshot)}
+    for snapshot, revision in _revisions(folder_of(repo)).items():
+        at = "" if revision == "main" else f"@{revision}"
+        found |= {f"{repo}{part}{at}": path for part, path in _contents(snapshot)}
     return found
 
 

@@ -30,7 +30,7 @@ class Entry:
 
     def find(self) -> Path | None:
         """The file, if the user put it in `models/` or it was downloaded before."""
-        path = self._cached_path()
+        path = self.cached_path
         if (FOLDER / path.name).is_file():
             return FOLDER / path.name
         if not (path.is_file() and path.stat().st_size == self.bytes):
@@ -45,13 +45,14 @@ class Entry:
         """`instead` is how a user could give the file without the catalogue."""
         if path := self.find():
             return path
-        path = self._cached_path()
+        path = self.cached_path
         by_hand = f"get {self.address} yourself, and put it in {path.parent}, or {instead}"
         with downloads.explained(path.name, by_hand):
             self._download(path, progress)
         return path
 
-    def _cached_path(self) -> Path:
+    @property
+    def cached_path(self) -> Path:
         return cache_folder() / "downloads" / self.sha256[:16] / PurePosixPath(self.path).name
 
     def _is_right(self, path: Path) -> bool:

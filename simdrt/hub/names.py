@@ -70,7 +70,7 @@ def locate(
     """Before a hub model's weights download, `check` sees the folder with its `config.json`, or
     `peek` the URLs of its GGUF files. `extras` names more files for that folder."""
     text = os.fspath(name)
-    if path := _existing(text):
+    if path := existing(text):
         return path
     from simdrt.hub import catalogue, downloads
 
@@ -81,27 +81,27 @@ def locate(
             return entry.fetch(progress)
     if hub:
         repository = downloads.Repository(hub.repo, hub.revision, progress)
-        with _advising(text), _suggesting(text):
+        with _advising(text, "" if with_weights else "MODEL -z "), _suggesting(text):
             if file := repository.tagged(hub.tag) if hub.tag else hub.file:
                 return repository.gguf(file, peek)
             return repository.model(with_weights, check, extras)
     in_catalogue = f", a name in the catalogue ({', '.join(names)})" if names else ""
     raise SimdrtError(
         f"{text!r} is not a file, a folder{in_catalogue} or a Hugging Face owner/repo"
-        + _guess(text, names)
+        + guess(text, names)
     )
 
 
 def locate_adapter(name: str | os.PathLike[str], progress: bool) -> Path:
     """A path as it is given, a PEFT adapter's folder from the hub, or a GGUF file from there."""
     text = spelled("an adapter", name)
-    if path := _existing(text):
+    if path := existing(text):
         return path
     from simdrt.hub import downloads
 
     if hub := hub_name(name):
         repository = downloads.Repository(hub.repo, hub.revision, progress)
-        with _advising(text):
+        with _advising(text, "MODEL --lora "):
             file = repository.tagged(hub.tag) if hub.tag else hub.file
             return repository.gguf(file) if file else repository.adapter()
     raise SimdrtError(
@@ -111,14 +111,14 @@ def locate_adapter(name: str | os.PathLike[str], progress: bool) -> Path:
 
 
 @contextlib.contextmanager
-def _advising(text: str) -> Iterator[None]:
+def _advising(text: str, flag: str = "") -> Iterator[None]:
     """Where downloads are forbidden, the advice has the name as it was given."""
     from simdrt.hub.downloads import ForbiddenError
 
     try:
         yield
     except ForbiddenError as error:
-        raise ForbiddenError(text, text) from error
+        raise ForbiddenError(text, flag + text) from error
 
 
 @contextlib.contextmanager
@@ -127,12 +127,12 @@ def _suggesting(text: str) -> Iterator[None]:
     try:
         yield
     except SimdrtError as error:
-        if str(error).startswith("cannot download") and (guess := _guess(text)):
-            raise SimdrtError(str(error).removesuffix(".") + guess) from error
+        if str(error).startswith("cannot download") and (advice := guess(text)):
+            raise SimdrtError(str(error).removesuffix(".") + advice) from error
         raise
 
 
-def _guess(text: str, catalogue_names: Iterable[str] = ()) -> str:
+def guess(text: str, catalogue_names: Iterable[str] = ()) -> str:
     from simdrt.hub.cache import hub_paths
 
     cached = [name for name in hub_paths() if hub_name(name)]
@@ -154,6 +154,6 @@ def _neighbours(text: str) -> list[str]:
         return []
 
 
-def _existing(text: str) -> Path | None:
+def existing(text: str) -> Path | None:
     path = Path(os.path.expanduser(text))
     return path.absolute() if text and path.exists() else None

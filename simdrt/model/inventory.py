@@ -23,6 +23,7 @@ class Downloaded:
     architecture: str
     n_bytes: int  # of its weights' files
     context_length: int
+    files: tuple[Path, ...] = ()  # that hold its weights
 
     @classmethod
     def of(cls, name: str, source: Source) -> "Downloaded":
@@ -31,7 +32,8 @@ class Downloaded:
         task = "rerank" if pooling == Pooling.RANK else "embed" if pooling else writes
         n_bytes = sum(file.stat().st_size for file in source.files)
         context_length = checkpoint.config.context_length
-        return cls(name, source.path, task, checkpoint.architecture, n_bytes, context_length)
+        architecture, files = checkpoint.architecture, tuple(source.files)
+        return cls(name, source.path, task, architecture, n_bytes, context_length, files)
 
 
 # By name: all that decided a description, and that description, or None for what cannot run.

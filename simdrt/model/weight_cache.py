@@ -9,7 +9,7 @@ import math
 import os
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -45,6 +45,7 @@ N_SAMPLES, SAMPLE_BYTES = 64, 1024
 RECENT_SECONDS = 24 * 3600
 
 SUFFIX = ".simdrt-weights"  # nothing else is deleted, since the folder may be the user's own
+MARK_DIGITS = 16  # enough to tell files apart, and Windows limits a path's length
 
 _CODE_VERSION = cache.TOOLCHAIN_HASH, np.__version__, cache.code_hash(*LOADING_CODE)
 
@@ -71,7 +72,9 @@ class WeightEntry(cache.Entry):
         self._versions, self._limit = source.versions, limit_bytes()
         names = {name: format.name for name, format in formats.items()}
         use = names, source.checkpoint.pooling  # each changes the rounding
-        name = cache.digest([*map(os.path.realpath, self._versions)], *use) + SUFFIX
+        marks = [_mark(min(files)) for files in (source.files, source.adapter_files) if files]
+        choice = cache.digest([*map(os.path.realpath, self._versions)], *use)
+        name = "-".join([*marks, choice]) + SUFFIX
         files = [(version, _sample(path)) for path, version in self._versions.items()]
         key = _CODE_VERSION, fingerprint(plugins), target.name, files
         super().__init__(cache_folder() / "weights" / name, key)
@@ -140,6 +143,21 @@ class WeightEntry(cache.Entry):
                 cache.shrink(folder, SUFFIX, self._limit)  # another process may have added one too
 
         defer(write, self.path, owner=weights)
+
+
+def packed_from(files: Iterable[Path]) -> dict[Path, int]:
+    """The entries of the models and adapters that have these files, and their sizes."""
+    marks, entries = {*map(_mark, files)}, cache.entries_in(cache_folder() / "weights", SUFFIX)
+    return {
+        path: size
+        for _, size, path in sorted(entries, key=lambda entry: entry[2])
+        if any(mark in path.name for mark in marks)
+    }
+
+
+def _mark(file: Path) -> str:
+    """An entry's name has one for its model's first file, and one for its adapter's."""
+    return cache.digest(os.path.realpath(file))[:MARK_DIGITS]
 
 
 def _sample(path: Path) -> bytes:

@@ -494,7 +494,7 @@ def test_nothing_asks_the_network_while_downloads_are_forbidden(tinyllamas, tmp_
     refusals = [f"{name} is not downloaded; run `simdrt pull {name}`" for name in names]
     with downloads.forbidden(), ThreadPoolExecutor() as pool:
         with downloads.forbidden():
-            assert located("o/r", find=locate_adapter) == refusals[:1]
+            assert located("o/r", find=locate_adapter)[0].endswith("pull MODEL --lora o/r`")
         assert pool.submit(located, *names).result() == refusals
         with pytest.raises(simdrt.SimdrtError, match=r"tok512\.bin is not .* `simdrt pull "):
             catalogue.tokenizers()[512].fetch(progress=False)
