@@ -1,19 +1,18 @@
-"""simdrt serve: answer OpenAI's clients over HTTP."""
+"""simdrt serve: answer OpenAI's, Anthropic's and Ollama's clients, and a browser."""
 
 import argparse
 import gc
 import importlib.util
+import math
 import os
 import re
 import sys
-from typing import Any
 
 from simdrt.checkpoints.sources import DEFAULT_MODEL
-from simdrt.checks import integer
+from simdrt.checks import integer, number
 from simdrt.cli import flags
 from simdrt.cli.terminal import PrintableFormatter
 from simdrt.errors import SimdrtError
-from simdrt.generation.generator import Generator
 
 MAX_PORT = 65535
 KEY_VARIABLE = "SIMDRT_API_KEY"
@@ -22,8 +21,8 @@ USUAL_PORTS = {"http": ":80", "https": ":443"}
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    text = f"{flags.MODEL_HELP} (default: {DEFAULT_MODEL}, or none beside an encoder)"
-    add("model", nargs="?", metavar="MODEL", help=text)
+    text = f"each {flags.MODEL_HELP} (default: {DEFAULT_MODEL}, and on loopback every "
+    add("models", nargs="*", metavar="MODEL", help=f"{text}downloaded one)")
     add("--embedder", metavar="MODEL", help="an encoder for /v1/embeddings")
     add("--reranker", metavar="MODEL", help="a cross-encoder for /v1/rerank")
     text = "the address to listen on (default: %(default)s, this machine only)"
@@ -35,6 +34,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--cors", action="append", default=[], metavar="ORIGIN", help=text)
     text = "answer to this host name too, as behind a proxy, or * for all; may be repeated"
     add("--allow-host", action="append", default=[], metavar="NAME", help=text)
+    text = "unload a model that is idle so long; -1 = never (default: 300, or never for one model)"
+    add("--keep-alive", type=float, metavar="SECONDS", help=text)
+    text = "the most for the whole server (default: what the machine has available)"
+    add("--memory", type=float, metavar="GB", help=text)
     flags.add(parser, flags.SPECIAL)
     flags.add_decoder(parser)
 
@@ -45,39 +48,35 @@ def run(args: argparse.Namespace) -> None:
     origins = list(map(_origin, args.cors))
     if not all(re.fullmatch(r"\*|[\w.-]+(:\d+)?", name, re.ASCII) for name in args.allow_host):
         raise ValueError("--allow-host takes * or one name in ASCII, such as llm.example.com")
-    if args.model is None and args.embedder is None and args.reranker is None:
-        args.model = DEFAULT_MODEL
-    if args.model is None:
-        _check_encoders_alone(args)
+    if args.keep_alive is not None:
+        number("--keep-alive", args.keep_alive, -math.inf, math.inf)
+    max_bytes = math.inf if args.memory is None else 1e9 * number("--memory", args.memory, 0, 1e9)
     if not all(map(importlib.util.find_spec, ["starlette", "uvicorn", "prometheus_client"])):
         raise SimdrtError("the server needs more libraries: install simdrt's `serve` extra")
 
-    from simdrt.server.app import build_app
+    from simdrt.hub import downloads
+    from simdrt.server.app import App
     from simdrt.server.listener import Server, is_loopback, listen
     from simdrt.server.monitoring import unblocked_log
+    from simdrt.server.residency import KEEP_ALIVE_SECONDS, Residency
+    from simdrt.server.startup import chosen_models
     from simdrt.server.worker import Worker
 
-    with listen(args.host, args.port) as listener:  # first: loading may take minutes
+    with listen(args.host, args.port) as listener:  # first: downloading may take minutes
         if api_key is None and not is_loopback(listener):
             warning = "anyone who can reach this port can use the model; --api-key prevents that"
             print(f"simdrt: warning: {warning}", file=sys.stderr)
-        model = None if args.model is None else flags.load_model(args)
-        encoders = _encoders(args, model)
-        options = {name: getattr(args, name) for name in ("speculate", "draft", "special", "think")}
-        with unblocked_log(PrintableFormatter()), Worker(model) as worker:
-            app = build_app(
-                model,
-                worker,
-                model_id=_model_id(args.model or ""),
-                **encoders,
-                paths={m: _model_id(m) for m in (args.model, args.embedder, args.reranker) if m},
-                api_key=api_key,
-                cors=origins,
-                hosts=[args.host, *args.allow_host],
-                **options,
-            )
+        roles = {"embed": args.embedder, "rerank": args.reranker}
+        models = chosen_models(args.models, roles, vars(args), may_find=is_loopback(listener))
+        if (keep_alive := args.keep_alive) is None:
+            keep_alive = -1 if models.is_one else KEEP_ALIVE_SECONDS
+        with Worker() as worker, downloads.forbidden():
+            residency = Residency(worker, keep_alive if keep_alive >= 0 else math.inf, max_bytes)
+            hosts = [args.host, *args.allow_host]
+            app = App(models, worker, residency, api_key=api_key, cors=origins, hosts=hosts)
             gc.freeze()  # or each full collection would stop every request to look through it all
-            Server(app, listener, worker).run_until_stopped()
+            with unblocked_log(PrintableFormatter()):
+                Server(app, listener).run_until_stopped()
 
 
 def _origin(given: str) -> str:
@@ -97,36 +96,3 @@ def _api_key(args: argparse.Namespace) -> str | None:
                 raise ValueError(f"{name} must be printable ASCII with no spaces, and not empty")
             return key
     return None
-
-
-def _check_encoders_alone(args: argparse.Namespace) -> None:
-    if args.draft or args.chat_template or args.special or args.think is False:
-        raise ValueError(
-            "--draft, --chat-template, --special and --no-think are for a MODEL; name one"
-        )
-    if args.embedder and args.reranker and (args.tokenizer or args.lora):
-        raise ValueError("-z and --lora describe one model, and there are two encoders")
-
-
-def _encoders(args: argparse.Namespace, model: Generator | None) -> dict[str, Any]:
-    """They run on the first model's team."""
-    from simdrt.model.encoder import load_encoder
-    from simdrt.server.retrieval import Served
-
-    options, team, served = flags.loading_options(args), model and model.engine.rows_team, {}
-    if model:  # the others are meant for it, and would change the vectors
-        options = {"no_fuse": args.no_fuse}
-    options.pop("chat_template", None)
-    for role in "embedder", "reranker":
-        if (name := getattr(args, role)) is not None:
-            options |= {"threads": team.n_threads} if team else {}
-            encoder = load_encoder(name, **options)
-            encoder.require(reranks=role == "reranker")
-            encoder.engine.team = encoder.engine.rows_team = team = team or encoder.engine.rows_team
-            served[role] = Served(encoder, _model_id(name))
-    return served
-
-
-def _model_id(model: str) -> str:
-    """Clients are not told where a file lies."""
-    return os.path.basename(os.path.abspath(model)) if os.path.exists(model) else model

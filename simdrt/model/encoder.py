@@ -91,16 +91,7 @@ class Encoder:
         return np.concatenate(results)
 
     def require(self, reranks: bool) -> None:
-        if self.is_reranker and not reranks:
-            raise ValueError(
-                "this model is a cross-encoder, which scores pairs and gives no vectors; "
-                f"rerank with it, or embed with a model such as {DEFAULT_ENCODER}"
-            )
-        if reranks and not self.is_reranker:
-            raise ValueError(
-                "this model gives vectors, and scores no pairs; embed with it, "
-                f"or rerank with a cross-encoder such as {DEFAULT_RERANKER}"
-            )
+        require_task(self.is_reranker, reranks)
 
     def checked_dimensions(self, dimensions: int | None) -> int | None:
         return None if dimensions is None else integer("dimensions", dimensions, 1, self.dim)
@@ -185,6 +176,19 @@ def load_encoder(model: PathLike = DEFAULT_ENCODER, **options: Unpack[Loading]) 
     context: the most tokens of a text; the default is the model's own limit.
     """
     return Encoder(resolve(LoadOptions(model, **options), encodes=True))
+
+
+def require_task(is_reranker: bool, reranks: bool) -> None:
+    if is_reranker and not reranks:
+        raise ValueError(
+            "this model is a cross-encoder, which scores pairs and gives no vectors; "
+            f"rerank with it, or embed with a model such as {DEFAULT_ENCODER}"
+        )
+    if reranks and not is_reranker:
+        raise ValueError(
+            "this model gives vectors, and scores no pairs; embed with it, "
+            f"or rerank with a cross-encoder such as {DEFAULT_RERANKER}"
+        )
 
 
 def _wrapping(tokenizer: Tokenizer, checkpoint: Checkpoint, recipe: Recipe) -> Wrapping:

@@ -32,7 +32,7 @@ class SiteCheck:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         error = self._refusal(scope)
-        await (error.response() if error else self._app)(scope, receive, send)
+        await (error or self._app)(scope, receive, send)
 
     def _refusal(self, scope: Scope) -> ApiError | None:
         headers = Headers(scope=scope)
@@ -77,7 +77,7 @@ class KeyCheck:
         if scope["type"] == "http" and scope["path"] not in KEYLESS and not self._has_key(scope):
             message = "a wrong API key, or none; send it as `Authorization: Bearer KEY`"
             headers = {"WWW-Authenticate": "Bearer"}
-            app = ApiError(401, message, code="invalid_api_key", headers=headers).response()
+            app = ApiError(401, message, code="invalid_api_key", headers=headers)
         await app(scope, receive, send)
 
     def _has_key(self, scope: Scope) -> bool:

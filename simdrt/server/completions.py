@@ -3,16 +3,14 @@
 import time
 import uuid
 from abc import abstractmethod
-from collections import Counter
 from collections.abc import AsyncIterator, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
 from simdrt import checks
-from simdrt.chat.tools import in_openai_form
 from simdrt.generation.generation import Generation
 from simdrt.generation.options import Options
-from simdrt.generation.output import Piece, TokenLogprob
+from simdrt.generation.output import CallPart, Piece, TokenLogprob
 from simdrt.server.request import MAX_CHOICES, MAX_TOP_LOGPROBS, ApiRequest, TurnRequest
 from simdrt.server.wire import ApiError, Fields, Json, blaming, event
 from simdrt.server.worker import Updates
@@ -72,7 +70,8 @@ class ChoicesRequest(ApiRequest):
 
     def _body(self, choices: list[Json], usage: Json | None = None) -> Json:
         has_usage = usage or self._streams_usage  # null in all chunks but the last
-        return self._heading | {"choices": choices} | ({"usage": usage} if has_usage else {})
+        body = self._heading | {"choices": choices} | ({"usage": usage} if has_usage else {})
+        return body | {"timings": self.timings()} if usage and self.is_streamed else body
 
     def _usage(self) -> Json:
         usage = self.usage()
@@ -82,10 +81,6 @@ class ChoicesRequest(ApiRequest):
             "total_tokens": usage.n_prompt + usage.n_new,
             "prompt_tokens_details": {"cached_tokens": usage.n_cached},
         }
-
-    def _token_bytes(self, token: int) -> bytes:
-        tokenizer = self._model.tokenizer  # a model's embedding may be padded past it
-        return tokenizer.codec.piece(token) if token < tokenizer.vocab_size else b""
 
 
 class TextRequest(ChoicesRequest):
@@ -104,7 +99,10 @@ class TextRequest(ChoicesRequest):
             "logprobs": logprobs,
             "scores_prompt": self._echoes and logprobs is not None,
             "special": fields.flag("special", default=self._given.get("special")),
+            "suffix": fields.text("suffix") or None,
         }
+        if self._echoes and self._given["suffix"]:
+            raise ApiError(400, "echo does not go with a suffix", param="echo")
         self._options = Options.among(self._given, DEFAULTS)
         self._unechoed = set(range(self.n_choices) if self._echoes else ())
 
@@ -114,7 +112,7 @@ class TextRequest(ChoicesRequest):
         self._offsets: list[TextOffsets] = []
         for prompt in self._prompts:
             with blaming("prompt"):
-                ids = model.prompt_ids(prompt, options.special)
+                ids = model.prompt_ids(prompt, options.special, options.suffix)
             text = prompt
             if not isinstance(text, str):
                 text = "".join(map(StreamDecoder(model.tokenizer).add, ids))
@@ -230,15 +228,9 @@ class ChatRequest(ChoicesRequest, TurnRequest):
                 case {"role": "system" | "developer" | "user", "content": None}:
                     message["content"] = ""
         self._read_turn(fields, fields.take("reasoning_effort"), "reasoning_effort")
-        wants_logprobs = fields.flag("logprobs")
-        n_top = fields.integer("top_logprobs", 0, MAX_TOP_LOGPROBS) or 0
-        if n_top and not wants_logprobs:
-            raise ApiError(400, "top_logprobs needs logprobs to be true", param="top_logprobs")
-        self._given |= {
-            "max_tokens": fields.token_limit("max_completion_tokens", "max_tokens", "n_predict"),
-            "logprobs": n_top if wants_logprobs else None,
-        }
-        self._n_calls_sent = Counter[int]()  # for each choice
+        self._read_logprobs(fields)
+        limits = "max_completion_tokens", "max_tokens", "n_predict"
+        self._given["max_tokens"] = fields.token_limit(*limits)
 
     def _whole_choice(self, index: int, pieces: Sequence[Piece]) -> Json:
         message = (pieces[-1].message or {}) | {"refusal": None}
@@ -251,9 +243,7 @@ class ChatRequest(ChoicesRequest, TurnRequest):
         return [self._choice(index, []) | {"delta": delta} for index in range(self.n_choices)]
 
     def _chunks(self, index: int, piece: Piece) -> list[Json]:
-        numbered = enumerate(piece.tool_calls, self._n_calls_sent[index])
-        calls = [{"index": place} | in_openai_form(call) for place, call in numbered]
-        self._n_calls_sent[index] += len(calls)
+        calls = list(map(_call_delta, piece.call_parts))
         parts = {"reasoning_content": piece.reasoning, "content": piece.text, "tool_calls": calls}
         delta = {key: part for key, part in parts.items() if part}
         if not delta and piece.logprob:
@@ -271,15 +261,11 @@ class ChatRequest(ChoicesRequest, TurnRequest):
     def _logprobs(self, pieces: Sequence[Piece]) -> Json | None:
         if self._given["logprobs"] is None:
             return None
-        content = [
-            self._token(entry.token_id, entry.logprob)
-            | {"top_logprobs": [self._token(*alternative) for alternative in entry.top.items()]}
-            for piece in pieces
-            if (entry := piece.logprob)
-        ]
-        return {"content": content, "refusal": None}
+        return {"content": self._described(pieces), "refusal": None}
 
-    def _token(self, token: int, logprob: float) -> Json:
-        piece = self._token_bytes(token)
-        spelling = piece.decode(errors="backslashreplace")
-        return {"token": spelling, "logprob": logprob, "bytes": list(piece)}
+
+def _call_delta(part: CallPart) -> Json:
+    delta = {"index": part.place, "function": (function := {"arguments": part.arguments})}
+    if part.is_first:
+        delta |= {"id": part.id, "type": "function", "function": {"name": part.name} | function}
+    return delta

@@ -16,7 +16,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from simdrt.errors import SimdrtError
-from simdrt.server.worker import Worker
+from simdrt.server.app import App
+from simdrt.server.wire import ApiError
 
 logger = logging.getLogger(__name__)
 
@@ -89,7 +90,7 @@ class InSlices:
         await self.app(scope, receive, send_in_slices)
 
 
-BACKLOG = 2048  # connections that may wait while the model loads; Uvicorn's own figure
+BACKLOG = 2048  # connections that may wait while the models download; Uvicorn's own figure
 POLL_SECONDS = 0.1
 MAX_UNSENT_BYTES = 4 * SLICE_BYTES
 
@@ -135,7 +136,9 @@ class Server(uvicorn.Server):
     Ctrl-C drops them and raises.
     """
 
-    def __init__(self, app: ASGIApp, listener: socket.socket, worker: Worker) -> None:
+    _has_failed = False
+
+    def __init__(self, app: App, listener: socket.socket) -> None:
         config = uvicorn.Config(
             InSlices(app),
             http=Connection,
@@ -148,7 +151,7 @@ class Server(uvicorn.Server):
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
         )
         super().__init__(config)
-        self._listener, self._worker = listener, worker
+        self._listener, self._app = listener, app
 
     def run(self, sockets: list[socket.socket] | None = None) -> None:
         # Windows' own loop stops accepting for good if one client resets at the wrong moment.
@@ -159,13 +162,26 @@ class Server(uvicorn.Server):
         self.run([self._listener])
         if self.force_exit:
             raise KeyboardInterrupt
+        if self._has_failed:
+            raise SimdrtError("there is no model to serve")
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         logger.info("serving at %s", base_url(self._listener))
+        self._loading = asyncio.create_task(self._load_first_model())
+
+    async def _load_first_model(self) -> None:
+        models = self._app.models
+        try:
+            async with self._app.residency.holding((await models.all())[0]):
+                pass
+        except ApiError:
+            self._has_failed = models.is_one
+            self.should_exit |= self._has_failed
 
     async def on_tick(self, counter: int) -> bool:
         self._drop_connections()
+        self._app.residency.tidy()
         return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
@@ -180,7 +196,7 @@ class Server(uvicorn.Server):
             if self.force_exit:  # from Python 3.12 on, Uvicorn would wait for it even so
                 connection.transport.abort()
             else:
-                connection.drop_if_stalled(is_urgent=self.should_exit or self._worker.is_crowded)
+                connection.drop_if_stalled(is_urgent=self.should_exit or self._app.is_crowded)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         self.should_exit = True

@@ -1,14 +1,17 @@
 """What every request for new tokens has in common, and every chat."""
 
+import json
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator
-from typing import Any, NamedTuple
+from collections.abc import AsyncIterator, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from simdrt import checks
-from simdrt.chat.turn import Turn, can_reason
+from simdrt.chat.messages import checked_messages
+from simdrt.chat.turn import Turn, can_reason, fitting_turn
 from simdrt.generation.generation import Generation
 from simdrt.generation.generator import Generator
 from simdrt.generation.options import CHECKS, DRAW_OPTIONS, FORM_KINDS, Given, checked_options
+from simdrt.generation.output import CallPart, Piece
 from simdrt.server.wire import CACHE_OWNERS, ApiError, Fields, Json, blaming, notice_ignored
 from simdrt.server.worker import Updates
 from simdrt.tokenizer.codec import checked_ids
@@ -23,10 +26,15 @@ USAGE = "simdrt.usage"  # where an endpoint leaves it, in the request's scope
 SAMPLING = *DRAW_OPTIONS, "repeat_last_n", "stop", "ignore_eos", *FORM_KINDS
 
 
-class Service(NamedTuple):
-    """What the server was started with."""
+DROPPED = "X-Dropped-Messages"  # a header of the reply
 
-    model: Generator
+AnyModel = TypeVar("AnyModel")
+
+
+class Service(NamedTuple, Generic[AnyModel]):
+    """A model in memory, as its requests see it."""
+
+    model: AnyModel
     model_id: str
     flags: Given  # options for every request that does not give its own
 
@@ -41,7 +49,9 @@ class Usage(NamedTuple):
 class ApiRequest(ABC):
     """One request: reads its fields, makes its generations, and words their pieces."""
 
-    def __init__(self, fields: Fields, service: Service) -> None:
+    MEDIA_TYPE = "text/event-stream"  # of its stream
+
+    def __init__(self, fields: Fields, service: Service[Generator]) -> None:
         """Quick. What takes time is left to `prepare`."""
         self._service, self._model, self._n_prompts, self._n = service, service.model, 1, 1
         self._given = {  # as the library names it, which fills in the defaults
@@ -54,6 +64,7 @@ class ApiRequest(ABC):
         self._names: dict[str, str] = {}  # of the fields, where they differ from those
         self.is_streamed = fields.flag("stream")
         self.generations: list[Generation] = []
+        self.headers: dict[str, str] = {}  # of the reply
         self._read(fields)
         fields.refuse_the_rest()
 
@@ -76,6 +87,19 @@ class ApiRequest(ABC):
             n_forced=sum(each.n_forced for each in self.generations),
         )
 
+    def timings(self) -> Json:
+        """Of the first choice, in llama.cpp's words."""
+        first, timings = self.generations[0], Json()
+        done = first.completion()
+        for phase, n_tokens, seconds, speed in (
+            ("prompt", len(done.prompt_ids) - first.n_cached, first.prefill_seconds, None),
+            ("predicted", len(done.token_ids), first.decode_seconds, done.decode_tps),
+        ):
+            speed = n_tokens / seconds if speed is None and seconds else speed or 0.0
+            timings |= {f"{phase}_n": n_tokens, f"{phase}_ms": 1000 * seconds}
+            timings[f"{phase}_per_second"] = speed
+        return timings
+
     @abstractmethod
     def whole(self) -> Json: ...
 
@@ -93,6 +117,10 @@ class ApiRequest(ABC):
 
     @abstractmethod
     def _generations(self) -> list[Generation]: ...
+
+    def _token_bytes(self, token: int) -> bytes:
+        tokenizer = self._model.tokenizer  # a model's embedding may be padded past it
+        return tokenizer.codec.piece(token) if token < tokenizer.vocab_size else b""
 
     def _set_format(self, given: Any, param: str) -> None:
         with blaming(param, {"json_schema": param}):
@@ -160,6 +188,7 @@ class TurnRequest(ApiRequest):
     """A chat. Each API reads its fields into `_given` and `_messages`; `Turn` does the rest."""
 
     _messages: Any  # in OpenAI's form
+    _truncates = False  # leaves the oldest turns out of a chat that does not fit
 
     def _read_turn(self, fields: Fields, effort: Any, effort_param: str) -> None:
         template_vars = fields.take("chat_template_kwargs", {})
@@ -171,7 +200,12 @@ class TurnRequest(ApiRequest):
             "parallel_tool_calls": fields.flag("parallel_tool_calls", default=True),
             "continue_final_message": fields.flag("continue_final_message"),
             "template_vars": template_vars,
+            "streams_calls": self.is_streamed,
         }
+        if (truncation := fields.take("truncation")) is not None:
+            if truncation not in ("auto", "disabled"):
+                raise ApiError(400, "truncation must be auto or disabled", param="truncation")
+            self._truncates = truncation == "auto"
         think = fields.flag("think", default=None)
         if effort is not None:
             if effort not in EFFORTS:
@@ -186,6 +220,46 @@ class TurnRequest(ApiRequest):
         if think is not None:
             self._given["think"] = think
 
+    def _read_logprobs(self, fields: Fields) -> None:
+        wants_logprobs = fields.flag("logprobs")
+        n_top = fields.integer("top_logprobs", 0, MAX_TOP_LOGPROBS) or 0
+        if n_top and not wants_logprobs:
+            raise ApiError(400, "top_logprobs needs logprobs to be true", param="top_logprobs")
+        self._given["logprobs"] = n_top if wants_logprobs else None
+
+    def _described(self, pieces: Sequence[Piece]) -> list[Json]:
+        """Their log-probabilities."""
+        return [
+            self._token(entry.token_id, entry.logprob)
+            | {"top_logprobs": [self._token(*alternative) for alternative in entry.top.items()]}
+            for piece in pieces
+            if (entry := piece.logprob)
+        ]
+
+    def _token(self, token: int, logprob: float) -> Json:
+        piece = self._token_bytes(token)
+        spelling = piece.decode(errors="backslashreplace")
+        return {"token": spelling, "logprob": logprob, "bytes": list(piece)}
+
     def _generations(self) -> list[Generation]:
-        turn = Turn(self._model, self._messages, self._given)
+        turn = self._turn()
         return [turn.generation(turn.options.seed + index) for index in range(self._n)]
+
+    def _turn(self) -> Turn:
+        if not self._truncates:
+            return Turn(self._model, self._messages, self._given)
+        with checks.about("messages"):
+            messages = checked_messages(self._messages)
+        context = self._given["steps"] or self._model.config.context_length
+        turn, first = fitting_turn(self._model, messages, self._given, context)
+        self.headers[DROPPED] = str(sum(each["role"] != "system" for each in messages[:first]))
+        return turn
+
+    def _call_parts(self, piece: Piece) -> tuple[CallPart, ...]:
+        """A call that is not streamed has one."""
+        if self._given["streams_calls"]:
+            return piece.call_parts
+        calls = [
+            (call, json.dumps(call.arguments, ensure_ascii=False)) for call in piece.tool_calls
+        ]
+        return tuple(CallPart(0, call.id, call.name, arguments, True) for call, arguments in calls)

@@ -2,13 +2,12 @@
 
 import time
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from typing import Any
 
 from simdrt.chat.messages import checked_message, text_of
-from simdrt.chat.tools import in_openai_form
 from simdrt.generation.generation import Generation
-from simdrt.generation.output import Piece, ToolCall
+from simdrt.generation.output import CallPart, Piece
 from simdrt.server.request import TurnRequest
 from simdrt.server.wire import (
     ApiError,
@@ -16,6 +15,7 @@ from simdrt.server.wire import (
     Json,
     blaming,
     event,
+    named_event,
     notice_ignored,
     refuse_feature,
 )
@@ -51,6 +51,7 @@ class ResponseRequest(TurnRequest):
             "tools": self._given.get("tools", []),
             "tool_choice": self._given.get("tool_choice", "auto"),
             "parallel_tool_calls": self._given["parallel_tool_calls"],
+            "truncation": "auto" if self._truncates else "disabled",
             **dict.fromkeys(["error", "incomplete_details", "usage"]),
             "store": False,
         }
@@ -69,14 +70,15 @@ class ResponseRequest(TurnRequest):
 
     def whole(self) -> Json:
         for piece in self.generations[0].pieces:
-            self._output.add(piece)
+            self._output.add(piece, self._call_parts(piece))
         return self._finished()
 
     async def stream(self, updates: Updates) -> AsyncIterator[str]:
         begun = {"response": self._heading | {"status": "in_progress", "output": []}}
         yield self._event("created", begun) + self._event("in_progress", begun)
         async for fresh in updates:
-            yield "".join(self._event(*e) for _, piece in fresh for e in self._output.add(piece))
+            events = (e for _, piece in fresh for e in self._output.add(piece, piece.call_parts))
+            yield "".join(self._event(*each) for each in events)
         response = self._finished()
         yield self._event(response["status"], {"response": response})
 
@@ -87,8 +89,7 @@ class ResponseRequest(TurnRequest):
 
     def _event(self, kind: str, body: Json) -> str:
         self._n_events += 1
-        heading = {"type": f"response.{kind}", "sequence_number": self._n_events - 1}
-        return f"event: response.{kind}\n{event(heading | body)}"
+        return named_event(f"response.{kind}", {"sequence_number": self._n_events - 1} | body)
 
     def _finished(self) -> Json:
         usage, pieces = self.usage(), self.generations[0].pieces
@@ -157,6 +158,7 @@ ITEMS: dict[str, tuple[str, Json]] = {
     "reasoning_text": ("rs", {"type": "reasoning", "summary": []}),
     "output_text": ("msg", {"type": "message", "role": "assistant"}),
 }
+CALL = "function_call_arguments"  # the third kind
 
 
 class Output:
@@ -167,15 +169,19 @@ class Output:
         self._open: Json = {}
         self._kind = self._text = ""
 
-    def add(self, piece: Piece) -> list[Event]:
+    def add(self, piece: Piece, call_parts: Iterable[CallPart]) -> list[Event]:
         events = []
         for kind, text in ("reasoning_text", piece.reasoning), ("output_text", piece.text):
             if text:
                 events += self._switch_to(kind)
                 self._text += text
                 events.append((f"{kind}.delta", self._place() | {"delta": text, "logprobs": []}))
-        for call in piece.tool_calls:
-            events += self._close("completed") + self._call(call)
+        for part in call_parts:
+            events += self._begin_call(part) if part.is_first else []
+            self._text += part.arguments
+            events.append((f"{CALL}.delta", self._place() | {"delta": part.arguments}))
+        if piece.tool_calls:
+            events += self._close("completed")
         if piece.finish_reason:
             events += [] if self.items or self._kind else self._switch_to("output_text")
             events += self._close("incomplete" if piece.finish_reason == "length" else "completed")
@@ -193,21 +199,20 @@ class Output:
         if not self._kind:
             return []
         place, part, kind, self._kind = self._place(), self._part(), self._kind, ""
+        if kind == CALL:
+            function = {"name": self._open["name"], "arguments": self._text}
+            return [(f"{CALL}.done", place | function), self._end({"status": status} | function)]
         return [
             (f"{kind}.done", place | {"text": self._text, "logprobs": []}),
             ("content_part.done", place | {"part": part}),
             self._end({"status": status, "content": [part]}),
         ]
 
-    def _call(self, call: ToolCall) -> list[Event]:
-        function = in_openai_form(call)["function"]
-        fields = {"type": "function_call", "call_id": call.id, "name": call.name, "arguments": ""}
-        return [
-            self._begin("fc", fields),
-            ("function_call_arguments.delta", self._place() | {"delta": function["arguments"]}),
-            ("function_call_arguments.done", self._place() | function),
-            self._end({"status": "completed"} | function),
-        ]
+    def _begin_call(self, part: CallPart) -> list[Event]:
+        fields = {"type": "function_call", "call_id": part.id, "name": part.name, "arguments": ""}
+        events = [*self._close("completed"), self._begin("fc", fields)]
+        self._kind, self._text = CALL, ""
+        return events
 
     def _begin(self, prefix: str, fields: Json) -> Event:
         self._open = {"id": f"{prefix}_{uuid.uuid4().hex}", "status": "in_progress"} | fields

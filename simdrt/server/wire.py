@@ -1,4 +1,4 @@
-"""JSON in and out, and OpenAI's error body. No field of a request is ignored by accident."""
+"""JSON in and out, and each dialect's error body. No field of a request is ignored by accident."""
 
 import asyncio
 import contextlib
@@ -12,9 +12,11 @@ from typing import Any, NoReturn
 
 from starlette.requests import Request
 from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
 
 from simdrt import checks
 from simdrt.errors import NotEnoughMemory, SimdrtError, Unavailable, is_lack_of_memory
+from simdrt.tokenizer.codec import checked_text
 
 logger = logging.getLogger(__name__)
 
@@ -25,10 +27,19 @@ BODY_SECONDS = 60  # so that a stalled upload holds up neither memory nor a shut
 BODY_BYTES = "simdrt.body_bytes"  # where its size is left, in the request's scope
 MAX_MESSAGE_CHARACTERS = 400  # a message may quote what was sent
 
+ANTHROPICS_ERRORS = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
+
 
 @dataclass(eq=False)
 class ApiError(Exception):
-    """What the client is told."""
+    """What the client is told. It is also the application that tells it."""
 
     status: int
     message: str
@@ -40,14 +51,24 @@ class ApiError(Exception):
         is_long = len(self.message) > MAX_MESSAGE_CHARACTERS
         return self.message[:MAX_MESSAGE_CHARACTERS] + "..." * is_long
 
-    def body(self) -> Json:
+    def body(self, path: str = "") -> Json:
+        """In the dialect that has this path."""
+        if path.startswith("/api/"):
+            return {"error": str(self)}
+        if path.startswith("/v2/"):
+            return {"message": str(self)}
+        if path.startswith("/v1/messages"):
+            kind = "api_error" if self.status >= 500 else "invalid_request_error"
+            kind = ANTHROPICS_ERRORS.get(self.status, kind)
+            return {"type": "error", "error": {"type": kind, "message": str(self)}}
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
         kind = "rate_limit_error" if self.status == 429 else kind
         error = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
         return {"error": error}
 
-    def response(self) -> Response:
-        return json_response(self.body(), self.status, self.headers)
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        response = json_response(self.body(scope["path"]), self.status, self.headers)
+        await response(scope, receive, send)
 
 
 def api_error(error: Exception) -> ApiError:
@@ -118,6 +139,14 @@ def event(body: Json) -> str:
     return f"data: {_dumps(body)}\n\n"
 
 
+def named_event(kind: str, body: Json) -> str:
+    return f"event: {kind}\n{event({'type': kind} | body)}"
+
+
+def json_line(body: Json) -> str:
+    return _dumps(body) + "\n"
+
+
 def _dumps(body: Json) -> str:
     """In ASCII: some clients take U+2028 for a line's end, and UTF-8 has no lone surrogates."""
     return json.dumps(body, allow_nan=False, separators=(",", ":"))
@@ -165,6 +194,15 @@ LACKING: Mapping[str, list[Any]] = {
     "top_n_sigma": [-1, 0],
     "min_keep": [0, 1],
     "lora": [[]],
+    "tfs_z": [1],
+    # Ollama's
+    "penalize_newline": [True],
+    "template": [""],
+    "context": [[]],
+    "images": [[]],
+    # Anthropic's
+    "container": [],
+    "mcp_servers": [[]],
 }
 
 # Requests that differ in any of these share no cached prefix.
@@ -175,16 +213,20 @@ IGNORED = (
     # Labels, and hints on speed, storage and progress
     *("metadata", "request_id", "service_tier", "priority"),
     *("prediction", "store", "stream_options"),
-    *("prompt_cache_options", "prompt_cache_retention", "keep_alive", "id_slot", "n_cache_reuse"),
+    *("prompt_cache_options", "prompt_cache_retention", "id_slot", "n_cache_reuse"),
     *("timings_per_token", "return_progress", "sse_ping_interval", "backend_sampling"),
+    *("cache_control", "inference_geo", "speed", "t_max_prompt_ms"),
     # For a route with no cache or no tools, or a model with no reasoning
     *(*CACHE_OWNERS, "cache_prompt", "parallel_tool_calls", "reasoning_effort"),
     # For OpenAI's own models and built-in tools
     *("verbosity", "text.verbosity", "max_tool_calls", "include"),
     # Reasoning is always whole, and apart from the answer
     *("reasoning_format", "reasoning.summary", "reasoning.generate_summary"),
-    # A prompt is never cut: one that is too long is refused
-    *("truncation", "n_keep"),
+    # Only a chat's whole turns are ever left out, and an answer ends with the context
+    *("truncation", "n_keep", "num_keep", "shift"),
+    # How Ollama would load the model
+    *("numa", "num_batch", "num_gpu", "main_gpu", "low_vram", "f16_kv", "logits_all", "use_mmap"),
+    *("use_mlock", "num_thread", "vocab_only", "embedding_only"),
     # The details of samplers that must be off
     *("mirostat_tau", "mirostat_eta", "xtc_threshold", "dynatemp_exponent", "dry_base"),
     *("dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers"),
@@ -205,7 +247,12 @@ class Fields:
     """A JSON object whose fields are taken out one by one. A null counts as left out."""
 
     def __init__(self, body: Json) -> None:
-        self._left = {k: checks.whole_if_exact(v) for k, v in body.items() if v is not None}
+        self.body, self._left = body, Json()
+        self.add(body)
+
+    def add(self, more: Json) -> None:
+        """As a dialect does, once it has put some in OpenAI's words."""
+        self._left |= {k: checks.whole_if_exact(v) for k, v in more.items() if v is not None}
 
     def take(self, name: str, default: Any = None) -> Any:
         return self._left.pop(name, default)
@@ -216,6 +263,10 @@ class Fields:
     def flag(self, name: str, default: Any = False) -> Any:
         with blaming(name):
             return checks.flag(name, self.take(name)) if name in self._left else default
+
+    def text(self, name: str, default: Any = "") -> Any:
+        with blaming(name):
+            return checked_text(self.take(name)) if name in self._left else default
 
     def object(self, name: str, *keys: str) -> Json:
         if not isinstance(value := self.take(name, {}), dict):

@@ -6,10 +6,11 @@ import functools
 import logging
 import queue
 import threading
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from dataclasses import replace
-from typing import TypeVar
+from time import perf_counter
+from typing import Any, TypeVar
 
 from starlette.types import Scope
 
@@ -40,11 +41,29 @@ _threads = ThreadPoolExecutor(MAX_SEQUENCES, "simdrt-request")
 # Tokenising takes 300 bytes a character, and the library aborts if they are not there. So large
 # requests take turns.
 LARGE_BODY_BYTES = 2**17
-_thread_for_large = ThreadPoolExecutor(1, "simdrt-large-request")
+thread_for_large = ThreadPoolExecutor(1, "simdrt-large-request")
+
+
+class Detached(Executor):
+    """For work so long that Ctrl-C must not wait for it."""
+
+    def submit(self, work: Callable[..., Result], /, *args: Any, **_: Any) -> Future[Result]:
+        future: Future[Result] = Future()
+        run = functools.partial(_fulfil, future, functools.partial(work, *args))
+        threading.Thread(target=run, name="simdrt-load", daemon=True).start()
+        return future
+
+
+def _fulfil(future: Future[Result], work: Callable[[], Result]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(guarded(work))
+        except Exception as error:
+            future.set_exception(error)
 
 
 def threads_to_tokenize(scope: Scope) -> Executor:
-    return _thread_for_large if scope[BODY_BYTES] > LARGE_BODY_BYTES else _threads
+    return thread_for_large if scope[BODY_BYTES] > LARGE_BODY_BYTES else _threads
 
 
 async def in_thread(work: Callable[[], Result], threads: Executor = _threads) -> Result:
@@ -69,8 +88,8 @@ def guarded(work: Callable[[], Result]) -> Result:
 class Job:
     """One request's generations. The worker adds pieces to them, and the request reads those."""
 
-    def __init__(self, generations: Sequence[Generation], is_streamed: bool) -> None:
-        self.generations, self.is_streamed = generations, is_streamed
+    def __init__(self, model: Generator, generations: Sequence[Generation], streams: bool) -> None:
+        self.model, self.generations, self.is_streamed = model, generations, streams
         self.is_set_aside = False
         self._loop, self._has_updates = asyncio.get_running_loop(), asyncio.Event()
         self._make_error: Callable[[], Exception] | None = None
@@ -113,15 +132,25 @@ class Job:
                     raise api_error(generation.error)
 
 
-class Worker:
-    """Owns the scheduler, which is not thread-safe, and sleeps while there is no work."""
+class Lane:
+    """One model's sequences."""
 
-    def __init__(self, model: Generator | None) -> None:
-        self._model, self.n_reserved = model, 0  # the count is the event loop's
+    def __init__(self, model: Generator) -> None:
+        self.scheduler, self.jobs = model.scheduler(), dict[Generation, Job]()
+        self.seconds = 0.0  # of its passes, against the other lanes'
+
+
+class Worker:
+    """Owns the schedulers, which are not thread-safe, and sleeps while there is no work.
+
+    Models that have work get equal time, so a large one does not set a small one's pace.
+    """
+
+    def __init__(self) -> None:
+        self.n_reserved = 0  # the event loop's
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._jobs: dict[Generation, Job] = {}  # this and the scheduler are the thread's
-        if model:
-            self._scheduler = model.scheduler()
+        self._lanes: dict[Generator, Lane] = {}  # these two are the thread's
+        self._budgets: Mapping[Generator, int] = {}
         self._thread = threading.Thread(target=self._run, name="simdrt-server", daemon=True)
 
     def __enter__(self) -> "Worker":
@@ -148,70 +177,90 @@ class Worker:
         finally:
             self.n_reserved -= n_sequences
 
+    async def serve(self, budgets: Mapping[Generator, int]) -> None:
+        """From now on these models, each with so many bytes for its KV caches."""
+        await self.call(lambda: self._set_lanes(budgets))
+
     def set_aside(self, job: Job) -> None:
         """Its sequences leave the scheduler. They keep their tokens, so they can go on later."""
         job.is_set_aside = True
-        self._inbox.put(functools.partial(self._drop, job.generations))
+        self._inbox.put(functools.partial(self._on_lane, job.model, self._drop, job))
 
     def take_up(self, job: Job) -> None:
         job.is_set_aside = False
-        self._inbox.put(functools.partial(self._add, job))
+        self._inbox.put(functools.partial(self._on_lane, job.model, self._add, job))
 
     def free_kept_caches(self) -> None:
-        if self._model:
-            self._inbox.put(lambda: self._scheduler.free_kept_caches())
+        self._inbox.put(self._free_kept_caches)
 
     async def call(self, work: Callable[[], Result]) -> Result:
-        """Has it done between two of the scheduler's passes."""
+        """Has it done between two passes."""
         future: Future[Result] = Future()
         self._inbox.put(functools.partial(self._call, work, future))
         return await asyncio.wrap_future(future)
 
     def _call(self, work: Callable[[], Result], future: Future[Result]) -> None:
-        if future.set_running_or_notify_cancel():
-            try:
-                future.set_result(guarded(work))
-            except Exception as error:
-                future.set_exception(error)
-        if self._is_generating():  # or calls that keep coming would stop every chat
-            self._step()
-
-    def _is_generating(self) -> bool:
-        return bool(self._jobs and len(self._scheduler))
+        _fulfil(future, work)
+        self._take_a_turn()  # or calls that keep coming would stop every chat
 
     def _run(self) -> None:
         while True:
-            has_work = self._is_generating() and self._inbox.empty()
-            if (action := self._step if has_work else self._inbox.get()) is None:
+            if self._inbox.empty() and self._take_a_turn():
+                continue
+            if (action := self._inbox.get()) is None:
                 return
-            try:
-                guarded(action)
-            except Exception as error:
-                logger.exception("a forward pass failed, and so do the requests in progress")
-                self._start_afresh(api_error(error))
+            action()
             del action  # or an idle server would hold on to its last job
 
-    def _add(self, job: Job) -> None:
-        self._jobs |= dict.fromkeys(job.generations, job)
+    def _take_a_turn(self) -> bool:
+        """A pass for the model that has had the least time, if any has work."""
+        if busy := self._busy():
+            self._on_lane(min(busy, key=busy.__getitem__), self._step)
+        return bool(busy)
+
+    def _busy(self) -> dict[Generator, float]:
+        return {model: lane.seconds for model, lane in self._lanes.items() if len(lane.scheduler)}
+
+    def _on_lane(self, model: Generator, action: Callable[..., None], *args: Job) -> None:
+        """A scheduler that raised may be in any state, so it is not used again."""
+        lane = self._lanes[model]
+        try:
+            guarded(lambda: action(lane, *args))
+        except Exception as error:
+            logger.exception("a forward pass failed, and so do that model's requests in progress")
+            for job in {*lane.jobs.values(), *args}:
+                job.fail(functools.partial(replace, api_error(error)))
+            del self._lanes[model]
+            self._set_lanes(self._budgets)
+
+    def _set_lanes(self, budgets: Mapping[Generator, int]) -> None:
+        self._lanes = {model: self._lanes.get(model) or Lane(model) for model in budgets}
+        self._budgets = budgets
+        for model, n_bytes in budgets.items():
+            self._lanes[model].scheduler.limit_memory(n_bytes)
+
+    def _free_kept_caches(self) -> None:
+        for lane in self._lanes.values():
+            lane.scheduler.free_kept_caches()
+
+    def _add(self, lane: Lane, job: Job) -> None:
+        if not len(lane.scheduler):  # it has earned nothing by being idle
+            lane.seconds = min(self._busy().values(), default=0.0)
+        lane.jobs |= dict.fromkeys(job.generations, job)
         for generation in job.generations:
             if generation.matcher:
                 generation.matcher.slow_seconds = SLOW_MASK_SECONDS
-            self._scheduler.add(generation)
+            lane.scheduler.add(generation)
 
-    def _drop(self, generations: Iterable[Generation]) -> None:
-        for generation in generations:
-            if self._jobs.pop(generation, None):
-                self._scheduler.cancel(generation)
+    def _drop(self, lane: Lane, job: Job) -> None:
+        for generation in job.generations:
+            if lane.jobs.pop(generation, None):
+                lane.scheduler.cancel(generation)
 
-    def _step(self) -> None:
+    def _step(self, lane: Lane) -> None:
+        start = perf_counter()
         # A request that is not streamed sleeps on, which leaves the GIL to this thread.
-        for generation in self._scheduler.step():
-            if (job := self._jobs[generation]).is_streamed or generation.is_done:
+        for generation in lane.scheduler.step():
+            if (job := lane.jobs[generation]).is_streamed or generation.is_done:
                 job.wake(is_urgent=generation.is_done)
-
-    def _start_afresh(self, error: ApiError) -> None:
-        """A scheduler that raised may be in any state, so it is not used again."""
-        for job in set(self._jobs.values()):
-            job.fail(functools.partial(replace, error))
-        assert self._model
-        self._jobs, self._scheduler = {}, self._model.scheduler()
+        lane.seconds += perf_counter() - start

@@ -1,6 +1,7 @@
 """Allocating memory, and asking how much there is."""
 
 import contextlib
+import ctypes
 import mmap
 import re
 import sys
@@ -38,6 +39,12 @@ def allocate(n_bytes: int, *, huge_pages: bool = False) -> np.ndarray:
             mapping.madvise(mmap.MADV_HUGEPAGE)
         numa.interleave(mapping)
     return np.frombuffer(mapping, np.uint8, n_bytes)
+
+
+def release_freed() -> None:
+    """glibc keeps freed memory for itself, such as the many small pieces of a tokenizer."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def _available_on_machine() -> int:

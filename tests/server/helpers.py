@@ -4,13 +4,18 @@ import contextlib
 import copy
 import http.client
 import json
+import math
 import threading
 import time
+from dataclasses import replace
 
 import openai
 
-from simdrt.server.app import build_app
+from simdrt.model.inventory import Downloaded
+from simdrt.server import models
+from simdrt.server.app import App
 from simdrt.server.listener import POLL_SECONDS, Server, base_url, listen
+from simdrt.server.residency import Residency
 from simdrt.server.worker import Worker
 
 PATIENCE = 120  # seconds; it only turns a hang into a failure
@@ -36,6 +41,7 @@ class Valve:
         self._scheduler, self.n_allowed, self.error = scheduler, float("inf"), None
         self.added, self.most_in_a_pass = [], 0
         self.cancel, self.free_kept_caches = scheduler.cancel, scheduler.free_kept_caches
+        self.limit_memory = scheduler.limit_memory
 
     def __len__(self):
         return len(self._scheduler)
@@ -67,7 +73,9 @@ class Served:
 
     @property
     def valve(self):
-        return self.worker._scheduler
+        """The first model's."""
+        wait_until(lambda: self.worker._lanes)
+        return next(iter(self.worker._lanes.values())).scheduler
 
     def complete(self, prompt="Once", **fields):
         return self.client.completions.create(model="tiny", prompt=prompt, **fields)
@@ -109,13 +117,34 @@ class Clock:
         wait_until(skip_and_look)
 
 
+class InMemory(models.Served):
+    """A model that the test has loaded."""
+
+    def __init__(self, model, id, flags):
+        spec, self.model = model.spec, copy.copy(model)
+        facts = Downloaded.of(id, spec.source)
+        facts = replace(facts, context_length=model.engine.config.context_length)
+        super().__init__(facts, spec.options, flags)
+        self.model.scheduler = lambda: Valve(model.scheduler())
+
+    def resolve(self):
+        vars(spec := copy.copy(self.model.spec))["tokenizer"] = self.model.tokenizer
+        return spec
+
+    def load(self, spec):
+        return self.model
+
+
 @contextlib.contextmanager
-def serving(model, **settings):
-    watched = copy.copy(model)
-    watched.scheduler = lambda: Valve(model.scheduler())
-    with listen("127.0.0.1", 0) as listener, Worker(watched) as worker:
-        app = build_app(model, worker, model_id="owner/tiny", **settings)
-        server = Server(app, listener, worker)
+def serving(model, others=None, keep_alive=math.inf, max_bytes=math.inf, **settings):
+    """`model` may be `Models`. `others` are by id. `settings` are the app's, or are options."""
+    access = {name: settings.pop(name) for name in ("api_key", "cors", "hosts") if name in settings}
+    if not isinstance(offered := model, models.Models):
+        by_id = {"owner/tiny": model, **(others or {})}
+        offered = models.Models([InMemory(each, id, settings) for id, each in by_id.items()])
+    with listen("127.0.0.1", 0) as listener, Worker() as worker:
+        app = App(offered, worker, Residency(worker, keep_alive, max_bytes), **access)
+        server = Server(app, listener)
         served = Served(server, worker, listener)
         thread = threading.Thread(target=server.run, args=[[listener]])
         thread.start()

@@ -71,7 +71,7 @@ def test_sigterm_finishes_what_is_running(tiny_path, tiny, tmp_path):
         process.stdin.close()
         assert "".join(chunk.choices[0].text for chunk in stream) == tiny.generate(**options).text
         assert process.wait(PATIENCE) == 0
-        log = [line.partition(" in ")[0] for line in process.stderr]
+        log = [line.partition(" in ")[0] for line in process.stderr if " /v1" in line]
         assert (process.stdout.read(), log) == (
             "",
             ["GET /v1/models 200", "POST /v1/completions 200"],

@@ -11,7 +11,6 @@ import pytest
 
 import simdrt
 from simdrt.server import worker
-from simdrt.server.retrieval import Served
 from tests.failures import Countdown, allocating_every_page, failing_allocations, failing_spellings
 from tests.families.test_state import load
 from tests.model.tiny_encoders import save_encoder, words
@@ -34,7 +33,7 @@ BYSTANDER = TEXT, {"prompt": [5] * 62, "seed": 2, "max_tokens": 4, "ignore_eos":
 @pytest.fixture(scope="module")
 def embedder(tmp_path_factory):
     folder = save_encoder(tmp_path_factory.mktemp("failures") / "bert")
-    return Served(simdrt.load_encoder(folder, progress=False), "bert")
+    return simdrt.load_encoder(folder, progress=False)
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +47,7 @@ def served(request, models, embedder, monkeypatch):
     """With no collector, which would hide what a failure holds on to."""
     model = models[getattr(request, "param", "pages")]
     count_pages = allocating_every_page(model, monkeypatch)
-    with serving(model, embedder=embedder) as server:
+    with serving(model, {"bert": embedder}) as server:
         server.count_pages, server.team = count_pages, model.engine.rows_team
         gc.disable()
         yield server
@@ -72,7 +71,8 @@ def outcome(connection):
 
 
 def check_nothing_is_held(served):
-    wait_until(lambda: not served.worker.n_reserved and not served.worker._jobs)
+    wait_until(lambda: not served.worker.n_reserved)
+    wait_until(lambda: not any(lane.jobs for lane in [*served.worker._lanes.values()]))
     served.worker.free_kept_caches()
     wait_until(lambda: not len(served.valve) and not served.count_pages())
 

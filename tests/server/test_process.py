@@ -28,8 +28,8 @@ IMPATIENT = """
 import contextlib, sys
 from simdrt.cli.main import main
 with contextlib.suppress(ImportError):
-    from simdrt.server import app, listener
-    listener.URGENT_STALL_SECONDS, app.SET_ASIDE_SECONDS = 0.5, 0.01
+    from simdrt.server import listener, replies
+    listener.URGENT_STALL_SECONDS, replies.SET_ASIDE_SECONDS = 0.5, 0.01
 sys.exit(main())
 """
 

@@ -10,7 +10,6 @@ import pytest
 import simdrt
 from simdrt.cli.main import main
 from simdrt.server import retrieval
-from simdrt.server.retrieval import Served
 from tests.model.tiny_encoders import save_encoder, words
 from tests.server.helpers import ENDLESS, HELLO, error_of, serving, wait_until
 from tests.server.test_command import started
@@ -38,8 +37,7 @@ def reranker(folders):
 
 @pytest.fixture(scope="module")
 def both(tiny, encoder, reranker):
-    embedder, cross = Served(encoder, "bert"), Served(reranker, "cross")
-    with serving(tiny, embedder=embedder, reranker=cross) as served:
+    with serving(tiny, {"bert": encoder, "cross": reranker}) as served:
         yield served
 
 

@@ -11,7 +11,7 @@ import pytest
 
 from simdrt.generation.options import Options
 from simdrt.generation.scheduler import LONG_PROMPT
-from simdrt.server import app, listener
+from simdrt.server import listener, replies
 from tests.server.helpers import PATIENCE, Clock, serving, wait_until
 
 TEXT = "/v1/completions"
@@ -38,7 +38,7 @@ def wait_until_closed(client, clock):
 
 
 def test_a_stream_that_is_not_read_leaves_the_passes_and_later_goes_on(served, tiny, monkeypatch):
-    monkeypatch.setattr(app, "SET_ASIDE_SECONDS", 0.01)
+    monkeypatch.setattr(replies, "SET_ASIDE_SECONDS", 0.01)
     monkeypatch.setattr(listener, "URGENT_STALL_SECONDS", 0)  # nobody is kept waiting
     with contextlib.closing(served.send(TEXT, LARGE | {"stream": True})) as paused:
         served.valve.n_allowed = 50

@@ -12,7 +12,6 @@ import pytest
 import simdrt
 from simdrt.generation import options
 from simdrt.hub.names import locate
-from simdrt.server.retrieval import Served
 from tests.server.helpers import serving
 
 GRANITE, SMOLLM2 = "ibm-granite/granite-4.0-350m", "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -135,7 +134,7 @@ def test_langchains_embeddings(tiny):
     """By default it sends tiktoken's ids, which mean nothing to another model."""
     connect = pytest.importorskip("langchain_openai").OpenAIEmbeddings
     encoder, texts = simdrt.load_encoder(progress=False), ["Bees make honey.", TEXT, "東京"]
-    with serving(tiny, embedder=Served(encoder, "minilm")) as served:
+    with serving(tiny, {"minilm": encoder}) as served:
         client = connect(base_url=served.url, api_key="none", check_embedding_ctx_length=False)
         assert client.embed_documents(texts) == encoder.embed(texts).tolist()
         assert client.embed_query(TEXT) == encoder.embed(TEXT).tolist()
