@@ -92,13 +92,9 @@ class AnswerRequest(ChatRequest):
 
     def _read(self, fields: Fields) -> None:
         limit = fields.integer("max_tokens", 1, MAX_ANSWER_TOKENS)
+        refused = [*fields.take_all(["max_completion_tokens", "n_predict"])]
         super()._read(fields)
-        refused = {
-            "stream": self.is_streamed,
-            "n": self._n > 1,
-            "max_completion_tokens": self._given["max_tokens"] is not None,
-        }
-        for name in filter(refused.get, refused):
+        for name in refused + ["stream"] * self.is_streamed + ["n"] * (self._n > 1):
             message = f"this route gives one whole answer of up to max_tokens; leave out {name}"
             raise ApiError(400, message, param=name)
         self._given["max_tokens"] = limit or DEFAULT_ANSWER_TOKENS
