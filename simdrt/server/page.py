@@ -31,6 +31,7 @@ POLICY = (
 HEADERS = {
     "Content-Security-Policy": "; ".join(POLICY),
     "X-Content-Type-Options": "nosniff",
+    "X-DNS-Prefetch-Control": "off",  # a link's host name could carry a chat's text to its DNS
     "Referrer-Policy": "no-referrer",
     "Cache-Control": "no-cache",  # or an upgrade could leave old modules beside new ones
 }

@@ -20,6 +20,19 @@ const isLeftOut = (value) => value === undefined || value === null || value === 
 export const button = (label, onclick, attributes) =>
   el("button", { type: "button", onclick, ...attributes }, label);
 
+export const hasKeyboard = () => !matchMedia("(pointer: coarse)").matches;
+
+/** Enter in a text box. With Shift, or on a touch screen without Ctrl or Cmd, it is a new line. */
+export function onEnter(box, act) {
+  box.addEventListener("keydown", (event) => {
+    const isComposing = event.isComposing || event.keyCode === 229; // Safari tells by the second
+    if (event.key !== "Enter" || event.shiftKey || isComposing) return;
+    if (!hasKeyboard() && !event.ctrlKey && !event.metaKey) return;
+    event.preventDefault();
+    act();
+  });
+}
+
 export function copyButton(textToCopy) {
   const copy = button("Copy", async () => {
     copy.textContent = (await copied(textToCopy())) ? "Copied" : "Not allowed";

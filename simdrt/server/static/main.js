@@ -1,10 +1,9 @@
-// The shell: the list of models, and the two tabs.
+// The shell: the two tabs, and a notice if the server names no model.
 
-import { get } from "./api.js";
 import * as chat from "./chat.js";
 import { button, byId, el } from "./dom.js";
+import * as models from "./models.js";
 
-const modelSelect = byId("model");
 const tabs = [...document.querySelectorAll("#top [role=tab]")];
 let inside = null; // the promise that its tab is mounted
 
@@ -14,22 +13,13 @@ function report(message, tryAgain) {
 }
 
 async function listModels() {
-  byId("server-notice").replaceChildren();
-  try {
-    const { data } = await (await get("v1/models")).json();
-    const cards = data.filter((card) => (card.task ?? "generate") === "generate");
-    if (!cards.length) throw new Error("This server has no model that can chat.");
-    modelSelect.replaceChildren(...cards.map(({ id }) => new Option(id, id)));
-    chat.setModels(cards);
-  } catch (error) {
-    report(error.message, listModels);
-  }
+  await models.refresh().catch((error) => report(error.message, listModels));
 }
 
 async function mountInside() {
   await listed;
   const module = await import("./inside.js").catch(() => null);
-  if (module) module.mount(byId("inside"), modelSelect);
+  if (module) module.mount(byId("inside"), models.select);
   else report("The server does not answer, so this tab cannot load.", () => location.reload());
 }
 
@@ -55,4 +45,4 @@ for (const [index, tab] of tabs.entries()) {
 
 const listed = listModels();
 show(tabs[0]);
-chat.mount();
+chat.mount(listed);
