@@ -9,9 +9,9 @@ import functools
 import json
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from simdrt.chat import dialect as dialects
 from simdrt.chat.dialect import Message, Reasoning
@@ -25,6 +25,7 @@ from simdrt.generation.generator import Generator
 from simdrt.generation.options import (
     CHAT_SAMPLING,
     DEFAULT_MAX_TOKENS,
+    MAX_FACTOR,
     MAX_REPLY_TOKENS,
     Given,
     Options,
@@ -47,6 +48,7 @@ SETTINGS: Given = {
     "template_vars": {},
     "n": 1,  # how many answers will be drawn
     "streams_calls": False,  # their arguments, as they are written
+    "max_reasoning_tokens": None,
 }
 
 # A grammar alone would leave the model to guess what the fields mean, and when it is done.
@@ -115,6 +117,10 @@ class Turn:
         # Greedy reasoning runs in circles.
         has_right_answer = bool(form or tools) and not self._plan.reasoning
         self.options = Options.among(given, _defaults(model, given), has_right_answer)
+        if (limit := given["max_reasoning_tokens"]) is not None and (tags := self._plan.reasoning):
+            ids = (self._plan.markers[tag] for tag in (tags.opening, tags.closing))
+            budget = ReasoningBudget(limit, *ids, self._plan.is_reasoning, self.options.rules)
+            self.options.rules = budget
         self._grammar = None
         if form or tools:
             from simdrt.chat.grammar import reply_grammar  # imports llguidance
@@ -151,6 +157,24 @@ class Turn:
         return next(
             filter(end.rstrip().removesuffix(reasoning.label).endswith, reasoning.tags), None
         )
+
+
+class ReasoningBudget(NamedTuple):
+    """A sampler's rule, which closes the reasoning after so many tokens."""
+
+    limit: int
+    opening: int
+    closing: int
+    is_open: bool  # in the prompt
+    other_rules: Callable[..., None] | None
+
+    def __call__(self, logits: Any, history: Sequence[int], n_prompt: int) -> None:
+        if self.other_rules:
+            self.other_rules(logits, history, n_prompt)
+        if len(history) - n_prompt >= self.limit and self.closing not in (
+            new := history[n_prompt:]
+        ):
+            logits[self.closing] += MAX_FACTOR * (self.is_open or self.opening in new)
 
 
 def fitting_turn(

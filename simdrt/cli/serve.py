@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--keep-alive", type=float, metavar="SECONDS", help=text)
     text = "the most for the whole server (default: what the machine has available)"
     add("--memory", type=float, metavar="GB", help=text)
-    flags.add(parser, flags.SPECIAL)
+    flags.add(parser, flags.SPECIAL, flags.PROMPT_CACHE)
     flags.add_decoder(parser)
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import http.client
 import json
 import math
@@ -16,7 +17,7 @@ from simdrt.server import models
 from simdrt.server.app import App
 from simdrt.server.listener import POLL_SECONDS, Server, base_url, listen
 from simdrt.server.residency import Residency
-from simdrt.server.worker import Worker
+from simdrt.server.worker import Lane, Worker
 
 PATIENCE = 120  # seconds; it only turns a hang into a failure
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -65,17 +66,44 @@ class Valve:
         self.n_allowed = float("inf")
 
 
+class WithValves(Worker):
+    def _set_lanes(self, budgets):
+        lanes = {model: self._lanes.get(model) or Lane(model) for model in budgets}
+        for lane in lanes.values():
+            if not isinstance(lane.scheduler, Valve):
+                lane.scheduler = Valve(lane.scheduler)
+        self._lanes = lanes
+        super()._set_lanes(budgets)
+
+
 class Served:
     def __init__(self, uvicorn, worker, listener):
         self.uvicorn, self.worker, self.address = uvicorn, worker, listener.getsockname()
         self.url = base_url(listener)
-        self.client = client_of(self.url)
+        self.client, self.closing = client_of(self.url), contextlib.ExitStack()
 
     @property
     def valve(self):
         """The first model's."""
         wait_until(lambda: self.worker._lanes)
         return next(iter(self.worker._lanes.values())).scheduler
+
+    @property
+    def stays(self):
+        return self.uvicorn.config.app.app.residency.loaded.values()
+
+    @functools.cached_property
+    def ollama(self):
+        import ollama
+
+        return self.closing.enter_context(ollama.Client(self.url.removesuffix("/v1")))
+
+    @functools.cached_property
+    def anthropic(self):
+        import anthropic
+
+        client = anthropic.Anthropic(base_url=self.url.removesuffix("/v1"), api_key="none")
+        return self.closing.enter_context(client.with_options(max_retries=0))
 
     def complete(self, prompt="Once", **fields):
         return self.client.completions.create(model="tiny", prompt=prompt, **fields)
@@ -121,11 +149,10 @@ class InMemory(models.Served):
     """A model that the test has loaded."""
 
     def __init__(self, model, id, flags):
-        spec, self.model = model.spec, copy.copy(model)
+        spec, self.model = model.spec, model
         facts = Downloaded.of(id, spec.source)
         facts = replace(facts, context_length=model.engine.config.context_length)
         super().__init__(facts, spec.options, flags)
-        self.model.scheduler = lambda: Valve(model.scheduler())
 
     def resolve(self):
         vars(spec := copy.copy(self.model.spec))["tokenizer"] = self.model.tokenizer
@@ -142,14 +169,14 @@ def serving(model, others=None, keep_alive=math.inf, max_bytes=math.inf, **setti
     if not isinstance(offered := model, models.Models):
         by_id = {"owner/tiny": model, **(others or {})}
         offered = models.Models([InMemory(each, id, settings) for id, each in by_id.items()])
-    with listen("127.0.0.1", 0) as listener, Worker() as worker:
+    with listen("127.0.0.1", 0) as listener, WithValves() as worker:
         app = App(offered, worker, Residency(worker, keep_alive, max_bytes), **access)
         server = Server(app, listener)
         served = Served(server, worker, listener)
         thread = threading.Thread(target=server.run, args=[[listener]])
         thread.start()
         try:
-            with served.client:
+            with served.client, served.closing:
                 yield served
         finally:
             clock = Clock(served)

@@ -63,7 +63,7 @@ def test_beyond_loopback_only_a_page_needs_a_known_name(headers, status):
         sent.append(message)
 
     pairs = [(name.encode(), value.encode()) for name, value in headers.items()]
-    scope = {"type": "http", "server": ("192.0.2.1", 80), "headers": pairs}
+    scope = {"type": "http", "server": ("192.0.2.1", 80), "headers": pairs, "path": "/"}
     asyncio.run(SiteCheck(app, [], [])(scope, None, send))
     assert sent[0]["status"] == status
 

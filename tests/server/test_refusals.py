@@ -30,7 +30,7 @@ def saying(content, role="user", **more):
         (CHAT, {"dry_multiplier": 0.8}, "dry_multiplier"),
         (CHAT, saying([{"type": "image_url", "image_url": {"url": "x"}}]), "image_url"),
         (CHAT, saying("1", role="function"), "tools"),
-        (TEXT, {"suffix": "end"}, "suffix"),
+        (CHAT, {"suffix": "end"}, "suffix"),
         (TEXT, {"best_of": 2}, "best_of"),
         (TEXT, {"min_tokens": 2}, "min_tokens"),
     ],
@@ -67,10 +67,10 @@ def test_neutral_values_and_nulls_pass(server, path):
 @pytest.mark.parametrize(
     ("path", "fields", "names"),
     [
-        (CHAT, {"keep_alive": "SECRET", "timings_per_token": True, "store": True}, None),
+        (CHAT, {"service_tier": "SECRET", "timings_per_token": True, "store": True}, None),
         (CHAT, {"reasoning_format": "auto", "reasoning_effort": "max", "verbosity": "low"}, None),
         (TEXT, {"max_tokens": 3.0, "n": 1.0, "seed": 1.0, "logprobs": None}, []),
-        (RESPONSES, {"max_tool_calls": 3, "truncation": "auto"}, None),
+        (RESPONSES, {"max_tool_calls": 3}, None),
         (RESPONSES, {"text": {"verbosity": "low"}}, ["text.verbosity"]),
         (RESPONSES, {"reasoning": {"effort": "low"}}, ["reasoning.effort"]),
     ],
@@ -202,7 +202,7 @@ def test_a_prompt_over_the_context(server, length):
 
 
 def test_other_paths_and_methods(server):
-    assert "/v1/embeddings" in error_of(server.ask("/v1/embeddings", {}), 404)["message"]
+    assert "/v1/audio" in error_of(server.ask("/v1/audio", {}), 404)["message"]
     response = server.ask(CHAT, method="GET")
     assert error_of(response, 405) and response.getheader("allow") == "POST"
 

@@ -153,7 +153,7 @@ def test_the_command(has_chat, folders, encoder, reranker, tiny, tiny_path):
         if has_chat:
             assert text.result().choices[0].text == tiny.generate(**options).text
         else:
-            with pytest.raises(openai.NotFoundError, match="start it with a MODEL"):
+            with pytest.raises(openai.NotFoundError, match="start the server with a MODEL"):
                 text.result()
 
 
