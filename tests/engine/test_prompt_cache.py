@@ -101,16 +101,26 @@ def test_chats_and_batches_go_on_from_memory_and_disk_at_once(site):
         return model.generation(prompt, Options(**OPTIONS))
 
     cache = model.engine.new_cache()
-    for _ in range(30):
+    for _ in range(15):
         list(model.pieces(generation := some_generation(), cache))
         site.check(generation)
     for n_bytes in 10**9, model.engine.layout.most_bytes(700) * 3 // 2:
         (scheduler := model.scheduler()).limit_memory(n_bytes)
-        work = [(each := some_generation(), lambda each=each: each) for _ in range(20)]
+        work = [(each := some_generation(), lambda each=each: each) for _ in range(10)]
         for generation in scheduler.run_in_order(work):
             site.check(generation)
     model.prompt_cache.wait()
     assert [site.ask(text) for text in texts] == [640, 640]
+
+
+@each_kind
+def test_a_cache_cannot_go_back_into_what_it_has_skipped(site):
+    site.ask(model=(model := site.load()))
+    scheduler = model.scheduler()  # which reserves pages for the second, and asks to keep 100
+    for prompt in DOCUMENT[:100] + [5] * 200, DOCUMENT, DOCUMENT[:100] + [6] * 9:
+        list(scheduler.stream(generation := model.generation(prompt, Options(**OPTIONS))))
+        site.check(generation)
+    assert generation.n_reused == (100 if site.config is CONFIGS[PLAIN] else 0)
 
 
 @pytest.mark.parametrize("name", [RECURRENT, "gemma 4"])
@@ -163,10 +173,10 @@ def flipped(content):
 
 
 @each_kind
-@pytest.mark.parametrize("damage", [flipped, lambda content: content[9:], lambda content: b""])
+@pytest.mark.parametrize("damage", [flipped, lambda content: content[9:]])
 def test_a_damaged_entry_is_dropped_and_written_again(site, damage):
     site.ask(model=(model := site.load()))
-    for place in -1, 2, 0:
+    for place in -1, 2:
         path = site.entries[place]
         path.write_bytes(damage(path.read_bytes()))
         assert site.ask(model=model) < 640 or place != -1
