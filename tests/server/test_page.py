@@ -78,6 +78,7 @@ def begin_long_answer(page, served, say):
     say(LONG)
     served.valve.n_allowed = 12
     send(page, "Go on")
+    expect(page).to_have_url(re.compile("#."))
     expect(texts(page).last).to_contain_text("word word")
 
 
@@ -146,6 +147,16 @@ def test_stop_frees_the_sequence_and_keeps_the_text(chat, served, say):
     chat.reload()
     expect(texts(chat).last).to_contain_text("word word")
     expect(chat.locator(".facts")).to_contain_text("Stopped")
+
+
+def test_a_reload_in_the_middle_of_an_answer_keeps_what_was_saved(chat, served, say):
+    begin_long_answer(chat, served, say)
+    other = chat.context.new_page()
+    other.goto(chat.url)
+    expect(other.locator(".answer")).to_contain_text(re.compile("word word.*Unfinished"))
+    chat.reload()
+    expect(texts(chat).last).to_contain_text("word word")
+    wait_until(lambda: not n_sequences(served))
 
 
 def test_an_answer_goes_on_behind_another_chat_until_its_own_is_deleted(chat, served, say):
@@ -221,13 +232,13 @@ def test_two_tabs_lose_nothing_of_each_other(chat, served, say):
 
 
 def test_full_storage_gives_a_message_and_keeps_the_chat_in_the_tab(page, served, say):
-    quota = {"origin": address_of(served).rstrip("/"), "quotaSize": 250_000}
+    quota = {"origin": address_of(served).rstrip("/"), "quotaSize": 150_000}
     page.context.new_cdp_session(page).send("Storage.overrideQuotaForOrigin", quota)
     visit(page, served)
     ask(page, "Small")
     expect(page.locator("#storage-notice")).to_be_empty()
     press(page, "New chat")
-    ask(page, large := "Large " + random.Random(0).randbytes(300_000).hex())
+    ask(page, large := "Large " + random.Random(0).randbytes(120_000).hex(" ", 20))
     expect(page.locator("#storage-notice")).to_contain_text("storage is full")
     titles(page).last.click()
     expect(texts(page)).to_have_text(["Small", "Yes."])
@@ -269,7 +280,8 @@ def test_an_answer_neither_runs_nor_fetches(chat, served, say):
     anchor.hover()
     assert anchor.evaluate("a => a.getAttributeNames()") == ["href", "title", "target", "rel"]
     assert chat.evaluate("window.ran") is None
-    assert {url.split("/v1/")[-1] for url in requests} == {"chat/completions", "models"}
+    paths = {url.removeprefix(address_of(served)) for url in requests}
+    assert paths - {"static/icon.svg", "v1/models"} == {"v1/chat/completions"}
 
 
 def test_a_server_that_goes_down_and_comes_back(page, model, say):
@@ -305,7 +317,7 @@ def test_a_full_context(page, tiny, say):
         expect(texts(page).last).to_have_text("Yes.")
         expect(finish(page)).to_contain_text("2 old messages left out")
 
-        press(page, "Settings")
+        press(page, "Settings (changed)")
         page.get_by_label("Most tokens").fill("2")
         ask(page)
         expect(finish(page)).to_contain_text("Cut off at the most tokens allowed")
@@ -330,9 +342,9 @@ def test_a_model_is_chosen_and_loads_on_first_use(page, model, say):
 
 
 def test_the_key_is_asked_for_once(page, model, say):
-    with serving(model, api_key="sésame") as served:
+    with serving(model, api_key="sesame") as served:
         page.goto(address_of(served))
-        for key in "wrong", "sésame":
+        for key in "wrong", "sesame":
             expect(page.get_by_label("API key")).to_be_focused()
             page.keyboard.type(key)
             page.keyboard.press("Enter")

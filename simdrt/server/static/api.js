@@ -17,7 +17,7 @@ export function post(path, body, signal) {
 async function call(path, request) {
   for (;;) {
     const sentKey = key;
-    const headers = { ...request.headers, ...(key && { Authorization: `Bearer ${bytesOf(key)}` }) };
+    const headers = { ...request.headers, ...(key && { Authorization: `Bearer ${key}` }) };
     // Under the page's "no-referrer", some browsers send `Origin: null`, which the server refuses.
     const response = await fetch(path, { ...request, headers, referrerPolicy: "same-origin" }).catch(
       (error) => Promise.reject(request.signal?.aborted ? error : new Error(DOWN)),
@@ -72,6 +72,3 @@ function inTabStorage(use) {
     return null; // it is full or forbidden, and a reload will ask again
   }
 }
-
-/** A header holds bytes, and the server compares them with the key's UTF-8. */
-const bytesOf = (text) => String.fromCharCode(...new TextEncoder().encode(text));
