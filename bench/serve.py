@@ -165,7 +165,9 @@ def serving(*flags: str, **options: Any) -> Iterator[tuple[str, psutil.Popen]]:
     """Its URL and its process. Whatever it logs but a request's line goes to stderr."""
 
     def pass_on_log() -> None:
-        sys.stderr.writelines(line for line in server.stderr if not line.startswith("POST "))
+        sys.stderr.writelines(
+            line for line in server.stderr if not line.startswith(("POST ", "GET "))
+        )
 
     command = [sys.executable, "-m", "simdrt", "serve", *flags, "--port", "0"]
     with psutil.Popen(command, stderr=subprocess.PIPE, text=True, **options) as server:

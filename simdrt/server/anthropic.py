@@ -32,6 +32,9 @@ class MessageRequest(TurnRequest):
         super().__init__(fields, service)
 
     def _read(self, fields: Fields) -> None:
+        if fields.take("thread"):  # by this code, a client knows to send the whole chat each time
+            message = "the server stores no chats, so it has no threads"
+            raise ApiError(400, message, code="thread_unsupported_request")
         self._system, self._turns = fields.take("system"), fields.take("messages")
         fields.add(_tool_fields(fields.take("tools", []), fields.take("tool_choice")))
         thinking = fields.object("thinking", "type", "budget_tokens", "display")

@@ -60,7 +60,8 @@ class ApiError(Exception):
         if path.startswith("/v1/messages"):
             kind = "api_error" if self.status >= 500 else "invalid_request_error"
             kind = ANTHROPICS_ERRORS.get(self.status, kind)
-            return {"type": "error", "error": {"type": kind, "message": str(self)}}
+            error: Json = {"type": kind, "message": str(self), "details": {"error_code": self.code}}
+            return {"type": "error", "error": error}
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
         kind = "rate_limit_error" if self.status == 429 else kind
         error = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
@@ -203,6 +204,9 @@ LACKING: Mapping[str, list[Any]] = {
     # Anthropic's
     "container": [],
     "mcp_servers": [[]],
+    "compaction": [],
+    "resumption": [],
+    "fallbacks": [[]],
 }
 
 # Requests that differ in any of these share no cached prefix.
@@ -215,7 +219,7 @@ IGNORED = (
     *("prediction", "store", "stream_options"),
     *("prompt_cache_options", "prompt_cache_retention", "id_slot", "n_cache_reuse"),
     *("timings_per_token", "return_progress", "sse_ping_interval", "backend_sampling"),
-    *("cache_control", "inference_geo", "speed", "t_max_prompt_ms"),
+    *("cache_control", "inference_geo", "speed", "diagnostics", "t_max_prompt_ms"),
     # For a route with no cache or no tools, or a model with no reasoning
     *(*CACHE_OWNERS, "cache_prompt", "parallel_tool_calls", "reasoning_effort"),
     # For OpenAI's own models and built-in tools

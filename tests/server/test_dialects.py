@@ -259,6 +259,7 @@ def test_thinking_keeps_to_its_budget(talker, tools):
         ({"messages": [{"role": "user", "content": [7]}]}, "messages"),
         ({"messages": [{"role": "user", "content": "a" * 9000}]}, "context"),
         ({"system": 7}, "system"),
+        ({"extra_body": {"thread": {"type": "create"}}}, "no threads"),
         ({"thinking": {"type": "enabled", "budget_tokens": "a"}}, "budget_tokens"),
     ],
 )

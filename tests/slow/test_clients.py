@@ -1,17 +1,20 @@
 """Other people's clients, with their default settings, against a server on real weights.
 
-All but `openai` need the `clients` extra, and are skipped without it.
+All but `openai`, `anthropic` and `ollama` need the `clients` extra, and are skipped without it.
 """
 
 import json
 
-import openai
+import anthropic
+import numpy as np
 import pydantic
 import pytest
 
 import simdrt
+from simdrt.checkpoints.encoders import DEFAULT_ENCODER
 from simdrt.generation import options
 from simdrt.hub.names import locate
+from simdrt.model.encoder import DEFAULT_RERANKER
 from tests.server.helpers import serving
 
 GRANITE, SMOLLM2 = "ibm-granite/granite-4.0-350m", "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -123,6 +126,82 @@ def test_pydantic_ai_calls_once_and_answers(api, thermometer):
     assert (thermometer.calls, answer) == (["Oslo"], Weather(city="Oslo", celsius=17))
 
 
+OSLO = [{"role": "user", "content": "What is the temperature in Oslo?"}]
+
+
+def test_ollama(granite, thermometer):
+    client = granite.ollama
+    asked = client.chat("any", OSLO, tools=[thermometer]).message
+    [call] = asked.tool_calls
+    result = {"role": "tool", "content": thermometer(**call.function.arguments)}
+    messages = [*OSLO, asked, result | {"tool_name": call.function.name}]
+    chunks = client.chat("any", messages, tools=[thermometer], stream=True)
+    assert "17" in "".join(each.message.content for each in chunks)
+    assert thermometer.calls == ["Oslo"]
+    answer = client.chat("any", MESSAGES, format=Person.model_json_schema()).message.content
+    assert Person.model_validate_json(answer) == Person(name="Ann Lee", age=41)
+    [listed] = client.list().models
+    assert client.show(listed.model).capabilities == ["completion", "tools", "insert"]
+
+
+def test_langchains_ollama(granite, thermometer):
+    connect = pytest.importorskip("langchain_ollama").ChatOllama
+    model = connect(model="any", base_url=granite.url.removesuffix("/v1"))
+    assert "Paris" in model.invoke("What is the capital of France?").content
+    assert model.with_structured_output(Person).invoke(TEXT) == Person(name="Ann Lee", age=41)
+    asked = (model := model.bind_tools([thermometer])).invoke(OSLO)
+    [call] = asked.tool_calls
+    result = {"role": "tool", "content": thermometer(**call["args"]), "tool_call_id": call["id"]}
+    assert "17" in model.invoke([*OSLO, asked, result]).content
+
+
+def test_anthropics_streamed_tool_loop(granite, thermometer):
+    tools = [anthropic.beta_tool(thermometer)]
+    runner = granite.anthropic.beta.messages.tool_runner(
+        model="any", max_tokens=200, messages=OSLO, tools=tools, stream=True
+    )
+    asked, answer = (stream.get_final_message() for stream in runner)
+    assert (asked.stop_reason, thermometer.calls) == ("tool_use", ["Oslo"])
+    assert "17" in answer.content[0].text and answer.stop_reason == "end_turn"
+
+
+@pytest.mark.filterwarnings("ignore:deprecated")
+def test_a_suffix(granite):
+    before, after = "def area(width, height):\n    return ", "\n\n\nprint(area(2, 3))\n"
+    [drawn] = granite.complete(before, suffix=after).choices
+    [greedy] = granite.complete(before, suffix=after, temperature=0).choices
+    assert "width" in drawn.text and greedy.text.startswith("width * height")
+
+
+def test_the_same_tokens_in_each_dialect(granite):
+    granite.valve.added.clear()
+    question = [{"role": "user", "content": "Write a line about the sea."}]
+    texts = {
+        granite.chat(question, max_tokens=40).choices[0].message.content,
+        granite.client.responses.create(input=question, max_output_tokens=40).output_text,
+        granite.ollama.chat("any", question, options={"num_predict": 40}).message.content,
+        granite.anthropic.messages.create(model="any", messages=question, max_tokens=40)
+        .content[0]
+        .text,
+    }
+    assert len(texts) == len({tuple(each.tokens) for each in granite.valve.added}) == 1
+
+
+def test_ollamas_and_coheres_encoders(tiny):
+    names = {"minilm": DEFAULT_ENCODER, "cross": DEFAULT_RERANKER}
+    encoders = {id: simdrt.load_encoder(name, progress=False) for id, name in names.items()}
+    texts = ["Oslo is in Norway.", "Bees make honey."]
+    with serving(tiny, encoders) as served:
+        url, expected = served.url.removesuffix("/v1"), encoders["minilm"].embed(texts)
+        assert np.allclose(served.ollama.embed("minilm", texts).embeddings, expected, atol=1e-7)
+        langchain = pytest.importorskip("langchain_ollama").OllamaEmbeddings
+        vectors = langchain(model="minilm", base_url=url).embed_documents(texts)
+        assert np.allclose(vectors, expected, atol=1e-7)
+        cohere = pytest.importorskip("cohere").ClientV2("none", base_url=url)
+        best, worst = cohere.rerank(model="any", query="Who makes honey?", documents=texts).results
+        assert best.index == 1 and 0 < worst.relevance_score < 0.5 < best.relevance_score < 1
+
+
 @pytest.mark.parametrize("method", [{}, {"method": "function_calling"}])
 def test_langchain(server, method):
     connect = pytest.importorskip("langchain_openai").ChatOpenAI
@@ -131,15 +210,19 @@ def test_langchain(server, method):
 
 
 def test_langchains_embeddings(tiny):
-    """By default it sends tiktoken's ids, which mean nothing to another model."""
+    """By default it sends tiktoken's ids, for which it must download a vocabulary."""
     connect = pytest.importorskip("langchain_openai").OpenAIEmbeddings
     encoder, texts = simdrt.load_encoder(progress=False), ["Bees make honey.", TEXT, "東京"]
     with serving(tiny, {"minilm": encoder}) as served:
         client = connect(base_url=served.url, api_key="none", check_embedding_ctx_length=False)
         assert client.embed_documents(texts) == encoder.embed(texts).tolist()
         assert client.embed_query(TEXT) == encoder.embed(TEXT).tolist()
-        with pytest.raises(openai.BadRequestError, match="check_embedding_ctx_length=False"):
-            client.client.create(model=client.model, input=[[9906, 1917]])
+        try:
+            pytest.importorskip("tiktoken").get_encoding("cl100k_base")
+        except OSError:
+            pytest.skip("tiktoken cannot download its vocabulary")
+        client = connect(base_url=served.url, api_key="none")
+        assert client.embed_documents(texts) == encoder.embed(texts).tolist()
 
 
 QUESTIONS = [
@@ -174,9 +257,7 @@ def test_lm_eval_scores_as_its_own_back_end_does(server, tmp_path):
         each = [score for sample in run["samples"]["quiz"] for score in sample["filtered_resps"]]
         return run["results"]["quiz"], *zip(*each, strict=True)
 
-    ours = scores(
-        "local-completions", model="any", tokenizer=folder, base_url=f"{server.url}/completions"
-    )
+    ours = scores("local-completions", model="any", base_url=f"{server.url}/completions")
     theirs = scores("hf", pretrained=folder, dtype="float32")
     print(ours[0], max(abs(a - b) for a, b in zip(ours[1], theirs[1], strict=True)))
     assert ours[0] == theirs[0] and ours[2] == theirs[2]
