@@ -12,7 +12,16 @@ from simdrt.checkpoints import gguf, hugging_face, llama2c, sampling
 from simdrt.checkpoints.encoders import Recipe, no_pooling
 from simdrt.errors import SimdrtError
 from simdrt.families.blocks.family import ARCHITECTURES, POOLING_KEY, Family, Tracer
-from simdrt.files import Versions, blaming, is_same_file, reading, safetensors, spelled, versions_of
+from simdrt.files import (
+    HeaderOnly,
+    Versions,
+    blaming,
+    is_same_file,
+    reading,
+    safetensors,
+    spelled,
+    versions_of,
+)
 from simdrt.files.gguf import is_gguf, joined, read_gguf, read_header
 from simdrt.graph.builder import Checkpoint
 from simdrt.hub.names import locate, locate_adapter
@@ -75,7 +84,8 @@ def open_model(
 ) -> Source:
     """Reads headers only. A file is recognised by its content, not its name.
 
-    `encodes` asks for an encoder, or for a model that writes text. None takes either.
+    `encodes` asks for an encoder, or for a model that writes text. None takes either. If `name`
+    is `HeaderOnly`, the weights mean nothing.
     """
     spelled("model", name)
     adapter = None if lora is None else _open_adapter(lora, progress)
@@ -86,13 +96,14 @@ def open_model(
         on_download(lambda: Source(folder, "Hugging Face", expected, []))
 
     def peek(urls: list[str]) -> None:
-        on_download(lambda: _gguf_preview(Path(name), urls, trace))
+        on_download(lambda: _gguf_preview(Path(name), urls, trace, encodes))
 
     with reading(os.fspath(name)):
         extras = functools.partial(hugging_face.head_files, encodes=encodes)
         path = locate(name, progress, check=check, peek=peek, extras=extras)
         adapter = _adapter_for(path, adapter)
-        source = _open(path, adapter.trace if adapter else trace, encodes)
+        is_here = not isinstance(name, HeaderOnly)
+        source = _open(path, adapter.trace if adapter else trace, encodes, is_here)
     if not adapter:
         return source
     versions = source.versions | adapter.versions
@@ -137,18 +148,18 @@ def _adapter_for(model: Path, given: "Adapter | None") -> "Adapter | None":
     return adapter
 
 
-def _open(path: Path, trace: Tracer, encodes: bool | None) -> Source:
+def _open(path: Path, trace: Tracer, encodes: bool | None, is_here: bool) -> Source:
     if path.is_dir() or safetensors.is_safetensors(path):
-        return _hugging_face_source(path, trace, encodes)
+        return _hugging_face_source(path, trace, encodes, is_here)
     if is_gguf(path):
-        return _gguf_source(path, trace, encodes)
+        return _gguf_source(path, trace, encodes, is_here)
     checkpoint = llama2c.open_checkpoint(path, trace)
     if encodes:
         raise no_pooling(ARCHITECTURES.find(checkpoint.architecture))
     return Source(path, "llama2.c", checkpoint, [path], versions=versions_of([path]))
 
 
-def _hugging_face_source(path: Path, trace: Tracer, encodes: bool | None) -> Source:
+def _hugging_face_source(path: Path, trace: Tracer, encodes: bool | None, is_here: bool) -> Source:
     """A folder, or a safetensors file in one: a shard stands for them all."""
     folder = path if path.is_dir() else path.parent
     files = safetensors.named_files(path)
@@ -156,7 +167,8 @@ def _hugging_face_source(path: Path, trace: Tracer, encodes: bool | None) -> Sou
     versions = versions_of([*sorted(files), *settings])
     description = hugging_face.read_config(folder, encodes)
     versions |= versions_of(head.dense_files.values() if (head := description.head) else ())
-    checkpoint = hugging_face.open_checkpoint(folder, description, files, trace)
+    stored: list[Path] = files if is_here else [*map(HeaderOnly, files)]
+    checkpoint = hugging_face.open_checkpoint(folder, description, stored, trace)
     if head:
         context = min(head.recipe.limit, checkpoint.config.context_length)
         checkpoint = checkpoint.with_context(context)
@@ -167,10 +179,10 @@ def _hugging_face_source(path: Path, trace: Tracer, encodes: bool | None) -> Sou
     return _with_sampling_of(folder, source)
 
 
-def _gguf_source(path: Path, trace: Tracer, encodes: bool | None) -> Source:
+def _gguf_source(path: Path, trace: Tracer, encodes: bool | None, is_here: bool) -> Source:
     with blaming(path):
         file = read_gguf(path)
-        checkpoint = gguf.open_checkpoint(file, trace, encodes)
+        checkpoint = gguf.open_checkpoint(file, trace, encodes, is_here)
     files = [*{entry.path for entry in file.entries.values()}]
     own_tokenizer = functools.partial(of_gguf, file, path)
     vocabulary = functools.cache(blaming(path)(functools.partial(read_vocabulary, file)))
@@ -184,14 +196,14 @@ def _gguf_source(path: Path, trace: Tracer, encodes: bool | None) -> Source:
     )
 
 
-def _gguf_preview(path: Path, urls: list[str], trace: Tracer) -> Source:
-    from simdrt.hub.downloads import hub_stream
+def _gguf_preview(path: Path, urls: list[str], trace: Tracer, encodes: bool | None) -> Source:
+    from simdrt.hub.downloads import RemoteFile, explained
 
     parts = []
     for url in urls:
-        with hub_stream(url) as (file, size):
-            parts.append(read_header(file, size, path))
-    expected = gguf.open_checkpoint(joined(parts), trace, is_here=False)
+        with explained(url):
+            parts.append(read_header(file := RemoteFile(url), file.size, path))
+    expected = gguf.open_checkpoint(joined(parts), trace, encodes, is_here=False)
     return Source(path, "GGUF", expected, [])
 
 

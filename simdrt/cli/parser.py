@@ -53,16 +53,17 @@ EXAMPLES = {
     "models": ["simdrt models", "simdrt models --json"],
     "pull": [
         "simdrt pull HuggingFaceTB/SmolLM2-360M-Instruct",
-        "simdrt pull unsloth/Qwen3-0.6B-GGUF:Q4_K_M",
+        "simdrt pull bartowski/SmolLM2-360M-Instruct-GGUF:Q4_K_M",
     ],
     "rm": [
         "simdrt rm HuggingFaceTB/SmolLM2-360M-Instruct",
-        "simdrt rm unsloth/Qwen3-0.6B-GGUF:Q4_K_M --yes",
+        "simdrt rm bartowski/SmolLM2-360M-Instruct-GGUF:Q4_K_M --yes",
         "simdrt rm model.gguf  # only its packed weights",
     ],
     "info": [
         "simdrt info",
         "simdrt info --check",
+        "simdrt info HuggingFaceTB/SmolLM2-1.7B-Instruct",
         "simdrt info model.gguf -c 4096",
         "simdrt info stories260K --plan",
     ],

@@ -24,6 +24,16 @@ SIGNATURES = {
 }
 
 
+class HeaderOnly(type(Path())):  # type: ignore[misc]  # `Path` takes subclasses from Python 3.12
+    """A weights' file that has only its header, or a folder of such files.
+
+    It is false, like the None of a tensor that is yet to be downloaded, so no values are read.
+    """
+
+    def __bool__(self) -> bool:
+        return False
+
+
 @contextlib.contextmanager
 def reading(path: Path | str) -> Iterator[None]:
     try:

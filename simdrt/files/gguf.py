@@ -12,7 +12,7 @@ from collections import UserList
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from xxhash import xxh3_128_hexdigest
@@ -36,6 +36,10 @@ NUMBERS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}  # value typ
 STRING, ARRAY = 8, 9
 LENGTH = struct.Struct("<Q")  # before a string
 PART_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
+
+
+class Stream(Protocol):
+    def read(self, n_bytes: int, /) -> bytes: ...
 
 
 class TensorInfo(NamedTuple):
@@ -118,8 +122,7 @@ def _read_part(path: Path) -> GgufFile:
         return read_header(file, path.stat().st_size, path)
 
 
-def read_header(file: BinaryIO, size: int, path: Path) -> GgufFile:
-    """It only reads on, so the file may be a stream."""
+def read_header(file: Stream, size: int, path: Path) -> GgufFile:
     reader = _Reader(file, size)
     if reader.take(len(MAGIC)) != MAGIC:
         raise SimdrtError(f"{path.name} is not a GGUF file")
@@ -144,7 +147,7 @@ def read_header(file: BinaryIO, size: int, path: Path) -> GgufFile:
 class _Reader:
     """Checks every length against what is left before it reads."""
 
-    def __init__(self, file: BinaryIO, size: int) -> None:
+    def __init__(self, file: Stream, size: int) -> None:
         self._file, self._size, self._items_left = file, size, MAX_ITEMS
         self._data, self.position = b"", 0
 

@@ -3,9 +3,10 @@
 import contextlib
 import glob
 import logging
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from simdrt.errors import SimdrtError
 from simdrt.files import read_json_object
@@ -27,7 +28,7 @@ WHOLE_VOCABULARIES = "tokenizer.json", "tokenizer.model", "vocab.txt"  # in one 
 TIMEOUT_SECONDS = 30
 PROBE_SECONDS = 3  # a model that could already run waits for this
 READ_BYTES = 2**16
-NOT_FOUND, REFUSED = 404, (401, 403)
+PARTIAL, NOT_FOUND, PAST_THE_END, REFUSED = 206, 404, 416, (401, 403)
 
 _prohibitions: list[None] = []  # one for each open `forbidden` block, in any thread
 
@@ -204,20 +205,38 @@ class Repository:
         raise FileNotFoundError(f"it has no {' or '.join(names)}")
 
 
-@contextlib.contextmanager
-def hub_stream(url: str) -> Iterator[tuple[BinaryIO, int]]:
-    """A file of the hub's that downloads only as far as it is read, and its size."""
-    from urllib.request import Request, urlopen
+class RemoteFile:
+    """A file of the hub's that downloads only as far as it is read. Use it inside `explained`."""
 
-    from huggingface_hub import constants, utils
+    def __init__(self, url: str) -> None:
+        self._url, self._position = url, 0
+        self.data, self.size = b"", sys.maxsize  # until the server says
+        self._extend_to(READ_BYTES)
 
-    if constants.HF_HUB_OFFLINE:
-        raise SimdrtError(f"cannot download {url}: HF_HUB_OFFLINE is set")
-    request = Request(url)
-    for header in utils.build_hf_headers().items():
-        request.add_unredirected_header(*header)  # the token is not for the host of the bytes
-    with explained(url), urlopen(request, timeout=TIMEOUT_SECONDS) as response:
-        yield response, int(response.headers["Content-Length"])
+    def read(self, n_bytes: int) -> bytes:
+        start, self._position = self._position, self._position + n_bytes
+        if len(self.data) < (end := min(self._position, self.size)):
+            self._extend_to(end)
+        return self.data[start:end]
+
+    def _extend_to(self, end: int) -> None:
+        from huggingface_hub import get_session, utils
+
+        asked = {"Range": f"bytes={len(self.data)}-{end - 1}", "Accept-Encoding": "identity"}
+        headers = utils.build_hf_headers() | asked  # a redirection to another host drops the token
+        options: Any = {"headers": headers, "follow_redirects": True, "timeout": TIMEOUT_SECONDS}
+        with get_session().stream("GET", self._url, **options) as response:
+            if response.status_code == PAST_THE_END:
+                self.size = len(self.data)
+                return
+            response.raise_for_status()
+            is_part = response.status_code == PARTIAL  # a mirror may send it all
+            data, blocks = bytearray(self.data * is_part), response.iter_bytes(READ_BYTES)
+            while len(data) < end and (block := next(blocks, b"")):
+                data += block
+            size = response.headers.get("Content-Range" if is_part else "Content-Length", "")
+        self.data, size = bytes(data), size.rpartition("/")[2]
+        self.size = int(size) if size.isdigit() else len(data) if len(data) < end else self.size
 
 
 def hub_file(

@@ -81,7 +81,7 @@ def locate(
             return entry.fetch(progress)
     if hub:
         repository = downloads.Repository(hub.repo, hub.revision, progress)
-        with _advising(text, "" if with_weights else "MODEL -z "), _suggesting(text):
+        with _advising(text, "" if with_weights else "MODEL -z "), suggesting(text):
             if file := repository.tagged(hub.tag) if hub.tag else hub.file:
                 return repository.gguf(file, peek)
             return repository.model(with_weights, check, extras)
@@ -122,7 +122,7 @@ def _advising(text: str, flag: str = "") -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _suggesting(text: str) -> Iterator[None]:
+def suggesting(text: str) -> Iterator[None]:
     """A name that the hub does not give may be a mistyped one, or a mistyped path."""
     try:
         yield

@@ -9,6 +9,7 @@ from simdrt.checkpoints.sources import Source, open_model
 from simdrt.errors import SimdrtError
 from simdrt.files import versions_of
 from simdrt.files.gguf import part_names
+from simdrt.graph.builder import Checkpoint
 from simdrt.graph.values import Pooling
 from simdrt.hub import cache, catalogue
 from simdrt.hub.downloads import WHOLE_VOCABULARIES
@@ -28,12 +29,18 @@ class Downloaded:
     @classmethod
     def of(cls, name: str, source: Source) -> "Downloaded":
         checkpoint = source.checkpoint
-        pooling, writes = checkpoint.pooling, "draft" if checkpoint.is_head else "generate"
-        task = "rerank" if pooling == Pooling.RANK else "embed" if pooling else writes
         n_bytes = sum(file.stat().st_size for file in source.files)
         context_length = checkpoint.config.context_length
         architecture, files = checkpoint.architecture, tuple(source.files)
-        return cls(name, source.path, task, architecture, n_bytes, context_length, files)
+        return cls(
+            name, source.path, task_of(checkpoint), architecture, n_bytes, context_length, files
+        )
+
+
+def task_of(checkpoint: Checkpoint) -> str:
+    if checkpoint.pooling:
+        return "rerank" if checkpoint.pooling == Pooling.RANK else "embed"
+    return "draft" if checkpoint.is_head else "generate"
 
 
 # By name: all that decided a description, and that description, or None for what cannot run.

@@ -1,5 +1,6 @@
 """Downloads, from a stand-in for the hub on this machine."""
 
+import contextlib
 import hashlib
 import json
 import os
@@ -38,9 +39,15 @@ class Handler(BaseHTTPRequestHandler):
         path = self.path.partition("?")[0].replace(COMMIT, "main").replace(V1_COMMIT, "v1")
         body = self.listing(path) if path.startswith("/api/") else self.server.files.get(path)
         body, status = (None, 403) if path.endswith(self.server.breaks_at) else (body, None)
+        etag, asked = hashlib.sha256(body or b"").hexdigest(), self.headers["Range"]
+        if is_part := body is not None and asked and self.server.has_ranges:
+            (first, last), size = map(int, re.findall(r"\d+", asked)), len(body)
+            body, status = body[first : last + 1], 206 if first < size else 416
         self.send_response(status or (self.server.refusal if body is None else 200))
+        if is_part:
+            self.send_header("Content-Range", f"bytes {first}-{first + len(body) - 1}/{size}")
         self.send_header("X-Repo-Commit", V1_COMMIT if "/v1/" in path else COMMIT)
-        self.send_header("ETag", hashlib.sha256(body or b"").hexdigest())
+        self.send_header("ETag", etag)
         self.send_header("Content-Length", len(body or b""))
         self.end_headers()
         return body or b""
@@ -55,7 +62,9 @@ class Handler(BaseHTTPRequestHandler):
         return json.dumps(tree if kind == "tree" else info).encode() if names else None
 
     def do_GET(self):
-        self.wfile.write(self.do_HEAD())
+        self.server.n_sent += len(body := self.do_HEAD())
+        with contextlib.suppress(ConnectionError):  # it has read enough
+            self.wfile.write(body)
 
     def log_message(self, *args):
         pass
@@ -66,6 +75,7 @@ def hub(tmp_path, monkeypatch, capsys):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.files, server.requests, server.url = {}, [], f"http://127.0.0.1:{server.server_port}"
     server.cache, server.refusal, server.breaks_at = tmp_path / "cache", 404, ()
+    server.has_ranges, server.n_sent = True, 0
     for name, value in {
         "ENDPOINT": server.url,
         "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
