@@ -162,22 +162,25 @@ class Residency:
         return task
 
     async def _bring_in(self, stay: Stay) -> ApiError | None:
-        async with self._turn:
-            try:
-                with stay.served.failing_quietly():
-                    await self._load(stay)
-            except ApiError as error:
-                stay.is_leaving = True  # so the next request tries again
-                return replace(error)  # without its traceback, which holds what was loaded
-            finally:
-                await self._share_memory()
+        served = stay.served
+        try:
+            with served.failing_quietly():
+                # What is plainly wrong waits for no turn, and no other model leaves for it.
+                spec = await in_thread(served.resolve, Detached())
+                stay.footprint = await in_thread(lambda: Footprint.of(served, spec))
+                self._require_room(served, stay.footprint)
+                async with self._turn:
+                    try:
+                        await self._load(stay, spec)
+                    finally:
+                        await self._share_memory()
+        except ApiError as error:
+            stay.is_leaving = True  # so the next request tries again
+            return replace(error)  # without its traceback, which holds what was loaded
         return None
 
-    async def _load(self, stay: Stay) -> None:
+    async def _load(self, stay: Stay, spec: ModelSpec) -> None:
         served = stay.served
-        spec = await in_thread(served.resolve, Detached())  # before any other leaves for it
-        stay.footprint = await in_thread(lambda: Footprint.of(served, spec))
-        self._require_room(served, stay.footprint)
         await self._unload(self._in_the_way(stay.footprint.n_bytes, spec.weight_bytes))
         await self._share_memory(n_coming=stay.footprint.n_bytes)
         start = time.monotonic()
