@@ -284,7 +284,7 @@ def test_an_answer_neither_runs_nor_fetches(chat, served, say):
     assert paths - {"static/icon.svg", "v1/models"} == {"v1/chat/completions"}
 
 
-def test_a_server_that_goes_down_and_comes_back(page, model, say):
+def test_a_server_that_goes_down_gives_a_message(page, model, say):
     with serving(model) as served:
         ask(visit(page, served))
         begin_long_answer(page, served, say)

@@ -19,9 +19,10 @@ async function call(path, request) {
     const sentKey = key;
     const headers = { ...request.headers, ...(key && { Authorization: `Bearer ${key}` }) };
     // Under the page's "no-referrer", some browsers send `Origin: null`, which the server refuses.
-    const response = await fetch(path, { ...request, headers, referrerPolicy: "same-origin" }).catch(
-      (error) => Promise.reject(request.signal?.aborted ? error : new Error(DOWN)),
-    );
+    const options = { ...request, headers, referrerPolicy: "same-origin" };
+    const response = await fetch(path, options).catch((error) => {
+      throw request.signal?.aborted ? error : new Error(DOWN);
+    });
     if (response.ok) return response;
     if (response.status !== 401) throw await errorIn(response);
     if (key === sentKey) await (asking ??= askForKey().finally(() => (asking = null)));

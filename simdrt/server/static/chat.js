@@ -70,12 +70,11 @@ async function answer(asked, message) {
   writing.delete(asked);
   draw();
   if (asked === chat) announce(troubleOf(message) || message.content);
-  models.refresh().then(draw, () => {});
+  if (!message.error) models.refresh().then(draw, () => {}); // the model is loaded now
 }
 
 function send() {
-  if (!draft.value.trim() || !ask(chat.last, draft.value)) return;
-  draft.value = "";
+  if (draft.value.trim() && ask(chat.last, draft.value)) draft.value = "";
 }
 
 function readSettings() {
@@ -119,7 +118,8 @@ function onEscape(event) {
 async function save(changed) {
   if (!changed.messages.length) return;
   await store.save(changed);
-  if (changed === chat && location.hash !== `#${chat.id}`) history.replaceState(null, "", `#${chat.id}`);
+  const hash = `#${changed.id}`;
+  if (changed === chat && location.hash !== hash) history.replaceState(null, "", hash);
   await drawList();
 }
 
@@ -147,8 +147,8 @@ async function follow(id) {
   drawList();
   if (id !== chat.id) return;
   const stored = await store.load(id);
-  const isInUse = writing.has(chat) || store.unsaved.has(chat) || document.querySelector("#messages .editor");
-  if (id !== chat.id || isInUse) return;
+  const isEdited = byId("messages").querySelector(".editor");
+  if (id !== chat.id || isEdited || writing.has(chat) || store.unsaved.has(chat)) return;
   if (!stored) return showAddressed();
   chat = stored;
   fillSettings();
@@ -167,7 +167,7 @@ function draw() {
       byId("messages").append(views[at].element);
     }
     const place = { isFirst: at < 2, isLast: at === messages.length - 1 };
-    views[at].update(chat, message, { ...place, isBusy: Boolean(state), waitsFor: state?.waitsFor });
+    views[at].update(chat, message, { ...place, isBusy: !!state, waitsFor: state?.waitsFor });
   }
   byId("welcome").hidden = messages.length > 0;
   byId("export").disabled = byId("delete").disabled = !messages.length;
@@ -183,10 +183,13 @@ function draw() {
 const drawSoon = throttled(draw, DRAW_MS);
 
 function aboutModel() {
-  const { id, max_model_len: length, is_loaded: isLoaded } = models.cardOf(models.select.value) ?? {};
-  const context = length ? `${id} has a context of ${length.toLocaleString("en")} tokens.` : "";
-  const loading = isLoaded === false ? " It is not loaded yet, so its first answer can take a while." : "";
-  return context + loading;
+  const card = models.cardOf(models.select.value) ?? {};
+  const length = card.max_model_len?.toLocaleString("en");
+  const sentences = [
+    length && `${card.id} has a context of ${length} tokens.`,
+    card.is_loaded === false && "It is not loaded yet, so its first answer can take a while.",
+  ];
+  return sentences.filter(Boolean).join(" ");
 }
 
 let listed = "";
@@ -207,7 +210,8 @@ function drawStorageNotice() {
   const [error] = store.unsaved.values();
   const message =
     error?.name === "QuotaExceededError"
-      ? "This browser's storage is full, so the latest messages are not saved. Delete some chats, or export this one."
+      ? "This browser's storage is full, so the latest messages are not saved. " +
+        "Delete some chats, or export what you want to keep."
       : "This browser does not let the page save chats. Export what you want to keep.";
   setText("storage-notice", store.unsaved.size ? message : "");
 }
@@ -233,7 +237,7 @@ function setText(id, text) {
 /** A screen reader hears an answer once, at its end, and not token by token. */
 const announce = (text) => setText("announcement", text);
 
-/** Calls `work` soon after it is asked for. Slow work waits longer, and so leaves the page usable. */
+/** Calls `work` soon after it is asked for. Slow work waits longer, so the page stays usable. */
 function throttled(work, milliseconds) {
   let [timer, cost] = [null, 0];
   const run = () => {
@@ -264,7 +268,8 @@ export async function mount(modelsListed) {
   byId("delete").onclick = deleteChat;
   byId("chat-list").onclick = () => setPanel(null);
   for (const name of ["chats", "settings"]) {
-    byId(`show-${name}`).onclick = () => setPanel(byId("chat").dataset.panel === name ? null : name);
+    const toggle = byId(`show-${name}`);
+    toggle.onclick = () => setPanel(toggle.ariaExpanded === "true" ? null : name);
   }
   models.select.addEventListener("change", draw);
   addEventListener("keydown", onEscape);

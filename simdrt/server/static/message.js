@@ -21,7 +21,7 @@ export function questionView(actions) {
   const element = el("article", { class: "question", "aria-label": "You" }, text, footer);
 
   function openEditor() {
-    const box = el("textarea", { "aria-label": "Edited message", dir: "auto", rows: 3 }, message.content);
+    const box = el("textarea", { "aria-label": "Edited message", dir: "auto" }, message.content);
     const close = () => {
       element.replaceChildren(text, footer);
       edit.focus();

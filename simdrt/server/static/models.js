@@ -22,7 +22,8 @@ export async function refresh() {
   if (!cards.length) throw new Error("This server has no model that can chat.");
   byId("server-notice").replaceChildren();
   if (cards.length === known.length && known.every(({ id }) => cardOf(id))) return;
-  select.replaceChildren(...cards.map(({ id }) => new Option(labelOf(id), id, false, id === chosen)));
+  const options = cards.map(({ id }) => new Option(labelOf(id), id, false, id === chosen));
+  select.replaceChildren(...options);
   if (select.value !== chosen) select.dispatchEvent(new Event("change"));
 }
 

@@ -4,20 +4,22 @@
 import { newId } from "./store.js";
 
 const ROOT = -1;
-const MAX_TITLE = 80;
+const TITLE = /^.{0,80}/su; // in whole characters
 
 /** `settings` are the texts of the form's fields, by their names. */
-export const newChat = (settings) => ({ id: newId(), title: "", settings, messages: [], last: ROOT });
+export function newChat(settings) {
+  return { id: newId(), title: "", settings, messages: [], last: ROOT };
+}
 
 /** Questions and answers, in turn. */
-export function threadOf(chat) {
+export function threadOf({ messages, last }) {
   const thread = [];
-  for (let at = chat.last; at !== ROOT; at = chat.messages[at].parent) thread.push(chat.messages[at]);
+  for (let at = last; at !== ROOT; at = messages[at].parent) thread.push(messages[at]);
   return thread.reverse();
 }
 
 export function addQuestion(chat, parent, content) {
-  chat.title ||= [...content.trim().slice(0, 2 * MAX_TITLE).replace(/\s+/g, " ")].slice(0, MAX_TITLE).join("");
+  chat.title ||= TITLE.exec(content.trim())[0].replace(/\s+/g, " ");
   chat.last = chat.messages.push({ role: "user", parent, content }) - 1;
 }
 
@@ -27,7 +29,8 @@ export function addAnswer(chat, parent, model) {
   const at = chat.messages.findIndex(isVoid);
   chat.last = at < 0 ? chat.messages.length : at;
   chat.updated = Date.now();
-  return (chat.messages[chat.last] = { role: "assistant", parent, model, content: "", reasoning: "" });
+  chat.messages[chat.last] = { role: "assistant", parent, model, content: "", reasoning: "" };
+  return chat.messages[chat.last];
 }
 
 export const versionsOf = (chat, message) =>
