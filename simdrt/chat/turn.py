@@ -118,9 +118,9 @@ class Turn:
         has_right_answer = bool(form or tools) and not self._plan.reasoning
         self.options = Options.among(given, _defaults(model, given), has_right_answer)
         if (limit := given["max_reasoning_tokens"]) is not None and (tags := self._plan.reasoning):
-            ids = (self._plan.markers[tag] for tag in (tags.opening, tags.closing))
-            budget = ReasoningBudget(limit, *ids, self._plan.is_reasoning, self.options.rules)
-            self.options.rules = budget
+            opening, closing = (self._plan.markers[tag] for tag in (tags.opening, tags.closing))
+            is_open, others = self._plan.is_reasoning, self.options.rules
+            self.options.rules = ReasoningBudget(limit, opening, closing, is_open, others).apply
         self._grammar = None
         if form or tools:
             from simdrt.chat.grammar import reply_grammar  # imports llguidance
@@ -168,7 +168,7 @@ class ReasoningBudget(NamedTuple):
     is_open: bool  # in the prompt
     other_rules: Callable[..., None] | None
 
-    def __call__(self, logits: Any, history: Sequence[int], n_prompt: int) -> None:
+    def apply(self, logits: Any, history: Sequence[int], n_prompt: int) -> None:
         if self.other_rules:
             self.other_rules(logits, history, n_prompt)
         if len(history) - n_prompt >= self.limit and self.closing not in (
