@@ -111,7 +111,7 @@ class PromptCache:
         @functools.cache
         def entry_of(part: Part) -> PageEntry:
             name, pool = (names[part.page], part.kind), self._engine.layout.pools[part.kind]
-            return PageEntry(self._folder, name, (name, self._version), pool.page_bytes)
+            return PageEntry(self._folder, name, self._version, pool.page_bytes)
 
         return entry_of
 

@@ -16,7 +16,7 @@ from xxhash import xxh3_128_digest
 
 from simdrt.errors import SimdrtError
 from simdrt.runtime import cache
-from simdrt.system.files import atomic_output, make_folders
+from simdrt.system.files import atomic_output, make_folders, open_private
 
 LIMIT_VARIABLE, DEFAULT_LIMIT_GB = "SIMDRT_PROMPT_CACHE_GB", 10
 
@@ -88,27 +88,33 @@ class _Changed(Exception):
     pass
 
 
-class PageEntry(cache.Entry):
-    """One page of a KV cache. One that is found to be stale or damaged is deleted."""
+class PageEntry:
+    """A file of a key, a checksum and one page of a KV cache, which is read straight into place.
 
-    def __init__(self, folder: Path, name: object, key: object, n_bytes: int) -> None:
-        super().__init__(folder / (cache.digest(name) + SUFFIX), key)
-        self._n_bytes, self.file_bytes = n_bytes, n_bytes + 2 * cache.HASH_BYTES
+    One that is found to be stale or damaged, or that another user could have written, is deleted.
+    """
+
+    def __init__(self, folder: Path, name: object, version: object, n_bytes: int) -> None:
+        self.path = folder / (cache.digest(name) + SUFFIX)
+        self.file_bytes = 2 * cache.HASH_BYTES + n_bytes
+        self._key = bytes.fromhex(cache.digest(name, version))
 
     def is_there(self) -> bool:
         if not os.path.lexists(self.path):
             return False
-        with contextlib.suppress(OSError), self.opened() as (_, n_bytes, _):
-            if n_bytes == self._n_bytes:
+        with contextlib.suppress(OSError), open_private(self.path) as file:
+            key, size = file.read(cache.HASH_BYTES), file.seek(0, os.SEEK_END)
+            if (key, size) == (self._key, self.file_bytes):
                 return True
         _remove(self.path)
         return False
 
     def read_into(self, memory: np.ndarray) -> bool:
         """If it fails, the memory holds anything."""
-        with contextlib.suppress(OSError), self.opened() as (file, _, checksum):
+        with contextlib.suppress(OSError), open_private(self.path) as file:
+            header = file.read(2 * cache.HASH_BYTES)
             file.readinto(memory)  # type: ignore[attr-defined]
-            if self._checksum_of(memory) == checksum:
+            if header == self._header(memory):
                 return True
         _remove(self.path)
         return False
@@ -117,8 +123,8 @@ class PageEntry(cache.Entry):
         """Another thread may change the memory meanwhile, and then there is no entry."""
         output = atomic_output(self.path, durable=False, private=True)  # it has a checksum
         with contextlib.suppress(_Changed), output as scratch, scratch.open("wb") as file:
+            file.write(self._header(memory))
             file.write(memory.data)
-            file.write(self._checksum_of(memory) + self._key)
             if not is_unchanged():
                 raise _Changed
 
@@ -127,5 +133,5 @@ class PageEntry(cache.Entry):
         with contextlib.suppress(OSError):
             os.utime(self.path, (seconds, seconds))
 
-    def _checksum_of(self, memory: np.ndarray) -> bytes:
-        return self.checksum(map(xxh3_128_digest, cache.pieces_of(memory)))
+    def _header(self, memory: np.ndarray) -> bytes:
+        return self._key + xxh3_128_digest(memory.data)

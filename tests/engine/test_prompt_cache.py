@@ -238,7 +238,7 @@ def test_a_full_disk_only_warns_once(site, monkeypatch, caplog):
 
     model = site.load()
     with monkeypatch.context() as patch:
-        patch.setattr(PageEntry, "_checksum_of", full)  # between two writes
+        patch.setattr(PageEntry, "_header", full)  # once its file is open
         assert [site.ask(model=model), site.ask(model=model)] == [0, 0]
     assert caplog.text.count("No space left") == 1 and not any(site.folder.iterdir())
     shutil.rmtree(site.folder)  # which may happen at any time
@@ -250,8 +250,8 @@ import os, sys, simdrt
 from simdrt.engine.prompt_folder import PageEntry
 from tests.families.random_models import random_tokens
 
-counts, checksum_of = iter(range(5, -1, -1)), PageEntry._checksum_of
-PageEntry._checksum_of = lambda *args: checksum_of(*args) if next(counts) else os._exit(9)
+counts, header = iter(range(5, -1, -1)), PageEntry._header
+PageEntry._header = lambda *args: header(*args) if next(counts) else os._exit(9)
 os.O_TMPFILE = 0  # as on systems that lack it
 simdrt.load(sys.argv[1], prompt_cache=sys.argv[2], progress=False).generate(random_tokens(660))
 """
