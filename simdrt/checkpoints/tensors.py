@@ -30,6 +30,7 @@ PREFIXES = (
     "model.text_model.",
     "model.",
     "transformer.",
+    "backbone.",
     "bert.",
     "roberta.",
     "mpnet.",

@@ -371,8 +371,8 @@ class KVCache:
         # after its pass its hidden state.
         self.vectors_from, self.vectors = NEVER, dict[int, np.ndarray]()
         self._vector_size = round_up(layout.hidden_width, WIDTH)
-        n_bytes = len(layout.kinds) * layout.max_pages * Page.dtype.itemsize
-        tables = allocate(n_bytes).view(Page.dtype).reshape(len(layout.kinds), -1)
+        n_bytes = max(1, len(layout.kinds)) * layout.max_pages * Page.dtype.itemsize
+        tables = allocate(n_bytes).view(Page.dtype).reshape(-1, layout.max_pages)
         self._tables_address = address_of(tables)
         self._layout = layout
         self._states = States(layout) if layout.state_bytes else None

@@ -1,5 +1,5 @@
 """Gemma 4: Gemma 3 with wider heads in its full layers, an embedding for each layer, and late
-layers that attend to earlier layers' keys and values.
+layers that attend to earlier layers' keys and values. One size has experts beside its MLP.
 
 Its assistant is a draft head in files of its own, all of whose layers attend to the model's.
 """
@@ -19,7 +19,11 @@ from simdrt.families import (
     ConfigJson,
     Family,
     Settings,
+    expert_tensors,
+    gated_mlp,
     gemma3,
+    mixture_of_experts,
+    route,
 )
 from simdrt.graph import Epilogue, Graph, Value
 
@@ -50,9 +54,23 @@ def attend(g: Graph, x: Value, caches: dict[int | None, Any], is_shared: bool) -
     return g.linear(heads.attend(q, caches[window], scale=1.0), "attn_output", g.dim)
 
 
+def with_experts(g: Graph, x: Value) -> Value:
+    """The MLP, the router and the experts each have their own norm of x."""
+    dense = gated_mlp(g, g.rms_norm(x, "ffn_norm"), Epilogue.GEGLU)
+    gain = g.weight("ffn_gate_inp.scale", (g.dim,))
+    gain = gain._replace(tensor=gain.tensor.mapped(lambda each: each * g.dim**-0.5))
+    scales = g.vector("ffn_down_exps.scale", g.settings.count("expert_count", LIMITS["n_experts"]))
+    choices = route(g, g.normalize(x, g.use("router_norm", gain)), scales=scales)
+    normed, width = g.rms_norm(x, "pre_ffw_norm_2"), g.hidden_dim("expert_feed_forward_length")
+    chosen = mixture_of_experts(g, normed, width, Epilogue.GEGLU, choices=choices)
+    both = g.add(g.rms_norm(dense, "post_ffw_norm_1"), g.rms_norm(chosen, "post_ffw_norm_2"))
+    return g.add(x, g.rms_norm(both, "post_ffw_norm"))
+
+
 def block(g: Graph, x: Value, caches: dict[int | None, Any], is_shared: bool) -> Value:
     delta = attend(g, g.rms_norm(x, "attn_norm"), caches, is_shared)
-    return gemma3.feed_forward(g, g.add(x, g.rms_norm(delta, "post_attention_norm")))
+    feed_forward = with_experts if g.settings.get("expert_count") else gemma3.feed_forward
+    return feed_forward(g, g.add(x, g.rms_norm(delta, "post_attention_norm")))
 
 
 def per_layer_inputs(g: Graph, x: Value, width: int) -> Iterator[Value]:
@@ -112,6 +130,18 @@ def full_layers(config: ConfigJson, kinds: list[str]) -> tuple[int, int]:
     return head_dim, heads.positive("num_key_value_heads", config["num_key_value_heads"])
 
 
+def expert_settings(config: ConfigJson) -> dict[str, Any]:
+    if not config.typed("enable_moe_block", bool):
+        return {}
+    n_experts = config.count("num_experts", LIMITS["n_experts"])
+    width = config.positive("moe_intermediate_size", config.get("expert_intermediate_size"))
+    return {
+        "expert_count": n_experts,
+        "expert_used_count": config.count("top_k_experts", n_experts),
+        "expert_feed_forward_length": width,
+    }
+
+
 def settings(config: ConfigJson) -> dict[str, Any]:
     if config.get("use_bidirectional_attention") != "vision":  # among an image's own tokens
         config.require({"use_bidirectional_attention": False})
@@ -125,6 +155,7 @@ def settings(config: ConfigJson) -> dict[str, Any]:
     late_width = width * (2 if config.typed("use_double_wide_mlp", bool) else 1)
     return {
         **gemma3.layer_settings(config, kinds),
+        **expert_settings(config),
         **config.two_rope_settings(ROPES, head_dim),
         **{f"attention.{part}_length": head_dim for part in ("key", "value")},
         **{f"attention.{part}_length_swa": config["head_dim"] for part in ("key", "value")},
@@ -183,6 +214,13 @@ GEMMA_4 = gemma3.GEMMA_3._replace(
         "proj": "per_layer_projection",
         "post_norm": "post_per_layer_input_norm",
         "layer_output_scale.weight": "layer_scalar",
+        **expert_tensors("experts"),
+        "ffn_gate_inp": "router.proj",
+        "ffn_gate_inp.scale": "router.scale",
+        "ffn_down_exps.scale": "router.per_expert_scale",
+        "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
+        "post_ffw_norm_1": "post_feedforward_layernorm_1",
+        "post_ffw_norm_2": "post_feedforward_layernorm_2",
     },
     unused=r"\.inv_freq$|^vocab_size_per_layer_input$|experts$|_intermediate_size$",
 )

@@ -1,6 +1,5 @@
 """Granite 3, and Granite 4 where all its layers are attention: a Llama with four multipliers."""
 
-from collections.abc import Callable
 from typing import Any
 
 from simdrt.families import (
@@ -13,7 +12,7 @@ from simdrt.families import (
     gated_mlp,
     half,
 )
-from simdrt.graph import Graph, Value
+from simdrt.graph import Block, Graph, Value
 
 MULTIPLIERS = {
     "embedding_scale": "embedding_multiplier",
@@ -23,20 +22,23 @@ MULTIPLIERS = {
 }
 
 
-def forward(g: Graph, mlp: Callable[[Graph, Value], Value] = gated_mlp) -> Value:
+def attend(g: Graph, x: Value) -> Value:
     has_rope = g.settings.typed("rope.scaling.finetuned", bool, True)  # llama.cpp's switch for it
+    return attention(g, x, is_paired=True, has_rope=has_rope)
+
+
+def forward(g: Graph, mlp: Block = gated_mlp, mixer: Block = attend) -> Value:
     residual = g.settings.positive("residual_scale", 1)
     x = g.scale(g.embed(), g.settings.positive("embedding_scale", 1))
     for layer in g.layers():
-        normed = layer.rms_norm(x, "attn_norm")
-        x = g.add(x, attention(layer, normed, is_paired=True, has_rope=has_rope), residual)
+        x = g.add(x, mixer(layer, layer.rms_norm(x, "attn_norm")), residual)
         x = g.add(x, mlp(layer, layer.rms_norm(x, "ffn_norm")), residual)
     logits = g.classify(g.rms_norm(x, "output_norm"))
     return g.scale(logits, 1 / g.settings.positive("logit_scale", 1))
 
 
-def settings(config: ConfigJson) -> dict[str, Any]:
-    config.layer_types([FULL, "attention"])
+def settings(config: ConfigJson, other_layers: tuple[str, ...] = ()) -> dict[str, Any]:
+    config.layer_types([FULL, "attention", *other_layers])
     multipliers = {key: float(config.positive(theirs, 1)) for key, theirs in MULTIPLIERS.items()}
     return config.rope_settings() | multipliers
 

@@ -4,7 +4,6 @@ from functools import partial
 from typing import Any
 
 from simdrt.families import (
-    FULL,
     LIMITS,
     PAIRED_TENSORS,
     ConfigJson,
@@ -27,20 +26,15 @@ def mlp(g: Graph, x: Value) -> Value:
     return g.add(chosen, gated_mlp(g, x, width=g.hidden_dim(SHARED_WIDTH), suffix="_shexp"))
 
 
-def settings(config: ConfigJson) -> dict[str, Any]:
+def settings(config: ConfigJson, other_layers: tuple[str, ...] = ()) -> dict[str, Any]:
+    usual = granite.settings(config, other_layers)
     n_experts = config.count("num_local_experts", LIMITS["n_experts"], 0)
     shared = config.count("shared_intermediate_size", LIMITS["hidden_dim"], 0)
     n_chosen = config.count("num_experts_per_tok", LIMITS["n_experts"], 0)
     if not n_experts:
-        return granite.settings(config) | {"architecture": "granite", "feed_forward_length": shared}
+        return usual | {"architecture": "granite", "feed_forward_length": shared}
     experts = {"expert_count": n_experts, "expert_used_count": n_chosen, SHARED_WIDTH: shared}
-    return granite.settings(config) | experts
-
-
-def granite_4_settings(config: ConfigJson) -> dict[str, Any]:
-    config.layer_types([FULL, "attention"], default=lambda layer: "mamba")
-    has_rope = config.get("position_embedding_type") == "rope"
-    return settings(config) | {"rope.scaling.finetuned": has_rope}
+    return usual | experts
 
 
 def experts(older: str, newer: str, *convert: Any) -> list[Source]:
@@ -62,7 +56,4 @@ GRANITE_MOE = Family(
         "ffn_down_exps.weight": experts("output_linear.weight", "experts.down_proj"),
     },
 )
-FAMILIES = (
-    GRANITE_MOE,
-    GRANITE_MOE._replace(model_types=("granitemoehybrid",), settings=granite_4_settings),
-)
+FAMILIES = (GRANITE_MOE,)

@@ -21,7 +21,7 @@ from simdrt.families import (
     gated_mlp,
     squeezed,
 )
-from simdrt.graph import Epilogue, Graph, Value
+from simdrt.graph import Block, Epilogue, Graph, Value
 
 
 def short_convolution(g: Graph, x: Value) -> Value:
@@ -44,19 +44,19 @@ def attend(g: Graph, x: Value) -> Value:
     return g.linear(mixed, "attn_output", g.dim)
 
 
-def layer(g: Graph, x: Value) -> Value:
+def layer(g: Graph, x: Value, mlp: Block) -> Value:
     has_post_norms = g.has("post_attention_norm") or g.has("post_ffw_norm")
     mixer = attend if g.settings.get("attention.head_count_kv") else short_convolution
     delta = mixer(g, g.rms_norm(x, "attn_norm"))
     x = g.add(x, g.rms_norm(delta, "post_attention_norm") if has_post_norms else delta)
-    delta = gated_mlp(g, g.rms_norm(x, "ffn_norm"))
+    delta = mlp(g, g.rms_norm(x, "ffn_norm"))
     return g.add(x, g.rms_norm(delta, "post_ffw_norm") if has_post_norms else delta)
 
 
-def forward(g: Graph, last_norm: str = "output_norm") -> Value:
+def forward(g: Graph, last_norm: str = "output_norm", mlp: Block = gated_mlp) -> Value:
     x = g.embed()
     for each in g.layers():
-        x = layer(each, x)
+        x = layer(each, x, mlp)
     return g.classify(g.rms_norm(x, last_norm))
 
 

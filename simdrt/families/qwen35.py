@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from simdrt import SimdrtError
 from simdrt.families import (
     FULL,
     LIMITS,
@@ -16,25 +15,14 @@ from simdrt.families import (
     Settings,
     Source,
     convolution,
+    decay_rates,
     delta_rule,
     gated_mlp,
+    memory_heads,
     plus_one,
     squeezed,
 )
-from simdrt.graph import Epilogue, Graph, Linear, Tensor, Value
-
-SHAPE_KEYS = "ssm.group_count", "ssm.time_step_rank", "ssm.state_size", "ssm.inner_size"
-
-
-def delta_heads(settings: Settings) -> tuple[int, int, int, int]:
-    """The counts of key heads and value heads, and the width of one of each."""
-    limits = LIMITS["n_heads"], LIMITS["n_heads"], LIMITS["head_dim"], LIMITS["hidden_dim"]
-    n_keys, n_values, key_dim, width = map(settings.count, SHAPE_KEYS, limits)
-    if n_values % n_keys or width % n_values or width // n_values > LIMITS["head_dim"]:
-        raise SimdrtError(
-            f"impossible model shape: {n_values} value heads of {width} for {n_keys} key heads"
-        )
-    return n_keys, n_values, key_dim, width // n_values
+from simdrt.graph import Block, Epilogue, Graph, Linear, Tensor, Value
 
 
 def matrices(g: Graph, together: str, **apart: tuple[str, int]) -> list[Linear]:
@@ -46,7 +34,7 @@ def matrices(g: Graph, together: str, **apart: tuple[str, int]) -> list[Linear]:
 
 
 def delta_net(g: Graph, x: Value) -> Value:
-    heads = n_keys, n_values, key_dim, value_dim = delta_heads(g.settings)
+    heads = n_keys, n_values, key_dim, value_dim = memory_heads(g.settings)
     width = n_values * value_dim
     large = matrices(
         g, "attn_qkv_gate", qkv=("attn_qkv", 2 * n_keys * key_dim + width), z=("attn_gate", width)
@@ -70,24 +58,24 @@ def gated_attention(g: Graph, x: Value) -> Value:
     return g.linear(g.combine(Epilogue.GLU, mixed, gates), "attn_output", g.dim)
 
 
-def block(g: Graph, x: Value, mixer: Callable[[Graph, Value], Value]) -> Value:
+def block(g: Graph, x: Value, mixer: Block, mlp: Block) -> Value:
     x = g.add(x, mixer(g, g.rms_norm(x, "attn_norm")))
-    return g.add(x, gated_mlp(g, g.rms_norm(x, "post_attention_norm")))
+    return g.add(x, mlp(g, g.rms_norm(x, "post_attention_norm")))
 
 
-def forward(g: Graph) -> Value:
+def forward(g: Graph, mlp: Block = gated_mlp) -> Value:
     x, period = g.embed(), g.settings.positive("full_attention_interval", 4)
     for index, layer in enumerate(g.layers(), start=1):
         is_recurrent = layer.settings.get("attention.recurrent_layers", index % period)
-        x = block(layer, x, delta_net if is_recurrent else gated_attention)
+        x = block(layer, x, delta_net if is_recurrent else gated_attention, mlp)
     return g.classify(g.keep(g.rms_norm(x, "output_norm")))
 
 
-def head(g: Graph) -> Value:
+def head(g: Graph, mlp: Block = gated_mlp) -> Value:
     """From a token and the hidden state before it, one more layer guesses the next of both."""
     (*_, layer), (token, hidden) = g.layers(), g.head_inputs(g.dim)
     both = g.join(layer.rms_norm(token, "nextn.enorm"), layer.rms_norm(hidden, "nextn.hnorm"))
-    x = block(layer, layer.linear(both, "nextn.eh_proj", g.dim), gated_attention)
+    x = block(layer, layer.linear(both, "nextn.eh_proj", g.dim), gated_attention, mlp)
     return g.classify(g.keep(layer.rms_norm(x, "nextn.shared_head_norm")))
 
 
@@ -113,7 +101,7 @@ def dealt(convert: Any = None, *, columns: bool = False) -> Callable[..., Tensor
 
     def reordered(fetch: Any, shape: tuple[int, ...], settings: Mapping[str, Any]) -> Tensor:
         tensor, size = convert(fetch, shape, settings) if convert else fetch(shape), shape[columns]
-        n_keys, n_values, _, value_dim = delta_heads(Settings(settings))
+        n_keys, n_values, _, value_dim = memory_heads(Settings(settings))
         if n_keys == n_values:
             return tensor
         order, n_moved = np.arange(size), min(size, n_values * value_dim)  # values come last
@@ -123,12 +111,6 @@ def dealt(convert: Any = None, *, columns: bool = False) -> Callable[..., Tensor
         return tensor.take_columns(order) if columns else tensor.take(order)
 
     return reordered
-
-
-def rates(fetch: Any, shape: tuple[int, ...], settings: object) -> Tensor:
-    return fetch(shape).mapped(
-        lambda logarithms: -np.exp(logarithms.astype(float)).astype(np.float32)
-    )
 
 
 NORMS = "attn_norm", "attn_q_norm", "attn_k_norm", "output_norm"
@@ -141,7 +123,7 @@ TENSORS = {
     "ssm_beta": Source("linear_attn.in_proj_b", dealt()),
     "ssm_alpha": Source("linear_attn.in_proj_a", dealt()),
     "ssm_dt.bias": Source("linear_attn.dt_bias", dealt()),
-    "ssm_a": Source("linear_attn.A_log", dealt(rates)),
+    "ssm_a": Source("linear_attn.A_log", dealt(decay_rates)),
     "ssm_conv1d": Source("linear_attn.conv1d", dealt(squeezed)),
     "ssm_norm": Source("linear_attn.norm"),
     "ssm_out": Source("linear_attn.out_proj", dealt(columns=True)),
@@ -161,15 +143,14 @@ HEAD = Family(
     layer_prefix="",
     is_head=True,
 )
-FAMILIES = (
-    Family(
-        "qwen35",
-        ("qwen3_5_text",),
-        forward,
-        settings=settings,
-        defaults={"head_dim": 256, "partial_rotary_factor": 0.25, "max_position_embeddings": 32768},
-        tensors=TENSORS,
-        unused=r"\.inv_freq$|(^|\.)mtp[._]",  # the head's, which is read apart
-        head=HEAD,
-    ),
+QWEN_35 = Family(
+    "qwen35",
+    ("qwen3_5_text",),
+    forward,
+    settings=settings,
+    defaults={"head_dim": 256, "partial_rotary_factor": 0.25, "max_position_embeddings": 32768},
+    tensors=TENSORS,
+    unused=r"\.inv_freq$|(^|\.)mtp[._]",  # the head's, which is read apart
+    head=HEAD,
 )
+FAMILIES = (QWEN_35,)

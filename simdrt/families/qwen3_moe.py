@@ -8,9 +8,8 @@ from simdrt.families import (
     USUAL_TENSORS,
     ConfigJson,
     Family,
-    Source,
+    expert_tensors,
     gated_mlp,
-    half,
     mixture_of_experts,
     qwen,
 )
@@ -36,16 +35,7 @@ def settings(config: ConfigJson) -> dict[str, Any]:
     }
 
 
-def experts(name: str, together: Source) -> list[Source]:
-    return [Source(f"mlp.experts.{{expert}}.{name}_proj.weight"), together]
-
-
-TENSORS: dict[str, str | Source | list[Source]] = USUAL_TENSORS | {
-    "ffn_gate_inp": "mlp.gate",
-    "ffn_gate_exps.weight": experts("gate", Source("mlp.experts.gate_up_proj", half(0))),
-    "ffn_up_exps.weight": experts("up", Source("mlp.experts.gate_up_proj", half(1))),
-    "ffn_down_exps.weight": experts("down", Source("mlp.experts.down_proj")),
-}
+TENSORS = USUAL_TENSORS | expert_tensors("mlp.experts") | {"ffn_gate_inp": "mlp.gate"}
 QWEN_3_MOE = Family(
     "qwen3moe",
     ("qwen3_moe",),

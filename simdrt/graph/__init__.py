@@ -3,11 +3,11 @@
 The names here are public.
 """
 
-from simdrt.graph.builder import Graph, Linear
+from simdrt.graph.builder import Block, Graph, Linear
 from simdrt.graph.fusion import Fusion
 from simdrt.graph.operations import Operation
-from simdrt.graph.tensors import Tensor
+from simdrt.graph.tensors import Role, Tensor
 from simdrt.graph.values import Value
 from simdrt.kernels.epilogues import Epilogue
 
-__all__ = ["Epilogue", "Fusion", "Graph", "Linear", "Operation", "Tensor", "Value"]
+__all__ = ["Block", "Epilogue", "Fusion", "Graph", "Linear", "Operation", "Role", "Tensor", "Value"]

@@ -46,12 +46,11 @@ class Linear(NamedTuple):
 
     label: str
     matrix: Weight
-    bias: Weight | None = None
+    bias: Weight | Value | None = None  # a value has a row for each row, and stays as it is
 
     def take(self, rows: np.ndarray, label: str | None = None) -> "Linear":
-        return Linear(
-            label or self.label, self.matrix.take(rows), self.bias and self.bias.take(rows)
-        )
+        bias = self.bias.take(rows) if isinstance(self.bias, Weight) else self.bias
+        return Linear(label or self.label, self.matrix.take(rows), bias)
 
     def split(self, **heights: int) -> list["Linear"]:
         ends = np.cumsum([*heights.values()])
@@ -192,15 +191,15 @@ class Graph:
         base = self._product(x, Linear(label, matrix, None if change.gains else bias), choices)
         low = self._product(x, Linear(f"{label}.a", _factor(change.a)), choices)
         out = self._add_change(label, base, low, change)
-        if not (change.gains and bias):
+        if not (change.gains and isinstance(bias, Weight)):
             return out
         biased, name = Value(label, out.width), self.use(f"{label}.bias", bias)
         return self.add_operation(Combine(Epilogue.STORE, out, biased, bias=name))
 
     def _add_change(self, label: str, base: Value, low: Value, change: LowRank) -> Value:
         """gains * (base + scale * b @ low). The base's result is the bias of that product."""
-        b = Linear(f"{label}.b", _factor(change.b))
-        total = self._product(self.scale(low, change.scale), b, base.choices, plus=base)
+        b = Linear(f"{label}.b", _factor(change.b), base)
+        total = self._product(self.scale(low, change.scale), b, base.choices)
         if not change.gains:
             return total
         out = Value(label, total.width, total.choices)
@@ -212,9 +211,7 @@ class Graph:
 
         return self.add_operation(Call("gains", (total,), (out,), task))
 
-    def _product(
-        self, x: Value, linear: Linear, choices: Choices | None, plus: Value | None = None
-    ) -> Value:
+    def _product(self, x: Value, linear: Linear, choices: Choices | None) -> Value:
         width = linear.matrix.tensor.n_rows // (choices.n_experts if choices else 1)
         if choices and width % WIDTH:
             # Each expert must start a panel, so its last row is repeated up to there. The copies'
@@ -225,8 +222,9 @@ class Graph:
             tensor = linear.matrix.tensor.as_one_matrix()
             linear = linear._replace(matrix=linear.matrix._replace(tensor=tensor))
         matrix = self.use(linear.label, linear.matrix)
-        bias = self.use(f"{linear.label}.bias", linear.bias) if linear.bias else plus
-        output = Output(matrix, bias, Value(linear.label, width, choices))
+        bias = linear.bias
+        added = self.use(f"{linear.label}.bias", bias) if isinstance(bias, Weight) else bias
+        output = Output(matrix, added, Value(linear.label, width, choices))
         return self.add_operation(Project(x, (output,)))
 
     def rms_norm(self, x: Value, stem: str) -> Value:
@@ -311,6 +309,9 @@ class Graph:
             return [copy_of(parts[0], 0, frame), copy_of(parts[1], first.width, frame)]
 
         return self.add_operation(Call("join", parts, (out,), tasks))
+
+
+Block = Callable[[Graph, Value], Value]  # a part of a layer, such as its MLP
 
 
 def _factor(tensor: Tensor, role: Role = Role.FACTOR) -> Weight:

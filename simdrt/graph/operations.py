@@ -201,6 +201,7 @@ class Attend(NamedTuple):
     distance_bias: str | None = None
     store: Store | None = None  # which it does first
     function: Any = None  # a user's, in place of our kernel
+    sinks: str | None = None
 
     @property
     def name(self) -> str:
@@ -219,7 +220,7 @@ class Attend(NamedTuple):
     def heads(self, frame: Frame) -> tuple[Heads, HeadArgs]:
         heads, args = frame.heads(self.cached)
         args.q, args.q_gain = frame[self.q], frame.weights.vector(self.q_gain)
-        args.q_scale = self.scale
+        args.q_scale, args.sinks = self.scale, frame.weights.vector(self.sinks)
         if (table := frame.weights.vector(self.distance_bias)) is not None:
             args.distance_bias, args.reach = table, table.shape[1] // 2
         return heads, self.store.add_to(args, frame) if self.store else args

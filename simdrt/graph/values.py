@@ -42,7 +42,10 @@ class Pooling(IntEnum):
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    """Where layers differ, each has one of these. A model's is its first attention layer's."""
+    """Where layers differ, each has one of these. A model's is its first attention layer's.
+
+    The heads' sizes are 0 in a model without attention, and `hidden_dim` in a layer without an MLP.
+    """
 
     dim: int
     hidden_dim: int
@@ -58,13 +61,15 @@ class Config:
 
     def __post_init__(self) -> None:
         limits = {name: limit for name, limit in LIMITS.items() if hasattr(self, name)}
+        absent = ["hidden_dim"] + ["n_heads", "n_kv_heads", "head_dim"] * (self.n_heads == 0)
+        limits = {n: limit for n, limit in limits.items() if n not in absent or getattr(self, n)}
         if self.sliding_window is not None:
             limits["sliding_window"] = LIMITS["context_length"]
         for name, limit in limits.items():
             size = getattr(self, name)
             if type(size) is not int or not 1 <= size <= limit:
                 raise SimdrtError(f"impossible model shape: {name} is {size!r}, not 1 to {limit:,}")
-        if self.n_heads % self.n_kv_heads:
+        if self.n_heads and self.n_heads % self.n_kv_heads:
             raise SimdrtError(
                 f"impossible model shape: {self.n_heads} heads "
                 f"cannot share {self.n_kv_heads} KV heads"

@@ -140,9 +140,12 @@ def reduce_page(
 
 
 @inline
-def clear(partial: Partial, head_dim: int) -> None:
+def clear(partial: Partial, heads: HeadArgs, head: int) -> None:
+    """A sink is a score that every query of its head has, for a value of zeros."""
     partial.peak, partial.total = -np.inf, 0.0
-    for i in range(0, head_dim, WIDTH):
+    if simd.address(heads.sinks) != 0:
+        partial.peak, partial.total = heads.sinks[head], 1.0
+    for i in range(0, heads.head_dim, WIDTH):
         simd.store(partial.mixed, i, simd.splat(0.0))
 
 
@@ -204,7 +207,7 @@ def attend_tile(
     start, stop = queries.start, queries.stop
     for j in range(n_queries):
         start, stop = min(start, (queries + j).start), max(stop, (queries + j).stop)
-        clear(nth(so_far, j, heads), heads.head_dim)
+        clear(nth(so_far, j, heads), heads, (queries + j).head)
     for page in range(start // PAGE, (stop - 1) // PAGE + 1):
         reduce(heads, kv_head, pages, page, stop, queries, n_queries, latest)
         for j in range(n_queries):
@@ -286,7 +289,7 @@ def merge_pages(args: AttentionArgs, row: int, head: int, thread: int) -> None:
     heads, so_far = args.heads, scratch_of(args, thread)[1]
     n_pages = n_pages_seen(heads, row)
     first_job = jobs_before(args, row) + head // heads.group * n_pages
-    clear(so_far, heads.head_dim)
+    clear(so_far, heads, head)
     for job in range(first_job, first_job + n_pages):
         merge(so_far, nth(partials_of(args, job), head % heads.group, heads), heads.head_dim)
     deliver(args, row, head, so_far)

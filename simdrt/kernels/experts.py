@@ -9,17 +9,17 @@ a span of rows like any other, and one step multiplies every span by its own exp
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from simdrt import simd
 from simdrt.kernels.buffers import Activations, Launch, Span, row_of, rows_of_chunk
+from simdrt.kernels.epilogues import sigmoid_times
 from simdrt.kernels.prepare import Norm, Prepared, prepared_buffer, prepared_row
 from simdrt.kernels.projection import Product, matmul_tasks, prepared_inputs, steps_of
 from simdrt.runtime.plan import Step, Task
 from simdrt.simd import F32, I32, I64, WIDTH, Pointer, Struct, inline, pointer, scalar
-
-TAKEN = -1.0  # in place of a chosen expert's weight, which is never negative
 
 
 class Routes(Struct):
@@ -50,10 +50,25 @@ class Routes(Struct):
         )
 
 
+class Routing(NamedTuple):
+    """How scores become choices, and weights for those."""
+
+    is_sigmoid: bool  # each expert's odds are its own, and not a share of a softmax
+    normalizes: bool  # the chosen weights add up to 1
+    epsilon: float  # is added to their sum first
+    favors: np.ndarray  # are added to the odds for the choice alone
+    scales: np.ndarray  # of each expert's weight, last of all
+
+
 class RouteArgs(Struct):
     scores = pointer(Activations)
     odds = pointer(F32)  # room for one row's
-    normalizes = scalar(I64)  # whether the chosen weights add up to 1, or all the experts' do
+    ranks = pointer(F32)  # likewise, with the favours
+    is_sigmoid = scalar(I64)
+    normalizes = scalar(I64)
+    epsilon = scalar(F32)
+    favors = pointer(F32)
+    scales = pointer(F32)
     routes = pointer(Routes)
     span = pointer(Span)
 
@@ -70,21 +85,24 @@ def largest(values: Pointer, count: int) -> int:
 
 @inline
 def choose(args: RouteArgs, row: int) -> None:
-    """The top of a softmax."""
-    routes, scores, odds = args.routes, row_of(args.scores, row), args.odds
+    routes, scores, odds, ranks = args.routes, row_of(args.scores, row), args.odds, args.ranks
     peak = scores[largest(scores, routes.n_experts)]
-    of_all = of_chosen = np.float32(0)
+    of_all, of_chosen = np.float32(0), args.epsilon
     for i in range(0, routes.n_experts, WIDTH):
-        simd.store(odds, i, simd.exp(simd.load(scores, i) - peak))
+        some = simd.load(scores, i)
+        some = sigmoid_times(1.0, some) if args.is_sigmoid else simd.exp(some - peak)
+        simd.store(odds, i, some)
+        simd.store(ranks, i, some + simd.load(args.favors, i))
     for i in range(routes.n_experts):
         of_all += odds[i]
     choices = range(row * routes.n_chosen, (row + 1) * routes.n_chosen)
     for i in choices:
-        expert = largest(odds, routes.n_experts)
-        routes.experts[i], routes.weights[i], odds[expert] = expert, odds[expert], TAKEN
+        expert = largest(ranks, routes.n_experts)
+        routes.experts[i], routes.weights[i], ranks[expert] = expert, odds[expert], -np.inf
         of_chosen += routes.weights[i]
+    whole = of_chosen if args.normalizes else np.float32(1) if args.is_sigmoid else of_all
     for i in choices:
-        routes.weights[i] /= of_chosen if args.normalizes else of_all
+        routes.weights[i] = routes.weights[i] / whole * args.scales[routes.experts[i]]
 
 
 @inline
@@ -115,10 +133,38 @@ def route(args: RouteArgs, chunk: int, n_chunks: int, thread: int) -> None:
     sort_by_expert(args.routes, span.start * n_chosen, span.stop * n_chosen)
 
 
-def route_task(scores: Activations, normalizes: bool, routes: Routes, span: Span) -> Task:
-    odds = np.zeros(int(scores.stride), np.float32)
-    args = RouteArgs(scores=scores, odds=odds, normalizes=normalizes, routes=routes, span=span)
-    return Task(route, args)
+def route_task(scores: Activations, routing: Routing, routes: Routes, span: Span) -> Task:
+    odds, ranks = np.zeros((2, int(scores.stride)), np.float32)
+    fields = routing._asdict()
+    return Task(
+        route, RouteArgs(scores=scores, odds=odds, ranks=ranks, routes=routes, span=span, **fields)
+    )
+
+
+class BiasArgs(Struct):
+    biases = pointer(F32)  # [expert][column]
+    routes = pointer(Routes)
+    out = pointer(Activations)  # by slot
+    span = pointer(Span)
+
+
+@simd.kernel
+def deal_biases(args: BiasArgs, chunk: int, n_chunks: int, thread: int) -> None:
+    """Gives each slot its expert's, since a matmul can take a bias for each row."""
+    routes, width = args.routes, args.out.width
+    first, last = rows_of_chunk(args.span, chunk, n_chunks)
+    for choice in range(first * routes.n_chosen, last * routes.n_chosen):
+        bias = args.biases + routes.experts[choice] * width
+        out = row_of(args.out, routes.slots[choice])
+        for i in range(0, width, WIDTH):
+            simd.store_some(out + i, width - i, simd.load_some(bias + i, width - i))
+
+
+def bias_task(
+    launch: Launch, biases: np.ndarray, routes: Routes, out: Activations, span: Span
+) -> Task:
+    args = BiasArgs(biases=biases, routes=routes, out=out, span=span)
+    return Task(deal_biases, args, launch.row_chunks)
 
 
 class DispatchArgs(Struct):

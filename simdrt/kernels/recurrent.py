@@ -1,11 +1,15 @@
 """The layers that carry a state of a fixed size from row to row.
 
 A short causal convolution takes each channel on its own, and its state is the last few inputs. The
-gated delta rule is linear attention, whose memory S is a matrix a head:
+others are linear attention, whose memory S is a matrix a head:
 
-    S = decay * S                            forget a little
-    S = S + key * beta * (value - key @ S)   correct what it recalls for this key
+    S = decay * S + key * correction         forget a little, and learn
     out = query @ S
+
+They differ in what they learn. Mamba-2 calls its key B and its query C.
+
+    correction = beta * (value - key @ (decay * S))     the gated delta rule
+    correction = step * value                           Mamba-2
 
 A prompt's rows take the same steps in the same order as decoding's, and so get the same bits.
 A lane is a column of S, so no sum crosses lanes.
@@ -21,10 +25,11 @@ from typing import NamedTuple
 import numpy as np
 
 from simdrt import simd
+from simdrt.codegen.jit import Function
 from simdrt.formats.format import round_up
 from simdrt.kernels import tiling
-from simdrt.kernels.buffers import Activations, Launch, Span, row_of
-from simdrt.kernels.epilogues import sigmoid_times
+from simdrt.kernels.buffers import Activations, Launch, Span, row_of, rows_of_chunk
+from simdrt.kernels.epilogues import sigmoid_times, swiglu
 from simdrt.kernels.prepare import inverse_root_mean
 from simdrt.kernels.rope import normalize_head, squares_of
 from simdrt.kernels.rows import MAX_HEAD_DIM, Row
@@ -89,8 +94,8 @@ def convolution_task(
 LENGTH_EPSILON = np.float32(1e-6)  # under the root, as queries and keys get a length of 1
 
 
-class DeltaHeads(NamedTuple):
-    """Value head h uses the query and the key of head h % n_key_heads."""
+class MemoryHeads(NamedTuple):
+    """Several value heads, each with its own S, may use one query and one key."""
 
     n_key_heads: int
     n_value_heads: int
@@ -115,12 +120,14 @@ class Link(Struct):
     previous = pointer(F32)
 
 
-class DeltaRuleArgs(Struct):
-    qkv = pointer(Activations)  # every query, then every key, then every value
-    beta = pointer(Activations)  # of each head, before its sigmoid
-    alpha = pointer(Activations)  # decay = exp(rate * softplus(alpha))
+class RecurrenceArgs(Struct):
+    qkv = pointer(Activations)  # the queries, keys and values; Mamba-2 has the values first
+    gates = pointer(Activations)  # each head's beta, or each output's gate, before its activation
+    alpha = pointer(Activations)  # step = softplus(alpha), and decay = exp(rate * step)
     rates = pointer(F32)
-    gain = pointer(F32)  # of the norm on each head's output
+    alpha_bias = pointer(F32)  # Mamba-2's
+    skips = pointer(F32)  # Mamba-2 adds so much of a head's value to its output
+    gain = pointer(F32)  # the delta rule normalises each head's output
     epsilon = scalar(F32)
     n_key_heads = scalar(I64)
     n_value_heads = scalar(I64)
@@ -167,13 +174,13 @@ def is_whole(state: Pointer) -> bool:
 
 
 @inline
-def memory_of(args: DeltaRuleArgs, state: Pointer, head: int) -> Pointer:
+def memory_of(args: RecurrenceArgs, state: Pointer, head: int) -> Pointer:
     """A whole state's S."""
     return state + (args.state_start + head * args.key_dim * padded(args.value_dim))
 
 
 @inline
-def change_of(args: DeltaRuleArgs, state: Pointer, head: int) -> tuple[Pointer, Pointer, Pointer]:
+def change_of(args: RecurrenceArgs, state: Pointer, head: int) -> tuple[Pointer, Pointer, Pointer]:
     """Its correction, decay and key."""
     width = padded(args.value_dim)
     start = state + (args.change_start + head * (width + WIDTH + padded(args.key_dim)))
@@ -188,7 +195,7 @@ def earlier(state: Pointer, n_links: int) -> Pointer:
 
 
 @inline
-def replay(args: DeltaRuleArgs, state: Pointer, head: int, out: Pointer, *, n: int) -> Pointer:
+def replay(args: RecurrenceArgs, state: Pointer, head: int, out: Pointer, *, n: int) -> Pointer:
     """Gives a state's S: its own if it is whole, and else `out`, with the changes made again."""
     key_dim, n_links = args.key_dim, 0
     while not is_whole(earlier(state, n_links)):
@@ -211,47 +218,101 @@ def replay(args: DeltaRuleArgs, state: Pointer, head: int, out: Pointer, *, n: i
 
 
 @inline
-def update(
-    args: DeltaRuleArgs, row: int, head: int, before: Pointer, after: Pointer, *, n: int
+def note_change(args: RecurrenceArgs, row: int, head: int, decay: Tile, key: Pointer) -> Pointer:
+    """Gives the place for its correction. Only a drafted row has one."""
+    corrections, decays, noted_key = change_of(args, (args.rows + row).next_state, head)
+    simd.store(decays, 0, decay)
+    for i in range(0, args.key_dim, WIDTH):
+        simd.store(noted_key, i, simd.load(key, i))
+    return corrections
+
+
+@inline
+def learn(
+    old: Pointer,
+    new: Pointer,
+    decay: Tile,
+    correction: Tile,
+    key: Pointer,
+    query: Pointer,
+    key_dim: int,
+    *,
+    n: int,
+) -> Tile:
+    """Changes a strip of S, and gives its answer to the query."""
+    answer = simd.zeros(n, 1)
+    for i in range(key_dim):
+        memory = simd.fma(correction, key[i], simd.load(old, i * n * WIDTH) * decay)
+        simd.store(new, i * n * WIDTH, memory)
+        answer = simd.fma(memory, query[i], answer)
+    return answer
+
+
+@inline
+def delta_rule(
+    args: RecurrenceArgs, row: int, head: int, before: Pointer, after: Pointer, *, n: int
 ) -> None:
     """n vectors of columns at a time, which the second sweep finds still in the L1 cache."""
-    key_dim, value_dim, entry = args.key_dim, args.value_dim, args.rows + row
+    key_dim, value_dim = args.key_dim, args.value_dim
     qkv, n_keys = row_of(args.qkv, row), args.n_key_heads * key_dim
     query = qkv + head % args.n_key_heads * key_dim
     key, value = query + n_keys, qkv + (2 * n_keys + head * value_dim)
     key_scale = inverse_length(key, key_dim)
     query_scale = inverse_length(query, key_dim) * args.query_scale
     zero, out = simd.splat(0.0), simd.stack(F32, MAX_HEAD_DIM)
-    beta = sigmoid_times(1.0, zero + row_of(args.beta, row)[head])
+    beta = sigmoid_times(1.0, zero + row_of(args.gates, row)[head])
     decay = simd.exp(softplus(zero + row_of(args.alpha, row)[head]) * args.rates[head])
 
-    corrections, decays, noted_key = change_of(args, entry.next_state, head)
-    is_draft = not is_whole(entry.next_state)
-    if is_draft:
-        simd.store(decays, 0, decay)
-        for i in range(0, key_dim, WIDTH):
-            simd.store(noted_key, i, simd.load(key, i))
+    is_draft = not is_whole((args.rows + row).next_state)
+    corrections = note_change(args, row, head, decay, key) if is_draft else key
     for column in range(0, value_dim, n * WIDTH):
         old = simd.along_n(before + column * key_dim, n)
         new = simd.along_n(after + column * key_dim, n)
-        recalled, answer = simd.zeros(n, 1), simd.zeros(n, 1)
+        recalled = simd.zeros(n, 1)
         for i in range(key_dim):
             recalled = simd.fma(simd.load(old, i * n * WIDTH), key[i], recalled)
         wanted = simd.load(simd.along_n(value, n), column)
         correction = (wanted - recalled * (decay * key_scale)) * (beta * key_scale)
         if is_draft:
             simd.store(simd.along_n(corrections, n), column, correction)
-        for i in range(key_dim):
-            memory = simd.fma(correction, key[i], simd.load(old, i * n * WIDTH) * decay)
-            simd.store(new, i * n * WIDTH, memory)
-            answer = simd.fma(memory, query[i], answer)
+        answer = learn[n](old, new, decay, correction, key, query, key_dim)
         simd.store(simd.along_n(out, n), column, answer * query_scale)
     place = row_of(args.out, row) + head * value_dim
     normalize_head(out, value_dim, args.gain, args.epsilon, place)
 
 
+@inline
+def selective_scan(
+    args: RecurrenceArgs, row: int, head: int, before: Pointer, after: Pointer, *, n: int
+) -> None:
+    """Mamba-2's rule, and its gate. Neighbouring heads share a key."""
+    key_dim, value_dim, n_heads = args.key_dim, args.value_dim, args.n_value_heads
+    qkv, first = row_of(args.qkv, row), head * value_dim
+    key = qkv + (n_heads * value_dim + head * args.n_key_heads // n_heads * key_dim)
+    query, out = key + args.n_key_heads * key_dim, simd.stack(F32, MAX_HEAD_DIM)
+    step = softplus(simd.splat(0.0) + (row_of(args.alpha, row)[head] + args.alpha_bias[head]))
+    decay = simd.exp(step * args.rates[head])
+
+    is_draft = not is_whole((args.rows + row).next_state)
+    corrections = note_change(args, row, head, decay, key) if is_draft else key
+    for column in range(0, value_dim, n * WIDTH):
+        old = simd.along_n(before + column * key_dim, n)
+        new = simd.along_n(after + column * key_dim, n)
+        value = simd.load(simd.along_n(qkv, n), first + column)
+        if is_draft:
+            simd.store(simd.along_n(corrections, n), column, value * step)
+        answer = learn[n](old, new, decay, value * step, key, query, key_dim)
+        simd.store(simd.along_n(out, n), column, simd.fma(value, args.skips[head], answer))
+    gates, place = row_of(args.gates, row) + first, row_of(args.out, row) + first
+    for i in range(0, value_dim, WIDTH):
+        gated = swiglu(simd.load(out, i), simd.load(gates, i), 1.0)
+        simd.store_some(place + i, value_dim - i, gated)
+
+
 @simd.kernel
-def delta_rule(args: DeltaRuleArgs, chunk: int, n_chunks: int, thread: int, *, n: int) -> None:
+def recur(
+    args: RecurrenceArgs, chunk: int, n_chunks: int, thread: int, *, rule: Function, n: int
+) -> None:
     """A job takes one head through all the rows, in order."""
     scratch = args.scratch + thread * args.key_dim * padded(args.value_dim)
     for head in range(*share(args.n_value_heads, chunk, n_chunks)):
@@ -261,14 +322,34 @@ def delta_rule(args: DeltaRuleArgs, chunk: int, n_chunks: int, thread: int, *, n
             after = memory_of(args, next_state, head) if is_whole(next_state) else scratch
             if simd.address(state) != simd.address(latest):
                 memory = replay[n](args, state, head, after)
-            update[n](args, row, head, memory, after)
+            rule(args, row, head, memory, after)
             latest, memory = next_state, after
 
 
-def delta_rule_task(launch: Launch, heads: DeltaHeads, args: DeltaRuleArgs) -> Task:
+def recurrence_task(
+    launch: Launch, rule: Function, heads: MemoryHeads, args: RecurrenceArgs
+) -> Task:
     args.n_key_heads, args.n_value_heads, args.key_dim, args.value_dim = heads
     args.query_scale = heads.key_dim**-0.5
     head_bytes = 4 * heads.state_size // heads.n_value_heads
-    args.scratch = launch.scratch("delta rule", launch.n_threads * head_bytes).view(np.float32)
+    args.scratch = launch.scratch("recurrence", launch.n_threads * head_bytes).view(np.float32)
     n = tiling.delta_rule_vectors(launch.target, heads.value_dim)
-    return Task(delta_rule[n], args, heads.n_value_heads)
+    return Task(recur[rule[n], n], args, heads.n_value_heads)
+
+
+class GroupNormArgs(Struct):
+    x = pointer(Activations)
+    group_width = scalar(I64)
+    gain = pointer(F32)
+    epsilon = scalar(F32)
+    out = pointer(Activations)
+    span = pointer(Span)
+
+
+@simd.kernel
+def normalize_groups(args: GroupNormArgs, chunk: int, n_chunks: int, thread: int) -> None:
+    """An RMS norm of each run of `group_width` columns."""
+    for row in range(*rows_of_chunk(args.span, chunk, n_chunks)):
+        x, out = row_of(args.x, row), row_of(args.out, row)
+        for i in range(0, args.x.width, args.group_width):
+            normalize_head(x + i, args.group_width, args.gain + i, args.epsilon, out + i)

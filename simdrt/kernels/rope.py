@@ -39,6 +39,7 @@ class HeadArgs(Struct):
     q_scale = scalar(F32)
     distance_bias = pointer(F32)  # for scores, as [head][reach + key's position - query's], or null
     reach = scalar(I64)
+    sinks = pointer(F32)  # a score for each head, or null
 
 
 def head_args(heads: Heads, table_start: int, layer_start: int, **fields: object) -> HeadArgs:

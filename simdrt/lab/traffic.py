@@ -10,7 +10,7 @@ from simdrt.kernels.experts import DispatchArgs, MixArgs
 from simdrt.kernels.matmul import MatmulArgs
 from simdrt.kernels.pool import PoolArgs
 from simdrt.kernels.prepare import PrepareArgs
-from simdrt.kernels.recurrent import ConvolutionArgs, DeltaRuleArgs
+from simdrt.kernels.recurrent import ConvolutionArgs, RecurrenceArgs
 from simdrt.kernels.rope import HeadArgs
 from simdrt.kernels.rows import PAGE, pages_for
 from simdrt.runtime.plan import Task
@@ -52,7 +52,7 @@ def bytes_moved(task: Task, n_positions: int) -> int:
             return n_bytes // 2 * int(1 + parts["routes"].n_chosen)
         case ConvolutionArgs():
             return n_bytes + 3 * parts["taps"].nbytes  # and a state of that size, both ways
-        case DeltaRuleArgs():
+        case RecurrenceArgs():
             return n_bytes + int(2 * args.n_value_heads * args.key_dim * args.value_dim * FLOAT)
         case AttentionArgs() if task.kernel.generic is merge_by_heads:
             return n_bytes * (1 + pages_for(min(n_positions, int(parts["heads"].window))))

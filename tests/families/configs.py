@@ -35,6 +35,39 @@ PHI_4 = {
         "long_factor": [1.0 + pair for pair in range(9)],
     },
 }
+GRANITE_H = {
+    "model_type": "granitemoehybrid",
+    "position_embedding_type": "nope",
+    "shared_intermediate_size": 33,
+    "mamba_n_heads": 4,
+    "mamba_d_state": 19,
+    "mamba_chunk_size": 32,
+    **GRANITE,
+}
+NEMOTRON = {
+    "model_type": "nemotron_h",
+    "head_dim": 24,
+    "mamba_num_heads": 6,
+    "mamba_head_dim": 36,
+    "ssm_state_size": 20,
+    "n_groups": 2,
+    "chunk_size": 32,
+}
+NEMOTRON_EXPERTS = {
+    "n_routed_experts": 19,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 21,
+    "moe_shared_expert_intermediate_size": 33,
+    "routed_scaling_factor": 2.5,
+}
+DELTA_NET = {
+    "head_dim": 24,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 20,
+    "linear_value_head_dim": 20,
+    "rope_parameters": {"rope_theta": 500.0, "mrope_section": [1, 1, 1], **YARN},
+}
 CHANGES = {
     "granite": {"model_type": "granite", "attention_bias": True, **GRANITE},
     "granite 4": {
@@ -58,6 +91,36 @@ CHANGES = {
         **EXPERTS,
     },
     "granite moe": {"model_type": "granitemoe", **GRANITE, **EXPERTS},
+    "granite 4 h": {
+        **GRANITE_H,
+        **EXPERTS,
+        "num_hidden_layers": 3,
+        "layer_types": ["mamba", "attention", "mamba"],
+    },
+    "granite 4 h with no attention": {
+        **GRANITE_H,
+        "num_hidden_layers": 2,
+        "num_local_experts": 0,
+        "num_experts_per_tok": 0,
+        "mamba_proj_bias": True,
+    },
+    "nemotron 3": {**NEMOTRON, **NEMOTRON_EXPERTS, "hybrid_override_pattern": "ME*-"},
+    "olmo 3": {
+        "model_type": "olmo3",
+        "num_hidden_layers": 2,
+        "layer_types": [SLIDING, FULL],
+        "sliding_window": 70,
+        "rope_scaling": YARN | {"attention_factor": 1.2},
+    },
+    "gpt-oss": {
+        "model_type": "gpt_oss",
+        "num_hidden_layers": 2,
+        "head_dim": 24,
+        "sliding_window": 70,
+        "swiglu_limit": 1.5,
+        "rope_scaling": YARN | {"truncate": False},
+        **EXPERTS,
+    },
     "smollm3": {"model_type": "smollm3", "num_hidden_layers": 5},
     "smollm3 with a window": {
         "model_type": "smollm3",
@@ -111,6 +174,18 @@ CHANGES = {
         "hidden_size_per_layer_input": 0,
         **GEMMA,
     },
+    "gemma 4 with experts": {
+        "model_type": "gemma4_text",
+        **GEMMA,
+        "num_hidden_layers": 2,
+        "layer_types": [SLIDING, FULL],
+        "global_head_dim": 40,
+        "hidden_size_per_layer_input": 0,
+        "enable_moe_block": True,
+        "num_experts": 5,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 21,
+    },
     "phi 3": {"model_type": "phi3", "sliding_window": 70},
     "phi 4 mini": PHI_4,
     "qwen2 with windows and yarn": {
@@ -135,21 +210,32 @@ CHANGES = {
         "moe_intermediate_size": 40,
         "mlp_only_layers": [1],
     },
-    "qwen3.5": {
-        "model_type": "qwen3_5_text",
-        "head_dim": 24,
-        "num_hidden_layers": 5,
-        "linear_num_key_heads": 2,
-        "linear_num_value_heads": 6,
-        "linear_key_head_dim": 20,
-        "linear_value_head_dim": 20,
-        "rope_parameters": {"rope_theta": 500.0, "mrope_section": [1, 1, 1], **YARN},
+    "qwen3.5": {"model_type": "qwen3_5_text", "num_hidden_layers": 5, **DELTA_NET},
+    "qwen3.5 moe": {
+        "model_type": "qwen3_5_moe_text",
+        "num_hidden_layers": 2,
+        "full_attention_interval": 2,
+        "intermediate_size": None,
+        "num_experts": 5,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 21,
+        "shared_expert_intermediate_size": 33,
+        **DELTA_NET,
     },
     "lfm2": {
         "model_type": "lfm2",
         "layer_types": ["conv", FULL, "conv", "conv"],
         "block_multiple_of": 7,
         "conv_bias": True,
+    },
+    "lfm2 moe": {
+        "model_type": "lfm2_moe",
+        "num_hidden_layers": 3,
+        "layer_types": ["conv", FULL, "conv"],
+        "num_dense_layers": 1,
+        "num_experts": 5,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 21,
     },
     "lfm3": {"model_type": "lfm3", "head_dim": 24, "num_hidden_layers": 6, "sliding_window": 70},
     "ministral": {"model_type": "ministral", **GEMMA},
@@ -163,6 +249,15 @@ CHANGES = {
 CONFIGS = {
     name: {key: value for key, value in (BASE | changes).items() if value is not None}
     for name, changes in CHANGES.items()
+}
+# These have no step of their own, so only `tests/slow` has them, against `transformers`.
+VARIANTS = {
+    "granite 4 h, dense": CONFIGS["granite 4 h"]
+    | {"num_local_experts": 0, "num_experts_per_tok": 0},
+    "nemotron-h": BASE | NEMOTRON | {"hybrid_override_pattern": "M-*M", "mlp_bias": True},
+    "nemotron 3 nano": CONFIGS["nemotron 3"] | {"hybrid_override_pattern": "ME*E"},
+    "nemotron 3, latent": CONFIGS["nemotron 3"] | {"moe_latent_size": 24, "norm_topk_prob": False},
+    "olmo 2": BASE | {"model_type": "olmo2", "rope_theta": 500.0},
 }
 
 

@@ -88,7 +88,7 @@ def test_every_family_has_a_config_here():
     tested = {config["model_type"] for config in CONFIGS.values()} | {"llama", "qwen3"}
     tested |= {config["model_type"] for config, _ in ENCODERS.values()}
     tested |= {"qwen2_vl", "qwen3_vl_text"}  # other defaults alone: see tests/slow/test_settings.py
-    tested |= {"gemma4_unified_text"}  # likewise, in tests/slow
+    tested |= {"gemma4_unified_text", "olmo2"}  # likewise, in tests/slow
     tested |= {"gemma4_assistant", "gemma4_unified_assistant"}  # in tests/slow/test_heads.py
     named = [family.model_types for family in MODEL_TYPES.built_in() if family.model_types]
     assert all(tested & {*model_types} for model_types in named)
@@ -96,7 +96,9 @@ def test_every_family_has_a_config_here():
 
 def test_only_its_own_file_names_a_family():
     package = Path(simdrt.__file__).parent
-    names = re.compile(r"gemma|granite|qwen|mistral|ministral|lfm|\bphi|smollm3|gpt-?2", re.I)
+    names = re.compile(
+        r"gemma|granite|qwen|mistral|ministral|lfm|\bphi|smollm3|gpt-?2|nemotron|olmo", re.I
+    )
     allowed = re.compile(r"families/\w+\.py|tokenizer|vocabulary|model_files")  # old stamps' quirks
     files = [path.relative_to(package).as_posix() for path in package.rglob("*.py")]
     assert not [

@@ -14,7 +14,7 @@ transformers = pytest.importorskip("transformers", reason="needs the `reference`
 def scramble(model):
     """Every weight counts: no norm stays at 1, and no bias at 0."""
     generator = torch.Generator().manual_seed(0)
-    scalars = [(n, b) for n, b in model.named_buffers() if n.endswith("layer_scalar")]
+    scalars = [(n, b) for n, b in model.named_buffers() if n.endswith(("_scalar", "_bias"))]
     for name, weight in [*model.named_parameters(), *scalars]:
         noise = torch.randn(weight.shape, generator=generator)
         if weight.ndim > 1:

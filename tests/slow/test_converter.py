@@ -6,7 +6,7 @@ import os
 import pytest
 
 import simdrt
-from tests.families.configs import CONFIGS
+from tests.families.configs import CONFIGS, VARIANTS
 from tests.families.random_models import random_tokens
 from tests.slow.references import largest_error, random_model, save
 
@@ -31,18 +31,25 @@ NAMES = [
     *("granite", "granite 4", "granite moe", "smollm3", "gpt2", "gemma 3", "gemma 4"),
     *("gemma 4 with keys as values", "phi 3", "phi 4 mini", "qwen3 moe", "qwen3.5"),
     *("lfm2", "lfm3", "ministral 3"),
+    *("granite 4 h", "granite 4 h, dense", "nemotron-h", "nemotron 3 nano", "qwen3.5 moe"),
+    *("gemma 4 with experts", "lfm2 moe", "olmo 2", "olmo 3", "gpt-oss"),
 ]
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_its_files_give_the_same_logits(name, tmp_path, python):
+    given = (CONFIGS | VARIANTS)[name]
     changes = {"conv_bias": False} if name == "lfm2" else {}  # the converter fails on one
-    theirs, path = random_model(CONFIGS[name] | changes), tmp_path / "m.gguf"
+    changes |= {"swiglu_limit": 7.0} if name == "gpt-oss" else {}  # and drops any other
+    theirs, path = random_model(given | changes), tmp_path / "m.gguf"
     folder = save(theirs, tmp_path / "model")
     config = json.loads((folder / "config.json").read_text())
-    if "granite" in name:  # as the published files spell it
-        (folder / "config.json").write_text(json.dumps(config | CONFIGS[name]))
-    flags = "--outtype", "f32", "--outfile", path, *["--no-mtp"] * (name == "qwen3.5")
+    if "granite" in name or "nemotron" in name:  # as the published files spell it
+        kept = {
+            k: v for k, v in config.items() if k not in ("layers_block_type", "num_experts_per_tok")
+        }
+        (folder / "config.json").write_text(json.dumps(kept | given))
+    flags = "--outtype", "f32", "--outfile", path, *["--no-mtp"] * ("qwen3.5" in name)
     done = python("-c", CONVERT, LLAMA_CPP, folder, *flags)
     assert done.returncode == 0, done.stderr[-1000:]
     error = largest_error(simdrt.load(path, tokenizer=folder), theirs, random_tokens(330))

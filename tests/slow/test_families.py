@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 import simdrt
 from simdrt import registry
 from simdrt.quantization.quantize import quantize
-from tests.families.configs import BASE, CONFIGS, FULL
+from tests.families.configs import BASE, CONFIGS, FULL, VARIANTS
 from tests.families.random_models import random_tokens
 from tests.slow.references import largest_error, random_model, save, scramble, transformers
 
@@ -22,22 +22,24 @@ def load(path, **options):
     return simdrt.load(path, progress=False, **options)
 
 
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("name", CONFIGS | VARIANTS)
 def test_logits_from_a_folder_and_from_our_gguf(name, tmp_path):
-    theirs = random_model(CONFIGS[name])
+    theirs = random_model(config := (CONFIGS | VARIANTS)[name])
     quantize(save(theirs, tmp_path), tmp_path / "m.gguf", format="f32", progress=False)
     errors = [largest_error(load(path), theirs, TOKENS) for path in (tmp_path, tmp_path / "m.gguf")]
-    (tmp_path / "config.json").write_text(json.dumps(CONFIGS[name]))  # with defaults left out
+    (tmp_path / "config.json").write_text(json.dumps(config))  # with defaults left out
     errors.append(largest_error(load(tmp_path), theirs, TOKENS))
     print(f"{name}: {max(errors):.1e}")
     assert max(errors) < TOLERANCE
 
 
-@pytest.mark.parametrize("name", ["granite moe", "qwen3 moe"])
+@pytest.mark.parametrize(
+    "name", ["granite moe", "qwen3 moe", "qwen3.5 moe", "lfm2 moe", "nemotron 3"]
+)
 def test_experts_in_the_layout_that_transformers_uses_inside(name, tmp_path):
     theirs = random_model(CONFIGS[name])
     folder = save(theirs, tmp_path, save_original_format=False)
-    assert b"experts.gate_up_proj" in (folder / "model.safetensors").read_bytes()
+    assert b"experts.down_proj" in (folder / "model.safetensors").read_bytes()
     assert largest_error(load(folder), theirs, TOKENS) < TOLERANCE
 
 

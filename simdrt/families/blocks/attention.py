@@ -33,11 +33,11 @@ def yarn_magnitude(factor: float, weight: float = 1.0) -> float:
 
 
 def own_settings(settings: Settings, is_windowed: bool) -> Settings:
-    """Windowed layers that have a base of their own share no scaling with the others."""
-    if not (is_windowed and "rope.freq_base_swa" in settings):
+    """Windowed layers with their own base or kind of scaling share no scaling with the others."""
+    if not (is_windowed and {"rope.freq_base_swa", "rope.scaling.type_swa"} & settings.keys()):
         return settings
-    keys = [key for key in settings if key.endswith("_swa")]
-    return Settings({key.removesuffix("_swa"): settings[key] for key in keys})
+    own = {key.removesuffix("_swa"): settings[key] for key in settings if key.endswith("_swa")}
+    return Settings({"rope.freq_base": settings.get("rope.freq_base")} | own)
 
 
 def rope_of(settings: Settings, config: Config) -> Rope:
@@ -115,6 +115,7 @@ class Attention:
     is_paired: the file has the rows that RoPE turns together side by side, as our kernel wants.
     has_head_norms: each query and each key is normalised before RoPE.
     distance_bias: a weight that is added to the scores; see `distances`.
+    has_sinks: each head has one more score, whose share of the softmax goes nowhere.
     """
 
     def __init__(
@@ -125,6 +126,7 @@ class Attention:
         has_head_norms: bool = False,
         has_rope: bool = True,
         distance_bias: str | None = None,
+        has_sinks: bool = False,
     ) -> None:
         self._g, self._distance_bias = g, distance_bias
         self._has_head_norms = has_head_norms
@@ -135,7 +137,7 @@ class Attention:
         sizes = own if "attention.key_length" in own else settings
         self.config = config = Config(
             dim=g.dim,
-            hidden_dim=settings.positive("feed_forward_length"),
+            hidden_dim=settings.count("feed_forward_length", LIMITS["hidden_dim"], 0),
             n_layers=g.n_layers,
             n_heads=n_heads,
             n_kv_heads=settings.positive("attention.head_count_kv", n_heads),
@@ -151,6 +153,7 @@ class Attention:
         self.rope = rope_of(own, config) if has_rope else Rope()
         self._n_reordered = 0 if is_paired else 2 * len(self.rope.frequencies)
         self.q_dim, self.kv_dim = (n * config.head_dim for n in (n_heads, config.n_kv_heads))
+        self._sinks = g.vector("attn_sinks.weight", n_heads) if has_sinks else None
 
     @staticmethod
     def window_of(g: Graph) -> int | None:
@@ -189,10 +192,16 @@ class Attention:
             return None
         return side_by_side(n_rows, self.config.head_dim, self._n_reordered)
 
-    def project(self, x: Value, q_or_k: Linear) -> Value:
-        """As `Graph.project`, with the rows in our kernel's order, which saves a step."""
-        order = self.order(q_or_k.matrix.tensor.n_rows)
-        out = self._g.project(x, q_or_k if order is None else q_or_k.take(order))
+    def project(self, x: Value, q_or_k: Linear, norm: str | None = None) -> Value:
+        """As `Graph.project`, with the rows in our kernel's order, which saves a step.
+
+        norm: the stem of an RMS norm that then takes all the heads together.
+        """
+        g, order = self._g, self.order(q_or_k.matrix.tensor.n_rows)
+        out = g.project(x, q_or_k if order is None else q_or_k.take(order))
+        if norm:
+            gain = g.weight(f"{norm}.weight", (out.width,))
+            out = g.normalize(out, g.use(norm, gain if order is None else gain.take(order)))
         out.order = order
         return out
 
@@ -216,7 +225,8 @@ class Attention:
         scale = self._g.settings.positive_if_set("attention.scale") or scale
         scale, out = scale or self.config.head_dim**-0.5, Value("mixed", q.width)
         q, gain = self._g.arranged(q, self.order(q.width)), self._gain("q_norm")
-        return self._g.add_operation(Attend(q, cached, out, scale, gain, self._distance_bias))
+        attend = Attend(q, cached, out, scale, gain, self._distance_bias, sinks=self._sinks)
+        return self._g.add_operation(attend)
 
     def heads(self, x: Value, q: Linear, k: Linear, v: Linear, scale: float | None = None) -> Value:
         queries, keys = self.project(x, q), self.project(x, k)

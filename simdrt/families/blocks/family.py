@@ -5,6 +5,7 @@ import importlib
 import pkgutil
 import re
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from simdrt.families.blocks.attention import ROPE_KEYS, longest_context
 from simdrt.families.blocks.translation import BIAS_SWITCHES, USUAL_TENSORS, ConfigJson, Sources
 from simdrt.graph.builder import Checkpoint, Graph
 from simdrt.graph.tensors import Tensors
-from simdrt.graph.values import Cached, Value
+from simdrt.graph.values import LIMITS, Cached, Config, State, Value
 from simdrt.registry import Registry, blaming, is_plugin
 from simdrt.settings import Settings
 
@@ -78,11 +79,12 @@ class Family(NamedTuple):
                 if not is_last or logits.width != g.vocab_size:
                     raise ValueError("the pass must end with the logits, and return them")
         layers = [v for each in g.operations for v in each.writes if isinstance(v, Cached)]
-        if not layers:
+        has_state = any(isinstance(v, State) for each in g.operations for v in each.writes)
+        if not layers and (pooling or not has_state):
             raise SimdrtError("impossible model shape: it has no attention layer")
         if not self.is_head:  # whose guesses change no answer
-            settings.refuse_unread(CONSEQUENTIAL, HARMLESS)
-        config, longest = layers[0].config, longest_context(settings)
+            settings.refuse_unread(CONSEQUENTIAL, HARMLESS + r"|^attention\." * (not layers))
+        config, longest = _config_of(g, layers), longest_context(settings)
         if not any(each.rope.frequencies for each in layers):  # a table of positions has an end
             longest = config.context_length
         parts = config, longest, g.operations, g.weights, pooling, self.is_causal, self.is_head
@@ -95,6 +97,26 @@ class Family(NamedTuple):
         if is_plugin(ARCHITECTURES.get(self.architecture)):
             return blaming(f"the family {self.architecture}")
         return contextlib.nullcontext()
+
+
+def _config_of(g: Graph, layers: list[Cached]) -> Config:
+    """If the first attention layer has no MLP, `hidden_dim` is that of the first layer with one."""
+    keys = "feed_forward_length", "expert_feed_forward_length"
+    widths = (v.settings.count(key, LIMITS["hidden_dim"], 0) for v in g.layers() for key in keys)
+    if layers:
+        config = layers[0].config
+        return replace(config, hidden_dim=config.hidden_dim or next(filter(None, widths), 0))
+    return Config(
+        dim=g.dim,
+        hidden_dim=next(filter(None, widths), 0),
+        n_layers=g.n_layers,
+        n_heads=0,
+        n_kv_heads=0,
+        head_dim=0,
+        vocab_size=g.vocab_size,
+        context_length=g.settings.positive("context_length"),
+        norm_epsilon=g.epsilon,
+    )
 
 
 Tracer = Callable[[Family, Mapping[str, Any], Tensors], Checkpoint]  # `trace`, or an adapter's

@@ -20,6 +20,7 @@ FULL, SLIDING = "full_attention", "sliding_attention"
 PLAIN_ROPE = "default", "mrope"
 USUAL_THETA, TRAINED_CONTEXT = 10000, "original_max_position_embeddings"
 HARMLESS_ROPE = "^mrope_|^finetuned$|max_position_embeddings$|^llama_4_|^attn_factor$"
+NO_STEP_LIMITS = [0, math.inf], [0, {"__float__": "Infinity"}]
 
 
 class ConfigJson(Settings):
@@ -84,7 +85,8 @@ class ConfigJson(Settings):
         self, defaults: Mapping[str, Any], full_head_dim: int | None = None
     ) -> dict[str, Any]:
         """Of a model whose windowed layers have a RoPE of their own. `defaults` has one of each."""
-        given, head_dim = self.typed("rope_parameters", dict, {}), self["head_dim"]
+        given = self.typed("rope_parameters", dict, {})
+        head_dim = self.usual_settings()["attention.key_length"]
         if unknown := given.keys() - defaults.keys():
             raise SimdrtError(f"rope_parameters has {min(unknown)!r}, which is no kind of layer")
         full, sliding = (
@@ -96,6 +98,19 @@ class ConfigJson(Settings):
             f"{key}_swa": value for key, value in _rope_settings(sliding, self, head_dim).items()
         }
         return _rope_settings(full, self, full_head_dim or head_dim) | windowed
+
+    def mamba2_settings(self, keys: Sequence[str], width: int) -> dict[str, Any]:
+        """`keys` name its taps, its groups, its state's size and its heads, which share `width`."""
+        if self.get("time_step_limit") not in (None, *NO_STEP_LIMITS):
+            self.require({"time_step_limit": None})
+        n_taps, n_groups, state_size, n_heads = map(self.positive, keys)
+        return {
+            "ssm.conv_kernel": n_taps,
+            "ssm.group_count": n_groups,
+            "ssm.state_size": state_size,
+            "ssm.time_step_rank": n_heads,
+            "ssm.inner_size": width,
+        }
 
     def gelu_settings(self, key: str, usual: tuple[str, ...]) -> dict[str, str]:
         """For `gelu`, if the setting at `key` is not of the family's usual kind."""
@@ -240,8 +255,18 @@ def squeezed(fetch: Fetch, shape: Shape, settings: object) -> Tensor:
 
 
 def transposed(fetch: Fetch, shape: Shape, settings: object) -> Tensor:
-    """A matrix that is stored as (inputs, outputs)."""
-    return fetch(shape[::-1]).transposed() if len(shape) == 2 else fetch(shape)
+    """A matrix that is stored as (inputs, outputs), or a stack of such."""
+    if len(shape) < 3:
+        return fetch(shape[::-1]).transposed() if len(shape) == 2 else fetch(shape)
+    n_matrices, height, width = shape
+    stack = fetch((n_matrices, width, height))
+
+    def read(start: int, stop: int) -> np.ndarray:
+        first, last = start // height, -(-stop // height)
+        whole = stack.read(first * width, last * width).reshape(-1, width, height)
+        return whole.swapaxes(1, 2).reshape(-1, width)[start - first * height :][: stop - start]
+
+    return replace(stack, shape=shape, read=read, is_read_whole=True)
 
 
 def half(index: int) -> Conversion:
@@ -253,3 +278,42 @@ def half(index: int) -> Conversion:
         return replace(both.take(rows), shape=shape)
 
     return convert
+
+
+def reshaped(fetch: Fetch, shape: Shape, settings: object) -> Tensor:
+    """A small matrix that is stored as a vector."""
+    stored = fetch((math.prod(shape),))
+    return Tensor.computed(stored.name, shape, lambda: stored.as_float32().reshape(shape))
+
+
+def decay_rates(fetch: Fetch, shape: Shape, settings: object) -> Tensor:
+    """Negative numbers that are stored as the logarithms of their sizes."""
+    logarithms = reshaped(fetch, shape, settings)
+    return logarithms.mapped(lambda each: -np.exp(each.astype(float)).astype(np.float32))
+
+
+def mamba2_tensors(module: str) -> dict[str, Sources]:
+    return {
+        "ssm_in": f"{module}.in_proj",
+        "ssm_conv1d": Source(f"{module}.conv1d", squeezed),
+        "ssm_dt.bias": f"{module}.dt_bias",
+        "ssm_a": Source(f"{module}.A_log", decay_rates),
+        "ssm_d": Source(f"{module}.D", reshaped),
+        "ssm_norm": Source(f"{module}.norm", reshaped),
+        "ssm_out": f"{module}.out_proj",
+    }
+
+
+def expert_tensors(
+    module: str, gate: str = "gate_proj", up: str = "up_proj", down: str = "down_proj"
+) -> dict[str, Sources]:
+    """Each expert has matrices of these names, or they are stacked, with gate and up as one."""
+
+    def either(own: str, stack: str, convert: Conversion = as_it_is) -> list[Source]:
+        return [Source(f"{module}.{{expert}}.{own}.weight"), Source(f"{module}.{stack}", convert)]
+
+    return {
+        "ffn_gate_exps.weight": either(gate, "gate_up_proj", half(0)),
+        "ffn_up_exps.weight": either(up, "gate_up_proj", half(1)),
+        "ffn_down_exps.weight": either(down, "down_proj"),
+    }
