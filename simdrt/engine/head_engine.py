@@ -29,7 +29,7 @@ class HeadEngine(Engine):
         weights.vectors = theirs.vectors | weights.vectors
         # The classifier must have a step to itself, to be cut short. No user's fusion was checked.
         no_fuse = {"shared_input", *(name for name in FUSIONS if FUSIONS[name] not in BUILT_IN)}
-        cache_type = model.layout.kinds[0].heads.cache
+        cache_type = model.layout.cache_type
         super().__init__(head, weights, cache_type, model.target, model.tuning, no_fuse=no_fuse)
         self.team, self.rows_team = model.team, model.rows_team
 

@@ -302,6 +302,7 @@ class Layout:
 
     def __init__(self, values: Sequence[Value], cache: CacheFormat, context_length: int) -> None:
         kinds, self.places = layers_by_kind(values, cache, context_length), Places({}, {})
+        self.cache_type = cache
         states = [value for value in values if isinstance(value, State)]
         n_floats = n_short = WIDTH if states else 0  # they start with a link
         for state in sorted(states, key=lambda state: isinstance(state, Bulk)):

@@ -260,6 +260,8 @@ def transposed(fetch: Fetch, shape: Shape, settings: object) -> Tensor:
         return fetch(shape[::-1]).transposed() if len(shape) == 2 else fetch(shape)
     n_matrices, height, width = shape
     stack = fetch((n_matrices, width, height))
+    if stack.change:  # PEFT's versions differ on which way round its factors are
+        raise SimdrtError("this model's experts cannot have an adapter; merge it first")
 
     def read(start: int, stop: int) -> np.ndarray:
         first, last = start // height, -(-stop // height)
