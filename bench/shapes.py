@@ -39,6 +39,22 @@ CONFIGS = {
         "rope_theta": 1e7,
         "mtp_num_hidden_layers": 1,
     },
+    "Granite-4.0-H-1B-shape": {
+        "model_type": "granitemoehybrid",
+        "vocab_size": 100352,
+        "hidden_size": 1536,
+        "intermediate_size": 4096,
+        "shared_intermediate_size": 4096,
+        "num_local_experts": 0,
+        "num_hidden_layers": 40,
+        "layer_types": (["mamba"] * 5 + ["attention"] + ["mamba"] * 4) * 4,
+        "num_attention_heads": 12,
+        "num_key_value_heads": 4,
+        "mamba_n_heads": 48,
+        "mamba_d_state": 128,
+        "max_position_embeddings": 131072,
+        "tie_word_embeddings": True,
+    },
 }
 
 
@@ -57,8 +73,10 @@ def shapes_of(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", type=Path, metavar="FILES")
-    out, rng = parser.parse_args().files, np.random.default_rng(0)
-    for name, config in CONFIGS.items():
+    parser.add_argument("--only", choices=CONFIGS, help="one shape, and not all")
+    args, rng = parser.parse_args(), np.random.default_rng(0)
+    for name in [args.only] if args.only else CONFIGS:
+        out, config = args.files, CONFIGS[name]
         weights = {
             tensor: (rng.standard_normal(shape, np.float32) * 0.02).astype(np.float16)
             for tensor, shape in shapes_of(config).items()
