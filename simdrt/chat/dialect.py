@@ -69,6 +69,9 @@ _DATA = tomllib.loads(Path(__file__).with_name("styles.toml").read_text("utf-8")
 STYLES = {name: CallStyle(**fields) for name, fields in _DATA["styles"].items()}
 REASONINGS = [Reasoning(**fields) for fields in _DATA["reasoning"]]
 GENERIC_STYLE = STYLES["hermes"]
+START, CHANNEL, MESSAGE, END = HARMONY_TAGS = "<|start|>", "<|channel|>", "<|message|>", "<|end|>"
+HARMONY, ANALYSIS = CallStyle(**_DATA["harmony"]), Reasoning(CHANNEL, END)
+CONSTRAIN = "<|constrain|>"  # which may come before a message's type
 INSTRUCTIONS, RESULT = Template(_DATA["instructions"]), Template(_DATA["result"])
 AFTER_RESULTS = _DATA["after_results"]
 RESULT_TAGS = _DATA["result_tags"]
@@ -76,7 +79,7 @@ RESULT_TAGS = _DATA["result_tags"]
 # These have a meaning whether or not the vocabulary has tokens for them.
 GENERIC_TAGS = frozenset(TAG.findall(INSTRUCTIONS.template) + RESULT_TAGS)
 KNOWN_TAGS = GENERIC_TAGS.union(
-    [QUOTE],
+    [QUOTE, CONSTRAIN, *HARMONY_TAGS],
     *(TAG.findall(f"{style.calls} {style.call}") for style in STYLES.values()),
     *(each.tags for each in REASONINGS),
 )
@@ -98,7 +101,13 @@ def markers_of(tokenizer: Tokenizer) -> dict[str, int]:
     return {tag: token for tag, token in tokenizer.codec.tags.items() if tag in KNOWN_TAGS}
 
 
+def has_channels(tokenizer: Tokenizer, template: str) -> bool:
+    return all(tag in template and tag in tokenizer.codec.tags for tag in HARMONY_TAGS)
+
+
 def reasoning_of(tokenizer: Tokenizer, template: str) -> Reasoning | None:
+    if has_channels(tokenizer, template):
+        return ANALYSIS
     known = (each for each in REASONINGS if {*each.tags} <= tokenizer.codec.tags.keys())
     return next((each for each in known if any(tag in template for tag in each.tags)), None)
 
@@ -121,7 +130,7 @@ def dialect_of(template: str, /, **special_tokens: str) -> Dialect:
     calling = {"role": "assistant", "content": "", "tool_calls": [call]}
     result = {"role": "tool", "content": "THE_RESULT", "tool_call_id": id, "name": "f"}
     listing, exchange = rendered("user"), rendered("user", calling, result)
-    for style in STYLES.values():
+    for style in *STYLES.values(), HARMONY:
         if "THE_TOOL" in listing and style.sign in listing + exchange:
             return Dialect(
                 style=style,

@@ -3,7 +3,7 @@
 import json
 import re
 
-from simdrt.chat.dialect import ID_LENGTH, Reasoning
+from simdrt.chat.dialect import CHANNEL, CONSTRAIN, END, ID_LENGTH, MESSAGE, START, Reasoning
 from simdrt.chat.notations import QUOTE
 from simdrt.chat.reply import ReplyPlan
 from simdrt.constraints.lark import joined, literal
@@ -19,8 +19,12 @@ ID: /[a-zA-Z0-9]{{{ID_LENGTH}}}/
 
 def reply_grammar(plan: ReplyPlan) -> str:
     """A form may be the user's own grammar, so it keeps its names to itself."""
-    rules = [f"start: {_start(plan)}", f"answer: {_answer(plan)}", TERMINALS]
-    rules += _call_rules(plan) if plan.tools else []
+    rules = [*(_channel_rules if plan.has_channels else _rules)(plan), TERMINALS]
+    if plan.tools:
+        forms = {
+            f"tool{n}": tool.form(plan.style.notation).lark for n, tool in enumerate(plan.tools)
+        }
+        rules += f"{QUOTE_RULE}: {_spelled(QUOTE, plan)}", joined(forms)
     form = [{"name": "form", "lark_grammar": plan.form.lark}] if plan.form else []
     return json.dumps({"grammars": [{"lark_grammar": "\n".join(rules)}, *form]})
 
@@ -28,6 +32,11 @@ def reply_grammar(plan: ReplyPlan) -> str:
 def _spelled(text: str, plan: ReplyPlan) -> str:
     parts = marker_pattern(plan.markers).split(text)
     return " ".join(f"<[{plan.markers[p]}]>" if p in plan.markers else literal(p) for p in parts)
+
+
+def _rules(plan: ReplyPlan) -> list[str]:
+    rules = [f"start: {_start(plan)}", f"answer: {_answer(plan)}"]
+    return rules + _call_rules(plan) if plan.tools else rules
 
 
 def _start(plan: ReplyPlan) -> str:
@@ -78,6 +87,31 @@ def _call_rules(plan: ReplyPlan) -> list[str]:
         f"call: {' | '.join(calls)}",
         f"text_to_opening[lazy]: TEXT {literal(style.opening)}",
         f"NO_CALL: TEXT & ~(({' | '.join(map(literal, plan.call_starts))}) TEXT)",
-        f"{QUOTE_RULE}: {_spelled(QUOTE, plan)}",
-        joined({f"tool{n}": tool.form(style.notation).lark for n, tool in enumerate(plan.tools)}),
+    ]
+
+
+def _channel_rules(plan: ReplyPlan) -> list[str]:
+    """A call's recipient may stand on either side of its channel."""
+
+    def spelled(text: str) -> str:
+        return _spelled(text, plan)
+
+    answer = "@form" if plan.form else "TEXT"
+    if plan.is_answering:
+        return [f"start: {answer}"]
+    message, gap = spelled(MESSAGE), spelled(f"{END}{START}assistant")
+    analysis, commentary = spelled(f"{CHANNEL}analysis"), spelled(f"{CHANNEL}commentary")
+    endings = ["final"] * (not plan.must_call)
+    for index, tool in enumerate(plan.tools):
+        to = literal(f" to=functions.{tool.name}")
+        endings.append(f"(({commentary} | {analysis}) {to} | {to} {commentary}) json tool{index}")
+    preamble = (
+        "" if plan.form or plan.must_call else f"| {commentary} {message} TEXT ({gap} ending)?"
+    )
+    return [
+        f"start: {f'({analysis} {message} TEXT {gap})?' if plan.reasoning else ''} said",
+        f"said: ending {preamble}",
+        f"ending: {' | '.join(endings)}",
+        f"final: {spelled(f'{CHANNEL}final')} {'json' if plan.form else message} {answer}",
+        f'json: (" json" | " "? {spelled(f"{CONSTRAIN}json")})? {message}',
     ]

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from simdrt.chat import dialect as dialects
+from simdrt.chat.channels import one_call_at_a_time
 from simdrt.chat.dialect import CallStyle, Dialect, Habits, Message, habits_of
 from simdrt.chat.messages import joined, with_runs_joined
 from simdrt.checks import about
@@ -33,9 +34,12 @@ def prompt_ids(
     instructions = [form_text := escaper.hide(form_text)]
     if dialect:
         reasoning = dialects.reasoning_of(tokenizer, template)
-        for hidden, message in zip(messages, given["messages"], strict=True):
-            if reasoning and message["role"] == "assistant":  # templates look for its tags there
-                hidden["content"] = escaper.hide(message["content"], but=reasoning.tags)
+        if reasoning is dialects.ANALYSIS:
+            messages = one_call_at_a_time(messages)
+        elif reasoning:
+            for hidden, message in zip(messages, given["messages"], strict=True):
+                if message["role"] == "assistant":  # templates look for its tags there
+                    hidden["content"] = escaper.hide(message["content"], but=reasoning.tags)
         messages = _spelled_out(messages, dialect, form_text or dialects.AFTER_RESULTS)
         if (tools := variables["tools"]) and not dialect.lists_tools:
             listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)

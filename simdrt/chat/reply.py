@@ -29,6 +29,8 @@ class ReplyPlan(NamedTuple):
     reasoning: Reasoning | None = None  # if the template asks for it
     is_reasoning: bool = False  # the prompt has opened it
     streams_calls: bool = False
+    has_channels: bool = False  # see channels.py
+    is_answering: bool = False  # there, the prompt has opened the final message
 
     @property
     def reasonings(self) -> list[Reasoning]:

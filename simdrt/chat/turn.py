@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from simdrt.chat import channels
 from simdrt.chat import dialect as dialects
 from simdrt.chat.dialect import Message, Reasoning
 from simdrt.chat.messages import checked_messages, involve_tools
@@ -49,6 +50,7 @@ SETTINGS: Given = {
     "n": 1,  # how many answers will be drawn
     "streams_calls": False,  # their arguments, as they are written
     "max_reasoning_tokens": None,
+    "reasoning_effort": None,  # OpenAI's; only a model with channels has levels
 }
 
 # A grammar alone would leave the model to guess what the fields mean, and when it is done.
@@ -94,6 +96,9 @@ class Turn:
             variables["tools"] = [tool.for_template(dialect.shows_schemas) for tool in tools]
         if options.think is not None:
             variables["enable_thinking"] = options.think
+        has_channels = dialects.has_channels(tokenizer, template)
+        if has_channels and (effort := given["reasoning_effort"]):
+            variables.setdefault("reasoning_effort", channels.NEAREST_EFFORTS.get(effort, effort))
         is_parallel = flag("parallel_tool_calls", given["parallel_tool_calls"])
         self._plan = ReplyPlan(
             markers=dialects.markers_of(tokenizer),
@@ -104,6 +109,7 @@ class Turn:
             may_call_many=is_parallel and not names_one(given["tool_choice"]),
             earlier_text=earlier_text,
             streams_calls=given["streams_calls"],
+            has_channels=has_channels,
         )
         self._bans: dict[int, float] = {}
         with about("messages"):
@@ -118,9 +124,8 @@ class Turn:
         has_right_answer = bool(form or tools) and not self._plan.reasoning
         self.options = Options.among(given, _defaults(model, given), has_right_answer)
         if (limit := given["max_reasoning_tokens"]) is not None and (tags := self._plan.reasoning):
-            opening, closing = (self._plan.markers[tag] for tag in (tags.opening, tags.closing))
-            is_open, others = self._plan.is_reasoning, self.options.rules
-            self.options.rules = ReasoningBudget(limit, opening, closing, is_open, others).apply
+            closing, others = self._plan.markers[tags.closing], self.options.rules
+            self.options.rules = ReasoningBudget(limit, closing, self._is_reasoning, others).apply
         self._grammar = None
         if form or tools:
             from simdrt.chat.grammar import reply_grammar  # imports llguidance
@@ -132,7 +137,8 @@ class Turn:
         """This `seed` only takes the place of the options': it does not ask for a draw."""
         seed, model = self.options.seed if seed is None else seed, self._model
         options = replace(self.options, seed=seed, logit_bias=self.options.logit_bias | self._bans)
-        reader = ReplyReader(model.tokenizer, self._plan, options.stop, f"{seed} {self.prompt_ids}")
+        kind = channels.ChannelReader if self._plan.has_channels else ReplyReader
+        reader = kind(model.tokenizer, self._plan, options.stop, f"{seed} {self.prompt_ids}")
         return model.start(self.prompt_ids, options, reader, self._grammar)
 
     def _plan_reasoning(self, reasoning: Reasoning | None, think: bool | None) -> None:
@@ -141,6 +147,8 @@ class Turn:
                 with about("think"):
                     raise ValueError("reasoning was asked for, and the model's template has none")
             return
+        if self._plan.has_channels:
+            return self._plan_channels(reasoning if think is not False else None)
         last_tag, markers = self._last_tag(reasoning), self._plan.markers
         if think is False:  # which some templates take no notice of
             self._bans[markers[reasoning.opening]] = -math.inf
@@ -148,6 +156,25 @@ class Turn:
                 self.prompt_ids.append(markers[reasoning.closing])
         elif last_tag != reasoning.closing:
             self._plan = self._plan._replace(reasoning=reasoning, is_reasoning=bool(last_tag))
+
+    def _plan_channels(self, reasoning: Reasoning | None) -> None:
+        """With tools, it is the grammar that leaves reasoning out."""
+        plan, continues = self._plan, self._plan.earlier_text is not None
+        if is_opened := not (reasoning or plan.tools or continues):
+            parts = ["", dialects.CHANNEL, "final", dialects.MESSAGE, ""]
+            self.prompt_ids += self._model.tokenizer.codec.encode_parts(parts, plan.markers)
+        self._plan = plan._replace(
+            reasoning=None if continues else reasoning, is_answering=is_opened or continues
+        )
+
+    def _is_reasoning(self, reply: Sequence[int]) -> bool:
+        """After these tokens."""
+        plan = self._plan
+        if plan.has_channels:
+            return channels.is_reasoning(self._model.tokenizer, plan.markers, reply)
+        assert plan.reasoning
+        opening, closing = (plan.markers[tag] for tag in plan.reasoning.tags)
+        return closing not in reply and (plan.is_reasoning or opening in reply)
 
     def _last_tag(self, reasoning: Reasoning) -> str | None:
         """With which the prompt has opened or closed the reasoning, if it has done either."""
@@ -163,18 +190,15 @@ class ReasoningBudget(NamedTuple):
     """A sampler's rule, which closes the reasoning after so many tokens."""
 
     limit: int
-    opening: int
     closing: int
-    is_open: bool  # in the prompt
+    is_reasoning: Callable[[Sequence[int]], bool]  # after a reply's first tokens
     other_rules: Callable[..., None] | None
 
     def apply(self, logits: Any, history: Sequence[int], n_prompt: int) -> None:
         if self.other_rules:
             self.other_rules(logits, history, n_prompt)
-        if len(history) - n_prompt >= self.limit and self.closing not in (
-            new := history[n_prompt:]
-        ):
-            logits[self.closing] += MAX_FACTOR * (self.is_open or self.opening in new)
+        if len(history) - n_prompt >= self.limit and self.is_reasoning(history[n_prompt:]):
+            logits[self.closing] += MAX_FACTOR
 
 
 def fitting_turn(

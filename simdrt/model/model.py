@@ -38,6 +38,7 @@ from simdrt.system.memory import require_memory
 from simdrt.tokenizer.base import Tokenizer
 
 TURN_ENDS = "<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<|end|>"
+HARMONY_ENDS = "<|return|>", "<|call|>"  # there, <|end|> ends only a part of a turn
 
 
 class Sampling(TypedDict, total=False):
@@ -93,7 +94,8 @@ class Model(Generator):
         end_ids = spec.end_ids
         if template := spec.chat_template:  # its turns may end otherwise than the model's own
             tags = tokenizer.codec.tags
-            end_ids |= {tags[end] for end in TURN_ENDS if end in template and end in tags}
+            ends = HARMONY_ENDS if HARMONY_ENDS[0] in template else TURN_ENDS
+            end_ids |= {tags[end] for end in ends if end in template and end in tags}
         load_draft = functools.lru_cache(maxsize=1)(functools.partial(_load_draft, spec, engine))
         self.spec, self._chat_caches = spec, deque[KVCache](maxlen=1)
         sampling, is_llama2c = spec.source.sampling, _is_llama2c(spec)

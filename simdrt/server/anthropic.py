@@ -41,7 +41,7 @@ class MessageRequest(TurnRequest):
         if (kind := thinking.get("type", "disabled")) not in ("enabled", "adaptive", "disabled"):
             refuse_feature(f"thinking of the type {kind}", param="thinking.type")
         fields.add({"think": True} if kind == "enabled" else {})
-        self._read_turn(fields, "none" if kind == "disabled" else "high", "thinking")
+        self._read_turn(fields, "none" if kind == "disabled" else "medium", "thinking")
         config = fields.object("output_config", "format", "effort")
         self._set_format(config.get("format") or fields.take("output_format"), "output_config")
         fields.add({"budget_tokens": thinking.get("budget_tokens")})

@@ -180,7 +180,7 @@ def _biases(given: Any, vocab_size: int) -> dict[int, float]:
     return dict(zip(ids, biases, strict=True))
 
 
-EFFORTS = "none", "minimal", "low", "medium", "high", "xhigh", "max"  # a model reasons or does not
+EFFORTS = "none", "minimal", "low", "medium", "high", "xhigh", "max"
 MAX_TEMPLATE_CHARACTERS = 1024  # its variables are switches, and must not carry a second prompt
 
 
@@ -215,6 +215,7 @@ class TurnRequest(ApiRequest):
                 raise ApiError(400, f"think contradicts {effort_param}", param="think")
             if effort == "none" or can_reason(self._model):
                 think = effort != "none"
+                self._given["reasoning_effort"] = effort
             else:  # clients send one by default
                 notice_ignored(effort_param)
         if think is not None:

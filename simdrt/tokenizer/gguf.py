@@ -25,6 +25,7 @@ END_MARKERS = "<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_
 OWN_END_MARKERS = {
     "gemma3": ("<eos>", "<end_of_turn>"),
     "gemma4": ("<eos>", "<turn|>", "<|tool_response>"),
+    "gpt-oss": ("<|return|>", "<|call|>"),
     "phi3": ("<|end|>", "</s>"),
 }
 BOS_RULES = "llama-bpe", "tekken"  # with these a text starts with BOS, unless the file says not

@@ -26,12 +26,12 @@ def tiny_talker(folder):
     return simdrt.load(path, progress=False)
 
 
-def with_template(model, template, whole=WHOLE):
+def with_template(model, template, whole=WHOLE, control=CONTROL):
     """The same weights, with a vocabulary that has every style's markers."""
-    pieces = [*CONTROL, *sorted(pre_tokenizers.ByteLevel.alphabet()), *MERGED]
+    pieces = [*control, *sorted(pre_tokenizers.ByteLevel.alphabet()), *MERGED]
     inner = Tokenizer(models.BPE({piece: token for token, piece in enumerate(pieces)}, []))
     inner.pre_tokenizer, inner.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
-    inner.add_special_tokens(CONTROL)
+    inner.add_special_tokens(control)
     inner.add_tokens([AddedToken(tag, normalized=False) for tag in whole])
     tokenizer = simdrt.Tokenizer(
         codec=HuggingFaceCodec(None, inner),
