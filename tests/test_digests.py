@@ -22,6 +22,7 @@ STORED = Path(__file__).with_name("digests.json")
 TOKENS = random_tokens(90)
 MADE = "f16", "bf16", "q8_0", "q8_r", "q4_0", "q4_k"
 READ = "q8_0 q4_0 q4_1 q5_0 q5_1 q2_k q3_k q4_k q5_k q6_k iq4_nl iq4_xs mxfp4".split()  # noqa: SIM905
+READ += ["iq2_xxs"]  # the other code books and NVFP4 unpack exactly, and add no arithmetic
 STEMS = "token_embd attn_q attn_k attn_v attn_output ffn_gate ffn_up ffn_down".split()  # noqa: SIM905
 SUPERBLOCKS = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 16}
 

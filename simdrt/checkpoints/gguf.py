@@ -46,12 +46,20 @@ def open_checkpoint(
         if stored := entries.pop(f"{name}.weight", None):
             settings[name] = _divisors(stored)
     if family.head and settings.get(HEAD_LAYERS_KEY) and "blk.0.attn_norm.weight" not in entries:
-        return trace(family.head, settings, FileTensors(entries))  # in a file of its own
+        return trace(family.head, settings, _tensors(entries))  # in a file of its own
     heads = {} if family.is_head else _take_head_layers(settings, entries)
-    tensors = FileTensors(entries)
+    tensors = _tensors(entries)
     checkpoint = trace(family, settings, tensors)
     tensors.refuse_leftovers(family.unused)
-    return with_head(checkpoint, family.head, FileTensors(heads))
+    return with_head(checkpoint, family.head, _tensors(heads))
+
+
+def _tensors(entries: dict[str, Entry]) -> FileTensors:
+    if all(each.format != "nvfp4" for each in entries.values()):
+        return FileTensors(entries)
+    from simdrt.checkpoints.quantized import Scheme
+
+    return FileTensors(Scheme("gguf").joined(entries))  # a matrix may have a scale beside it
 
 
 def entries_of(file: GgufFile, is_here: bool = True) -> dict[str, Entry]:

@@ -6,15 +6,17 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from simdrt.checkpoints.encoders import Head, files_of, is_wanted_as_encoder, no_pooling, read_head
 from simdrt.checkpoints.heads import with_head
 from simdrt.checkpoints.tensors import (
+    DTYPES,
     FLOATS,
     OTHER_TOWERS,
+    AnyEntry,
     Entry,
     ExpectedTensors,
     FileTensors,
@@ -32,6 +34,9 @@ from simdrt.graph.builder import Checkpoint
 from simdrt.graph.tensors import Shape, Tensor, Tensors
 from simdrt.settings import require, typed
 
+if TYPE_CHECKING:
+    from simdrt.checkpoints.quantized import Scheme
+
 logger = logging.getLogger(__name__)
 
 # A config.json carries many notes on training and tools. These are the names that settings have
@@ -46,7 +51,7 @@ HARMLESS = (  # notes on training and on other towers, and what converted models
 )
 FORMAT_OF_DTYPE = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 MAX_DIMENSIONS = 8  # so that the product of a damaged shape stays cheap
-REQUIRED = {"quantization_config": None, "transformers_weights": WEIGHTS}
+REQUIRED = {"transformers_weights": WEIGHTS}
 
 
 class Description(NamedTuple):
@@ -57,6 +62,7 @@ class Description(NamedTuple):
     switched: dict[str, bool]  # tensors that there must be, or must not
     is_tied: bool | None
     head: Head | None = None  # an encoder's
+    scheme: "Scheme | None" = None  # of a quantised folder
 
     def checkpoint(self, stored: FileTensors, trace: Tracer = Family.trace) -> Checkpoint:
         family, settings, switched = self.family, self.settings, dict(self.switched)
@@ -76,7 +82,9 @@ class Description(NamedTuple):
             if _look_alike(copy, tensors.get("token_embd.weight", shape)):
                 tensors = _Tied(tensors, copy)
         checkpoint = trace(family, settings, tensors)
-        stored.refuse_leftovers(rf"{family.unused}|^classifier\.")
+        # AutoGPTQ saves a bias of zeros for each matrix that has none.
+        zeros = r"|_proj\.bias$" * bool(self.scheme and self.scheme.method == "gptq")
+        stored.refuse_leftovers(rf"{family.unused}|^classifier\.{zeros}")
         return checkpoint
 
 
@@ -110,7 +118,10 @@ class _Tied(NamedTuple):
 def open_checkpoint(
     folder: Path, description: Description, files: list[Path], trace: Tracer
 ) -> Checkpoint:
-    stored = _entries_of(folder, files)
+    parts = _entries_of(folder, files)
+    stored: Mapping[str, AnyEntry] = (
+        description.scheme.joined(parts) if description.scheme else parts
+    )
     entries, prefix = text_model(stored)
     family, others = description.family, outside(stored, entries)
     if family.is_head:  # which has matrices on either side of its text model
@@ -161,14 +172,15 @@ def read_entries(path: Path) -> dict[str, Entry]:
     def entry(name: str, described: object) -> Entry:
         match described:
             case {"dtype": str(dtype), "shape": [*shape], "data_offsets": [int(start), int(stop)]}:
-                if (format := dtype.lower()) not in FLOATS:
-                    fault = f"is {dtype:.20}; simdrt reads F32, F16 and BF16"
+                format = dtype.lower()
+                fault = f"is {dtype:.20}; simdrt reads F32, F16 and BF16" * (format not in FLOATS)
+                if format not in DTYPES:
                     return Entry(name, (), format, path, fault=fault)
                 is_sound = (
                     len(shape) <= MAX_DIMENSIONS and {*map(type, shape)} <= {int} and start >= 0
                 )
-                if is_sound and stop - start == math.prod(shape) * FLOATS[format].itemsize:
-                    return Entry(name, tuple(shape), format, path, data_start + start)
+                if is_sound and stop - start == math.prod(shape) * DTYPES[format].itemsize:
+                    return Entry(name, tuple(shape), format, path, data_start + start, fault)
         return Entry(name, (), "", path, fault="has a damaged header entry")
 
     return {name: entry(name, described) for name, described in header.items()}
@@ -224,7 +236,7 @@ def describe(given: Mapping[str, Any]) -> Description:
     inner = given.get("text_config")
     if isinstance(inner, dict) and inner.keys() & {"hidden_size", "model_type"}:  # beside a tower
         require(given, REQUIRED)
-        keys = ["tie_word_embeddings", "is_causal"]
+        keys = ["tie_word_embeddings", "is_causal", "quantization_config"]
         if "backbone_hidden_size" in given:  # a draft head, whose inner model_type is its model's
             keys += "backbone_hidden_size", "model_type"
         outer = {key: given.get(key) for key in keys}
@@ -235,6 +247,7 @@ def describe(given: Mapping[str, Any]) -> Description:
     given = {**family.defaults, **stated, **renamed}
     config = ConfigJson({key: whole_if_exact(value) for key, value in given.items()})
     require(config, REQUIRED)
+    scheme = _scheme(typed(config, "quantization_config", dict))
     key, *spellings = family.activation
     if config.get(key, spellings[0]) not in spellings:
         require(config, {key: spellings[0]})
@@ -249,7 +262,19 @@ def describe(given: Mapping[str, Any]) -> Description:
     if architecture := settings.pop("architecture", None):
         family = ARCHITECTURES.find(architecture)
     require(config, {"is_causal": family.is_causal})
-    return Description(family, settings, switched, typed(config, "tie_word_embeddings", bool))
+    is_tied = typed(config, "tie_word_embeddings", bool)
+    return Description(family, settings, switched, is_tied, scheme=scheme)
+
+
+def _scheme(config: Mapping[str, Any] | None) -> "Scheme | None":
+    if config is None:
+        return None
+    from simdrt.checkpoints.quantized import Scheme
+
+    try:
+        return Scheme.of(config)
+    except SimdrtError as error:
+        raise SimdrtError(f"in quantization_config, {error}") from error
 
 
 def _look_alike(a: Tensor, b: Tensor) -> bool:

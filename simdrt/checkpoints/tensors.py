@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -21,6 +21,9 @@ from simdrt.simd import BF16, F16, F32
 T = TypeVar("T")
 
 FLOATS = {element.name: element.dtype for element in (F32, F16, BF16)}
+# What the parts of a quantised matrix may be besides, by safetensors' names.
+_CODES = {"i32": "i4", "i8": "i1", "u8": "u1", "f8_e4m3": "u1"}
+DTYPES = FLOATS | {name: np.dtype(code) for name, code in _CODES.items()}
 CLASSIFIERS = "lm_head.", "classifier."
 OTHER_TOWERS = r"vision|visual|audio|projector|connector"
 # Where the text model may be, beside a vision tower or alone.
@@ -79,16 +82,28 @@ class Entry:
             dtype, row_shape = np.dtype(np.uint8), (format.row_bytes(shape[-1]),)
         else:
             raise SimdrtError(f"{name} of shape {shape} cannot be in {self.format.upper()}")
+        return Tensor(name, shape, self.format, dtype, self._reader(shape, dtype, row_shape))
+
+    def rows(self, shape: Shape, *formats: str) -> Callable[[int, int], np.ndarray]:
+        """Reads a part of a quantised matrix, which must have that shape and one of those types."""
+        if self.format not in formats:
+            wanted = " or ".join(formats).upper()
+            fault = f"is {self.format.upper():.20}, not {wanted}" if self.format else self.fault
+            raise SimdrtError(f"{self.name} {fault}")
+        if shape != self.shape:
+            raise SimdrtError(f"{self.name} has shape {self.shape}, but the rest call for {shape}")
+        return self._reader(shape or (1,), DTYPES[self.format], shape[1:][-1:])
+
+    def _reader(
+        self, shape: Shape, dtype: np.dtype, row_shape: Shape
+    ) -> Callable[[int, int], np.ndarray]:
         if not self.path:
-            return Tensor(
-                name, shape, self.format, dtype, lambda a, b: np.ones((b - a, *row_shape), dtype)
-            )
-        end = self.offset + math.prod(shape[:-1]) * format.row_bytes(shape[-1])
+            return lambda start, stop: np.ones((stop - start, *row_shape), dtype)
+        end = self.offset + math.prod([*(shape[:-1] or shape), *row_shape]) * dtype.itemsize
         if end > (size := self.path.stat().st_size):
             where = f"{self.name} ends at byte {end:,} of {size:,}"
             raise SimdrtError(f"{self.path.name} is truncated: {where}")
-        read = FileRows(self.path, self.offset, dtype, row_shape)
-        return Tensor(name, shape, self.format, dtype, read)
+        return FileRows(self.path, self.offset, dtype, row_shape)
 
 
 class AnyEntry(Protocol):
@@ -215,7 +230,11 @@ def _parts(name: str) -> tuple[str, str]:
 
 
 def _stacked(matrices: list[Tensor]) -> Tensor:
-    if len({each.dtype for each in matrices}) > 1:
+    if shuffled := [each.name for each in matrices if each.order is not None]:
+        raise SimdrtError(
+            f"{shuffled[0]} is in activation order (desc_act), which no expert can be"
+        )
+    if len({(each.dtype, each.format) for each in matrices}) > 1:
         matrices = [replace(each.mapped(np.asarray), format="f32") for each in matrices]
     first, height = matrices[0], matrices[0].n_rows
 

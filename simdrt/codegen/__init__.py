@@ -10,12 +10,12 @@ from types import ModuleType
 from typing import Any
 
 OPERATIONS = {
-    "arithmetic": "as_float as_int exp fma maximum minimum round_to_int select sqrt to_float "
-    "to_int",
+    "arithmetic": "as_float as_int exp fma from_float8 maximum minimum round_to_int select sqrt "
+    "to_float to_int",
     "lanes": "lane_ids lane_mask lowest_bit part reduce_add reduce_max splat swap_pairs transpose "
     "zeros",
     "pointers": "address along_n along_t cast",
-    "memory": "load load_some prefetch stack store store_some touch",
+    "memory": "load load_some look_up prefetch stack store store_some touch",
     "dot": "add_bytes byte_dot dot_add dot_begin dot_end look_up_bytes short_dot",
     "loops": "unroll vectorize",
     "atomics": "at atomic_add atomic_load atomic_swap call compare_and_swap pause",

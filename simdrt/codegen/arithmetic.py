@@ -7,6 +7,7 @@ from typing import Any
 from llvmlite.ir import IRBuilder, Value
 from numba.core import types
 
+from simdrt.codegen.half_floats import widen_f8
 from simdrt.codegen.structs import WIDTH, Tile
 from simdrt.codegen.targets import is_x86
 from simdrt.codegen.tiles import (
@@ -178,6 +179,13 @@ def as_float(builder: IRBuilder, x: Value) -> Value:
 def as_int(builder: IRBuilder, x: Value) -> Value:
     """out[i] = the bits of x[i]"""
     return builder.bitcast(x, INTS)
+
+
+@lanewise(types.float32)
+def from_float8(builder: IRBuilder, x: Value) -> Value:
+    """out[i] = the E4M3 float in x[i]'s low byte. Its two NaNs give 480 and -480."""
+    require(INTS, x)
+    return widen_f8(builder, x)
 
 
 # `exp` is built from the operations above, so that no maths library decides its bits.

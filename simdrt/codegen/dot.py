@@ -11,6 +11,9 @@ unsigned `bits`-bit numbers, inputs are signed bytes in -127..127, and `input_su
 16-bit halves, the sums of the first and the last 16 inputs. What `total` holds on the way is the
 target's business, and so is the end at which it adds `start`.
 
+With `NARROW` for `bits`, weights have seven bits and an offset of 8. The caller must know that what
+each half of a lane sums, with that half of `input_sums`, fits 16 bits in the end.
+
 `PortableDot` is plain LLVM IR, and x86 and Arm override parts of it.
 """
 
@@ -22,6 +25,7 @@ from numba.core import types
 
 from simdrt.codegen.arithmetic import require
 from simdrt.codegen.structs import WIDTH
+from simdrt.codegen.targets import NARROW
 from simdrt.codegen.tiles import (
     INT8,
     INT16,
@@ -148,6 +152,8 @@ INSTRUCTIONS = {
 class X86Dot(PortableDot):
     """For up to 7 bits: two products fit in 16, and are widened at once."""
 
+    keeps_loads = False  # from one `add` to the next, in registers
+
     def __init__(self, bits: int, register_bits: int) -> None:
         super().__init__(bits)
         self.register_bits = register_bits
@@ -176,7 +182,10 @@ class X86Dot(PortableDot):
 
         def emit(register: Value) -> Value:
             signature = ir.FunctionType(register.type, [register.type])
-            return builder.asm(signature, "", "=v,0", [register], side_effect=True)
+            call = builder.asm(signature, "", "=v,0", [register], side_effect=True)
+            if self.keeps_loads:
+                call.attributes.add("readnone")
+            return call
 
         return by_register(builder, self.register_bits, emit, total)
 
@@ -241,6 +250,12 @@ class NibbleDot(X86Dot):
         return builder.add(self.widen(builder, total), start)
 
 
+class NarrowDot(NibbleDot):
+    """What a code book's words share takes longer to work out again than to keep."""
+
+    keeps_loads = True
+
+
 class SignedDot(X86Dot):
     """Two products of 255 * 127 would saturate, so the weight's sign moves onto the input."""
 
@@ -286,6 +301,7 @@ class NeonDot(PortableDot):
             return builder.bitcast(found, NEON_INTS)
 
         entries = builder.bitcast(repeated(builder, table), INTS)
+        indices = builder.and_(indices, constant(0x0F0F0F0F))  # free where the caller has done it
         return by_register(builder, NEON_BITS, emit, entries, indices)
 
 
@@ -300,6 +316,9 @@ class SignedNeonDot(NeonDot):
 
 
 def _for_target(bits: int) -> PortableDot:
+    if bits == NARROW:
+        is_in_shorts = (target := compile_target()).byte_dot == "vpmaddubsw"
+        return NarrowDot(4, target.register_bits) if is_in_shorts else _for_target(4)
     if not 1 <= bits <= 8:
         raise Mistake(f"a weight has 1 to 8 bits, not {bits}")
     match (target := compile_target()).byte_dot:
@@ -361,7 +380,7 @@ def add_bytes(builder: IRBuilder, x: Value, y: Value) -> Value:
 
 @operation
 def look_up_bytes(table: types.Type, indices: SIMD) -> Lowering:
-    """Each byte of `indices`, from 0 to 15, becomes that entry of a tuple of 16 bytes."""
+    """Each byte of `indices`, below 128, becomes the entry that its low half picks of 16 bytes."""
     is_table = isinstance(table, types.BaseTuple) and len(table) == 16
     if not (is_table and all(isinstance(entry, types.Integer) for entry in table)):
         raise Mistake(f"look_up_bytes takes a tuple of 16 integers first, not {table}")

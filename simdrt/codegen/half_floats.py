@@ -1,11 +1,11 @@
-"""Conversions between float32 vectors and the raw bits of float16 and bfloat16."""
+"""Conversions between float32 vectors and the raw bits of float16, bfloat16 and float8."""
 
 from llvmlite import ir
 from llvmlite.ir import IRBuilder, Value
 
 from simdrt.codegen.structs import BF16, F16, WIDTH
 from simdrt.codegen.targets import is_x86
-from simdrt.codegen.tiles import FLOATS, INT16, INTS, compile_target
+from simdrt.codegen.tiles import FLOATS, INT8, INT16, INTS, compile_target
 
 HALVES, SHORTS = ir.VectorType(ir.HalfType(), WIDTH), ir.VectorType(INT16, WIDTH)
 MAGNITUDE, INFINITY = 0x7FFFFFFF, 0x7F800000  # of float32 bits
@@ -56,6 +56,13 @@ def widen_f16(builder: IRBuilder, bits: Value) -> Value:
     out = builder.select(is_finite, out, builder.or_(moved, _ints(INFINITY)))
     sign = builder.shl(builder.xor(bits, magnitude), _ints(16))
     return builder.bitcast(builder.or_(out, sign), FLOATS)
+
+
+def widen_f8(builder: IRBuilder, x: Value) -> Value:
+    """E4M3, by way of float16: unlike float32's, its subnormals take no longer on any CPU."""
+    shorts = builder.sext(builder.trunc(x, ir.VectorType(INT8, WIDTH)), SHORTS)
+    bits = builder.and_(builder.shl(shorts, SHORTS([7] * WIDTH)), SHORTS([~0x4000] * WIDTH))
+    return builder.fmul(widen_f16(builder, bits), _floats(2.0 ** (15 - 7)))  # the two biases
 
 
 def narrow_f16(builder: IRBuilder, x: Value) -> Value:

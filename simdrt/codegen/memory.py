@@ -26,6 +26,7 @@ from simdrt.codegen.pointers import (
 from simdrt.codegen.structs import BF16, BYTE, F16, F32, I8, I32, WIDTH, Element
 from simdrt.codegen.tiles import (
     INT8,
+    INT16,
     INT32,
     INT64,
     INTS,
@@ -237,6 +238,49 @@ def store_some(p: Pointers, count: types.Integer, x: Any) -> Lowering:
     """p[i] = x[i] for i below `count`. No other is written."""
     access = _Access("store_some", p, count)
     return _storing(access, access.emit_first, x)
+
+
+@operation
+def look_up(table: Any, p: Pointers, first_bit: types.Integer, n_bits: Any) -> Lowering:
+    """out[i] = table[p[i] >> first_bit & 2**n_bits - 1], from an array of 2**n_bits int32s.
+
+    The indices are in memory, as bytes or words: taking them out of a vector would be slower than
+    the look-ups. A load for each lane is then quicker than most CPUs' gather.
+    """
+    is_table = isinstance(table, types.Array) and (table.ndim, table.dtype) == (1, types.int32)
+    if not is_table or p.element not in (BYTE, I32):
+        raise Mistake(f"look_up takes an array of int32, and bytes or words, not {table} and {p}")
+    require_contiguous("look_up", table)
+    out, size = SIMD(types.int32, p.n, p.t), p.element.dtype.itemsize
+    mask, loaded = 2 ** min(literal(n_bits), 8 * size) - 1, INT16 if size == 1 else INT32
+
+    def emit(builder: Any, entries: Value, pointers: Value, first: Value, _: Value) -> Value:
+        data = data_of(builder, table, entries)[1].data
+        first = convert(builder, first, first_bit, types.int32)
+        byte = builder.zext(builder.lshr(first, INT32(3)), INT64)
+
+        def vector(n: int, t: int) -> Value:
+            # Empty assembly, or LLVM would share a word between look-ups, and spill it.
+            start = builder.gep(p.typed(builder, pointers, INT8, n, t), [byte])
+            start = builder.asm(
+                ir.FunctionType(start.type, [start.type]), "", "=r,0", [start], False
+            )
+            start.attributes.add("readnone")
+            start.attributes.add("nounwind")
+            found, start = INTS(None), builder.gep(start, [builder.neg(byte)])
+            for lane in range(WIDTH):
+                pair, odd = divmod(lane * size, 2)  # loads are the limit, so two bytes share one
+                place = builder.gep(start, [INT32(2 * pair)])
+                bits = builder.load(builder.bitcast(place, loaded.as_pointer()), align=1)
+                bits = builder.lshr(builder.zext(bits, INT32), builder.add(first, INT32(8 * odd)))
+                index = builder.zext(builder.and_(bits, INT32(mask)), INT64)
+                entry = builder.load(builder.gep(data, [index]))
+                found = builder.insert_element(found, entry, INT32(lane))
+            return found
+
+        return out.build(builder, vector)
+
+    return out, emit
 
 
 def _at_each(access: _Access, emit_one: Emitter) -> Lowering:

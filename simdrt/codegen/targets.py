@@ -46,6 +46,8 @@ NEON_DOT = Target("neon_dot", "generic", frozenset({"dotprod"}), 6, 128, "sdot")
 VECTOR_TARGETS = (*X86_TARGETS, NEON_DOT)
 TARGET_NAMES = (*(target.name for target in VECTOR_TARGETS), "portable")
 
+NARROW = -4  # in place of a dot product's bits: see `dot`
+
 WINDOWS_DOT_PRODUCT = 43  # PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE
 
 

@@ -26,12 +26,20 @@ __all__ = [
     "quotient",
 ]
 
-_FILES = "floats q8_0 q4_0 q4_k q8_r q4_1 q5_0 q5_1 q2_k q3_k q5_k q6_k iq4_nl iq4_xs mxfp4".split()  # noqa: SIM905
+_FILES = (  # noqa: SIM905
+    "floats q8_0 q4_0 q4_k q8_r q4_1 q5_0 q5_1 q2_k q3_k q5_k q6_k iq4_nl iq4_xs mxfp4 "
+    "iq2_xxs iq2_xs iq2_s iq3_xxs iq3_s tq2_0 nvfp4"
+).split()
+
+# Folders' formats come in too many sizes to list. A name such as int4-128-f16 is made on demand.
+_WITH_VARIANTS = {"int4": "grouped", "int8": "grouped", "fp8": "fp8", "nvfp4": "nvfp4"}
 
 
 class _Formats(Registry[Format]):
     def built_in(self, likely_name: str = "") -> Iterator[Format]:
         """The likeliest file goes first, so that a start need not import them all."""
+        if variant := _variant(likely_name):
+            yield variant
         for file in [likely_name] * (likely_name in _FILES) + _FILES:
             yield from _in_file(file)
 
@@ -40,6 +48,15 @@ class _Formats(Registry[Format]):
 def _in_file(name: str) -> list[Format]:
     module = importlib.import_module(f"{__name__}.{name}")
     return [each for each in vars(module).values() if isinstance(each, Format)]
+
+
+@functools.cache
+def _variant(name: str) -> Format | None:
+    kind, *options = name.split("-")
+    if not (options and kind in _WITH_VARIANTS):
+        return None
+    module = importlib.import_module(f"{__name__}.{_WITH_VARIANTS[kind]}")
+    return module.variant(name, *module.VARIANTS[name]) if name in module.VARIANTS else None
 
 
 FORMATS = _Formats("format", Format)

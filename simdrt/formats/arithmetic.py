@@ -3,7 +3,16 @@
 from typing import Any
 
 from simdrt import simd
-from simdrt.formats.inputs import COARSE_PEAK, N_PAIRS, ByteInput, CoarseInput, FloatInput, RowScale
+from simdrt.codegen.targets import NARROW
+from simdrt.formats.inputs import (
+    COARSE_PEAK,
+    N_PAIRS,
+    ByteInput,
+    CoarseInput,
+    FloatInput,
+    NarrowInput,
+    RowScale,
+)
 from simdrt.simd import WIDTH, Pointer, Tile, inline
 
 
@@ -14,6 +23,8 @@ def accumulate(sums: Tile, block: Pointer, part: int, x: Any, *, format: Any) ->
         return add_floats[format](sums, block, part, x)
     if format.is_by_row:  # until `scale_rows`, the sums hold integers
         return simd.as_float(dot[format](simd.as_int(sums), block, part, x))
+    if format.is_narrow:
+        return add_narrow[format](sums, block, part, x)
     if format.in_halves:
         return add_halves[format](sums, block, part, x)
     if format.is_coarse:
@@ -119,6 +130,19 @@ def add_halves(sums: Tile, block: Pointer, part: int, x: ByteInput, *, format: A
         if format.minimum:
             at_the_top = simd.splat(x.sums, sums) << (16 - 16 * half)
             both = simd.fma(format.minimum(block, sixteen), simd.to_float(at_the_top >> 16), both)
+    return simd.fma(both, x.scale, sums)
+
+
+@inline
+def add_narrow(sums: Tile, block: Pointer, part: int, x: NarrowInput, *, format: Any) -> Tile:
+    """As `add_halves`. The input's sums are eightfold, which makes the offset 64."""
+    both = simd.splat(0.0, sums)
+    for half in range(2):
+        total = simd.dot_begin(NARROW, simd.splat(x.sums[half], sums), 0)
+        for k in range(4 * half, 4 * half + 4):
+            total = simd.dot_add(NARROW, total, format.word(block, part, k), x.quads[k])
+        products = simd.to_float(simd.dot_end(NARROW, total, 0))
+        both = simd.fma(products, format.scale(block, 2 * part + half), both)
     return simd.fma(both, x.scale, sums)
 
 

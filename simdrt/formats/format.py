@@ -23,7 +23,7 @@ import numpy as np
 from simdrt import simd
 from simdrt.codegen.fingerprint import is_built_in
 from simdrt.codegen.jit import Function
-from simdrt.formats.inputs import BYTES, COARSE_BYTES, FLOATS, ROW_BYTES, InputForm
+from simdrt.formats.inputs import BYTES, COARSE_BYTES, FLOATS, NARROW_BYTES, ROW_BYTES, InputForm
 from simdrt.formats.rotation import ROTATED
 from simdrt.simd import F32, I32, WIDTH, Pointer, Struct, Tile, array, inline
 
@@ -64,6 +64,7 @@ class Format:
     minimum: Function | None = None  # minimum(block, part)
     in_halves: bool = False  # those two are for each 16 columns, and are given that index instead
     is_coarse: bool = False  # four bits with one scale may take `CoarseInput`
+    is_narrow: bool = False  # seven bits in halves, all within 43 of 64, may take `NarrowInput`
     is_by_row: bool = False  # a row's blocks have one scale, and its columns are rotated
     # or column(block, index): the weights themselves, which then multiply float inputs.
     column: Function | None = None
@@ -111,6 +112,8 @@ class Format:
             return "beside a minimum, a level has up to 7 bits"
         if self.is_coarse and (self.bits != 4 or self.in_halves):
             return "`is_coarse` is for four bits with one scale a part"
+        if self.is_narrow and (self.bits != 7 or self.minimum or not self.in_halves):
+            return "`is_narrow` is for seven bits `in_halves`, with no minimum"
         if self.is_by_row and (self.bits < 5 or self.minimum or self.in_halves):
             return "`is_by_row` is for 5 to 8 bits with one scale, and no minimum"
         if self.is_by_row and self.columns % ROTATED and self.block is not Expanded:
@@ -128,6 +131,8 @@ class Format:
     def input(self) -> InputForm:
         if self.is_by_row:
             return ROW_BYTES
+        if self.is_narrow:
+            return NARROW_BYTES
         return COARSE_BYTES if self.is_coarse else BYTES if self.is_quantized else FLOATS
 
     @property

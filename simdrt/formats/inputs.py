@@ -16,6 +16,7 @@ ONE, MANTISSA = 0x3F800000, 0x007FFFFF  # as a float32's bits
 ROUNDER, ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
 
 COARSE_PEAK = 120  # leaves room in a byte for a four-bit level: see `arithmetic.add_pairs`
+NARROW_PEAK, NARROW_LEVEL = 95, 43  # eight products of these fit 16 bits
 N_PAIRS = 3  # of a block's four pairs of words; with all of them, the additions would be the limit
 
 
@@ -58,6 +59,19 @@ class CoarseInput(Struct):
     base = scalar(F32)  # 1.5 * 2**23 times the power, so that sums of either sign fit its mantissa
     start = scalar(I32)  # the bits of `base`, less the bytes' sum times a four-bit level's offset
     total = scalar(F32)  # as `ByteInput` has it
+
+
+class NarrowInput(Struct):
+    """32 values, each `scale` times a byte so small that AVX2 sums 16 columns in 16 bits.
+
+    That saves three in eight of the multiplications, and loses about as much as `CoarseInput`.
+    The levels' offset must go before a sum is widened, and each half of a lane needs its own.
+    """
+
+    quads = array(I32, 8)
+    scale = scalar(F32)
+    # For each 16 bytes, two int16s: 8 times the sum of each quad's first two, and of its last two.
+    sums = array(I32, 2)
 
 
 class RowInput(Struct):
@@ -120,6 +134,18 @@ def write_coarse_bytes(out: CoarseInput, x: Tile, *, is_paired: bool) -> None:
 
 
 @inline
+def write_narrow_bytes(out: NarrowInput, x: Tile) -> None:
+    peak = peak_of(x)
+    values = to_level(x * (np.float32(NARROW_PEAK) / max(peak, TINY)))
+    simd.store(simd.along_n(simd.cast(out.quads, BYTE), 2), 0, values)
+    out.scale = peak / np.float32(NARROW_PEAK)
+    placed = values << 3 + (simd.lane_ids() & 2) * 8
+    for half in range(2):
+        both = simd.reduce_add(simd.part(placed, half))
+        out.sums[half] = both + ((both & 0x8000) << 1)  # what a negative first sum borrowed
+
+
+@inline
 def convert_row(row: Pointer, width: int) -> None:
     peak, total = rotate_row(row, width, row, ROTATED), simd.splat(0, simd.zeros(4, 1))
     factor, out = np.float32(127) / max(peak, TINY), simd.cast(row, BYTE)
@@ -139,6 +165,7 @@ COARSE_BYTES = InputForm(
 PAIRED_BYTES = InputForm(
     "paired bytes", CoarseInput, 32, write_coarse_bytes[True], is_quantized=True
 )
+NARROW_BYTES = InputForm("narrow bytes", NarrowInput, 32, write_narrow_bytes, is_quantized=True)
 ROW_BYTES = InputForm(
     "row bytes", RowInput, 32, write_floats, is_quantized=True, convert=convert_row
 )

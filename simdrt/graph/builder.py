@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from simdrt.checks import integer
+from simdrt.errors import SimdrtError
 from simdrt.formats.format import round_up
 from simdrt.graph.frame import Frame
 from simdrt.graph.operations import (
@@ -66,6 +67,7 @@ class Graph:
         self.vocab_size = settings.count("vocab_size", LIMITS["vocab_size"])
         self.n_layers = settings.count("block_count", LIMITS["n_layers"])
         self._stored_prefix = self._own_prefix = ""
+        self._reordered: dict[tuple[Value, bytes], Value] = {}  # so that Q, K and V share one
 
     def layers(self) -> Iterator["Graph"]:
         """This graph as each layer sees it: with that layer's settings and tensors."""
@@ -95,6 +97,8 @@ class Graph:
     def use(self, label: str, weight: Weight) -> str:
         """Has it loaded, and gives the name by which operations know it."""
         name = self._own_prefix + label
+        if weight.tensor.order is not None:
+            raise SimdrtError(f"{weight.tensor.name} is a table, and cannot be in activation order")
         assert self.weights.setdefault(name, weight) is weight, f"two weights are called {name}"
         return name
 
@@ -220,6 +224,11 @@ class Graph:
             linear = linear.take(np.add.outer(np.arange(choices.n_experts) * width, rows).ravel())
         elif choices:
             tensor = linear.matrix.tensor.as_one_matrix()
+            linear = linear._replace(matrix=linear.matrix._replace(tensor=tensor))
+        if (order := linear.matrix.tensor.order) is not None:  # the input takes its blocks' order
+            if (key := (x, order.tobytes())) not in self._reordered:
+                self._reordered[key] = self.gather(x, order)
+            x, tensor = self._reordered[key], replace(linear.matrix.tensor, order=None)
             linear = linear._replace(matrix=linear.matrix._replace(tensor=tensor))
         matrix = self.use(linear.label, linear.matrix)
         bias = linear.bias

@@ -25,7 +25,7 @@ def merged(tensor: Tensor) -> Tensor:
         gains = change.gains.as_float32()
         return rows * (gains if change.is_lookup else gains[start:stop, np.newaxis])
 
-    return replace(tensor, dtype=np.dtype(np.float32), read=read, change=None)
+    return replace(tensor, dtype=np.dtype(np.float32), read=read, change=None, order=None)
 
 
 def _product(change: LowRank) -> Callable[[int, int], np.ndarray]:

@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from simdrt.errors import SimdrtError
 from simdrt.formats import FORMATS
 from simdrt.kernels.format_check import dequantized
 from simdrt.registry import blaming
@@ -29,6 +30,7 @@ class Tensor:
     read: Callable[[int, int], np.ndarray]  # the rows from start to stop
     is_read_whole: bool = False  # for any rows, so they are best asked for at once
     change: "LowRank | None" = None  # an adapter's, which `read` leaves out
+    order: np.ndarray | None = None  # of the columns in its blocks, where that is another
 
     @classmethod
     def computed(
@@ -51,7 +53,8 @@ class Tensor:
         if not self.is_in_blocks:
             return rows
         with blaming(f"the format {self.format}"):  # a damaged scale is reported as rows are packed
-            return dequantized(FORMATS[self.format], rows)
+            values = dequantized(FORMATS[self.format], rows)
+        return values if self.order is None else values[:, np.argsort(self.order)]
 
     def as_float32(self, start: int = 0, stop: int | None = None) -> np.ndarray:
         values = self.read_floats(start, stop or self.n_rows)
@@ -70,7 +73,11 @@ class Tensor:
         return replace(self, shape=shape, read=read, change=change)
 
     def take_columns(self, order: np.ndarray) -> "Tensor":
+        """All of them, in that order."""
         change = self.change and self.change._replace(a=self.change.a.take_columns(order))
+        if self.is_in_blocks:
+            places = np.argsort(order)[slice(None) if self.order is None else self.order]
+            return replace(self, order=places, change=change)
         return replace(self.mapped(lambda rows: rows[:, order]), change=change)
 
     def as_one_matrix(self) -> "Tensor":
@@ -78,6 +85,9 @@ class Tensor:
         return replace(self, shape=(self.n_rows, self.shape[-1]))
 
     def transposed(self) -> "Tensor":
+        if self.is_in_blocks:
+            raise SimdrtError(f"{self.name} is stored transposed, so it must be in floats")
+
         def read(start: int, stop: int) -> np.ndarray:
             return self.read(0, self.n_rows)[:, start:stop].T
 
@@ -90,7 +100,8 @@ class Tensor:
             with np.errstate(all="ignore"):  # what is not finite is reported as it is loaded
                 return function(self.as_float32(start, stop))
 
-        return replace(self, dtype=np.dtype(np.float32), read=read)
+        format = "f32" if self.is_in_blocks else self.format
+        return replace(self, format=format, dtype=np.dtype(np.float32), read=read, order=None)
 
 
 class LowRank(NamedTuple):

@@ -122,7 +122,7 @@ def for_format(values: Mapping[str, T], format: Format, otherwise: T) -> T:
 
 def is_in_bytes(format: Format) -> bool:
     """Whether there are no bits to take apart."""
-    return format.bits_per_weight >= 8
+    return format.bits_per_weight >= (8 if format.is_quantized else 16)
 
 
 def matmul_tile(launch: Launch, format: Format, n_matrices: int) -> MatmulTile:

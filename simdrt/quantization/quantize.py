@@ -60,6 +60,11 @@ def quantize(
             "the file would lose this model's pooling, and could not embed; "
             "`simdrt embed -q` quantises an encoder as it loads"
         )
+    if moved := [w.stored for w in spec.checkpoint.weights.values() if w.stored.order is not None]:
+        raise SimdrtError(
+            f"{moved[0].name} runs with its columns in another order, which GGUF cannot say; "
+            "run the folder as it is, or quantise the model that it was made from"
+        )
     require_lasting_change(spec)
     spec = with_adapter_merged(spec)
     n_threads = wanted.threads or machine_threads().count

@@ -167,7 +167,7 @@ def header(*parts):
         (lambda data: b"GGUF\0\0\0\3" + data[8:], "big-endian"),
         (lambda data: data.replace(b"blk.1.attn_q", b"blk.0.attn_q"), "attn_q.weight' twice"),
         (lambda data: data.replace(b"rope.freq_base", b"context_length"), "length' twice"),
-        (lambda data: with_embedding_type(data, 16), "type IQ2_XXS"),
+        (lambda data: with_embedding_type(data, 19), "type IQ1_S"),
         (lambda data: with_embedding_type(data, 999), "type 999"),
         (lambda data: with_embedding_type(data, 12), "cannot be in Q4_K"),
         (header(struct.pack("<IQ", 8, 2**62)), "runs past the end"),

@@ -48,7 +48,7 @@ def unpacked(matrix, target):
 QUANTIZED = [name for name, format in FORMATS.items() if format.is_quantized]
 
 
-@on_each_target([name for name in QUANTIZED if name in GGML_FORMATS])
+@on_each_target([name for name in QUANTIZED if name in GGML_FORMATS], multiplies=False)
 def test_blocks_from_a_file_unpack_as_in_the_gguf_package(format, target):
     rng, columns = np.random.default_rng(0), FORMATS[format].columns
     for shape in (1, columns), (17, 3 * columns), (48, 2 * columns):
@@ -56,7 +56,28 @@ def test_blocks_from_a_file_unpack_as_in_the_gguf_package(format, target):
         assert fill_from_ggml(matrix, 0, rows)
         assert np.array_equal(unpacked(matrix, target), dequantized(rows, format))
     assert matrix.panels.nbytes == rows.nbytes  # never widened
-    assert not fill_from_ggml(matrix, 0, np.full_like(rows, 0xFF))
+    assert fill_from_ggml(matrix, 0, np.full_like(rows, 0xFF)) == (format == "nvfp4")
+
+
+def test_every_nvfp4_scale_is_exact(target):
+    rows = np.random.default_rng(0).integers(256, size=(64, 36), dtype=np.uint8)
+    rows[:, :4] = np.arange(256).reshape(-1, 4)
+    assert fill_from_ggml(matrix := empty("nvfp4", (64, 64)), 0, rows)
+    assert np.array_equal(unpacked(matrix, target), dequantized(rows, "nvfp4"))
+
+
+def test_the_largest_narrow_sums_do_not_overflow(target):
+    """Each input is its block's peak, with the sign of a weight that is as large as can be."""
+    rng = np.random.default_rng(0)
+    rows = random_blocks("iq2_xxs", (256, 256), rng)
+    rows[:, 2:].reshape(256, 8, 8)[..., :4] = np.arange(256)[:, None, None]  # every code
+    assert fill_from_ggml(matrix := empty("iq2_xxs", (256, 256)), 0, rows)
+    weights = dequantized(rows, "iq2_xxs")
+    x = np.vstack([np.sign(weights), -np.sign(weights), np.ones((1, 256), np.float32)])
+    assert (
+        np.abs(multiplied(matrix, x, target) - x @ weights.T).max()
+        < 1e-5 * np.abs(weights).sum(1).max()
+    )
 
 
 def test_every_mxfp4_exponent_is_exact_or_reported(target):

@@ -2,9 +2,11 @@
 
 import functools
 import itertools
+import os
 from dataclasses import replace
 
 import gguf
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -27,7 +29,12 @@ SCALE_PLACES = dict.fromkeys(["q4_1", "q5_1", "q4_k", "q5_k"], slice(2))
 SCALE_PLACES |= {"q2_k": slice(-2, None), "q3_k": slice(-1, None), "q6_k": slice(-1, None)}
 SCALE_SIZES = {"q4_0": 0.3, "q4_1": 0.2, "q5_0": 0.2, "q5_1": 0.1, "q8_0": 0.02, "iq4_nl": 0.02}
 SCALE_SIZES |= {"q2_k": 0.1, "q3_k": 0.04, "q4_k": 0.005, "q5_k": 0.003, "q6_k": 0.001}
-SCALE_SIZES |= {"iq4_xs": 0.001, "mxfp4": 0.3}
+SCALE_SIZES |= {"iq4_xs": 0.001, "mxfp4": 0.3, "nvfp4": 0.3, "tq2_0": 2, "iq3_s": 0.01}
+SCALE_SIZES |= dict.fromkeys(["iq2_xxs", "iq2_xs", "iq2_s"], 0.03) | {"iq3_xxs": 0.01}
+SCALE_PLACES |= {"tq2_0": slice(-1, None)}
+# Each multiplies as another format does, and every kernel takes seconds to compile. So `make test`
+# only unpacks these, and SIMDRT_EVERY_KERNEL=1 multiplies them too.
+ONLY_UNPACKED = ["iq2_xs", "iq2_s", "iq3_xxs", "iq3_s", "tq2_0", "nvfp4"]
 
 
 def run(launch, *steps):
@@ -74,6 +81,9 @@ def random_blocks(format_name, shape, rng, size=1.0):
     largest = SCALE_SIZES[format_name] * size
     if format_name == "mxfp4":  # its first byte e is a scale of 2**(e - 128)
         blocks[..., 0] = 128 + round(np.log2(largest)) - rng.integers(4, size=blocks.shape[:2])
+    elif format_name == "nvfp4":  # its first four are twice the scales, as E4M3 floats
+        scales = rng.uniform(0.5, 2, (*blocks.shape[:2], 4)) * largest
+        blocks[..., :4] = scales.astype(ml_dtypes.float8_e4m3fn).view(np.uint8)
     else:
         scales = blocks.view(np.float16)[..., SCALE_PLACES.get(format_name, slice(1))]
         scales[:] = rng.uniform(-1, 1, scales.shape) * largest
@@ -123,24 +133,28 @@ def rounded_inputs(values, format_name):
         return values
     blocks = _whole_blocks(values).reshape(len(values), -1, 32)
     peak = np.abs(blocks).max(-1, keepdims=True)
-    if format_name in ("q4_0", "q4_k"):
+    if format_name in ("q4_0", "q4_k", "iq3_s", "tq2_0"):
         scale = 2 ** np.ceil(np.log2(np.maximum(peak, 1e-30) / np.float64(120)))
         rounded = (np.rint(blocks / scale) * scale).astype(np.float32)
         return rounded.reshape(len(values), -1)[:, : values.shape[1]]
-    levels = np.rint(blocks * (np.float32(127) / np.maximum(peak, np.float32(1e-30))))
-    return (levels * (peak / np.float32(127))).reshape(len(values), -1)[:, : values.shape[1]]
+    most = np.float32(95 if FORMATS[format_name].is_narrow else 127)
+    levels = np.rint(blocks * (most / np.maximum(peak, np.float32(1e-30))))
+    return (levels * (peak / most)).reshape(len(values), -1)[:, : values.shape[1]]
 
 
 def _whole_blocks(values):
     return np.pad(values, ((0, 0), (0, -values.shape[1] % 32)))
 
 
-def on_each_target(formats):
+def on_each_target(formats, multiplies=True):
     """On `portable`, `make test` takes one format for each kind of arithmetic."""
     best, *_, portable = host_targets() * 2
     quick = {(portable, name) for name in ("f16", "q4_0", "q8_0", "q8_r", "q2_k", "iq4_nl")}
     cases = []
     for target, name in itertools.product(host_targets(), formats):
+        is_spared = name in ONLY_UNPACKED and (multiplies or target != best)
+        if is_spared and not os.environ.get("SIMDRT_EVERY_KERNEL"):
+            continue
         marks = () if target == best or (target, name) in quick else pytest.mark.other_target
         cases.append(pytest.param(name, target, id=f"{target.name}-{name}", marks=marks))
     return pytest.mark.parametrize(("format", "target"), cases)
