@@ -171,7 +171,7 @@ class Parts:
 
     def width(self, n_columns: int, widths: tuple[int, ...], groups: np.ndarray | None) -> int:
         """Of the blocks, each of which must lie within one of the columns' sorted `groups`."""
-        edges = [] if groups is None else np.flatnonzero(np.diff(groups)) + 1
+        edges = [] if groups is None else (np.flatnonzero(np.diff(groups)) + 1).tolist()
         common = math.gcd(n_columns, *edges)
         if not (fitting := [width for width in widths if common % width == 0]):
             raise SimdrtError(
@@ -182,7 +182,7 @@ class Parts:
     def tile(self, shape: Shape, grid: Shape) -> tuple[int, ...]:
         """The rows and columns that share each of a grid of scales."""
         tiles = {(min(h, shape[0]), min(w, shape[1])) for h, w in self.scheme.tiles}
-        tiles |= {(1, shape[1]), shape}
+        tiles |= {(1, shape[1]), (shape[0], shape[1])}
         found = [t for t in tiles if (-(-shape[0] // t[0]), -(-shape[1] // t[1])) == grid]
         if len(found) != 1:
             raise SimdrtError(
@@ -311,9 +311,11 @@ def _compressed(parts: Parts, shape: Shape) -> Tensor:
         read_zeros = zero.rows(stored_zeros, "i32", "i8")
 
     def zeros() -> np.ndarray | None:
-        if zero and zero.format == "i32":
+        if not zero:
+            return None
+        if zero.format == "i32":
             return _levels(read_zeros(0, n_words).T, bits).T
-        return zero and read_zeros(0, grid[0]).reshape(grid).astype(int) + 2 ** (bits - 1)
+        return read_zeros(0, grid[0]).reshape(grid).astype(int) + 2 ** (bits - 1)
 
     def read(start: int, stop: int) -> tuple[np.ndarray, np.ndarray, Any]:
         levels = _levels(read_levels(start, stop), bits)

@@ -75,7 +75,7 @@ def with_factor(block: Pointer, sixteen: int, *, divides: bool) -> Tile:
 def dequantize(blocks: np.ndarray, divides: bool) -> np.ndarray:
     scales, factors = FLOAT8[blocks["scales"]] / 2, blocks["factors"]
     both = np.ascontiguousarray(blocks["words"]).view(np.uint8).reshape(len(blocks), -1, 8)
-    levels = np.float32(LEVELS)[np.concatenate([both & 0x0F, both >> 4], axis=-1)] - 64
+    levels = np.array(LEVELS, np.float32)[np.concatenate([both & 0x0F, both >> 4], axis=-1)] - 64
     scales = scales / factors if divides else scales * factors
     return (scales[..., np.newaxis] * levels).reshape(len(blocks), -1)
 
