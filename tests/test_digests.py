@@ -16,7 +16,7 @@ import simdrt
 from tests.builders import TinyLlama
 from tests.families.configs import CONFIGS, in_whole_blocks
 from tests.families.random_models import random_tokens, save_adapter, save_model
-from tests.model.tiny_encoders import ENCODERS, save_encoder, words
+from tests.model.tiny_encoders import ENCODERS, results_of, save_encoder, words
 
 STORED = Path(__file__).with_name("digests.json")
 TOKENS = random_tokens(90)
@@ -54,7 +54,7 @@ def encoder(name, format, folder):
     sizes = None if format == "f32" else {"hidden_size": 128, "intermediate_size": 96}
     model = simdrt.load_encoder(save_encoder(folder, name, sizes), quantize=format, progress=False)
     texts = [words(length) for length in (1, 13, 100)]
-    return model.rerank("w200 w201", texts) if "reranker" in name else model.embed(texts)
+    return results_of(model, texts)
 
 
 FAMILIES = [

@@ -71,6 +71,7 @@ FUNCTIONS = {
     simdrt.load_encoder: ({"model": "sentence-transformers/all-MiniLM-L6-v2"}, LOADING),
     simdrt.Encoder.embed: ({"texts": REQUIRED}, {"prompt_name": None, "dimensions": None}),
     simdrt.Encoder.rerank: ({"query": REQUIRED, "documents": REQUIRED}, {}),
+    simdrt.Encoder.classify: ({"texts": REQUIRED}, {}),
     simdrt.Model.chat: ({"messages": REQUIRED}, CHAT),
     simdrt.Model.stream_chat: ({"messages": REQUIRED}, CHAT),
     simdrt.load_tokenizer: ({"path": REQUIRED}, {"progress": True}),
@@ -293,7 +294,7 @@ def test_attributes(tiny):
 
 def test_an_encoders_attributes_and_json_keys(tmp_path, capsys):
     encoder = simdrt.load_encoder(save_encoder(tmp_path), progress=False)
-    assert {"dim", "context_length", "tokenizer", "n_truncated"} <= set(dir(encoder))
+    assert {"dim", "context_length", "tokenizer", "n_truncated", "labels"} <= set(dir(encoder))
     assert main(["embed", str(tmp_path), "-i", "a", "--json"]) == 0
     keys = "embeddings n_texts n_tokens n_truncated context_length seconds"
     assert json.loads(capsys.readouterr().out).keys() >= set(keys.split())

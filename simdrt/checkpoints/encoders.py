@@ -1,7 +1,8 @@
 """What makes a model an encoder: its family, and the files of sentence-transformers that give its
-pooling, dense layers, limit and prompts."""
+pooling, dense layers, limit and prompts. A classifier's labels are in its config.json."""
 
 import re
+from collections import UserList
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,6 +12,7 @@ from simdrt.errors import SimdrtError
 from simdrt.families.blocks.family import NONE, POOLING_KEY, Family
 from simdrt.families.blocks.pooling import FIRST_DENSE
 from simdrt.files import blaming, parse_json, read_json_object, read_whole
+from simdrt.graph.builder import LABELS_KEY
 from simdrt.graph.values import LIMITS, Pooling
 from simdrt.settings import count, require, typed
 
@@ -28,6 +30,9 @@ SEGMENTS = "token_type_ids"
 SUPPORTED_MODULES = r"Transformer( Pooling( Dense| Dropout)*( Normalize)?)?"
 POOLINGS = {"mean": Pooling.MEAN, "cls": Pooling.CLS, "lasttoken": Pooling.LAST, "max": Pooling.MAX}
 ON_THE_VECTOR = dict.fromkeys(["module_input_name", "module_output_name"], "sentence_embedding")
+SINGLE_LABEL, MULTI_LABEL = "single_label_classification", "multi_label_classification"
+REGRESSION = "regression"
+FOR_TOKENS = r"For(TokenClassification|QuestionAnswering|MultipleChoice)"  # and not for a text
 UNUSED_OPTIONS = (  # of the model's own module. Each would change a text's tokens, or the model
     "query_length document_length query_expansion processing_kwargs tokenizer_name_or_path "
     "model_args model_kwargs tokenizer_args processor_kwargs config_args config_kwargs"
@@ -47,6 +52,9 @@ class Recipe(NamedTuple):
     lowercases: bool = False
     keeps_end: bool = False  # of a text that is cut
     has_segments: bool = True  # or else the model is not told where a pair's second text starts
+    guesses_pooling: bool = False  # since the model was not trained to embed
+    problem_type: str = SINGLE_LABEL  # a classifier's
+    padding_id: int | None = None  # which a classifier that pools the last token passes over
 
 
 def is_wanted_as_encoder(family: Family, encodes: bool | None) -> bool:
@@ -57,6 +65,21 @@ def is_wanted_as_encoder(family: Family, encodes: bool | None) -> bool:
             "`simdrt serve --embedder` or `--reranker`, or simdrt.load_encoder"
         )
     return encodes or not family.is_causal
+
+
+def is_classifier(config: Mapping[str, Any]) -> bool:
+    return "ForSequenceClassification" in str(config.get("architectures"))
+
+
+def checked_labels(names: object, n_labels: int) -> tuple[str, ...]:
+    """If a model has no names for them, they are what `transformers` would call them."""
+    if not 1 <= n_labels <= LIMITS["hidden_dim"]:
+        raise SimdrtError(f"impossible model shape: it has {n_labels:,} labels")
+    names = [f"LABEL_{n}" for n in range(n_labels)] if names is None else names
+    labels = tuple(map(str, names)) if isinstance(names, list | UserList) else ()
+    if not len({*labels}) == len(labels) == n_labels:
+        raise SimdrtError(f"its labels must be {n_labels:,} different texts")
+    return labels
 
 
 def no_pooling(family: Family) -> SimdrtError:
@@ -88,16 +111,18 @@ def files_of(folder: Path) -> Iterator[str]:
         yield from (f"{path}/{name}" for name in names.get(kind, []))
 
 
-def read_head(folder: Path) -> Head:
-    """A model that only writes text, or was never trained to embed it, has no pooling."""
+def read_head(folder: Path, family: Family) -> Head:
+    """An encoder that was never trained to embed gets the mean, as in sentence-transformers."""
     modules, config = _modules(folder), read_json_object(folder / "config.json")
     head = Head(_recipe(folder, [kind for kind, _ in modules]))
-    if len(modules) <= 1 and "ForSequenceClassification" in str(config.get("architectures")):
+    if len(modules) <= 1 and is_classifier(config):
         with blaming(folder / "config.json"):
-            n_labels = len(typed(config, "id2label", dict, {})) or config.get("num_labels", 2)
-            if n_labels != 1:
-                raise SimdrtError(f"it has {n_labels!r:.20} labels, and a reranker has one score")
-        head.settings[POOLING_KEY] = Pooling.RANK
+            _add_classifier(head, config)
+    elif len(modules) <= 1:
+        if modules or family.is_causal or re.search(FOR_TOKENS, str(config.get("architectures"))):
+            raise SimdrtError(f"{folder}: {no_pooling(family)}")
+        head.settings[POOLING_KEY] = Pooling.MEAN
+        head.recipe = head.recipe._replace(guesses_pooling=True)
     for kind, path in modules:
         if add := {"Pooling": _add_pooling, "Dense": _add_dense}.get(kind):
             settings = read_json_object(folder / path / "config.json")
@@ -160,6 +185,20 @@ def _recipe(folder: Path, modules: list[str]) -> Recipe:
             keeps_end=tokenizer.get("truncation_side") == "left",
             has_segments=SEGMENTS in typed(tokenizer, "model_input_names", list, [SEGMENTS]),
         )
+
+
+def _add_classifier(head: Head, config: Mapping[str, Any]) -> None:
+    named = typed(config, "id2label", dict, {})
+    if named.keys() != {*(numbers := [*map(str, range(len(named)))])}:
+        raise SimdrtError("id2label must number its labels from 0")
+    n_labels = len(named) or count(config, "num_labels", LIMITS["hidden_dim"], 2)
+    labels = checked_labels([named[number] for number in numbers] or None, n_labels)
+    head.settings |= {POOLING_KEY: Pooling.RANK, LABELS_KEY: labels}
+    problem_type = typed(config, "problem_type", str, SINGLE_LABEL)
+    if problem_type not in (SINGLE_LABEL, MULTI_LABEL, REGRESSION):
+        raise SimdrtError(f"problem_type {problem_type!r:.60} is not supported")
+    padding_id = typed(typed(config, "text_config", dict, config), "pad_token_id", int)
+    head.recipe = head.recipe._replace(problem_type=problem_type, padding_id=padding_id)
 
 
 def _add_pooling(head: Head, settings: Mapping[str, Any], folder: Path) -> None:

@@ -6,15 +6,21 @@ from typing import Any
 
 import numpy as np
 
-from simdrt.checkpoints.encoders import is_wanted_as_encoder, no_pooling
+from simdrt.checkpoints.encoders import checked_labels, is_wanted_as_encoder, no_pooling
 from simdrt.checkpoints.heads import is_by_layer, with_head
 from simdrt.checkpoints.tensors import Entry, FileTensors
 from simdrt.errors import SimdrtError
 from simdrt.families.blocks.attention import DIVISORS
-from simdrt.families.blocks.family import ARCHITECTURES, HEAD_LAYERS_KEY, POOLING_KEY, Tracer
+from simdrt.families.blocks.family import (
+    ARCHITECTURES,
+    HEAD_LAYERS_KEY,
+    POOLING_KEY,
+    Family,
+    Tracer,
+)
 from simdrt.files.gguf import GgufFile, under
 from simdrt.formats import FORMATS
-from simdrt.graph.builder import Checkpoint
+from simdrt.graph.builder import LABELS_KEY, Checkpoint
 from simdrt.graph.values import LIMITS, Pooling
 from simdrt.settings import count, require, typed
 
@@ -35,12 +41,15 @@ def open_checkpoint(
     settings["vocab_size"] = math.prod(entries[f"{table}.weight"].shape[:1])
     pooling = typed(settings, POOLING_KEY, int, 0)
     settings.pop(POOLING_KEY, None)
+    names = settings.pop(LABELS_KEY, None)
     if is_wanted_as_encoder(family, encodes):
-        pooling = Pooling.RANK if "cls.output.weight" in entries else pooling
-        if pooling not in range(Pooling.MEAN, Pooling.RANK + 1):
+        if pooling == Pooling.RANK or "cls.output.weight" in entries:
+            pooling, settings[LABELS_KEY] = Pooling.RANK, _labels(family, entries, names)
+        elif pooling not in range(Pooling.MEAN, Pooling.RANK):
             raise no_pooling(family)
-        n_segments = file.settings.get("tokenizer.ggml.token_type_count")
-        settings |= {POOLING_KEY: Pooling(pooling), "token_type_count": n_segments}
+        settings[POOLING_KEY] = Pooling(pooling)
+        if "token_types.weight" in entries:  # the converter counts one where there are none
+            settings["token_type_count"] = file.settings.get("tokenizer.ggml.token_type_count")
     for name in DIVISORS:
         settings.pop(name, None)
         if stored := entries.pop(f"{name}.weight", None):
@@ -69,6 +78,17 @@ def entries_of(file: GgufFile, is_here: bool = True) -> dict[str, Entry]:
         format, fault = kinds[kind]
         entries[name] = Entry(name, shape, format, path if is_here else None, offset, fault)
     return entries
+
+
+def _labels(family: Family, entries: dict[str, Entry], names: object) -> tuple[str, ...]:
+    if family.is_causal:  # whose texts would have to go in a template
+        raise SimdrtError("a reranker that is a decoder is not supported; use a cross-encoder")
+    if missing := {"cls.weight", "cls.output.weight"} - entries.keys():
+        raise SimdrtError(
+            f"its scores need a dense layer, {min(missing)}, that it lacks. llama.cpp's converter "
+            "drops one from BERT classifiers, so name the Hugging Face model instead"
+        )
+    return checked_labels(names, math.prod(entries["cls.output.weight"].shape[:-1]))
 
 
 def _format_of(ggml_type: int) -> tuple[str, str]:

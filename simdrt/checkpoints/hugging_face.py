@@ -10,7 +10,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from simdrt.checkpoints.encoders import Head, files_of, is_wanted_as_encoder, no_pooling, read_head
+from simdrt.checkpoints.encoders import (
+    Head,
+    files_of,
+    is_classifier,
+    is_wanted_as_encoder,
+    read_head,
+)
 from simdrt.checkpoints.heads import with_head
 from simdrt.checkpoints.tensors import (
     DTYPES,
@@ -26,11 +32,11 @@ from simdrt.checkpoints.tensors import (
 )
 from simdrt.checks import whole_if_exact
 from simdrt.errors import SimdrtError
-from simdrt.families.blocks.family import ARCHITECTURES, MODEL_TYPES, POOLING_KEY, Family, Tracer
+from simdrt.families.blocks.family import ARCHITECTURES, MODEL_TYPES, Family, Tracer
 from simdrt.families.blocks.translation import ConfigJson
 from simdrt.files import blaming, read_json_object
 from simdrt.files.safetensors import ADAPTER_CONFIG, SHARD_INDEX, WEIGHTS, read_header, weight_map
-from simdrt.graph.builder import Checkpoint
+from simdrt.graph.builder import LABELS_KEY, Checkpoint
 from simdrt.graph.tensors import Shape, Tensor, Tensors
 from simdrt.settings import require, typed
 
@@ -126,6 +132,9 @@ def open_checkpoint(
     family, others = description.family, outside(stored, entries)
     if family.is_head:  # which has matrices on either side of its text model
         entries, others = entries | others, {}
+    elif LABELS_KEY in description.settings:  # a classifier's head lies beside its text model
+        own = tuple(f"{name}." for stem, name in family.tensors.items() if stem.startswith("cls"))
+        entries |= {name: others.pop(name) for name in [*others] if name.startswith(own)}
     harmless = rf"{OTHER_TOWERS}|{family.unused}"
     if strays := [name for name in others if not re.search(harmless, name)]:
         if unmerged := [name for name in strays if ".lora_" in name]:
@@ -210,10 +219,9 @@ def read_config(folder: Path, encodes: bool | None = False) -> Description:
     description, is_encoder = _read_config(folder, encodes)
     if not is_encoder:
         return description
-    head, family = read_head(folder), description.family
-    if POOLING_KEY not in head.settings:
-        raise SimdrtError(f"{folder}: {no_pooling(family)}")
-    tensors = {**family.tensors, **{stem: f"{stem}.linear" for stem in head.dense_files}}
+    head = read_head(folder, family := description.family)
+    dense = {stem: f"{stem}.linear" for stem in head.dense_files}
+    tensors = {"cls.output": "score", **family.tensors, **dense}  # the first is any decoder's
     family, settings = family._replace(tensors=tensors), description.settings | head.settings
     return description._replace(family=family, settings=settings, head=head)
 
@@ -228,6 +236,8 @@ def _read_config(folder: Path, encodes: bool | None) -> tuple[Description, bool]
     given = read_json_object(path)
     with blaming(path):
         description = describe(given)
+    if encodes is None and is_classifier(given):
+        encodes = True
     with blaming(folder):
         return description, is_wanted_as_encoder(description.family, encodes)
 

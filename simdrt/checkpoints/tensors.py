@@ -37,6 +37,7 @@ PREFIXES = (
     "bert.",
     "roberta.",
     "mpnet.",
+    "distilbert.",
     "",
 )
 
@@ -154,7 +155,8 @@ class ExpectedTensors(FileTensors):
 
 def text_model(entries: Mapping[str, T]) -> tuple[dict[str, T], str]:
     """The entries under the likeliest prefix, less that, and the classifier's. Also the prefix."""
-    prefix = next(p for p in PREFIXES if not p or any(name.startswith(p) for name in entries))
+    names = [name for name in entries if not name.startswith("transformer.layer.")]  # DistilBERT's
+    prefix = next(p for p in PREFIXES if not p or any(name.startswith(p) for name in names))
     found = {n.removeprefix(prefix): each for n, each in entries.items() if n.startswith(prefix)}
     for name, entry in entries.items():
         if (short := name.removeprefix("language_model.")).startswith(CLASSIFIERS):

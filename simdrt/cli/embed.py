@@ -1,4 +1,4 @@
-"""simdrt embed: turn texts into vectors, or score them against a query."""
+"""simdrt embed: turn texts into vectors, score them against a query, or classify them."""
 
 import argparse
 import contextlib
@@ -7,7 +7,7 @@ import json
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO, TextIO
 
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from simdrt.model.encoder import Encoder
 
 MIN_TEXTS_FOR_BAR = 100
+KEYS = {"embed": "embeddings", "rerank": "scores", "classify": "probabilities"}  # with --json
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,7 +36,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     text = 'a text on each line, or JSON Lines with a "text"; - = stdin, as is a pipe'
     add_input("-f", "--file", metavar="FILE", help=text)
     add("--out", type=Path, metavar="FILE", help="a .npy or a .json (default: JSON on stdout)")
-    add("--rerank", metavar="QUERY", help="score each text with a cross-encoder; prints best first")
+    add_task = parser.add_mutually_exclusive_group().add_argument
+    text = "score each text with a cross-encoder; prints best first"
+    add_task("--rerank", metavar="QUERY", help=text)
+    text = "give each text's labels and their probabilities, with a classifier"
+    add_task("--classify", action="store_true", help=text)
     add("--prompt-name", metavar="NAME", help="one of the model's prompts, such as query")
     add("--dimensions", type=int, metavar="N", help="keep each vector's first N numbers")
     add("--json", action="store_true", help="print one JSON object, with the counts")
@@ -63,10 +68,15 @@ def run(args: argparse.Namespace) -> None:
             for score, text in sorted(scored, key=lambda pair: -pair[0]):
                 show(f"{score:.4f}\t{' '.join(text.splitlines())}\n")
         else:
-            _write(blocks, args.dimensions or encoder.dim, scratch, args)
+            _write(blocks, encoder, scratch, args)
     seconds = time.perf_counter() - start
     if args.json:
-        facts = {**counts, "context_length": encoder.context_length, "seconds": seconds}
+        facts: dict[str, object] = {
+            **counts,
+            "context_length": encoder.context_length,
+            "seconds": seconds,
+        }
+        facts |= {"labels": encoder.labels} if args.classify else {}
         print(json.dumps(facts)[0 if args.out else 1 :])
     sizes = {noun: counts[f"n_{noun}s"] for noun in ("text", "token")}
     summary = ", ".join(f"{n:,} {noun}{'s' * (n != 1)}" for noun, n in sizes.items())
@@ -75,11 +85,15 @@ def run(args: argparse.Namespace) -> None:
         print(cut_notice(n_cut, counts["n_texts"], encoder.context_length), file=sys.stderr)
 
 
+def _task(args: argparse.Namespace) -> str:
+    return "classify" if args.classify else "embed" if args.rerank is None else "rerank"
+
+
 def _check(args: argparse.Namespace) -> None:
     if args.input is None and args.file is None and (sys.stdin is None or sys.stdin.isatty()):
         raise ValueError("there are no texts: give them with -i or -f, or through a pipe")
-    if args.rerank is not None and args.dimensions is not None:
-        raise ValueError("--dimensions is for vectors, and --rerank gives scores")
+    if (task := _task(args)) != "embed" and args.dimensions is not None:
+        raise ValueError(f"--dimensions is for vectors, and --{task} gives {KEYS[task]}")
     if args.out and args.out.suffix.lower() not in (".npy", ".json"):
         raise ValueError("--out must end in .npy or .json")
     if args.out and args.out.exists():
@@ -96,7 +110,7 @@ def _results(
     args: argparse.Namespace,
 ) -> Iterator[np.ndarray]:
     """Checks at once, and works as it is read."""
-    passes = encoder.passes(texts, args.prompt_name, args.rerank)
+    passes = encoder.passes(texts, args.prompt_name, args.rerank, _task(args))
     dimensions = encoder.checked_dimensions(args.dimensions)
     is_long = sys.stderr.isatty() if total is None else total >= MIN_TEXTS_FOR_BAR
     is_in_the_way = sys.stdout.isatty() and not args.out
@@ -104,7 +118,8 @@ def _results(
     def blocks() -> Iterator[np.ndarray]:
         with progress_bar("Texts", total, shown=is_long and not is_in_the_way) as advance:
             for batch in passes:
-                yield encoder.run(batch, dimensions)
+                results = encoder.run(batch, dimensions)
+                yield encoder.probabilities(results) if args.classify else results
                 for each in batch:
                     counts.update(n_texts=1, n_tokens=len(each.ids), n_truncated=int(each.is_cut))
                 advance(len(batch))
@@ -113,20 +128,24 @@ def _results(
 
 
 def _write(
-    blocks: Iterable[np.ndarray], dim: int, scratch: Path | None, args: argparse.Namespace
+    blocks: Iterable[np.ndarray], encoder: "Encoder", scratch: Path | None, args: argparse.Namespace
 ) -> None:
     """As results come. What is cut short is neither valid JSON nor a valid `.npy` file."""
+
+    def spelled(row: np.ndarray) -> str:
+        return json.dumps(encoder.labelled(row)) if args.classify else _numbers(row)
+
     if scratch is None:
-        key = "embeddings" if args.rerank is None else "scores"
-        print(f'{{"{key}": ' if args.json else "", end="")
-        _write_json(sys.stdout, blocks)
+        print(f'{{"{KEYS[_task(args)]}": ' if args.json else "", end="")
+        _write_json(sys.stdout, blocks, spelled)
         print(", " if args.json else "\n", end="")  # the counts will close the object
     elif args.out.suffix.lower() == ".json":
         with scratch.open("w", encoding="ascii") as file:
-            _write_json(file, blocks)
+            _write_json(file, blocks, spelled)
     else:
         with scratch.open("wb") as binary:
-            _write_npy(binary, blocks, (dim,) if args.rerank is None else ())
+            width = len(encoder.labels) or args.dimensions or encoder.dim
+            _write_npy(binary, blocks, (width,) if args.rerank is None else ())
 
 
 def _write_npy(file: BinaryIO, blocks: Iterable[np.ndarray], row_shape: tuple[int, ...]) -> None:
@@ -146,14 +165,21 @@ def _write_npy(file: BinaryIO, blocks: Iterable[np.ndarray], row_shape: tuple[in
     file.write(header(n_rows))
 
 
-def _write_json(file: TextIO, blocks: Iterable[np.ndarray]) -> None:
-    """An array, with a line for each text. Nine digits give a float32 back exactly."""
+def _numbers(row: np.ndarray) -> str:
+    """Nine digits give a float32 back exactly."""
+    numbers = ", ".join(map("{:.9g}".format, row.ravel().tolist()))
+    return f"[{numbers}]" if row.ndim else numbers
+
+
+def _write_json(
+    file: TextIO, blocks: Iterable[np.ndarray], spelled: Callable[[np.ndarray], str]
+) -> None:
+    """An array, with a line for each text."""
     separator = "\n"
     file.write("[")
     for block in blocks:
         for row in block:
-            numbers = ", ".join(map("{:.9g}".format, row.ravel().tolist()))
-            file.write(separator + (f"[{numbers}]" if row.ndim else numbers))
+            file.write(separator + spelled(row))
             separator = ",\n"
         file.flush()
     file.write("\n]")

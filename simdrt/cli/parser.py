@@ -44,6 +44,7 @@ EXAMPLES = {
         f'simdrt embed {DEFAULT_ENCODER} -i "A cat" "A dog"',
         f"simdrt embed {DEFAULT_ENCODER} -f texts.txt --out vectors.npy",
         'simdrt embed cross-encoder/ms-marco-MiniLM-L6-v2 -f texts.txt --rerank "pets"',
+        "simdrt embed distilbert/distilbert-base-uncased-finetuned-sst-2-english --classify -i Fun",
     ],
     "serve": [
         "simdrt serve",

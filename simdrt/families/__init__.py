@@ -33,14 +33,14 @@ from simdrt.families.blocks.translation import (
     squeezed,
     transposed,
 )
-from simdrt.graph.values import LIMITS
+from simdrt.graph.values import LIMITS, Pooling
 from simdrt.settings import Settings
 
 if TYPE_CHECKING:
     from simdrt.families.blocks.recurrent import convolution, delta_rule, mamba2, memory_heads
 
 __all__ = [  # noqa: RUF022 (by subject)
-    "Family", "Settings", "LIMITS",
+    "Family", "Settings", "LIMITS", "Pooling",
     "attention", "Attention", "gated_mlp", "mixture_of_experts", "route", "SIGMOID",
     "convolution", "delta_rule", "mamba2", "memory_heads",
     "gelu", "EXACT_GELUS", "TANH_GELUS",

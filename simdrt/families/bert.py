@@ -1,6 +1,7 @@
 """BERT and its kin: each row sees its whole text, and a LayerNorm follows each residual sum.
 
 RoBERTa and XLM-RoBERTa skip their first positions. MPNet also biases attention by distance.
+DistilBERT has no segments, and a ReLU in its classifier.
 """
 
 from typing import Any
@@ -14,10 +15,11 @@ from simdrt.families import (
     Attention,
     ConfigJson,
     Family,
+    Pooling,
     Source,
     gelu,
 )
-from simdrt.graph import Graph, Tensor, Value
+from simdrt.graph import Epilogue, Graph, Tensor, Value
 
 N_BUCKETS = 32  # of MPNet's distances
 MAX_SEGMENTS = 64
@@ -44,6 +46,13 @@ def forward(g: Graph) -> Value:
     for each in g.layers():
         x = layer(each, x, bias)
     return x
+
+
+def pooler(g: Graph, x: Value) -> Value:
+    """In GGUF, only the lack of segments tells DistilBERT from BERT."""
+    is_distilled = not (g.settings.get("token_type_count") or g.settings.get("has_distance_bias"))
+    g.settings.require({"classifier.activation": "relu" if is_distilled else "tanh"})
+    return g.combine(Epilogue.RELU if is_distilled else Epilogue.SOFTCAP, g.linear(x, "cls", g.dim))
 
 
 def distance_table(g: Graph, n_positions: int) -> str:
@@ -79,6 +88,14 @@ def mpnet_settings(config: ConfigJson) -> dict[str, Any]:
     return roberta_settings(config, 1) | {"token_type_count": None, "has_distance_bias": True}
 
 
+def distilbert_settings(config: ConfigJson) -> dict[str, Any]:
+    return {
+        **config.gelu_settings("activation", EXACT_GELUS),
+        "attention.layer_norm_rms_epsilon": None,
+        "attention.layer_norm_epsilon": 1e-12,
+    }
+
+
 def used_positions(fetch: Any, shape: tuple[int, ...], settings: Any) -> Tensor:
     offset = settings.get("position_offset", 0)
     return fetch((offset + shape[0], shape[1])).take(offset + np.arange(shape[0]))
@@ -102,7 +119,7 @@ BERT = Family(
     "bert",
     ("bert",),
     forward,
-    gguf_defaults={"attention.causal": False},
+    gguf_defaults={"attention.causal": False, "classifier.pooling_type": Pooling.CLS},
     settings=bert_settings,
     defaults={"max_position_embeddings": 512, "pad_token_id": 1},
     activation=("hidden_act", *EXACT_GELUS, *TANH_GELUS),
@@ -110,6 +127,7 @@ BERT = Family(
     switches={},
     layer_prefix="encoder.layer",
     unused=r"^embeddings\.(position|token_type)_ids$|^(pooler|cls|lm_head)\.",  # for training
+    pooler=pooler,
 )
 ROBERTA = BERT._replace(
     model_types=("xlm-roberta", "roberta", "camembert"),
@@ -126,4 +144,26 @@ MPNET = ROBERTA._replace(
         "attn_rel_b": "encoder.relative_attention_bias",
     },
 )
-FAMILIES = BERT, ROBERTA, MPNET
+DISTILBERT = BERT._replace(
+    model_types=("distilbert",),
+    settings=distilbert_settings,
+    aliases={
+        "hidden_size": "dim",
+        "intermediate_size": "hidden_dim",
+        "num_hidden_layers": "n_layers",
+        "num_attention_heads": "n_heads",
+    },
+    activation=("activation", *EXACT_GELUS, *TANH_GELUS),
+    tensors={
+        **BERT.tensors,
+        **{f"attn_{name}": f"attention.{name[:3]}_lin" for name in ("q", "k", "v", "output")},
+        "attn_output_norm": "sa_layer_norm",
+        "ffn_up": "ffn.lin1",
+        "ffn_down": "ffn.lin2",
+        "layer_output_norm": "output_layer_norm",
+        "cls": "pre_classifier",
+    },
+    layer_prefix="transformer.layer",
+    unused=r"^embeddings\.position_ids$|^(pre_classifier|vocab_\w+)\.",  # for training
+)
+FAMILIES = BERT, ROBERTA, MPNET, DISTILBERT

@@ -38,7 +38,9 @@ from simdrt.runtime.plan import Task
 from simdrt.settings import Settings
 from simdrt.simd import WIDTH
 
-BINARY = Epilogue.RESIDUAL, Epilogue.SWIGLU, Epilogue.GEGLU, Epilogue.GLU, Epilogue.MULTIPLY
+GATES = Epilogue.SWIGLU, Epilogue.GEGLU, Epilogue.EXACT_GEGLU, Epilogue.GLU
+BINARY = Epilogue.RESIDUAL, Epilogue.MULTIPLY, *GATES
+LABELS_KEY = "classifier.output_labels"
 MODELS_EMBEDDING = "model.embedding"  # the name that a draft head has for it
 
 
@@ -343,6 +345,11 @@ class Checkpoint:
     is_head: bool = False  # a draft head, which runs only beside its model
     # Opens and checks the draft head that its files hold, given itself. That waits for a need.
     open_head: Callable[["Checkpoint"], "Checkpoint"] | None = None
+
+    @property
+    def labels(self) -> Sequence[str]:
+        """A classifier's, one for each of its results. A reranker is a classifier with one."""
+        return self.settings.get(LABELS_KEY, ())
 
     @property
     def values(self) -> list[Value]:

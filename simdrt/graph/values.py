@@ -32,7 +32,7 @@ class Pooling(IntEnum):
     MEAN = 1
     CLS = 2  # takes the first
     LAST = 3
-    RANK = 4  # scores the first
+    RANK = 4  # in a file, stands for a classifier, which has a pooling of its own
     MAX = -1  # which GGUF lacks
 
     @property

@@ -43,9 +43,11 @@ class Epilogue:
     SWIGLU: ClassVar["Epilogue"]
     EXACT_GELU: ClassVar["Epilogue"]
     GEGLU: ClassVar["Epilogue"]
+    EXACT_GEGLU: ClassVar["Epilogue"]
     GLU: ClassVar["Epilogue"]
     MULTIPLY: ClassVar["Epilogue"]
     SCALE: ClassVar["Epilogue"]
+    RELU: ClassVar["Epilogue"]
     SILU: ClassVar["Epilogue"]
     GELU: ClassVar["Epilogue"]
     SOFTCAP: ClassVar["Epilogue"]
@@ -110,6 +112,11 @@ def geglu(new: Tile, other: Tile, constant: float) -> Tile:
 
 
 @inline
+def exact_geglu(new: Tile, other: Tile, constant: float) -> Tile:
+    return exact_gelu(other, other, constant) * new
+
+
+@inline
 def glu(new: Tile, other: Tile, constant: float) -> Tile:
     return sigmoid_times(new, other)
 
@@ -122,6 +129,11 @@ def multiply(new: Tile, other: Tile, constant: float) -> Tile:
 @inline
 def scale(new: Tile, other: Tile, constant: float) -> Tile:
     return new * constant
+
+
+@inline
+def relu(new: Tile, other: Tile, constant: float) -> Tile:
+    return simd.maximum(0.0, new)
 
 
 @inline
@@ -152,9 +164,11 @@ Epilogue.SWIGLU = Epilogue(swiglu, lambda new, other, c: other * _sigmoid(other)
 Epilogue.EXACT_GELU = Epilogue(exact_gelu, lambda new, other, c: _exact_gelu(new))
 Epilogue.GELU = Epilogue(gelu, lambda new, other, c: _gelu(new))
 Epilogue.GEGLU = Epilogue(geglu, lambda new, other, c: _gelu(other) * new)
+Epilogue.EXACT_GEGLU = Epilogue(exact_geglu, lambda new, other, c: _exact_gelu(other) * new)
 Epilogue.GLU = Epilogue(glu, lambda new, other, c: _sigmoid(other) * new)
 Epilogue.MULTIPLY = Epilogue(multiply, lambda new, other, c: other * new)
 Epilogue.SCALE = Epilogue(scale, lambda new, other, c: new * c)
+Epilogue.RELU = Epilogue(relu, lambda new, other, c: np.maximum(new, 0))
 Epilogue.SILU = Epilogue(silu, lambda new, other, c: new * _sigmoid(new))
 Epilogue.SOFTCAP = Epilogue(softcap, lambda new, other, c: np.tanh(new / c) * c)
 

@@ -244,7 +244,8 @@ def _race(sides: list[_Side], given: Mapping[str, Any]) -> list[Speed]:
 
 
 def _encoder_work(encoder: Encoder, texts: list[str], query: str | None) -> Work:
-    sequences = [each for batch in encoder.passes(texts, query=query) for each in batch]
+    passes = encoder.passes(texts, None, query, encoder.task)
+    sequences = [each for batch in passes for each in batch]
     if n_cut := sum(each.is_cut for each in sequences):
         logger.warning(cut_notice(n_cut, len(texts), encoder.context_length))
     return Work({PREFILL: count_tokens(sequences)})

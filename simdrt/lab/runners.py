@@ -95,14 +95,14 @@ class SimdrtEncoder(_Ours, EncoderRunner):
     def __init__(self, encoder: Encoder, texts: list[str], query: str | None) -> None:
         super().__init__(encoder)
         self._encoder, self._texts, self._query = encoder, texts, query
-        encoder.run(next(encoder.passes(texts, query=query)))  # starts the threads
+        encoder.run(next(encoder.passes(texts, None, query, encoder.task)))  # starts the threads
 
     def seconds(self, setting: str, n_runs: int) -> list[float]:
         with self.others.watch(self._n_threads):
             return [seconds_of(self.results) for _ in range(n_runs)]
 
     def results(self, setting: str = "") -> np.ndarray:
-        passes = self._encoder.passes(self._texts, query=self._query)
+        passes = self._encoder.passes(self._texts, None, self._query, self._encoder.task)
         return np.concatenate([self._encoder.run(batch) for batch in passes])
 
 

@@ -10,7 +10,6 @@ from simdrt.errors import SimdrtError
 from simdrt.files import versions_of
 from simdrt.files.gguf import part_names
 from simdrt.graph.builder import Checkpoint
-from simdrt.graph.values import Pooling
 from simdrt.hub import cache, catalogue
 from simdrt.hub.downloads import WHOLE_VOCABULARIES
 from simdrt.hub.names import hub_name
@@ -20,11 +19,12 @@ from simdrt.hub.names import hub_name
 class Downloaded:
     name: str  # which reaches it with no network
     path: Path
-    task: str  # "generate", "embed", "rerank" or "draft"
+    task: str  # "generate", "embed", "rerank", "classify" or "draft"
     architecture: str
     n_bytes: int  # of its weights' files
     context_length: int
     files: tuple[Path, ...] = ()  # that hold its weights
+    guesses_pooling: bool = False  # an encoder that was not trained for its task
 
     @classmethod
     def of(cls, name: str, source: Source) -> "Downloaded":
@@ -32,15 +32,15 @@ class Downloaded:
         n_bytes = sum(file.stat().st_size for file in source.files)
         context_length = checkpoint.config.context_length
         architecture, files = checkpoint.architecture, tuple(source.files)
-        return cls(
-            name, source.path, task_of(checkpoint), architecture, n_bytes, context_length, files
-        )
+        task, guesses = task_of(checkpoint), bool(source.recipe and source.recipe.guesses_pooling)
+        return cls(name, source.path, task, architecture, n_bytes, context_length, files, guesses)
 
 
 def task_of(checkpoint: Checkpoint) -> str:
-    if checkpoint.pooling:
-        return "rerank" if checkpoint.pooling == Pooling.RANK else "embed"
-    return "draft" if checkpoint.is_head else "generate"
+    """A decoder with one label is a reward model, or else needs its pairs in a template."""
+    if labels := checkpoint.labels:
+        return "classify" if len(labels) > 1 or checkpoint.is_causal else "rerank"
+    return "embed" if checkpoint.pooling else "draft" if checkpoint.is_head else "generate"
 
 
 # By name: all that decided a description, and that description, or None for what cannot run.

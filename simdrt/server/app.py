@@ -19,7 +19,7 @@ from simdrt.server.access import HEALTH, KeyCheck, SiteCheck
 from simdrt.server.anthropic import MessageRequest, count_tokens
 from simdrt.server.completions import ChatRequest, TextRequest
 from simdrt.server.infill import InfillRequest
-from simdrt.server.models import EMBED, GENERATE, RERANK, Models
+from simdrt.server.models import CLASSIFY, EMBED, GENERATE, RERANK, Models
 from simdrt.server.monitoring import Metrics, Monitor
 from simdrt.server.replies import generate
 from simdrt.server.request import DROPPED, Service
@@ -57,6 +57,7 @@ POSTS: dict[str, dict[str, Respond]] = {
         "/rerank": partial(encode, retrieval.RerankRequest),
         "/v2/rerank": partial(encode, retrieval.CohereRerankRequest),
     },
+    CLASSIFY: {"/classify": partial(encode, retrieval.ClassifyRequest)},
 }
 
 

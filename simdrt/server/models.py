@@ -12,7 +12,7 @@ from typing import Any
 
 from simdrt.errors import SimdrtError, is_lack_of_memory
 from simdrt.generation.options import Given
-from simdrt.model.encoder import Encoder
+from simdrt.model.encoder import Encoder, can_do
 from simdrt.model.inventory import Downloaded
 from simdrt.model.loading import LoadOptions, ModelSpec, resolve
 from simdrt.model.model import Model
@@ -21,8 +21,8 @@ from simdrt.server.worker import in_thread
 
 logger = logging.getLogger(__name__)
 
-GENERATE, EMBED, RERANK = "generate", "embed", "rerank"
-FLAGS: dict[object, str] = {EMBED: "--embedder", RERANK: "--reranker"}
+GENERATE, EMBED, RERANK, CLASSIFY = "generate", "embed", "rerank", "classify"
+FLAGS: dict[object, str] = {EMBED: "--embedder", RERANK: "--reranker", CLASSIFY: "a classifier as"}
 UNNAMED = "", "any", "default"
 LOOK_SECONDS = 2  # between looks for new downloads, which a client could otherwise keep going
 
@@ -46,6 +46,9 @@ class Served:
     @property
     def task(self) -> str:
         return self.facts.task
+
+    def can(self, task: str | None) -> bool:
+        return task is None or can_do(self.task, task)
 
     def resolve(self) -> ModelSpec:
         return resolve(self.options, encodes=self.task != GENERATE)
@@ -105,13 +108,15 @@ class Models:
         raise _not_found("there is no such model", everything)
 
     async def able_to(self, task: str | None) -> list[Served]:
-        return [each for each in await self.all() if task in (None, each.task)]
+        """Those that are made for it, or else any that was named and can do it too."""
+        own = [each for each in await self.all() if task in (None, each.task)]
+        return own or [each for each in self.named if each.can(task)]
 
     async def chosen(self, name: object, task: str | None) -> Served:
         """Clients send names such as gpt-4o by default, which can mean only an only model."""
         if not isinstance(name, str):
             raise ApiError(400, "model must be a text", param="model")
-        known = [each for each in (*self.named, *self._found) if task in (None, each.task)]
+        known = [each for each in (*self.named, *self._found) if each.can(task)]
         if named := _named(name, known) or _named(name, able := await self.able_to(task)):
             return named[0]
         everything = await self.all()

@@ -1,9 +1,10 @@
-"""Embeddings as OpenAI has them, and reranking as Jina, llama.cpp and Cohere have it."""
+"""Embeddings as OpenAI has them, reranking as Jina, llama.cpp and Cohere do, and vLLM's labels."""
 
 import base64
+import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
@@ -14,7 +15,7 @@ from starlette.responses import Response
 
 from simdrt.checks import TooLong
 from simdrt.engine.encoder_engine import Tokens, count_tokens
-from simdrt.model.encoder import Encoder
+from simdrt.model.encoder import Encoder, as_pair
 from simdrt.server.openai_ids import MODELS, texts_of
 from simdrt.server.request import USAGE, Service, Usage
 from simdrt.server.wire import ApiError, Fields, Json, blaming, json_response, refuse_feature
@@ -39,11 +40,11 @@ class EncoderRequest(ABC):
     @abstractmethod
     def answer(self, results: np.ndarray, usage: Json) -> Json: ...
 
-    def _checked(self, texts: object) -> list[str]:
+    def _checked(self, texts: object, check: Callable[[Any], Any] = checked_text) -> list[Any]:
         with blaming(self.param):
             if not isinstance(texts, list) or len(texts) > MAX_TEXTS:
                 raise ValueError(f"{self.param} must be a list of up to {MAX_TEXTS} texts")
-            return list(map(checked_text, texts))
+            return list(map(check, texts))
 
 
 class EmbeddingRequest(EncoderRequest):
@@ -118,6 +119,39 @@ class CohereRerankRequest(RerankRequest):
             result["relevance_score"] = float(np.exp(-np.logaddexp(0, -result["relevance_score"])))
         meta = {"api_version": {"version": "2"}, "tokens": {"input_tokens": usage["total_tokens"]}}
         return {"id": str(uuid.uuid4()), "results": ranked, "meta": meta}
+
+
+class ClassifyRequest(EncoderRequest):
+    param = "input"
+
+    def __init__(self, fields: Fields, encoder: Encoder) -> None:
+        given, self._encoder = fields.take("input"), encoder
+        if not (
+            texts := self._checked([given] if isinstance(given, str) else given, _text_or_pair)
+        ):
+            raise ApiError(400, "input has no texts", param="input")
+        self._is_raw = not fields.flag("use_activation", True)
+        if not fields.flag("add_special_tokens", True):
+            refuse_feature("a text without the model's markers", param="add_special_tokens")
+        if fields.integer("truncate_prompt_tokens", -1) not in (None, -1, encoder.context_length):
+            refuse_feature("a limit other than the model's context", param="truncate_prompt_tokens")
+        self.passes = encoder.passes(texts, task="classify")
+
+    def answer(self, results: np.ndarray, usage: Json) -> Json:
+        labels, scores = self._encoder.labels, results.reshape(len(results), -1)
+        rows = (scores if self._is_raw else self._encoder.probabilities(scores)).tolist()
+        data = [
+            {"index": index, "label": labels[best], "probs": row, "num_classes": len(labels)}
+            for index, (best, row) in enumerate(zip(scores.argmax(axis=1), rows, strict=True))
+        ]
+        heading = {"id": f"classify-{uuid.uuid4().hex}", "object": "list"}
+        usage |= {"completion_tokens": 0}
+        return heading | {"created": int(time.time()), "data": data, "usage": usage}
+
+
+def _text_or_pair(given: object) -> object:
+    as_pair(given)
+    return given
 
 
 async def encode(

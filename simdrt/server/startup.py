@@ -42,7 +42,7 @@ def chosen_models(
 
     def find() -> list[Served]:
         usable = [m for m in downloaded() if m.task != "draft" and m.name != str(m.path)]
-        return [_served(facts, shared, has_decoder) for facts in usable]
+        return [_served(m, shared, has_decoder) for m in usable if not m.guesses_pooling]
 
     if len(failures) == len(wanted) and (not finds or any(map(given.get, FOR_THE_FIRST))):
         raise failures[0]
@@ -73,7 +73,7 @@ def _open(name: str, task: str, given: Given, owns_context: bool) -> Downloaded:
         return _open(name, EMBED, given, owns_context)
     facts = Downloaded.of(name, spec.source)
     if task in (EMBED, RERANK):
-        require_task(facts.task == RERANK, reranks=task == RERANK)
+        require_task(facts.task, task)
     if facts.task == "draft":
         raise SimdrtError(f"{name} is a draft head: name its model, and give this as --draft")
     if options.tokenizer or not spec.source.own_tokenizer:

@@ -33,7 +33,8 @@ PHI_3_UNSTRIPPED = "<unk>", "<s>", "<|endoftext|>"  # its other markers swallow 
 
 # Other names of the rules by which byte-level BPE cuts text into words.
 _OTHER_NAMES = {
-    "gpt-2": "phi-2 mellum exaone4 granite-docling roberta-bpe a.x-4.0 gigachat trillion mpt olmo",
+    "gpt-2": "phi-2 mellum exaone4 granite-docling roberta-bpe a.x-4.0 gigachat trillion mpt olmo "
+    "modern-bert",
     "smollm": "starcoder refact codeshell minerva-7b mellum2 command-r exaone",
     "llama-bpe": "llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2 jina-v5-nano",
     "qwen2": "deepseek-r1-qwen megrez kormo f2llmv2 domyn-edge",
@@ -94,6 +95,7 @@ def _by_conventions(file: GgufFile, architecture: str, end_markers: set[str]) ->
 
     pieces, is_sentencepiece = array("tokens", str), model == Scheme.SENTENCEPIECE
     kinds, rule = array("token_type", int, filler=int(Kind.NORMAL)), typed(settings, "pre", str)
+    is_nfc = RULE_ALIASES.get(rule, rule) == "qwen2" or rule == "modern-bert"
     rule = RULE_ALIASES.get(rule, rule)
     ends = [token(key, 2 if is_sentencepiece and key == "eos" else None) for key in END_KEYS]
     ends += [token for token, piece in enumerate(pieces) if piece in end_markers]
@@ -127,7 +129,7 @@ def _by_conventions(file: GgufFile, architecture: str, end_markers: set[str]) ->
         scores=list(map(float, array("scores", float, int, filler=0.0))),
         merges=array("merges", str),
         split_rule=rule,
-        uses_nfc=rule == "qwen2" or typed(settings, NFC_KEY, bool, False),
+        uses_nfc=is_nfc or typed(settings, NFC_KEY, bool, False),
         bos_id=bos_id,
         end_ids=tuple(dict.fromkeys(end for end in ends if end is not None)),
         adds_bos=adds_bos or is_wordpiece or model == Scheme.GEMMA_4,  # whose early files deny it

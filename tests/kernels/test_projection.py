@@ -136,6 +136,8 @@ def test_each_epilogue_matches_numpy(target):
         Epilogue.SILU: reference.silu(b),
         Epilogue.GELU: reference.gelu(b),
         Epilogue.EXACT_GELU: b * (1 + np.vectorize(math.erf)(b / 2**0.5)) / 2,
+        Epilogue.EXACT_GEGLU: b * a * (1 + np.vectorize(math.erf)(a / 2**0.5)) / 2,
+        Epilogue.RELU: np.maximum(b, 0),
         Epilogue.SOFTCAP: np.tanh(b / 7) * 7,
     }.items():
         out = Activations(3, 50)

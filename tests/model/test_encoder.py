@@ -221,7 +221,7 @@ def test_wrong_arguments(encoder, reranker):
         reranker.embed([])
 
 
-@pytest.mark.parametrize("command", ["generate", "ask -i a", "quantize", "tune", "serve --port 0"])
+@pytest.mark.parametrize("command", ["generate", "ask -i a", "quantize", "tune"])
 def test_an_encoder_writes_no_text(command, bert, capsys, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     assert main([*command.split(), str(bert)]) == 1
@@ -238,8 +238,15 @@ def test_a_model_with_no_pooling(folder, tiny_path, tmp_path):
         with pytest.raises(simdrt.SimdrtError, match=r"no pooling.*`simdrt generate`.*MiniLM"):
             load(path)
     (folder / "modules.json").unlink()
+    update(folder / "config.json", architectures=["BertForTokenClassification"])
     with pytest.raises(simdrt.SimdrtError, match=r"no pooling[^`]*MiniLM"):
         load(folder)
+
+
+def test_an_encoder_that_was_not_trained_to_embed_gives_the_mean(folder, caplog):
+    (folder / "modules.json").unlink()
+    assert_close(load(folder).embed(TEXTS), means(folder, TEXTS))
+    assert "copy has no modules.json" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -272,16 +279,12 @@ def test_unsupported_settings_are_refused(file, changes, named, tmp_path):
         load(tmp_path)
 
 
-def test_other_modules_and_classifiers_are_refused(folder, tmp_path):
+def test_other_modules_are_refused(folder):
     modules = json.loads((folder / "modules.json").read_text())
     for last in {"type": "their.Module", "path": ""}, modules[1] | {"path": "../other"}, None:
         write_json(folder / "modules.json", [*modules[:2], last])
         with pytest.raises(simdrt.SimdrtError, match=r"modules\.json"):
             load(folder)
-    cross = save_encoder(tmp_path / "cross", "bert reranker")
-    update(cross / "config.json", id2label={"0": "no", "1": "yes"})
-    with pytest.raises(simdrt.SimdrtError, match="2 labels"):
-        load(cross)
 
 
 @pytest.mark.parametrize("file", [TEXT, "sentence_xlm-roberta_config.json"])

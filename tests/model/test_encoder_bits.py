@@ -7,7 +7,7 @@ import pytest
 
 import simdrt
 from simdrt.graph.fusion import FUSIONS, fuse
-from tests.model.tiny_encoders import ENCODERS, save_encoder, words
+from tests.model.tiny_encoders import ENCODERS, results_of, save_encoder, words
 
 # Around a few rows, a page, and a pass; and past the limit.
 LENGTHS = 0, 1, 5, 13, 14, 15, 30, 61, 62, 63, 64, 100, 127, 200, 262, 288, 400
@@ -16,6 +16,7 @@ WHOLE_BLOCKS = {"hidden_size": 128, "intermediate_size": 96}
 CASES = [
     *((name, "f32", None) for name in ENCODERS),
     *(("bert", "q8_r", None), ("mpnet", "q4_0", "f16"), ("bert reranker", "q8_0", "q8_0")),
+    ("modernbert classifier", "q8_0", "q8_0"),
 ]
 
 
@@ -23,21 +24,16 @@ class Case:
     def __init__(self, name, format, kv_cache, folder):
         self.folder = save_encoder(folder, name, None if format == "f32" else WHOLE_BLOCKS)
         self.options = {"quantize": format, "kv_cache": kv_cache, "progress": False}
-        self.reranks, alone = "reranker" in name, self.load(threads=1)
-        self.expected = np.concatenate([self.results(alone, [text]) for text in TEXTS])
+        alone = self.load(threads=1)
+        self.expected = np.concatenate([results_of(alone, [text]) for text in TEXTS])
         assert len(np.unique(self.expected, axis=0)) == len(TEXTS)
 
     def load(self, **options):
         return simdrt.load_encoder(self.folder, **self.options, **options)
 
-    def results(self, encoder, texts):
-        return encoder.rerank("w200 w201", texts) if self.reranks else encoder.embed(texts)
-
     def check(self, encoder, order=None):
         order = range(len(TEXTS)) if order is None else order
-        assert np.array_equal(
-            self.results(encoder, [TEXTS[i] for i in order]), self.expected[order]
-        )
+        assert np.array_equal(results_of(encoder, [TEXTS[i] for i in order]), self.expected[order])
 
 
 @pytest.fixture(scope="module", params=CASES, ids=str)

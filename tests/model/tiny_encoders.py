@@ -22,6 +22,36 @@ BASE = {
 }
 DECODER = BASE | {"num_key_value_heads": 2, "head_dim": 24}
 ONE_SCORE = {"id2label": {"0": "LABEL_0"}}
+LABELS = {"id2label": {"0": "no", "1": "maybe", "2": "yes"}}
+DISTILBERT = {
+    "model_type": "distilbert",
+    "vocab_size": 301,
+    "max_position_embeddings": 300,
+    "dim": 40,
+    "hidden_dim": 50,
+    "n_layers": 3,
+    "n_heads": 4,
+}
+MODERNBERT = {
+    **BASE,
+    "model_type": "modernbert",
+    "num_hidden_layers": 4,
+    "local_attention": 70,
+    "pad_token_id": 1,
+    "bos_token_id": 0,
+    "cls_token_id": 0,
+    "eos_token_id": 2,
+    "sep_token_id": 2,
+    "global_rope_theta": 80000.0,
+    "local_rope_theta": 500.0,
+}
+
+
+def classifier(config, architecture):
+    architectures = [f"{architecture}ForSequenceClassification"]
+    return LABELS | config | {"architectures": architectures}, {"pooling": None}
+
+
 # A config, and the options of `save_encoder`.
 ENCODERS = {
     "bert": (BASE | {"model_type": "bert"}, {}),
@@ -50,6 +80,10 @@ ENCODERS = {
         | {"type_vocab_size": 1, "pad_token_id": 1, **ONE_SCORE},
         {"pooling": None},
     ),
+    "distilbert classifier": classifier(DISTILBERT, "DistilBert"),
+    "modernbert": (MODERNBERT, {"pooling": "cls"}),
+    "modernbert classifier": classifier(MODERNBERT | {"classifier_pooling": "mean"}, "ModernBert"),
+    "qwen3 classifier": classifier(DECODER | {"model_type": "qwen3", "pad_token_id": 2}, "Qwen3"),
 }
 MARKERS = ["[CLS]", "[PAD]", "[SEP]", "[UNK]", "[MASK]"]
 LETTERS = [*string.ascii_lowercase, *string.digits]
@@ -117,7 +151,7 @@ def save_encoder(folder, name="bert", changes=None, **options):
     config, own_options = ENCODERS[name]
     write_json(folder / "config.json", config := config | (changes or {}))
     write_wordpiece(folder, has_segments=config["model_type"] == "bert")
-    write_modules(folder, config["hidden_size"], **own_options | options)
+    write_modules(folder, config.get("hidden_size"), **own_options | options)
     rng, expected = np.random.default_rng(0), ExpectedTensors()
     read_config(folder, encodes=True).checkpoint(expected)
     shapes = {n: shape for n, shape in expected.shapes.items() if not n.startswith("dense_")}
@@ -126,8 +160,15 @@ def save_encoder(folder, name="bert", changes=None, **options):
     return folder
 
 
+def results_of(encoder, texts):
+    """As an array, whatever its task."""
+    if encoder.task == "classify":
+        return np.float32([[*map(row.get, encoder.labels)] for row in encoder.classify(texts)])
+    return encoder.rerank("w200 w201", texts) if encoder.is_reranker else encoder.embed(texts)
+
+
 def bert_rows(folder, text, second=None):
-    """The last layer's rows, in float64. The `tokenizers` library cuts the text."""
+    """The last layer's rows, or a classifier's scores, in float64. `tokenizers` cuts the text."""
     weights = {n: w.astype(np.float64) for n, w in load_file(folder / "model.safetensors").items()}
     config = json.loads((folder / "config.json").read_text())
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
@@ -155,4 +196,6 @@ def bert_rows(folder, text, second=None):
         up = linear(x, f"{layer}.intermediate.dense")
         up *= (1 + np.vectorize(math.erf)(up / 2**0.5)) / 2
         x = norm(x + linear(up, f"{layer}.output.dense"), f"{layer}.output")
-    return x if second is None else linear(np.tanh(linear(x[0], "pooler.dense")), "classifier")[0]
+    if "classifier.weight" not in weights:
+        return x
+    return linear(np.tanh(linear(x[0], "pooler.dense")), "classifier").squeeze()

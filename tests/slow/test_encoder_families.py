@@ -14,7 +14,10 @@ import simdrt
 from simdrt.checkpoints.encoders import DEFAULT_ENCODER
 from simdrt.checkpoints.sources import open_model
 from tests.model.tiny_encoders import (
+    DISTILBERT,
     ENCODERS,
+    ONE_SCORE,
+    results_of,
     words,
     write_json,
     write_modules,
@@ -22,8 +25,8 @@ from tests.model.tiny_encoders import (
 )
 from tests.slow.references import scramble, torch, transformers
 from tests.slow.test_converter import CONVERT, LLAMA_CPP
+from tests.slow.test_encoders import MODERN, cosines, load, probabilities
 from tests.slow.test_encoders import TEXTS as REAL_TEXTS
-from tests.slow.test_encoders import cosines, load
 from tests.slow.tokenizer_cases import numbered, text, trained_bytes
 
 st = pytest.importorskip("sentence_transformers", reason="needs the `reference` extra")
@@ -41,8 +44,8 @@ PROMPTS = {"query": "w200 w201: ", "document": "w202 "}
 
 def built(folder, name, changes=None, **options):
     config, own_options = ENCODERS[name]
+    kind = "AutoModelForSequenceClassification" if "architectures" in config else "AutoModel"
     config = transformers.AutoConfig.for_model(**copy.deepcopy(config | (changes or {})))
-    kind = "AutoModelForSequenceClassification" if "reranker" in name else "AutoModel"
     model = getattr(transformers, kind).from_config(config, dtype=torch.float32)
     scramble(model).save_pretrained(folder)
     write_wordpiece(folder, has_segments=config.model_type == "bert")
@@ -61,6 +64,9 @@ def largest_error(ours, folder, texts=TEXTS, queries=QUERIES, **options):
         theirs = st.SentenceTransformer(str(folder), device="cpu")
         results = ours.embed(texts, **options)
         expected = theirs.encode(texts, batch_size=1, **options)
+    elif ours.task == "classify":
+        texts = [*texts, *((query, text) for query in queries for text in texts[1::4])]
+        results, expected = results_of(ours, texts), probabilities(folder, texts, ours.labels)
     else:
         theirs = st.CrossEncoder(str(folder), device="cpu", activation_fn=torch.nn.Identity())
         results = np.concatenate([ours.rerank(query, texts) for query in queries])
@@ -75,8 +81,37 @@ def largest_error(ours, folder, texts=TEXTS, queries=QUERIES, **options):
 def test_each_family(name, tmp_path):
     ours = simdrt.load_encoder(built(tmp_path, name, prompts=PROMPTS), progress=False)
     assert largest_error(ours, tmp_path) < 1e-4 and ours.n_truncated
-    if "reranker" not in name:
+    if not ours.labels:
         assert largest_error(ours, tmp_path, prompt_name="query") < 1e-4
+
+
+BIASES = dict.fromkeys(["attention_bias", "mlp_bias", "norm_bias", "classifier_bias"], True)
+SILU = {"hidden_activation": "silu", "classifier_activation": "silu", "classifier_pooling": "cls"}
+THREE = {"id2label": {"0": "c", "1": "a", "2": "b"}}
+VARIANTS = {
+    "bert": ("bert reranker", THREE | {"problem_type": "multi_label_classification"}),
+    "xlm-roberta": ("xlm-roberta reranker", THREE | {"problem_type": "regression"}),
+    "mpnet": ("xlm-roberta reranker", THREE | {"model_type": "mpnet"}),
+    "gpt2": ("bert reranker", ONE_SCORE | {"model_type": "gpt2"}),
+    "distilbert reranker": ("distilbert classifier", ONE_SCORE | {"activation": "gelu_new"}),
+    "modernbert with biases": ("modernbert classifier", BIASES | {"local_attention": 9}),
+    "modernbert reranker": ("modernbert classifier", ONE_SCORE | SILU),
+    "modernbert by twos": ("modernbert", {"global_attn_every_n_layers": 2}),
+}
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_other_heads_and_settings(variant, tmp_path):
+    ours = simdrt.load_encoder(built(tmp_path, *VARIANTS[variant]), progress=False)
+    assert largest_error(ours, tmp_path, TEXTS[::2], QUERIES[1:3]) < 1e-4
+
+
+def test_a_distilbert_with_no_head(tmp_path):
+    """Its tensors' names start as those of another family's whole model do."""
+    folder = built(tmp_path, "modernbert")
+    config = transformers.AutoConfig.for_model(**DISTILBERT)
+    scramble(transformers.AutoModel.from_config(config)).save_pretrained(folder)
+    assert largest_error(simdrt.load_encoder(folder, progress=False), folder) < 1e-4
 
 
 @pytest.mark.parametrize("activation", ["gelu_new", "gelu_pytorch_tanh", "gelu_python"])
@@ -195,6 +230,22 @@ def test_a_roberta_in_gguf(name, convert, tmp_path):
     ours = simdrt.load_encoder(convert(folder, patched=patched), progress=False)
     texts = [text(random.Random(seed), n_words=30).strip() for seed in range(20)]
     assert largest_error(ours, folder, texts, texts[:2]) < 1e-4
+
+
+@needs_converter
+@pytest.mark.parametrize("name", ["distilbert classifier", "modernbert", "modernbert classifier"])
+def test_distilbert_and_modernbert_in_gguf(name, convert, tmp_path):
+    path = convert(folder := built(tmp_path / "model", name), patched=CONVERT)
+    ours = simdrt.load_encoder(path, tokenizer=folder, context=290, progress=False)
+    assert largest_error(ours, folder) < 1e-4
+
+
+@needs_converter
+def test_a_published_modernbert_in_gguf(convert, request):
+    theirs = load(request, MODERN)
+    ours = simdrt.load_encoder(convert(theirs.spec.source.path), progress=False)
+    texts = [*REAL_TEXTS[:-2], "def f():\n        return  1"]
+    assert cosines(ours.embed(texts), theirs.embed(texts)).min() > 0.99999
 
 
 @needs_converter

@@ -7,7 +7,10 @@ import numpy as np
 import pytest
 
 import simdrt
+from simdrt.model.encoder import DEFAULT_CLASSIFIER
 from tests.conftest import missing
+from tests.model.tiny_encoders import results_of
+from tests.slow.references import transformers
 from tests.test_docs import blocks
 
 st = pytest.importorskip("sentence_transformers", reason="needs the `reference` extra")
@@ -19,6 +22,7 @@ EMBEDDERS = [
     "sentence-transformers/all-mpnet-base-v2",
     "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
 ]
+MODERN = "ibm-granite/granite-embedding-small-english-r2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 TEXTS = [
     *("", " ", "a", "  Spaces,\ttabs\nand lines.  ", "How do I stop a loop early?"),
@@ -43,6 +47,15 @@ def load(request, name, **options):
         if "download" not in str(error):
             raise
         return missing(request, f"{name}: {error}")
+
+
+def probabilities(model, texts, labels):
+    """From `transformers`' pipeline."""
+    pipeline = transformers.pipeline("text-classification", str(model), device="cpu")
+    inputs = [t if isinstance(t, str) else {"text": t[0], "text_pair": t[1]} for t in texts]
+    rows = pipeline(inputs, top_k=None, truncation=True)
+    named = [{each["label"]: each["score"] for each in row} for row in rows]
+    return np.array([[row[label] for label in labels] for row in named])
 
 
 def cosines(a, b):
@@ -91,3 +104,18 @@ def test_the_guide_answers_from_a_folder(python, tmp_path):
     ferry, key = result.stdout.splitlines()
     assert "9:40" in ferry and ferry.endswith("[travel.txt]")
     assert "flowerpot" in key and key.endswith("[house.txt]")
+
+
+def test_a_published_classifier(request):
+    texts = [*TEXTS[:12], "A warm, funny film.", "It goes on far too long.", ("Good?", "No.")]
+    ours = load(request, DEFAULT_CLASSIFIER)
+    expected = probabilities(DEFAULT_CLASSIFIER, texts, ours.labels)
+    assert np.abs(results_of(ours, texts) - expected).max() < 1e-4
+    assert [*ours.classify("A warm, funny film.")] == ["POSITIVE", "NEGATIVE"]
+
+
+def test_a_published_modernbert(request):
+    texts = [*TEXTS[:12], topics["for"]]  # the last is several windows long
+    expected = st.SentenceTransformer(MODERN, device="cpu", model_kwargs={"dtype": "float32"})
+    ours = load(request, MODERN, quantize="f32").embed(texts)
+    assert cosines(ours, expected.encode(texts, batch_size=1)).min() > 0.99999

@@ -162,7 +162,8 @@ class Attention:
         is_windowed = g.settings.get(key, True)
         if type(is_windowed) is not bool:
             period = g.settings.count(key, LIMITS["n_layers"], 0)
-            is_windowed = period == 0 or (g.settings.layer + 1) % period != 0
+            place = g.settings.layer + (not g.settings.get("starts_with_full_layer"))
+            is_windowed = period == 0 or place % period != 0
         window = g.settings.count("attention.sliding_window", LIMITS["context_length"], 0)
         if not (window and is_windowed):
             return None

@@ -49,6 +49,8 @@ class Family(NamedTuple):
 
     head: "Family | None" = None  # of the draft head that a file may hold, as one more layer
     is_head: bool = False  # its pass starts with `Graph.head_inputs`
+    # In a sequence classifier, from a text's pooled row to the input of its last matrix.
+    pooler: Callable[[Graph, Value], Value] = lambda g, x: x
 
     @property
     def is_causal(self) -> bool:
@@ -72,7 +74,7 @@ class Family(NamedTuple):
             if pooling := settings.get(POOLING_KEY):
                 from simdrt.families.blocks.pooling import encoder_graph
 
-                g = encoder_graph(self.forward, settings, tensors, pooling)
+                g, pooling = encoder_graph(self, settings, tensors, pooling)
             else:
                 logits = self.forward(g := Graph(settings, tensors))
                 is_last = g.operations and logits in g.operations[-1].writes

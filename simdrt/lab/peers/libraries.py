@@ -20,6 +20,7 @@ from simdrt.lab.peers.numpy_model import SETTLE_SECONDS
 from simdrt.lab.race import EncoderRunner, Job, Runner
 from simdrt.lab.reports import failure
 from simdrt.lab.workloads import DECODE, Phase, Work
+from simdrt.model.inventory import task_of
 from simdrt.model.loading import ModelSpec
 from simdrt.system import cpus
 
@@ -142,6 +143,8 @@ class SentenceTransformers(EncoderLibrary):
     def find_folder(cls, spec: ModelSpec) -> Path:
         if not spec.source.path.is_dir() or spec.source.adapter_files:
             raise SimdrtError(f"{cls.name} needs a Hugging Face folder or repository, and no lora")
+        if task_of(spec.checkpoint) == "classify":
+            raise SimdrtError(f"{cls.name} is no peer for a classifier, which it would embed with")
         return spec.source.path
 
 
@@ -160,7 +163,7 @@ class OnnxRuntime(EncoderLibrary):
             for switch in ("on", "off")
             for size in _batch_sizes(job)
         ]
-        (first,) = next(encoder.passes(job.texts[:1], query=job.query))
+        (first,) = next(encoder.passes(job.texts[:1], None, job.query, encoder.task))
         assert checkpoint.pooling
         super().__init__(
             Path(sys.executable),
