@@ -257,7 +257,7 @@ def require_task(own: str, task: str) -> None:
         raise ValueError(f"this model {does}, and {lack}; {own} with it, or {task} with {other}")
 
 
-def as_pair(given: object) -> tuple[str | None, str]:
+def as_pair(given: Any) -> tuple[str | None, str]:
     """One text is the second of a pair that has no first."""
     if not isinstance(given, list | tuple | np.ndarray):
         return None, checked_text(given)

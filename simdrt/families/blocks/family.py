@@ -74,7 +74,7 @@ class Family(NamedTuple):
             if pooling := settings.get(POOLING_KEY):
                 from simdrt.families.blocks.pooling import encoder_graph
 
-                g, pooling = encoder_graph(self, settings, tensors, pooling)
+                g, pooling = encoder_graph(self.forward, self.pooler, settings, tensors, pooling)
             else:
                 logits = self.forward(g := Graph(settings, tensors))
                 is_last = g.operations and logits in g.operations[-1].writes

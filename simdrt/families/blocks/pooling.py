@@ -1,9 +1,9 @@
 """An encoder's head: from a text's rows to its vector, or to a score for each label."""
 
 import itertools
+from collections.abc import Callable
 
 from simdrt.errors import SimdrtError
-from simdrt.families.blocks.family import Family
 from simdrt.graph.builder import LABELS_KEY, Graph
 from simdrt.graph.frame import Frame
 from simdrt.graph.operations import Attend, Call, Store
@@ -19,7 +19,11 @@ CLASSIFIER_POOLINGS = Pooling.MEAN, Pooling.CLS, Pooling.LAST
 
 
 def encoder_graph(
-    family: Family, settings: Settings, tensors: Tensors, pooling: Pooling
+    forward: Callable[[Graph], Value],
+    pooler: Callable[[Graph, Value], Value],
+    settings: Settings,
+    tensors: Tensors,
+    pooling: Pooling,
 ) -> tuple[Graph, Pooling]:
     """Also gives the pooling, which for RANK is the classifier's own."""
     g, latest = HeadlessGraph(settings, tensors), None
@@ -27,11 +31,11 @@ def encoder_graph(
     if pooling is Pooling.RANK:
         if own not in CLASSIFIER_POOLINGS:
             settings.require({key: Pooling.LAST})
-        x = family.pooler(g, g.pooled(family.forward(g), pooling := Pooling(own)))
+        x = pooler(g, g.pooled(forward(g), pooling := Pooling(own)))
         g.linear(x, "cls.output", len(settings[LABELS_KEY]))
     else:
         settings.get("classifier.activation")  # an embedder's file may have it, to no effect
-        g.add_dense_layers(g.pooled(family.forward(g), pooling))
+        g.add_dense_layers(g.pooled(forward(g), pooling))
     for each in g.operations:  # an encoder's engine keeps nothing but the latest layer's keys
         latest = each.cached if isinstance(each, Store) else latest
         reads_older_keys = isinstance(each, Attend) and each.cached is not latest
