@@ -4,8 +4,12 @@ import contextlib
 import threading
 import weakref
 from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeVar
 
 from simdrt.errors import SimdrtError
+
+Result = TypeVar("Result")
 
 OPTIONAL = "simdrt-optional"
 DEFERRED_SECONDS = 20  # most commands have ended by then, and a server may never end well
@@ -30,6 +34,21 @@ def ahead_of_need(work: Callable[[], object], *, is_optional: bool = False) -> t
     name = OPTIONAL if is_optional else "simdrt-ahead"
     (thread := threading.Thread(target=run, name=name, daemon=is_optional)).start()
     return thread
+
+
+def in_background(work: Callable[[], Result]) -> Future[Result]:
+    """For work so long that Ctrl-C must not wait for it."""
+    future: Future[Result] = Future()
+    threading.Thread(target=fulfil, args=[future, work], name="simdrt-long", daemon=True).start()
+    return future
+
+
+def fulfil(future: Future[Result], work: Callable[[], Result]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
 
 
 def is_optional() -> bool:

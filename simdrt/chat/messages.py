@@ -6,13 +6,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from simdrt.chat.dialect import Message
-from simdrt.checks import Unsupported, about, is_deeper
+from simdrt.chat.pictures import MAX_PICTURES, PARTS, Illustrated, Picture
+from simdrt.checks import TooLong, Unsupported, about, is_deeper
 from simdrt.tokenizer.chat_template import REASONING_KEYS
 
 # "developer" is OpenAI's newer name for "system"; chat templates know only the older one.
 ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system"}
 TEXT_PARTS = "text", "input_text", "output_text", "reasoning_text"
-MEDIA_PARTS = "image_url", "input_image", "input_audio", "input_file"
+MEDIA_PARTS = *PARTS, "input_audio", "input_file"
 MAX_DEPTH = 40  # enough for the arguments of the deepest schema
 
 
@@ -68,7 +69,8 @@ def text_of(content: Any, path: str) -> str:
         if isinstance(content, list | tuple) and all(isinstance(p, Mapping) for p in content):
             for kind in (part.get("type") for part in content):
                 if isinstance(kind, str) and kind not in TEXT_PARTS:
-                    raise Unsupported(f"simdrt does not support content of the type {kind}")
+                    where = " here, but only in a user's or a tool's message" * (kind in PARTS)
+                    raise Unsupported(f"simdrt does not support content of the type {kind}{where}")
             if all(isinstance(part.get("text"), str) for part in content):
                 return "\n".join(part["text"] for part in content)
         raise ValueError(f"{path} must be a text or a list of text parts")
@@ -101,7 +103,36 @@ def _content(message: Mapping[str, Any], path: str) -> str:
             return json.dumps(result, ensure_ascii=False, default=str)
         case {"role": "assistant"} if message.get("content") is None:
             return ""
+        case {"role": "user" | "tool", "content": [*parts]} if any(map(_is_picture, parts)):
+            with about(path):
+                if sum(map(_is_picture, parts)) > MAX_PICTURES:
+                    raise too_many_pictures()
+                return Illustrated.of(
+                    Picture.of_part(each) if _is_picture(each) else text_of([each], path)
+                    for each in parts
+                )
     return text_of(message.get("content"), path)
+
+
+def _is_picture(part: Any) -> bool:
+    return isinstance(part, Mapping) and part.get("type") in PARTS
+
+
+def pictures_in(messages: Sequence[Message]) -> dict[str, Picture]:
+    """By their places in the texts."""
+    texts = [text for each in messages if isinstance(text := each["content"], Illustrated)]
+    if sum(text.count(place) for text in texts for place in text.pictures) > MAX_PICTURES:
+        raise too_many_pictures()
+    return {place: picture for text in texts for place, picture in text.pictures.items()}
+
+
+def too_many_pictures() -> TooLong:
+    return TooLong(f"a chat may have up to {MAX_PICTURES} pictures")
+
+
+def for_saving(message: Message) -> Message:
+    is_illustrated = isinstance(content := message["content"], Illustrated)
+    return message | {"content": content.as_parts()} if is_illustrated else message
 
 
 def _is_parts(result: Any) -> bool:

@@ -1,19 +1,66 @@
 """A chat's prompt: the template's text, with nothing lost, and only its own tags as markers."""
 
+import functools
 import itertools
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from simdrt.chat import dialect as dialects
 from simdrt.chat.channels import one_call_at_a_time
 from simdrt.chat.dialect import CallStyle, Dialect, Habits, Message, habits_of
 from simdrt.chat.messages import joined, with_runs_joined
+from simdrt.chat.pictures import PLACE, Picture
 from simdrt.checks import about
 from simdrt.errors import SimdrtError
 from simdrt.tokenizer.base import Tokenizer
 from simdrt.tokenizer.chat_template import Escaper, turn_tags
 from simdrt.tokenizer.codec import TAG
+
+
+class Sight:
+    """A chat's pictures, as one model sees them. Its template writes a marker for each."""
+
+    def __init__(self, vision: Any, pictures: Mapping[str, Picture], owner: object) -> None:
+        self._vision, self._marker = vision, vision.marker
+        self._parts = {place: vision.parts(picture, owner) for place, picture in pictures.items()}
+        texts = (each for parts in self._parts.values() for each in parts if isinstance(each, str))
+        self.tags = {self._marker, *TAG.findall("".join(texts))}
+
+    def as_parts(self, messages: list[Message]) -> list[Message]:
+        """A message that has pictures gets a list for its content, as templates expect."""
+        self._in_order, out = list[list[Any]](), []
+        for message in messages:
+            pieces = list(filter(None, PLACE.split(message["content"])))
+            self._in_order += (shown := [self._parts[p] for p in pieces if p in self._parts])
+            parts = [
+                {"type": "image"} if p in self._parts else {"type": "text", "text": p}
+                for p in pieces
+            ]
+            out.append(message | {"content": parts} if shown else message)
+        return out
+
+    def encode(self, encode: Callable[[str], list[int]], rendered: str) -> list[int]:
+        """While the text is encoded, a marker stands for each tile."""
+        marker, (text, *rest) = self._marker, rendered.split(self._marker)
+        if len(rest) != len(self._in_order):
+            raise ValueError("the model's chat template has no place for these pictures")
+        for parts, after in zip(self._in_order, rest, strict=True):
+            text += "".join(each if isinstance(each, str) else marker for each in parts) + after
+        # Gemma 3's marker also opens the tile, and that one stays.
+        stands_for = iter(
+            [
+                meant
+                for parts in self._in_order
+                for each in parts
+                for meant in ([None] * each.count(marker) if isinstance(each, str) else [each])
+            ]
+        )
+        ids = list[int]()
+        for token in encode(text):
+            tile = next(stands_for, None) if token == self._vision.marker_id else None
+            ids += self._vision.tokens(tile) if tile else [token]
+        return ids
 
 
 def prompt_ids(
@@ -23,9 +70,11 @@ def prompt_ids(
     dialect: Dialect | None,
     continues: bool,
     form_text: str,
+    sight: "Sight | None" = None,
 ) -> list[int]:
     """`given` is the template's variables. There is a `dialect` if the chat involves tools."""
-    guarded = _guarded_tags(tokenizer, template, dialect) if dialect else ()
+    guarded = _guarded_tags(tokenizer, template, dialect) if dialect else set()
+    guarded |= sight.tags if sight else set()
     escaper = Escaper(
         tokenizer.codec, tokenizer.named_tokens, template, [given, form_text], guarded
     )
@@ -52,6 +101,9 @@ def prompt_ids(
     end = escaper.unused_character()
     if continues:
         messages[-1]["content"] += end + " "  # which shows if the template trims it
+    encode: Callable[[str], list[int]] = escaper.encode
+    if sight:
+        messages, encode = sight.as_parts(messages), functools.partial(sight.encode, encode)
     try:
         *said, rest = escaper.render(variables | {"messages": messages}).split(end)
     except SimdrtError as error:
@@ -61,11 +113,11 @@ def prompt_ids(
         raise
     if not continues:
         is_closed = messages[-1]["role"] == "tool" and rest.endswith(habits.turn_end)
-        return escaper.encode(rest + habits.reply_opening * is_closed)
+        return encode(rest + habits.reply_opening * is_closed)
     if not said:
         raise ValueError("the model's chat template drops the message that is to be continued")
     text = said[0] + "".join(part.removeprefix(" ") for part in said[1:])  # if it is written twice
-    return escaper.encode(text if rest.startswith(" ") else text.rstrip())
+    return encode(text if rest.startswith(" ") else text.rstrip())
 
 
 def _guarded_tags(tokenizer: Tokenizer, template: str, dialect: Dialect) -> set[str]:

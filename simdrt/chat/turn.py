@@ -16,8 +16,9 @@ from typing import Any, NamedTuple
 from simdrt.chat import channels
 from simdrt.chat import dialect as dialects
 from simdrt.chat.dialect import Message, Reasoning
-from simdrt.chat.messages import checked_messages, involve_tools
-from simdrt.chat.prompt import prompt_ids
+from simdrt.chat.messages import checked_messages, involve_tools, pictures_in
+from simdrt.chat.pictures import Illustrated, Picture
+from simdrt.chat.prompt import Sight, prompt_ids
 from simdrt.chat.reply import ReplyPlan, ReplyReader
 from simdrt.chat.tools import Tool, checked_tools, chosen, names_one
 from simdrt.checks import TooLong, about, flag
@@ -114,8 +115,10 @@ class Turn:
         self._bans: dict[int, float] = {}
         with about("messages"):
             continues, form_text = earlier_text is not None, _form_text(model, options)
+            owner = options.cache_salt if options.cache_prompt else object()
+            sight = Sight(model.vision, seen, owner) if (seen := pictures_in(messages)) else None
             self.prompt_ids = prompt_ids(
-                tokenizer, template, variables, dialect, continues, form_text
+                tokenizer, template, variables, dialect, continues, form_text, sight
             )
             self._plan_reasoning(dialects.reasoning_of(tokenizer, template), options.think)
             model.prompt_ids(self.prompt_ids)
@@ -298,7 +301,13 @@ class Conversation:
 
     def clear(self) -> None:
         self.turns: list[Message] = []
+        self.pictures: list[Picture] = []  # for the next question
         self._first = 0  # of the turns that the model still reads
+
+    def attach(self, picture: Picture) -> None:
+        """It is refused now, if it will be."""
+        self._model.vision.parts(picture, self.options.cache_salt)
+        self.pictures.append(picture)
 
     def replace_messages(self, checked: list[Message]) -> None:
         self.clear()
@@ -308,10 +317,11 @@ class Conversation:
 
     def answer(self, message: str) -> Iterator[Piece]:
         """However it ends, what was said stays in the conversation."""
-        question = {"role": "user", "content": message}
+        content = Illustrated.of([*self.pictures, message]) if self.pictures else message
+        question = {"role": "user", "content": content}
         # Each answer has an RNG of its own, and the seed still decides the whole conversation.
         self.last = self._fitting_turn(question).generation(self.options.seed + self._n_answers)
-        self._n_answers += 1
+        self._n_answers, self.pictures = self._n_answers + 1, []
         said = {"role": "assistant", "content": ""}
         self.turns += [question, said]
         for piece in self._model.pieces(self.last, self._cache):

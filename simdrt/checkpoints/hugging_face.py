@@ -124,7 +124,7 @@ class _Tied(NamedTuple):
 def open_checkpoint(
     folder: Path, description: Description, files: list[Path], trace: Tracer
 ) -> Checkpoint:
-    parts = _entries_of(folder, files)
+    parts = entries_of(folder, files)
     stored: Mapping[str, AnyEntry] = (
         description.scheme.joined(parts) if description.scheme else parts
     )
@@ -156,7 +156,7 @@ def open_checkpoint(
     return with_head(checkpoint, family.head, tensors)
 
 
-def _entries_of(folder: Path, files: list[Path]) -> dict[str, Entry]:
+def entries_of(folder: Path, files: list[Path]) -> dict[str, Entry]:
     """Of a tensor that several shards hold, the copy that the index names."""
     copies: dict[str, list[Entry]] = {}
     for path in files:

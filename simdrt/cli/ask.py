@@ -16,16 +16,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_default_model(parser)
     flags.add(parser, {"-i --prompt TEXT": "the message"}, default="")
     file = {"-f --prompt-file FILE": "text to put before it; or pipe it in"}
-    flags.add(parser, file, flags.SYSTEM, flags.JSON_FOR_TEXT, flags.PROMPT_CACHE)
+    flags.add(parser, file, flags.IMAGE, flags.SYSTEM, flags.JSON_FOR_TEXT, flags.PROMPT_CACHE)
     flags.add_answering(parser, has_text=False)
 
 
 def run(args: argparse.Namespace) -> None:
+    from simdrt.chat.pictures import Illustrated, Picture
     from simdrt.chat.turn import Turn, reply_of  # imports Jinja
 
     given = flags.given(args)
     messages = [{"role": "system", "content": args.system}] if args.system else []
-    messages.append({"role": "user", "content": _message(args)})
+    pictures, text = [Picture.of_file(name) for name in args.image or ()], _message(args)
+    content = Illustrated.of([*pictures, text]) if pictures else text
+    messages.append({"role": "user", "content": content})
     model = flags.load_model(args, quick_start=not args.json)
     turn = Turn(model, messages, given)
     generation = turn.generation()
@@ -53,6 +56,6 @@ def _message(args: argparse.Namespace) -> str:
     is_piped = sys.stdin is not None and not sys.stdin.isatty()
     name = "-" if args.prompt_file is None and is_piped else args.prompt_file
     message = "\n\n".join(filter(None, ["" if name is None else read_text(name), args.prompt]))
-    if not message.strip():
+    if not (message.strip() or args.image):
         raise ValueError("there is no message: give one with -i or -f, or through a pipe")
     return message

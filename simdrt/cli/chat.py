@@ -31,16 +31,20 @@ SIGNAL_SECONDS = 0.1  # on Windows, Ctrl-C may end the input a moment before its
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_default_model(parser)
-    flags.add(parser, flags.SYSTEM, flags.PROMPT_CACHE)
+    flags.add(parser, flags.SYSTEM, flags.IMAGE, flags.PROMPT_CACHE)
     flags.add(parser, {"-i --prompt TEXT": "the first message"}, default="")
     flags.add_answering(parser, has_text=False)
 
 
 def run(args: argparse.Namespace) -> None:
+    from simdrt.chat.pictures import Picture
     from simdrt.chat.turn import Conversation  # imports Jinja
 
     given, is_live = flags.given(args), sys.stdin is not None and sys.stdin.isatty()
+    pictures = [Picture.of_file(name) for name in args.image or ()]
     conversation = Conversation(flags.load_model(args), given, args.system)
+    for picture in pictures:
+        conversation.attach(picture)
     print(flags.described(conversation.options), file=sys.stderr)
     if is_live:
         print(f"/help lists the commands; {HOW_TO_END}", file=sys.stderr)
@@ -142,6 +146,7 @@ EXITS = "exit", "quit"
 HELP = f'''\
 /clear        forget the conversation, but not the system message
 /system TEXT  set the system message; with no text, show it
+/image FILE   put a picture before the next message
 /save FILE    write the messages as a JSON list
 /load FILE    go on from such a file
 /help         this list
@@ -165,8 +170,13 @@ def run_command(conversation: "Conversation", name: str, argument: str) -> str:
         case "system", text:
             conversation.system = text
             return "the system message is set"
-        case "save" | "load", "":
+        case "save" | "load" | "image", "":
             raise ValueError(f"/{name} needs a file's name")
+        case "image", file:
+            from simdrt.chat.pictures import Picture
+
+            conversation.attach(Picture.of_file(_path(file)))
+            return f"pictures for the next message: {len(conversation.pictures)}"
         case "save", file:
             return _save(conversation, _path(file))
         case "load", file:
@@ -184,13 +194,15 @@ def _path(typed: str) -> Path:
 
 
 def _save(conversation: "Conversation", path: Path) -> str:
+    from simdrt.chat.messages import for_saving
+
     if os.path.exists(path):
         try:
             _read_messages(path)
         except (ValueError, SimdrtError):
             raise ValueError(f"{path} is there, and is not a saved chat: it is kept") from None
     with atomic_output(path) as scratch:
-        text = json.dumps(conversation.messages, ensure_ascii=False, indent=2)
+        text = json.dumps([*map(for_saving, conversation.messages)], ensure_ascii=False, indent=2)
         scratch.write_text(text + "\n", "utf-8", "backslashreplace")
     return f"messages saved: {len(conversation.messages)}"
 

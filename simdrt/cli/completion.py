@@ -9,7 +9,7 @@ from simdrt.checkpoints.sources import DEFAULT_MODEL
 from simdrt.cli import flags
 
 SHELLS = "bash", "zsh", "fish", "powershell"
-PATH_WORDS = "MODEL", "FILE", "PATH", "IN.", "OUT."  # in the metavars that may be paths
+PATH_WORDS = "MODEL", "FILE", "PATH", "DIR", "IN.", "OUT."  # in the metavars that may be paths
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -55,6 +55,11 @@ PROMPT_CACHE = {
 TOKENIZER = {
     "-z --tokenizer FILE": "a tokenizer.bin, a tokenizer.json or a GGUF file (default: found)"
 }
+PICTURES = {
+    "--mmproj FILE": "a GGUF model's vision tower (default: found beside it)",
+    "--image-tokens N": "the most for a picture; fewer are faster (default: the model's)",
+}
+IMAGE = {"--image FILE ...": "a picture to put before the message"}
 WORK = {
     "--prompt-tokens N": "to read; 0 = none (default: 512)",
     "--max-tokens N": "to decode; 0 = none (default: 128)",
@@ -114,6 +119,7 @@ def add_decoder(parser: argparse.ArgumentParser) -> None:
     """How it chats, speculates and is loaded."""
     text = "a Jinja file, or a name such as chatml (default: the model's own)"
     add(parser, {"--chat-template NAME_OR_FILE": text})
+    add(parser, PICTURES)
     text = "answer with no reasoning first"
     add(parser, {"--no-think": text}, action="store_false", dest="think", default=None)
     group = parser.add_argument_group("speculation, which never changes the output")

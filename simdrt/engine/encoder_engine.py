@@ -55,10 +55,16 @@ class _SharedPages:
         table["cache"] = address_of(self._memory) + np.arange(len(table)) * heads.layer_bytes
         self.row_bytes = heads.layer_bytes // PAGE
         self._rotations = functools.cache(lambda index: rope.table(index, heads))
+        self._table_for = functools.partial(rope.table, 0, heads)
 
     def deal(self, indices: list[int]) -> None:
         """Tells the first pages which of its sequence's each one is."""
         self._table["rotations"][: len(indices)] = [address_of(self._rotations(i)) for i in indices]
+
+    def turn(self, places: list[np.ndarray]) -> None:
+        """Gives the first pages' rows these places, and not their positions."""
+        self._turned = list(map(self._table_for, places))
+        self._table["rotations"][: len(places)] = list(map(address_of, self._turned))
 
 
 class EncoderEngine(CompiledPass):

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -12,6 +13,7 @@ import numpy as np
 from simdrt.background import ahead_of_need
 from simdrt.codegen.targets import Target
 from simdrt.engine.kv_cache import KVCache, Layout
+from simdrt.engine.pictures import end_of_pass
 from simdrt.engine.shortlist import Shortlist, ShortlistedPlan
 from simdrt.errors import SimdrtError
 from simdrt.formats.format import Format
@@ -290,4 +292,7 @@ class Engine(CompiledPass):
 
 
 def _batches(tokens: Sequence[int]) -> list[Sequence[int]]:
-    return [tokens[start : start + MAX_ROWS] for start in range(0, len(tokens), MAX_ROWS)]
+    starts = [0]
+    while (start := starts[-1]) < len(tokens):
+        starts.append(end_of_pass(tokens, start, min(start + MAX_ROWS, len(tokens))))
+    return [tokens[start:stop] for start, stop in itertools.pairwise(starts)]

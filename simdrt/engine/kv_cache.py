@@ -17,6 +17,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from simdrt.codegen.structs import address_of
+from simdrt.engine.pictures import PictureToken, Tile, rope_places, tiles_in
 from simdrt.formats.format import round_up
 from simdrt.graph.frame import Place, Places
 from simdrt.graph.values import Bulk, Cached, Hidden, State, Value
@@ -37,6 +38,7 @@ N_LASTING_BLOCKS, N_LASTING_PAGES = 2, 1024 // PAGE  # whichever is more
 N_SNAPSHOTS = 2  # a sequence's: where it parted from another, and where its prompt ends
 
 N_VECTORS = 256  # the most that a sequence keeps, of its last positions
+PADDING = 0  # what a picture's rows look up in any further table, as in Gemma 4
 NEVER = sys.maxsize  # as a position
 
 
@@ -121,7 +123,7 @@ class PageKind:
     """The attention layers with one window and one RoPE. A page holds 64 positions of them all."""
 
     def __init__(self, heads: Heads, rope: Rope, n_layers: int) -> None:
-        self.heads, self._rope = heads, rope
+        self.heads, self.rope = heads, rope
         self.window = heads.window or heads.context_length
         self.slides = self.window < heads.context_length
         # Behind a window, a table goes when its pages do.
@@ -131,7 +133,7 @@ class PageKind:
 
     def rotations(self, index: int) -> np.ndarray:
         if (table := self._rotations.get(index)) is None:
-            table = self._rotations[index] = self._rope.table(index, self.heads)
+            table = self._rotations[index] = self.rope.table(index, self.heads)
         return table
 
     def seen_from(self, position: int) -> range:
@@ -162,6 +164,13 @@ class Pages:
             self._held = {i: page for i, page in self._held.items() if i >= first or i in needed}
         for index in self._missing(positions):
             self._hold(index, self._kind.pool.take(index * PAGE))
+
+    def turn(self, places: dict[int, np.ndarray]) -> None:
+        """For the next pass, RoPE takes these for the positions of these pages."""
+        kind = self._kind
+        self._turned = {i: kind.rope.table(i, kind.heads, each) for i, each in places.items()}
+        for index, table in self._turned.items():
+            self._table["rotations"][index] = address_of(table)
 
     def can_resume(self, position: int) -> bool:
         return not self._kind.slides or all(i in self._held for i in self._kind.seen_from(position))
@@ -351,7 +360,7 @@ class Layout:
         return self.state_bytes + sum(seen)
 
 
-RowFields = tuple[int, int, int, int, int, int, int, int]  # as `Row` has them
+RowFields = tuple[int, int, int, int, int, int, int, int, int]  # as `Row` has them
 
 
 def shared_length(a: Sequence[int], b: Sequence[int]) -> int:
@@ -380,6 +389,7 @@ class KVCache:
         self._memories: list[Pages | States] = list(map(Pages, layout.kinds, tables))
         self._memories += filter(None, [self._states])
         self._reserves_every = 1 if self._states else PAGE  # positions
+        self._planes: dict[int, Tile] | None = None  # by their starts: tiles that have `places`
 
     @property
     def pages(self) -> list[CachePage]:
@@ -415,27 +425,48 @@ class KVCache:
         A draft loop `goes_on` by overwriting the last row's state, which must then be whole.
         """
         start = len(self.tokens)
-        if len(tokens) == 1 and start % self._reserves_every and start < self.vectors_from:
+        is_plain = start < self.vectors_from and type(tokens[-1]) is not PictureToken
+        if len(tokens) == 1 and start % self._reserves_every and is_plain:
             return [self.row(tokens[0])]
         rows, states, coming = [], self._states, self._coming(len(tokens), n_drafted)
         coming = self._reserve(coming._replace(drafted=range(0)) if goes_on else coming)
         for position, token in zip(coming.positions, tokens, strict=True):
             old_state, new_state = states.advance(position, coming) if states else (0, 0)
             vector = self._vector_at(position) if position >= self.vectors_from else 0
-            rows.append((token, position, self._tables_address, old_state, new_state, 0, 0, vector))
+            n_ahead = embedding = 0
+            if type(token) is PictureToken and token.tile.layout is self._layout:
+                embedding = address_of(token.tile.require_embeddings()[token.index])
+                self._note_planes({position - token.index: token.tile})
+                n_ahead, token = token.n_ahead, PADDING
+            where = position, self._tables_address, old_state, new_state
+            rows.append((token, *where, n_ahead, 0, embedding, vector))
+        if self._planes is not None:
+            self._turn(range(start // PAGE, pages_for(coming.positions.stop)), self._planes)
         return rows
+
+    def _note_planes(self, tiles: dict[int, Tile]) -> None:
+        for start, tile in tiles.items():
+            if tile.places is not None and tile.layout is self._layout:
+                self._planes, self._reserves_every = (self._planes or {}) | {start: tile}, 1
+
+    def _turn(self, pages: range, planes: dict[int, Tile]) -> None:
+        places = {i: rope_places(planes, np.arange(i * PAGE, (i + 1) * PAGE)) for i in pages}
+        for memory in self._memories:
+            if isinstance(memory, Pages):
+                memory.turn(places)
 
     def row(self, token: int) -> RowFields:
         """As `rows`. Most have nothing to reserve, and a small model would notice asking."""
         position = len(self.tokens)
-        if position % self._reserves_every and position < self.vectors_from:
-            return token, position, self._tables_address, 0, 0, 0, 0, 0
+        is_plain = position < self.vectors_from and type(token) is not PictureToken
+        if position % self._reserves_every and is_plain:
+            return token, position, self._tables_address, 0, 0, 0, 0, 0, 0
         return self.rows([token])[0]
 
     def borrowing_row(self, token: int, vector: np.ndarray) -> RowFields:
         """At the next position, for a pass that only reads the keys before it."""
         self.reserve(1)  # a page has its positions' RoPE table
-        return token, len(self.tokens), self._tables_address, 0, 0, -1, 0, address_of(vector)
+        return token, len(self.tokens), self._tables_address, 0, 0, -1, 0, 0, address_of(vector)
 
     def _vector_at(self, position: int) -> int:
         """Its address. The oldest lapses."""
@@ -457,6 +488,8 @@ class KVCache:
         """Keeps so many positions at most."""
         n_kept = self.resumable(min(n_positions, len(self.tokens)))
         del self.tokens[n_kept:]
+        if self._planes:
+            self._planes = {at: tile for at, tile in self._planes.items() if at < n_kept}
         while self.vectors and next(reversed(self.vectors)) >= n_kept:
             self.vectors.popitem()
         for memory in self._memories:
@@ -481,6 +514,7 @@ class KVCache:
             self.truncate(0)
             raise
         self.tokens += other.tokens[:n_kept]
+        self._note_planes({at: t for at, t in (other._planes or {}).items() if at < n_kept})
         self.vectors = {at: vector for at, vector in other.vectors.items() if at < n_kept}
         self._snapshot_if_wanted(n_positions, other.snapshots)
 
@@ -503,6 +537,7 @@ class KVCache:
             for kind, memory in enumerate(self._memories):
                 memory.skip(indices, {p.page: page for p, page in pages.items() if p.kind == kind})
             self.tokens[:] = tokens
+            self._note_planes(tiles_in(tokens))
             self.reserve(0)
         except BaseException:
             self.truncate(0)

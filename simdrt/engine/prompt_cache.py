@@ -19,6 +19,7 @@ from simdrt.background import ahead_of_need
 from simdrt.engine import prompt_folder
 from simdrt.engine.engine import Engine
 from simdrt.engine.kv_cache import CachePage, KVCache, Part
+from simdrt.engine.pictures import tiles_in
 from simdrt.engine.prompt_folder import PageEntry
 from simdrt.errors import OUT_OF_MEMORY, SimdrtError
 from simdrt.kernels.rows import PAGE
@@ -50,6 +51,7 @@ class PromptCache:
         """These two are all that decides the bits. A new `version` takes the old one's places."""
         self._engine, self._name, self._version = engine, name, version
         self._folder, self._writer = folder, Writer(folder)
+        self._saving = threading.Lock()  # threads may share the model, and hold its team's
 
     def restore(self, cache: KVCache, tokens: list[int], salt: str | None) -> None:
         """Takes a cache that holds the start of these tokens as far on as the entries go."""
@@ -94,7 +96,7 @@ class PromptCache:
         if end >= MIN_TOKENS:
             pages = {part: page for at in positions for part, page in cache.pages_at(at).items()}
             entry_of = self._entries(cache.tokens[:end], salt)
-            with self._engine.team.lock:  # threads may share the model
+            with self._saving:
                 self._writer.add([(entry_of(part), pages[part]) for part in sorted(pages)])
 
     def wait(self) -> None:
@@ -105,7 +107,9 @@ class PromptCache:
         """The hash is a strong one, since a server's clients choose the tokens."""
         chain, names = hashlib.sha256(ascii((self._name, salt)).encode()), []
         for start in range(0, len(tokens) - PAGE + 1, PAGE):
-            chain.update(array.array("q", tokens[start : start + PAGE]))
+            chain.update(array.array("q", page := tokens[start : start + PAGE]))
+            for place, tile in tiles_in(page).items():
+                chain.update(b"%d %b" % (place, tile.digest))
             names.append(chain.hexdigest())
 
         @functools.cache

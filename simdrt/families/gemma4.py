@@ -51,7 +51,8 @@ def attend(g: Graph, x: Value, caches: dict[int | None, Any], is_shared: bool) -
         *rotated, v = heads.matrices()
         q, k = (heads.project(x, each) for each in rotated)
         caches[window] = heads.store(k, g.project(x, v), normalizes_v=True)
-    return g.linear(heads.attend(q, caches[window], scale=1.0), "attn_output", g.dim)
+    mixed = heads.attend(q, caches[window], scale=1.0, is_causal=not window)
+    return g.linear(mixed, "attn_output", g.dim)
 
 
 def with_experts(g: Graph, x: Value) -> Value:

@@ -1,11 +1,13 @@
 """One continuation: it turns logits into tokens, tokens into pieces, and pieces into a result."""
 
 from collections.abc import Sequence, Set
-from typing import TYPE_CHECKING
+from time import perf_counter
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from simdrt.engine.engine import Engine
+from simdrt.engine.pictures import tiles_in
 from simdrt.errors import SimdrtError
 from simdrt.generation.options import Options
 from simdrt.generation.output import Completion, FinishReason, Piece, Reader, TokenLogprob
@@ -45,7 +47,8 @@ class Generation:
         self.end_logprob: TokenLogprob | None = None
         self.first_wanted = 0 if options.scores_prompt else n_prompt - 1  # the next logits' place
         self.is_done = False
-        self.paused_for: Future[list[int]] | None = None  # a slow matcher's work; then `resume`
+        self.paused_for: Future[Any] | None = None  # a slow mask, or a tile; then `resume`
+        self.tiles, self._tile_asked_at = tiles_in(prompt_ids), 0.0
         self.error: SimdrtError | None = None
         self.n_left = options.token_limit(n_prompt, engine.config.context_length)
         self.n_chosen = self.n_forced = self.n_reused = self.n_drafted = self.n_accepted = 0
@@ -104,11 +107,24 @@ class Generation:
         allowed = self.matcher.look_ahead(drafts)
         return allowed if self.options.logprobs is None else None
 
+    def waits_for_tile(self, position: int, n_rows: int) -> bool:
+        """Pauses it, if a pass from this position could meet one that has not been read."""
+        for start, tile in self.tiles.items():
+            if tile.read and position - tile.n_tokens < start < position + n_rows:
+                self.paused_for, self._tile_asked_at = tile.reading(), perf_counter()
+                return True
+        return False
+
     def resume(self) -> None:
         """Once `paused_for` is done. Work that was cancelled before it began is queued again."""
-        assert self.paused_for and self.matcher
+        assert self.paused_for
         work, self.paused_for = self.paused_for, None
-        if work.cancelled():
+        if self._tile_asked_at or not self.matcher:
+            self.prefill_seconds += perf_counter() - self._tile_asked_at
+            self._tile_asked_at = 0.0
+            if not work.cancelled():
+                work.result()
+        elif work.cancelled():
             self.paused_for = self.matcher.add_in_background(self.tokens[-1], self.n_left)
         else:
             self._take_forced(work.result())
@@ -126,7 +142,7 @@ class Generation:
         return Completion(
             text="".join(piece.text for piece in self.pieces),
             token_ids=self.tokens[len(self.prompt_ids) :],
-            prompt_ids=self.prompt_ids,
+            prompt_ids=list(map(int, self.prompt_ids)) if self.tiles else self.prompt_ids,
             finish_reason=finish_reason,
             seed=self.options.seed,
             logprobs=None if self.options.logprobs is None else logprobs,

@@ -142,6 +142,11 @@ class Generator:
         markers = {*self._markers_of(self.tokenizer).values()}
         return TokenTrie(self.tokenizer, self.config.vocab_size, self.end_ids, markers)
 
+    @property
+    def vision(self) -> Any:
+        """What reads pictures for it."""
+        raise ValueError("this model cannot see pictures")
+
     def scheduler(self, n_kept: int = N_KEPT_CACHES) -> Scheduler:
         return Scheduler(self.engine, self.speculator, n_kept, self.prompt_cache)
 

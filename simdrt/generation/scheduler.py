@@ -17,6 +17,7 @@ import numpy as np
 
 from simdrt.engine.engine import Engine, Feed
 from simdrt.engine.kv_cache import KVCache
+from simdrt.engine.pictures import end_of_pass
 from simdrt.engine.shortlist import union
 from simdrt.errors import OUT_OF_MEMORY, NotEnoughMemory, SimdrtError
 from simdrt.generation.generation import Generation
@@ -148,7 +149,7 @@ class Scheduler:
         return updated
 
     def _resume(self) -> None:
-        """The paused sequences whose masks are ready. It waits a little if there are no others."""
+        """Those whose masks or tiles are ready. It waits a little if all are paused."""
         paused = {each.paused_for: each for each in self._running if each.paused_for}
         if len(paused) == len(self._running):
             futures.wait(paused, PAUSE_SECONDS, futures.FIRST_COMPLETED)
@@ -214,7 +215,7 @@ class Scheduler:
 
     def _next_in_line(self) -> Generation | None:
         """In order of arrival, if the next pass could start on one more prompt."""
-        unread = list(map(self._n_unread, self._running))
+        unread = list(map(self._n_unread, self._unpaused()))
         if sum(unread) < MAX_ROWS:
             return next(iter(self._waiting), None)
         if (longest := max(unread)) > LONG_PROMPT and sum(unread) - longest < MAX_ROWS:
@@ -228,6 +229,8 @@ class Scheduler:
         feeds, readers = {}, []
         for generation in self._unpaused()[:MAX_RUNNING]:
             cache = self._running[generation]
+            if generation.tiles and generation.waits_for_tile(len(cache.tokens), MAX_ROWS):
+                continue
             if generation.n_inputs - len(cache.tokens) <= (FEW_ROWS if generation.n_chosen else 1):
                 feeds[generation] = _feed(generation, cache, FEW_ROWS)
             else:
@@ -247,11 +250,16 @@ class Scheduler:
             if room > 0:
                 shares = generation is not readers[-1] and self._n_unread(generation) > LONG_PROMPT
                 most = math.ceil(room / 2) if shares else room
-                feeds[generation] = feed = _feed(generation, self._running[generation], most)
+                feed = _feed(generation, self._running[generation], most)
+                if len(feed.tokens) + _n_rows(feeds) > MAX_ROWS:  # a tile that must be whole
+                    if generation is not readers[0]:
+                        return
+                    feeds.clear()
+                feeds[generation] = feed
                 room -= len(feed.tokens)
                 # Where its prompt ends, it may draft an opening quote, say.
                 lookup = generation.drafter and generation.drafter.in_form
-                if room and not shares and lookup:
+                if room > 0 and not shares and lookup:
                     drafts = lookup.likely(generation.tokens)[: min(room, generation.n_left - 1)]
                     feeds[generation] = feed.with_drafts(drafts)
                     room -= len(drafts)
@@ -323,6 +331,7 @@ class Scheduler:
 
 def _feed(generation: Generation, cache: KVCache, most: int) -> Feed:
     start, stop = len(cache.tokens), min(len(cache.tokens) + most, generation.n_inputs)
+    stop = end_of_pass(generation.tokens, start, stop) if generation.tiles else stop
     return Feed(cache, generation.tokens[start:stop], max(0, stop - generation.first_wanted))
 
 

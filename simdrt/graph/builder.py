@@ -9,7 +9,7 @@ import copy
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -71,7 +71,7 @@ class Graph:
         self._stored_prefix = self._own_prefix = ""
         self._reordered: dict[tuple[Value, bytes], Value] = {}  # so that Q, K and V share one
 
-    def layers(self) -> Iterator["Graph"]:
+    def layers(self) -> Iterator[Self]:
         """This graph as each layer sees it: with that layer's settings and tensors."""
         for index in range(self.n_layers):
             layer = copy.copy(self)
@@ -134,19 +134,21 @@ class Graph:
         """Looks up each row's token, or else its position or segment in a table of `n_rows`."""
         role = Role.EXACT if n_rows else Role.VOCABULARY
         table = self.weight(f"{stem}.weight", (n_rows or self.vocab_size, width or self.dim), role)
-        out = self._look_up(label, table, by)
+        is_main = stem == "token_embd"  # in whose place a picture's rows have their own
+        out = self._look_up(label, table, by, table.tensor.shape[1] if is_main else -1)
         if not (change := table.tensor.change):
             return out
-        low = self._look_up(f"{label}.a", _factor(change.b), by)
+        low = self._look_up(f"{label}.a", _factor(change.b), by, 0 if is_main else -1)
         return self._add_change(label, out, low, change._replace(b=change.a.transposed()))
 
-    def _look_up(self, label: str, table: Weight, by: str) -> Value:
-        return self._rows_of(self.use(label, table), Value(label, table.tensor.shape[1]), by)
+    def _look_up(self, label: str, table: Weight, by: str, n_given: int) -> Value:
+        out = Value(label, table.tensor.shape[1])
+        return self._rows_of(self.use(label, table), out, by, n_given)
 
-    def _rows_of(self, table: str, out: Value, by: str = "token") -> Value:
+    def _rows_of(self, table: str, out: Value, by: str = "token", n_given: int = -1) -> Value:
         def task(frame: Frame) -> Task:
-            matrix = frame.weights.matrices[table]
-            return embed_task(frame.launch, matrix, frame.rows, frame[out], frame.span, by)
+            matrix, launch = frame.weights.matrices[table], frame.launch
+            return embed_task(launch, matrix, frame.rows, frame[out], frame.span, by, n_given)
 
         return self.add_operation(Call("embed", (), (out,), task))
 

@@ -202,6 +202,7 @@ class Attend(NamedTuple):
     store: Store | None = None  # which it does first
     function: Any = None  # a user's, in place of our kernel
     sinks: str | None = None
+    is_causal: bool = False  # even among a picture's tokens
 
     @property
     def name(self) -> str:
@@ -221,6 +222,8 @@ class Attend(NamedTuple):
         heads, args = frame.heads(self.cached)
         args.q, args.q_gain = frame[self.q], frame.weights.vector(self.q_gain)
         args.q_scale, args.sinks = self.scale, frame.weights.vector(self.sinks)
+        if self.is_causal:
+            args.window_ahead = 1
         if (table := frame.weights.vector(self.distance_bias)) is not None:
             args.distance_bias, args.reach = table, table.shape[1] // 2
         return heads, self.store.add_to(args, frame) if self.store else args

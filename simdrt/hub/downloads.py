@@ -3,6 +3,7 @@
 import contextlib
 import glob
 import logging
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -105,6 +106,15 @@ class Repository:
                 peek([hf_hub_url(self._repo, part, revision=revision) for part in parts])
             paths = [hub_file(self._repo, p, self._progress, revision=revision) for p in parts]
         return paths[0]
+
+    def companions(self, choose: Callable[[list[str]], list[str]]) -> Path:
+        """The folder, with the files that `choose` takes of the commit's: a vision tower's, say."""
+        folder = self._folder
+        if (listed := [*cache.listing(folder)]) or not choose(os.listdir(folder)):
+            with explained(f"the vision tower of {self._repo} from Hugging Face"):
+                listed = listed or self._listed(folder.name)
+            self._download(choose(listed))
+        return folder
 
     def tagged(self, tag: str) -> str:
         """The name of the one GGUF file with this tag."""

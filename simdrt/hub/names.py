@@ -92,6 +92,16 @@ def locate(
     )
 
 
+def companions(name: str, choose: Callable[[list[str]], list[str]], progress: bool) -> Path | None:
+    """As `Repository.companions`, for a model that is here. None unless it is the hub's."""
+    if existing(name) or not (hub := hub_name(name)):
+        return None
+    from simdrt.hub import downloads
+
+    with _advising(name):
+        return downloads.Repository(hub.repo, hub.revision, progress).companions(choose)
+
+
 def locate_adapter(name: str | os.PathLike[str], progress: bool) -> Path:
     """A path as it is given, a PEFT adapter's folder from the hub, or a GGUF file from there."""
     text = spelled("an adapter", name)

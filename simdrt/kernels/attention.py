@@ -71,7 +71,7 @@ def begin(query: Query, heads: HeadArgs, row: int, head: int, *, cache: CacheFor
     cache.encode_query(query.q, heads.head_stride)
     position, n_ahead = (heads.rows + row).position, (heads.rows + row).n_ahead
     query.row, query.head, query.start = row, head, max(0, position + 1 - heads.window)
-    query.stop = position + min(1 + n_ahead, heads.window)
+    query.stop = position + min(1 + n_ahead, heads.window_ahead)
 
 
 @inline

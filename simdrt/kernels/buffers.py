@@ -14,8 +14,9 @@ from simdrt.system.memory import allocate
 FEW_ROWS = 16
 
 # A prompt is read this many rows at a time: enough to hide reading the weights from memory, few
-# enough for the activations to stay in cache, and a multiple of every tile's height.
-MAX_ROWS = 264
+# enough for the activations to stay in cache, and a multiple of every tile's height. Gemma 4's 280
+# tokens of a picture must fit too.
+MAX_ROWS = 288
 
 
 def max_rows_for(n_rows: int) -> int:

@@ -21,6 +21,7 @@ class EmbedArgs(Struct):
     n_blocks = scalar(I64)
     rows = pointer(Row)
     key = scalar(I64)  # which of a row's words says where to look
+    n_given = scalar(I64)  # of the floats of a row's own embedding; -1 if this table ignores that
     out = pointer(Activations)
     span = pointer(Span)
 
@@ -31,6 +32,11 @@ def embed(args: EmbedArgs, chunk: int, n_chunks: int, thread: int, *, format: Fo
     columns = simd.stack(F32, part_columns * WIDTH)
     for row in range(*rows_of_chunk(args.span, chunk, n_chunks)):
         index, out = simd.cast(args.rows + row, I64)[args.key], row_of(args.out, row)
+        given = (args.rows + row).embedding
+        if simd.address(given) != 0 and args.n_given >= 0:
+            for column in range(args.out.width):
+                out[column] = given[column] if column < args.n_given else np.float32(0)
+            continue
         panel = simd.cast(args.table, format.block) + index // WIDTH * args.n_blocks
         for part in range(args.n_blocks * n_parts):
             unpack[format](panel + part // n_parts, part % n_parts, columns)
@@ -48,9 +54,10 @@ def embed_task(
     out: Activations,
     span: Span,
     by: str = "token",
+    n_given: int = -1,
 ) -> Task:
     args = EmbedArgs(table=table.panels, n_blocks=table.n_blocks, rows=rows, out=out, span=span)
-    args.key = (Row.dtype.names or ()).index(by)
+    args.key, args.n_given = (Row.dtype.names or ()).index(by), n_given
     return Task(embed[table.format], args, launch.row_chunks)
 
 

@@ -32,6 +32,7 @@ class HeadArgs(Struct):
     table_start = scalar(I64)  # of this kind of layer's, among a row's page tables
     layer_start = scalar(I64)  # in a page, in bytes
     window = scalar(I64)
+    window_ahead = scalar(I64)  # the most positions that a row sees from its own on
     q_gain = pointer(F32)  # of a norm over each head, or null
     k_gain = pointer(F32)
     v_gain = pointer(F32)
@@ -52,6 +53,7 @@ def head_args(heads: Heads, table_start: int, layer_start: int, **fields: object
         table_start=table_start,
         layer_start=layer_start,
         window=heads.window or NO_WINDOW,
+        window_ahead=heads.window or NO_WINDOW,
         **fields,
     )
 
@@ -66,19 +68,22 @@ class Rope(NamedTuple):
     query_growth: float = 0.0  # queries grow by this times log(1 + whole trained contexts so far)
 
     def angles(self, positions: np.ndarray, context_length: int) -> np.ndarray:
+        """A row of `positions` may have one for each pair."""
         is_long = self.long_frequencies and context_length > self.trained_context
-        return np.outer(positions, self.long_frequencies if is_long else self.frequencies)
+        frequencies = np.array(self.long_frequencies if is_long else self.frequencies)
+        return np.reshape(positions, (len(positions), -1)) * frequencies
 
     def query_factors(self, positions: np.ndarray) -> np.ndarray:
         return 1 + self.query_growth * np.log1p(positions // self.trained_context)
 
-    def table(self, page: int, heads: Heads) -> np.ndarray:
+    def table(self, page: int, heads: Heads, places: np.ndarray | None = None) -> np.ndarray:
         """For each position: `head_stride` cosines, as many signed sines, and a query's factor.
 
-        It is computed in float64, and rounded once.
+        It is computed in float64, and rounded once. A picture gives `places` for the positions.
         """
         positions, stride = np.arange(page * PAGE, (page + 1) * PAGE), heads.head_stride
-        angles = self.angles(positions, heads.context_length)
+        places = positions if places is None else np.resize(places, (PAGE, places.shape[1]))
+        angles = self.angles(places, heads.context_length)
         table, n_turned = np.zeros((PAGE, stride + WIDTH // 2, 2), np.float32), angles.shape[1]
         cosines, sines, factors = np.split(table, [stride // 2, stride], axis=1)
         cosines[:, : heads.head_dim // 2] = 1

@@ -34,6 +34,7 @@ class Row(Struct):
     next_state = pointer(F32)  # after it: the same memory, unless the old state is to be kept
     n_ahead = scalar(I64)  # the later positions that it sees: an encoder's all; -1, not its own
     segment = scalar(I64)  # which text of a pair it belongs to
+    embedding = pointer(F32)  # a picture's, in place of its token's; or null
     vector = pointer(F32)  # or null. A pass may read it first, and leave its hidden state there
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from simdrt import registry
 from simdrt.checkpoints.sources import Source, open_model
+from simdrt.checkpoints.towers import may_see, mmproj_files
 from simdrt.errors import SimdrtError
 from simdrt.files import versions_of
 from simdrt.files.gguf import part_names
@@ -25,15 +26,17 @@ class Downloaded:
     context_length: int
     files: tuple[Path, ...] = ()  # that hold its weights
     guesses_pooling: bool = False  # an encoder that was not trained for its task
+    sees_pictures: bool = False
 
     @classmethod
     def of(cls, name: str, source: Source) -> "Downloaded":
         checkpoint = source.checkpoint
         n_bytes = sum(file.stat().st_size for file in source.files)
         context_length = checkpoint.config.context_length
-        architecture, files = checkpoint.architecture, tuple(source.files)
         task, guesses = task_of(checkpoint), bool(source.recipe and source.recipe.guesses_pooling)
-        return cls(name, source.path, task, architecture, n_bytes, context_length, files, guesses)
+        sees = (source.kind != "GGUF" or bool(mmproj_files(source.path.parent))) and may_see(source)
+        sizes = n_bytes, context_length, tuple(source.files)
+        return cls(name, source.path, task, checkpoint.architecture, *sizes, guesses, sees)
 
 
 def task_of(checkpoint: Checkpoint) -> str:

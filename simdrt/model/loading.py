@@ -23,6 +23,7 @@ from simdrt.engine.cache_type import checked_cache_type, choose_cache_type, warn
 from simdrt.engine.engine import CompiledPass, layout_of
 from simdrt.engine.fusion_check import check_fusions
 from simdrt.engine.kv_cache import Layout
+from simdrt.errors import SimdrtError
 from simdrt.families.blocks.family import Family
 from simdrt.files import spelled
 from simdrt.formats import require_packable
@@ -83,6 +84,8 @@ class LoadOptions:
     lora: PathLike | None = None
     kv_cache: str | None = None
     chat_template: PathLike | None = None
+    mmproj: PathLike | None = None
+    image_tokens: int | None = None
     no_fuse: str | Iterable[str] | None = None
     target: str | None = None
     prompt_cache: PathLike | None = None  # an encoder has no use for it
@@ -93,6 +96,10 @@ class LoadOptions:
             require_packable(self.quantize)
         if self.kv_cache is not None:
             checked_cache_type(self.kv_cache)
+        if self.image_tokens is not None:
+            vars(self)["image_tokens"] = integer("image_tokens", self.image_tokens, low=1)
+        if self.mmproj is not None and not os.path.isfile(spelled("mmproj", self.mmproj)):
+            raise SimdrtError(f"mmproj: there is no file {self.mmproj}")
         vars(self).update(
             no_fuse=fusion_names(self.no_fuse),
             threads=checked_threads(self.threads),

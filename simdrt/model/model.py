@@ -7,7 +7,7 @@ import os
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import replace
-from typing import Annotated, Any, Self, TypedDict, Unpack
+from typing import TYPE_CHECKING, Annotated, Any, Self, TypedDict, Unpack
 
 import numpy as np
 
@@ -36,6 +36,9 @@ from simdrt.model.loading import (
 )
 from simdrt.system.memory import require_memory
 from simdrt.tokenizer.base import Tokenizer
+
+if TYPE_CHECKING:
+    from simdrt.model.vision import Vision
 
 TURN_ENDS = "<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<|end|>"
 HARMONY_ENDS = "<|return|>", "<|call|>"  # there, <|end|> ends only a part of a turn
@@ -119,6 +122,12 @@ class Model(Generator):
 
         return own_source(self.spec, self.engine)
 
+    @functools.cached_property
+    def vision(self) -> "Vision":
+        from simdrt.model.vision import Vision
+
+        return vars(self).setdefault("vision", Vision(self.spec, self.engine, self.tokenizer))
+
     def load_draft(self, given: Given) -> None:
         """Now, so that a bad one is no request's fault. It is kept until another is named."""
         if given.get("draft") is not None and given.get("speculate") != "off":
@@ -195,6 +204,7 @@ class Model(Generator):
     def chat(self, messages: Sequence[Mapping[str, Any]], **options: Unpack[Chatting]) -> Reply:
         """The assistant's next message. If the last one is the assistant's, it is continued.
 
+        A message's content may have parts such as {"type": "image", "image": path, bytes or PIL}.
         tools: functions, Pydantic classes or OpenAI's tool objects. The caller runs the calls.
         tool_choice: "auto", "none", "required", or the name of the one tool to call once.
         parallel_tool_calls: whether a reply may have several calls.
@@ -219,10 +229,11 @@ class Model(Generator):
         return self._chat_pieces(self._reply(messages, options))
 
     def _reply(self, messages: Any, options: Chatting) -> Generation:
+        from simdrt.chat.pictures import with_paths
         from simdrt.chat.turn import Turn  # imports Jinja
 
         given = {**options, "steps": 0, "continue_final_message": "auto"}
-        return Turn(self, messages, given).generation()
+        return Turn(self, with_paths(messages), given).generation()
 
     def _chat_pieces(self, generation: Generation) -> Iterator[Piece]:
         """The next chat may well start as this one does, so its cache is kept for that."""
@@ -298,6 +309,8 @@ def load(
     *,
     chat_template: PathLike | None = None,
     prompt_cache: PathLike | None = None,
+    mmproj: PathLike | None = None,
+    image_tokens: int | None = None,
     **options: Unpack[Loading],
 ) -> Model:
     """Loads a file, a folder, a name in the catalogue or a Hugging Face `owner/repo[:Q4_K_M]`.
@@ -311,13 +324,15 @@ def load(
     kv_cache: "f32", "f16", "i16" or "q8_0"; by default 16 bits if quantised, else f32.
     chat_template: a Jinja file or a name such as "chatml", in place of the model's own.
     prompt_cache: a folder in which long prompts' state is kept, for this process and later ones.
+    mmproj: a GGUF model's vision tower; the default is to look beside the model.
+    image_tokens: the most tokens for a picture. Fewer are faster, and show less detail.
     no_fuse: fusions to turn off, or "all".
     target: the instruction set; the default is SIMDRT_TARGET, else this CPU's best.
     progress: show bars on stderr for downloads, a first compilation and long packing.
     """
-    return load_model(
-        LoadOptions(model, chat_template=chat_template, prompt_cache=prompt_cache, **options)
-    )
+    own: Any = {"chat_template": chat_template, "prompt_cache": prompt_cache}
+    own |= {"mmproj": mmproj, "image_tokens": image_tokens}
+    return load_model(LoadOptions(model, **own, **options))
 
 
 def load_tokenizer(path: PathLike, *, progress: bool = True) -> Tokenizer:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from simdrt.chat.dialect import dialect_of, reasoning_of
 from simdrt.checkpoints import hugging_face
+from simdrt.checkpoints.towers import may_see
 from simdrt.engine import quantized_copy
 from simdrt.errors import SimdrtError
 from simdrt.families.blocks.family import Family
@@ -44,16 +45,11 @@ def preview_of(options: LoadOptions) -> Preview:
         stored = (each.stored_name for each in spec.checkpoint.weights.values())
         if n_bytes and any(tensor.endswith(KEY_BIASES) for tensor in stored):
             spec = replace(spec, kv_cache=spec.kv_cache or CACHE_FORMATS["f32"])
-        abilities = {"pictures": sees_pictures(spec)}
+        abilities = {"pictures": may_see(spec.source)}
         try:
             return Preview(spec, n_bytes, _abilities_in_text(spec) | abilities, None)
         except SimdrtError as error:
             return Preview(spec, n_bytes, abilities, _named(error, name, path if n_bytes else None))
-
-
-def sees_pictures(spec: ModelSpec) -> bool:
-    """A checkpoint with a vision tower loads as its text model."""
-    return False
 
 
 def _abilities_in_text(spec: ModelSpec) -> dict[str, bool]:

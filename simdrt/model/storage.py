@@ -7,6 +7,7 @@ from pathlib import Path
 
 from simdrt.checkpoints.encoders import MODULES, files_of
 from simdrt.checkpoints.sources import Source, open_model, tokenizer_for
+from simdrt.checkpoints.towers import download_tower
 from simdrt.errors import SimdrtError
 from simdrt.files import safetensors
 from simdrt.files.gguf import part_names
@@ -27,6 +28,7 @@ def pull(name: str, lora: str | None, tokenizer: str | None, progress: bool) -> 
         entry.fetch(progress, instead="name it with -z")
     if not source.checkpoint.is_head:  # which has its model's
         tokenizer_for(source, tokenizer, progress)
+        download_tower(source, name, progress)
     return source
 
 

@@ -148,8 +148,9 @@ def _messages(given: Any) -> list[Json]:
                     call = {"id": id, "function": {"name": name, "arguments": arguments}}
                     message.setdefault("tool_calls", []).append(call)
                 case {"type": "tool_result", "tool_use_id": id}:
-                    result = text_of(block.get("content") or "", f"messages[{index}].content")
-                    result = f"Error: {result}" if block.get("is_error") else result
+                    result = block.get("content") or ""
+                    if block.get("is_error"):
+                        result = f"Error: {text_of(result, f'messages[{index}].content')}"
                     messages.append({"role": "tool", "content": result, "tool_call_id": id})
                 case _:
                     message["content"].append(block)

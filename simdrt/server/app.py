@@ -59,6 +59,10 @@ POSTS: dict[str, dict[str, Respond]] = {
     },
     CLASSIFY: {"/classify": partial(encode, retrieval.ClassifyRequest)},
 }
+CHATS = {  # which take pictures
+    *("/v1/chat/completions", "/v1/responses", "/v1/messages", "/v1/messages/count_tokens"),
+    *("/api/chat", "/api/generate"),
+}
 
 
 class App(Starlette):
@@ -100,7 +104,7 @@ class App(Starlette):
 
     def _post(self, task: str, path: str, respond: Respond) -> Route:
         async def endpoint(http: Request) -> ASGIApp:
-            return partial(answer, http, Fields(await read_object(http)))
+            return partial(answer, http, Fields(await read_object(http, path in CHATS)))
 
         async def answer(http: Request, fields: Fields, *asgi: Any) -> None:
             name, keep_alive = fields.take("model", ""), ollama.seconds(fields.take("keep_alive"))

@@ -3,15 +3,19 @@
 import hashlib
 import time
 from collections.abc import Awaitable, Callable
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from starlette.requests import Request
 
+from simdrt.chat.dialect import reasoning_of
+from simdrt.checkpoints.towers import may_see
+from simdrt.model.loading import ModelSpec
 from simdrt.server.models import GENERATE, Models, Served
 from simdrt.server.ollama import moment
 from simdrt.server.residency import Residency
 from simdrt.server.wire import ApiError, Fields, Json, read_object
 from simdrt.server.worker import in_thread, thread_for_large
+from simdrt.tokenizer.filling import Filler
 
 Answer = Callable[[Models, Residency, Request], Awaitable[Json]]
 
@@ -31,6 +35,7 @@ def _card(served: Served, residency: Residency, http: Request) -> Json:
         **card,
         "task": served.task,
         "max_model_len": served.facts.context_length,
+        "sees_pictures": served.facts.sees_pictures or bool(served.options.mmproj),
         "is_loaded": served in residency.loaded,
     }
 
@@ -114,14 +119,11 @@ def _description(served: Served) -> Json:
     }
 
 
-def _capabilities(served: Served, spec: Any) -> list[str]:
-    from simdrt.chat.dialect import reasoning_of
-    from simdrt.tokenizer.filling import Filler
-
+def _capabilities(served: Served, spec: ModelSpec) -> list[str]:
     if served.task != GENERATE:
         return ["embedding"] * (served.task == "embed")
     tokenizer = spec.tokenizer
-    has = {"insert": Filler(tokenizer).can_fill}
+    has = {"insert": Filler(tokenizer).can_fill, "vision": may_see(spec.source)}
     has["thinking"] = bool(reasoning_of(tokenizer, tokenizer.template()))
     return ["completion", "tools", *filter(has.get, has)]  # any model can be made to call
 

@@ -170,10 +170,9 @@ def _messages(given: Any) -> Any:
     if not isinstance(given, list) or not all(isinstance(each, dict) for each in given):
         return given  # which a `Turn` refuses
     messages, unanswered, n_calls = [], list[str](), 0
-    for index, each in enumerate(given):
+    for each in given:
         message = {"content": ""} | {k: v for k, v in each.items() if v not in (None, [])}
-        if message.pop("images", None):
-            refuse_feature("images", param=f"messages[{index}].images")
+        message["content"] = _with_images(message["content"], message.pop("images", []))
         for theirs, ours in ("thinking", "reasoning_content"), ("tool_name", "name"):
             if theirs in message:
                 message[ours] = message.pop(theirs)
@@ -188,14 +187,23 @@ def _messages(given: Any) -> Any:
     return messages
 
 
+def _with_images(text: Any, images: Any) -> Any:
+    """Each is in base64, and they come first."""
+    if not isinstance(images, list):
+        raise ApiError(400, "images must be a list of texts in base64", param="images")
+    parts = [{"type": "image", "source": {"type": "base64", "data": each}} for each in images]
+    return [*parts, {"type": "text", "text": text}] if parts else text
+
+
 class GenerateRequest(OllamaRequest):
     """A chat of one question. With `raw` or a `suffix`, or with no template, a plain prompt."""
 
     def _read(self, fields: Fields) -> None:
         super()._read(fields)
         self._prompt, system = fields.text("prompt"), fields.text("system")
+        images = fields.take("images", [])
         self._messages = [{"role": "system", "content": system}] * bool(system)
-        self._messages.append({"role": "user", "content": self._prompt})
+        self._messages.append({"role": "user", "content": _with_images(self._prompt, images)})
         self._names["messages"], tokenizer = "prompt", self._model.tokenizer
         is_raw, suffix = fields.flag("raw"), fields.text("suffix") or None
         can_chat = (
@@ -203,8 +211,8 @@ class GenerateRequest(OllamaRequest):
         )
         self._is_plain = is_raw or suffix or not (can_chat or system)
         if self._is_plain:
-            if system or self._given.get("think") or self._given.get("tools"):
-                raise ApiError(400, "system, think and tools need a chat, not raw or a suffix")
+            if system or images or self._given.get("think") or self._given.get("tools"):
+                raise ApiError(400, "system, images, think and tools are only for a chat")
             self._given |= {"suffix": suffix, "special": is_raw or self._given.get("special")}
 
     def _generations(self) -> list[Generation]:

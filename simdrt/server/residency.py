@@ -19,12 +19,14 @@ from typing import Any, NamedTuple
 import psutil
 
 from simdrt.checkpoints.sources import open_model
+from simdrt.checkpoints.towers import may_see
 from simdrt.engine import kv_cache, quantized_copy
-from simdrt.errors import NotEnoughMemory
+from simdrt.errors import NotEnoughMemory, SimdrtError
 from simdrt.formats import FORMATS
 from simdrt.generation.generator import Generator
 from simdrt.generation.prefix_cache import MEMORY_SHARE
 from simdrt.model.loading import ModelSpec
+from simdrt.model.vision import tower_of
 from simdrt.runtime.team import Team
 from simdrt.server.models import Served
 from simdrt.server.request import Service
@@ -63,6 +65,9 @@ class Footprint(NamedTuple):
                 n_bytes += sum(file.stat().st_size for file in open_model(draft, False).files)
             elif not FORMATS[spec.main_format].is_quantized:
                 n_bytes += int(quantized_copy.MAX_SHARE * spec.weight_bytes)
+        if served.options.mmproj or may_see(spec.source):
+            with contextlib.suppress(SimdrtError, ValueError):  # a picture will be told why
+                n_bytes += tower_of(spec)[1].weight_bytes
         kv_bytes = spec.layout.most_bytes(min(USUAL_POSITIONS, config.context_length))
         return cls(n_bytes + kv_bytes + kv_cache.BLOCK_BYTES, kv_bytes)  # a block is part empty
 

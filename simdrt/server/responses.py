@@ -144,7 +144,9 @@ def _message(item: Json, path: str) -> Json:
         case "function_call":
             message = {"role": "assistant", "tool_calls": [{"id": id, "function": item}]}
         case "function_call_output":
-            result = text_of(item.get("output"), f"{path}.output")
+            result = item.get("output")  # whose parts may be pictures
+            if not (isinstance(result, list) and result):
+                result = text_of(result, f"{path}.output")
             message = {"role": "tool", "content": result, "tool_call_id": id}
         case other:
             refuse_feature(f"items of the type {other}", param=f"{path}.type")

@@ -1,11 +1,13 @@
 """From the command's names and flags to the models that are served. All downloads happen here."""
 
+import contextlib
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from simdrt.checkpoints.sources import DEFAULT_MODEL, open_model
+from simdrt.checkpoints.towers import download_tower
 from simdrt.errors import SimdrtError
 from simdrt.generation.options import Given
 from simdrt.model.encoder import require_task
@@ -15,7 +17,7 @@ from simdrt.server.models import EMBED, GENERATE, RERANK, Models, Served
 
 logger = logging.getLogger(__name__)
 
-FOR_THE_FIRST = "lora", "tokenizer", "chat_template", "draft"  # each describes one model
+FOR_THE_FIRST = "lora", "tokenizer", "chat_template", "draft", "mmproj"  # each describes one model
 FOR_ENCODERS_TOO = "threads", "no_fuse"  # beside a decoder; the others would change the vectors
 
 
@@ -78,6 +80,8 @@ def _open(name: str, task: str, given: Given, owns_context: bool) -> Downloaded:
         raise SimdrtError(f"{name} is a draft head: name its model, and give this as --draft")
     if options.tokenizer or not spec.source.own_tokenizer:
         _ = spec.tokenizer
+    with contextlib.suppress(SimdrtError):  # offline, it still writes text
+        download_tower(spec.source, name, options.progress)
     if given.get("draft") is not None and facts.task == GENERATE:
         open_model(given["draft"], options.progress)
     return replace(facts, context_length=spec.checkpoint.config.context_length)

@@ -6,6 +6,7 @@ import functools
 import json
 import logging
 import re
+import string
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -23,9 +24,13 @@ logger = logging.getLogger(__name__)
 Json = dict[str, Any]
 
 MAX_BODY_BYTES = 4 * 2**20  # a prompt of 128,000 tokens is about 1 MB, even written as ids
+MAX_BODY_WITH_PICTURES = 32 * 2**20  # a phone's photo is up to 10 MB in base64
+BASE64 = (string.ascii_letters + string.digits + "+/\\").encode()  # some writers escape a slash
 BODY_SECONDS = 60  # so that a stalled upload holds up neither memory nor a shutdown for ever
 BODY_BYTES = "simdrt.body_bytes"  # where its size is left, in the request's scope
 MAX_MESSAGE_CHARACTERS = 400  # a message may quote what was sent
+
+FOLDERS = re.compile(r"(?<!\S)(?:\w:)?[/\\](?:[^\s/\\]+[/\\])+")  # of paths, kept from clients
 
 ANTHROPICS_ERRORS = {
     401: "authentication_error",
@@ -83,7 +88,7 @@ def api_error(error: Exception) -> ApiError:
         case Unavailable():
             return ApiError(503, str(error), code="unavailable", headers={"Retry-After": "1"})
         case SimdrtError():
-            return ApiError(500, str(error))
+            return ApiError(500, FOLDERS.sub("", str(error)))
     return ApiError(500, "the server failed on this request; its log says where")
 
 
@@ -102,16 +107,19 @@ def blaming(param: str | None, names: Mapping[str, str] | None = None) -> Iterat
         raise ApiError(400, message, param=param, code=CODES.get(type(error))) from None
 
 
-async def read_object(request: Request) -> Json:
-    _check_size(int(request.headers.get("content-length", 0)))
-    body = bytearray()
+async def read_object(request: Request, takes_pictures: bool = False) -> Json:
+    """Parsing takes time and memory for each value, so only texts may make a body large."""
+    limit, body = MAX_BODY_WITH_PICTURES if takes_pictures else MAX_BODY_BYTES, bytearray()
+    _check_size(int(request.headers.get("content-length", 0)), limit)
     try:
         async with asyncio.timeout(BODY_SECONDS):
             async for chunk in request.stream():  # a chunked body declares no length
                 body += chunk
-                _check_size(len(body))
+                _check_size(len(body), limit)
     except TimeoutError:
         raise ApiError(408, f"the body did not arrive within {BODY_SECONDS} seconds") from None
+    if len(body) > MAX_BODY_BYTES:
+        _check_size(len(body.translate(None, BASE64)), MAX_BODY_BYTES)
     request.scope[BODY_BYTES] = len(body)
     try:
         value = json.loads(body, parse_constant=checks.refuse_constant)
@@ -124,9 +132,9 @@ async def read_object(request: Request) -> Json:
     return value
 
 
-def _check_size(n_bytes: int) -> None:
-    if n_bytes > MAX_BODY_BYTES:
-        raise ApiError(413, f"the body is over {MAX_BODY_BYTES:,} bytes", code="body_too_large")
+def _check_size(n_bytes: int, limit: int) -> None:
+    if n_bytes > limit:
+        raise ApiError(413, f"the body is over {limit:,} bytes", code="body_too_large")
 
 
 def json_response(
@@ -200,7 +208,6 @@ LACKING: Mapping[str, list[Any]] = {
     "penalize_newline": [True],
     "template": [""],
     "context": [[]],
-    "images": [[]],
     # Anthropic's
     "container": [],
     "mcp_servers": [[]],

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 from starlette.types import Scope
 
+from simdrt.background import fulfil, in_background
 from simdrt.errors import NotEnoughMemory
 from simdrt.generation.generation import Generation
 from simdrt.generation.generator import Generator
@@ -45,21 +46,8 @@ thread_for_large = ThreadPoolExecutor(1, "simdrt-large-request")
 
 
 class Detached(Executor):
-    """For work so long that Ctrl-C must not wait for it."""
-
     def submit(self, work: Callable[..., Result], /, *args: Any, **_: Any) -> Future[Result]:
-        future: Future[Result] = Future()
-        run = functools.partial(_fulfil, future, functools.partial(work, *args))
-        threading.Thread(target=run, name="simdrt-load", daemon=True).start()
-        return future
-
-
-def _fulfil(future: Future[Result], work: Callable[[], Result]) -> None:
-    if future.set_running_or_notify_cancel():
-        try:
-            future.set_result(guarded(work))
-        except Exception as error:
-            future.set_exception(error)
+        return in_background(functools.partial(work, *args))
 
 
 def threads_to_tokenize(scope: Scope) -> Executor:
@@ -200,7 +188,7 @@ class Worker:
         return await asyncio.wrap_future(future)
 
     def _call(self, work: Callable[[], Result], future: Future[Result]) -> None:
-        _fulfil(future, work)
+        fulfil(future, functools.partial(guarded, work))
         self._take_a_turn()  # or calls that keep coming would stop every chat
 
     def _run(self) -> None:

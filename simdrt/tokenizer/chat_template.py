@@ -1,5 +1,6 @@
 """Renders a model's chat template in a sandbox, as `transformers` does."""
 
+import contextlib
 import datetime
 import functools
 import itertools
@@ -85,6 +86,27 @@ def _compiled(source: str) -> jinja2.Template:
 
 
 def render(source: str, variables: Mapping[str, Any]) -> str:
+    if "'image'" in source and _takes_only_parts(source):
+        variables = {**variables, "messages": list(map(_in_parts, variables["messages"]))}
+    return _render(source, variables)
+
+
+@functools.lru_cache(maxsize=8)
+def _takes_only_parts(source: str) -> bool:
+    """Such as SmolVLM's first template, which would drop a plain text without a word."""
+    message = {"role": "user", "content": "TEXT"}
+    with contextlib.suppress(ValueError, SimdrtError):
+        plain, listed = (_render(source, {"messages": [m]}) for m in (message, _in_parts(message)))
+        return "TEXT" in listed and "TEXT" not in plain
+    return False
+
+
+def _in_parts(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    is_text = isinstance(text := message.get("content"), str)
+    return {**message, "content": [{"type": "text", "text": text}]} if is_text else message
+
+
+def _render(source: str, variables: Mapping[str, Any]) -> str:
     parts, room = [], MAX_EXTRA_CHARACTERS + 4 * len(repr(variables))
     n_steps = 0
 

@@ -218,8 +218,13 @@ class Attention:
         borrowed = Borrowed(self.config, self.rope)
         return self._g.add_operation(Call("borrow", (), (borrowed,), lambda frame: []))
 
-    def attend(self, q: Value, cached: Cached, scale: float | None = None) -> Value:
-        """The heads' outputs, side by side. The file's own scale comes before `scale`."""
+    def attend(
+        self, q: Value, cached: Cached, scale: float | None = None, *, is_causal: bool = False
+    ) -> Value:
+        """The heads' outputs, side by side. The file's own scale comes before `scale`.
+
+        If it `is_causal`, even a picture's tokens see none of the later ones.
+        """
         if cached.config.head_dim != self.config.head_dim:
             raise SimdrtError("impossible model shape: a layer shares keys that no layer makes")
         check_widths("the queries", cached.config.n_heads * cached.config.head_dim, q)
@@ -227,7 +232,7 @@ class Attention:
         scale, out = scale or self.config.head_dim**-0.5, Value("mixed", q.width)
         q, gain = self._g.arranged(q, self.order(q.width)), self._gain("q_norm")
         attend = Attend(q, cached, out, scale, gain, self._distance_bias, sinks=self._sinks)
-        return self._g.add_operation(attend)
+        return self._g.add_operation(attend._replace(is_causal=is_causal))
 
     def heads(self, x: Value, q: Linear, k: Linear, v: Linear, scale: float | None = None) -> Value:
         queries, keys = self.project(x, q), self.project(x, k)
