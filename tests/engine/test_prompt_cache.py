@@ -25,6 +25,7 @@ from tests.families.random_models import (
     save_adapter,
     save_model,
 )
+from tests.server.helpers import serving
 
 DOCUMENT = random_tokens(660)  # ten whole pages
 OPTIONS = {"max_tokens": 4, "logprobs": 1, "seed": 1, "ignore_eos": True}
@@ -305,3 +306,11 @@ def test_without_the_option_none_of_it_is_imported(site, python):
     modules = python("-c", code, site.path).stdout.split()
     assert "simdrt.engine.engine" in modules
     assert not [name for name in modules if name.startswith("simdrt") and "prompt" in name]
+
+
+@pytest.mark.parametrize("max_tokens", [1, 2])
+def test_a_server_keeps_prompts_even_of_the_shortest_answers(site, max_tokens):
+    with serving(model := site.load()) as served:
+        served.ask("/v1/completions", {"prompt": DOCUMENT, "max_tokens": max_tokens})
+        model.prompt_cache.wait()
+    assert site.ask() == 640

@@ -48,7 +48,7 @@ def test_info_prints_the_steps_that_run(name, tmp_path, capsys):
 
 def test_layers_that_only_read_keys_skip_a_prompts_other_rows(tmp_path):
     engine = simdrt.load(save_model(tmp_path, CONFIGS["gemma 4"])).engine
-    steps = [step for step in engine.plans[264].steps if step.name == "down"]
+    steps = [step for step in engine.plans[288].steps if step.name == "down"]
     is_short = [s.tasks[0].args.referents["spans"] is engine._many.hidden_rows for s in steps]
     assert is_short == [False] * 3 + [True] * 3
 

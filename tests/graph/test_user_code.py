@@ -139,7 +139,7 @@ def test_an_operation_with_a_weight_a_number_and_two_outputs(tmp_path):
     expected = simdrt.load(family_with(gated_by(Epilogue.SWIGLU), tmp_path)).logits(TOKENS)
     model = simdrt.load(family_with(with_norm(Operation(norm_and_sign, both)), tmp_path), threads=3)
     np.testing.assert_allclose(model.logits(TOKENS), expected, atol=1e-4)
-    shared = [step for step in model.engine.plans[264].steps if step.name == "norm_and_sign"]
+    shared = [step for step in model.engine.plans[288].steps if step.name == "norm_and_sign"]
     assert shared and all(step.tasks[0].n_chunks >= 3 for step in shared)
 
 

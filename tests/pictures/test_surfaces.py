@@ -23,6 +23,11 @@ URL, GIVEN = f"data:image/png;base64,{TEXT}", {"temperature": 0, "max_tokens": 9
 CHAT = "/v1/chat/completions"
 
 
+def pythons(picture):
+    parts = [{"type": "image", "image": picture}, {"type": "text", "text": "Who?"}]
+    return [{"role": "user", "content": parts}]
+
+
 def openais(url):
     parts = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "Who?"}]
     return [{"role": "user", "content": parts}]
@@ -42,7 +47,7 @@ def path(tmp_path_factory):
 def test_python(smol, expected, path):
     assert expected.prompt_ids.count(ID("<image>")) == (3 * 2 + 1) * 16
     for picture in DATA, path, str(path), URL:
-        assert smol.chat(showing(picture, "Who?"), **GIVEN).token_ids == expected.token_ids
+        assert smol.chat(pythons(picture), **GIVEN).token_ids == expected.token_ids
 
 
 def test_a_marker_in_a_text_stays_text(smol, expected):
@@ -56,7 +61,7 @@ def test_ask_and_batch(folder_of, expected, path, tmp_path, capsys, monkeypatch)
     folder, flags = str(folder_of("smolvlm")), ["-t", "0", "--max-tokens", "9"]
     assert main(["ask", folder, "--image", str(path), "-i", "Who?", "--json", *flags]) == 0
     assert json.loads(capsys.readouterr().out)["token_ids"] == expected.token_ids
-    lines = [{"messages": openais(URL)}, {"messages": showing(str(path), "Who?")}]
+    lines = [{"messages": openais(URL)}, {"messages": pythons(str(path))}]
     (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, lines)))
     main(["batch", folder, str(tmp_path / "in.jsonl"), str(tmp_path / "out.jsonl"), *flags])
     good, bad = map(json.loads, (tmp_path / "out.jsonl").read_text("utf-8").splitlines()[-2:])
@@ -107,7 +112,7 @@ def test_what_the_server_refuses(smol, path):
     with serving(smol) as served:
         for messages, words in (
             (openais(served.url), "no address or path"),
-            (showing(str(path)), "no address or path"),
+            (pythons(str(path)), "no address or path"),
             (openais(URL[:300]), "cut short"),
             (openais("data:;base64,\u00e9"), "base64"),
             (many, "32 pictures"),

@@ -20,6 +20,7 @@ from simdrt.formats import FORMATS
 from simdrt.kernels.drafting import draft_loop
 from simdrt.kernels.format_check import read_panels
 from simdrt.kernels.packing import SOURCES, pack
+from simdrt.kernels.patches import join_and_clamp
 from simdrt.kernels.requantize import requantize
 from simdrt.kernels.scatter import scatter
 from simdrt.lab.probes import noop, products, read, stopwatch
@@ -69,7 +70,7 @@ def every_kernel(target, folder, monkeypatch):
     """What each family, format and cache type asks the compiler for, and the lab's own."""
     kernels = [TEAM_KERNEL, stopwatch, noop, read[2, True], products[4, True], user_code]
     kernels += [read_panels[FORMATS["q4_0"]]]
-    kernels += [draft_loop, requantize[FORMATS["f32"], FORMATS["q5_0"]]]
+    kernels += [draft_loop, join_and_clamp, requantize[FORMATS["f32"], FORMATS["q5_0"]]]
     kernels += [scatter[adds] for adds in (False, True)]
     made = [format for format in FORMATS.values() if format.pack]
     kernels += [pack[format, source] for format in made for source in SOURCES.values()]
