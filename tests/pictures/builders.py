@@ -144,6 +144,8 @@ def save_seeing(folder, name):
     for key, values in weights.items():  # sharp attention would magnify each rounding
         if key.endswith("q_norm.weight") and "gemma 4" in name:
             values *= 0.2
+        elif key.endswith("A_log"):  # and so would norming a state that has all but faded
+            values -= 3
         elif (
             key.endswith("norm.weight") and name in ("gemma 3", "qwen3.5") and key.startswith(text)
         ):
