@@ -43,10 +43,11 @@ TABLES = {
             {"depth": 7680, "repeats": 3},
         ),
     },
-    "families": {  # shapes.py makes the last two models
+    "families": {  # shapes.py makes the last three models
         "Granite 3.1 1B MoE": ("granite-3.1-1b-a400m-instruct-Q4_0.gguf", SHORT),
         "Gemma 3 1B shape": ("Gemma-3-1B-shape-Q4_0.gguf", SHORT),
         "Qwen3.5-0.8B shape": ("Qwen3.5-0.8B-shape-Q4_0.gguf", SHORT),
+        "Granite 4.0 H 1B shape": ("Granite-4.0-H-1B-shape-Q4_0.gguf", SHORT),
     },
 }
 LLAMA_CPPS = "llama.cpp", "ik_llama.cpp"

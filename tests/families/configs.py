@@ -251,11 +251,12 @@ CONFIGS = {
     for name, changes in CHANGES.items()
 }
 # These have no step of their own, so only `tests/slow` has them, against `transformers`.
+DENSE = {"num_local_experts": 0, "num_experts_per_tok": 0, "shared_intermediate_size": 50}
+EVEN = {"mamba_head_dim": 32}  # llama.cpp's converter wants a multiple of 64 in all
 VARIANTS = {
-    "granite 4 h, dense": CONFIGS["granite 4 h"]
-    | {"num_local_experts": 0, "num_experts_per_tok": 0},
-    "nemotron-h": BASE | NEMOTRON | {"hybrid_override_pattern": "M-*M", "mlp_bias": True},
-    "nemotron 3 nano": CONFIGS["nemotron 3"] | {"hybrid_override_pattern": "ME*E"},
+    "granite 4 h, dense": CONFIGS["granite 4 h"] | DENSE,
+    "nemotron-h": BASE | NEMOTRON | EVEN | {"hybrid_override_pattern": "M-*M", "mlp_bias": True},
+    "nemotron 3 nano": CONFIGS["nemotron 3"] | EVEN | {"hybrid_override_pattern": "ME*E"},
     "nemotron 3, latent": CONFIGS["nemotron 3"] | {"moe_latent_size": 24, "norm_topk_prob": False},
     "olmo 2": BASE | {"model_type": "olmo2", "rope_theta": 500.0},
 }

@@ -29,6 +29,11 @@ LAYERS = {
     "| norm | residual",
     "gpt2": "norm + q + k + v | rope + attention | output + residual | norm + up + gelu",
     "qwen3.5": "norm + qkv + z + beta + alpha | convolution | silu | delta rule | swiglu",
+    "granite 4 h": "norm + z + xbc + dt | convolution | silu | selective scan "
+    "| norm + output + residual",
+    "gpt-oss": "route | experts' biases | experts' biases "
+    "| norm + gate_exps + up_exps + clamped_swiglu",
+    "olmo 3": "q + k + v | norm | norm | rope + attention",
     "lfm3": "norm + q + k + v + head_gate | rope + attention | gather | glu",
     "gemma 4": "norm + q | attention | output",
 }

@@ -52,7 +52,7 @@ def test_full_layers_beside_them_keep_every_page(tmp_path):
     assert sorted(len(memory.pages()) for memory in session._cache._memories) == [3, 10]
 
 
-@pytest.mark.parametrize("name", ["qwen3.5", "lfm3"])
+@pytest.mark.parametrize("name", ["qwen3.5", "lfm3", "nemotron 3"])
 def test_a_draft_is_taken_back_with_no_replay(name, tmp_path):
     engine, tokens = load(name, tmp_path).engine, random_tokens(140)
     expected = [row.copy() for row in engine.feed_for_every_logit(engine.new_cache(), tokens)]

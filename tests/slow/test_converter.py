@@ -45,10 +45,11 @@ def test_its_files_give_the_same_logits(name, tmp_path, python):
     folder = save(theirs, tmp_path / "model")
     config = json.loads((folder / "config.json").read_text())
     if "granite" in name or "nemotron" in name:  # as the published files spell it
-        kept = {
-            k: v for k, v in config.items() if k not in ("layers_block_type", "num_experts_per_tok")
-        }
-        (folder / "config.json").write_text(json.dumps(kept | given))
+        config |= given
+        if "nemotron" in name:  # read by `transformers`, a dense one would gain experts' settings
+            config = given | {"architectures": config["architectures"], "layer_norm_epsilon": 1e-5}
+            del config["model_type"]
+        (folder / "config.json").write_text(json.dumps(config))
     flags = "--outtype", "f32", "--outfile", path, *["--no-mtp"] * ("qwen3.5" in name)
     done = python("-c", CONVERT, LLAMA_CPP, folder, *flags)
     assert done.returncode == 0, done.stderr[-1000:]

@@ -112,6 +112,11 @@ TOWER = {
         ("mistral3", "ministral 3", TOWER | {"model_type": "pixtral"}),
         ("lfm2_vl", "lfm2", TOWER),
         (
+            "qwen3_5_moe",
+            "qwen3.5 moe",
+            {"depth": 1, "hidden_size": 16, "num_heads": 1, "out_hidden_size": 40},
+        ),
+        (
             "qwen3_5",
             "qwen3.5",
             {"depth": 1, "hidden_size": 16, "num_heads": 1, "out_hidden_size": 40},
