@@ -154,8 +154,7 @@ def _model_lines(facts: dict[str, Any]) -> dict[str, str]:
         "download": megabytes(n) if (n := facts["download_bytes"]) else "none: it is here",
         "task": facts["task"],
         **(_ability_lines(facts) if facts["task"] == "generate" else {}),
-        "shape": "{n_layers} layers, dim {dim}, hidden {hidden_dim}, {n_heads} heads of "
-        "{head_dim}, {n_kv_heads} KV heads, vocabulary {vocab_size}".format(**facts["config"]),
+        "shape": _shape(facts["config"]),
         "weights": f"{facts['n_parameters']:,} in {megabytes(facts['weight_bytes'])} "
         f"(matrices: {formats})",
         "KV cache": f"{facts['kv_cache_bytes_per_token'] / 1e3:,.1f} kB a token; "
@@ -167,6 +166,13 @@ def _model_lines(facts: dict[str, Any]) -> dict[str, str]:
         f"with {megabytes(each['weight_bytes'])} of weights"
         for format, each in facts["quantized"].items()
     }
+
+
+def _shape(config: dict[str, Any]) -> str:
+    heads = "{n_heads} heads of {head_dim}, {n_kv_heads} KV heads".format(**config)
+    sizes = "{n_layers} layers, dim {dim}, hidden {hidden_dim}".format(**config)
+    heads = heads if config["n_heads"] else "no attention"
+    return f"{sizes}, {heads}, vocabulary {config['vocab_size']}"
 
 
 def _verdict(facts: dict[str, Any]) -> str:

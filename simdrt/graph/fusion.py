@@ -142,7 +142,8 @@ def _notice_unknown_steps(fusion: Fusion, names: frozenset[str]) -> None:
 def consumer_of(flow: Flow, matmul: Project) -> str:
     """What its result feeds: attention, a gate with its input on both sides, or another."""
     for reader in flow.readers(result := matmul.writes[0]):
-        if isinstance(reader, Store | Attend):
+        after_norm = flow.readers(reader.out) if isinstance(reader, Normalize) else []
+        if any(isinstance(each, Store | Attend) for each in (reader, *after_norm)):
             return "qkv"
         if isinstance(reader, Project) and reader.outputs[0].bias is result:
             return consumer_of(flow, reader)  # which only adds to it

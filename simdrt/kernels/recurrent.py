@@ -333,7 +333,7 @@ def recurrence_task(
     args.query_scale = heads.key_dim**-0.5
     head_bytes = 4 * heads.state_size // heads.n_value_heads
     args.scratch = launch.scratch("recurrence", launch.n_threads * head_bytes).view(np.float32)
-    n = tiling.delta_rule_vectors(launch.target, heads.value_dim)
+    n = tiling.recurrence_vectors(launch.target, heads.value_dim)
     return Task(recur[rule[n], n], args, heads.n_value_heads)
 
 

@@ -264,7 +264,7 @@ def attention_tile(launch: Launch, heads: Heads) -> AttentionTile:
     return AttentionTile(t, n_keys, _largest_divisor(heads.head_stride // WIDTH, most_vectors))
 
 
-def delta_rule_vectors(target: Target, value_dim: int) -> int:
+def recurrence_vectors(target: Target, value_dim: int) -> int:
     """Enough sums to hide an FMA's latency. Each has a correction in a register beside it."""
     return _largest_divisor(-(-value_dim // WIDTH), 4 if target.has_wide_registers else 2)
 

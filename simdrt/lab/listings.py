@@ -62,6 +62,7 @@ LANES_OF = {"%zmm": "16 lanes", "%ymm": "8 lanes", "%xmm": "4 lanes", r"\.4s": "
 
 # What the built-in kernels' compile-time parameters are. Any other goes by its own name.
 PARAMETERS = {
+    "rule": "recurrence",
     "format": "weights' format",
     "form": "what the input becomes",
     "cache": "KV cache's type",

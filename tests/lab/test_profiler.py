@@ -99,7 +99,7 @@ def test_the_command(tiny_path, capsys, monkeypatch, lasting_compilers):
 
 
 def test_every_constant_in_a_kernels_name_has_words(profile):
-    kernels = [attention.attention_by_pages, attention.attention_by_rows, recurrent.delta_rule]
+    kernels = [attention.attention_by_pages, attention.attention_by_rows, recurrent.recur]
     for kernel in *kernels, embed.embed, matmul.matmul, prepare.prepare, rope.rope:
         assert set(kernel.parameters) <= set(listings.PARAMETERS)
     assert "  matmul[weights' format; " in str(profile)

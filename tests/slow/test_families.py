@@ -127,7 +127,8 @@ def test_a_model_with_a_vision_tower_loads_as_its_text_model(model_type, name, t
     config = transformers.AutoConfig.for_model(
         model_type, text_config=json.loads(json.dumps(CONFIGS[name])), vision_config=tower
     )
-    theirs = scramble(transformers.AutoModelForImageTextToText.from_config(config))
+    kind = transformers.AutoModelForImageTextToText
+    theirs = scramble(kind.from_config(config, experts_implementation="eager"))
     assert largest_error(load(save(theirs, tmp_path)), theirs, TOKENS) < TOLERANCE
 
 

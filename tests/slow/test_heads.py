@@ -34,7 +34,8 @@ class QwenHead(torch.nn.Module):
         super().__init__()
         self.config = config = copy.deepcopy(config)
         config.num_hidden_layers, config.layer_types = 1, [FULL]
-        self._body = [body := transformers.AutoModel.from_config(config, dtype=torch.float32)]
+        options = {"dtype": torch.float32, "experts_implementation": "eager"}
+        self._body = [body := transformers.AutoModel.from_config(config, **options)]
         self.layers, self.norm = body.layers, body.norm
         self.pre_fc_norm_embedding, self.pre_fc_norm_hidden = map(copy.deepcopy, [body.norm] * 2)
         self.fc = torch.nn.Linear(2 * config.hidden_size, config.hidden_size, bias=False)
@@ -46,8 +47,8 @@ class QwenHead(torch.nn.Module):
 
 
 class Qwen:
-    def __init__(self, folder, **changes):
-        self.model = random_model(CONFIGS["qwen3.5"] | changes)
+    def __init__(self, folder, name="qwen3.5", **changes):
+        self.model = random_model(CONFIGS[name] | changes)
         self.head = scramble(QwenHead(self.model.config))
         self.folder, self.draft = save(self.model, folder / "model"), None
         tensors = {f"mtp.{name}": each.numpy() for name, each in self.head.state_dict().items()}
@@ -93,6 +94,7 @@ class Gemma:
 CASES = {
     "qwen3.5": Qwen,
     "qwen3.5, tied": partial(Qwen, tie_word_embeddings=True),
+    "qwen3.5 moe": partial(Qwen, name="qwen3.5 moe"),
     "gemma 4": Gemma,
     "gemma 4 with keys as values, untied": partial(
         Gemma, name="gemma 4 with keys as values", tie_word_embeddings=False
