@@ -2,13 +2,14 @@
 
 import json
 import os
+from functools import partial
 
 import pytest
 
 import simdrt
 from tests.families.configs import CONFIGS, VARIANTS
 from tests.families.random_models import random_tokens
-from tests.slow.references import largest_error, random_model, save
+from tests.slow.references import largest_error, random_model, save, with_mxfp4_experts
 
 LLAMA_CPP = os.environ.get("SIMDRT_LLAMA_CPP", "")
 pytestmark = pytest.mark.skipif(not LLAMA_CPP, reason="needs SIMDRT_LLAMA_CPP")
@@ -47,7 +48,8 @@ def test_its_files_give_the_same_logits(name, tmp_path, python):
     if "granite" in name or "nemotron" in name:  # as the published files spell it
         config |= given
         if "nemotron" in name:  # read by `transformers`, a dense one would gain experts' settings
-            config = given | {"architectures": config["architectures"], "layer_norm_epsilon": 1e-5}
+            for key in {"layers_block_type", "num_experts_per_tok", "n_routed_experts"} - {*given}:
+                del config[key]
             del config["model_type"]
         (folder / "config.json").write_text(json.dumps(config))
     flags = "--outtype", "f32", "--outfile", path, *["--no-mtp"] * ("qwen3.5" in name)
@@ -56,3 +58,15 @@ def test_its_files_give_the_same_logits(name, tmp_path, python):
     error = largest_error(simdrt.load(path, tokenizer=folder), theirs, random_tokens(330))
     print(f"{name}: {error:.1e}")
     assert error < 2e-3
+
+
+def test_experts_in_mxfp4(tmp_path, python):
+    theirs, path = with_mxfp4_experts(tmp_path / "model"), tmp_path / "m.gguf"
+    done = python(
+        "-c", CONVERT, LLAMA_CPP, tmp_path / "model", "--outtype", "f32", "--outfile", path
+    )
+    assert done.returncode == 0, done.stderr[-1000:]
+    ours, tokens = partial(simdrt.load, tokenizer=tmp_path / "model"), random_tokens(100)
+    assert largest_error(ours(path, quantize="f32"), theirs, tokens) < 1e-4
+    errors = ours(path).logits(tokens) - ours(tmp_path / "model").logits(tokens)
+    assert abs(errors).mean() < 0.01  # a file rounds its settings to float32

@@ -4,6 +4,7 @@ import json
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
@@ -12,7 +13,15 @@ from simdrt import registry
 from simdrt.quantization.quantize import quantize
 from tests.families.configs import BASE, CONFIGS, FULL, VARIANTS
 from tests.families.random_models import random_tokens
-from tests.slow.references import largest_error, random_model, save, scramble, transformers
+from tests.slow.references import (
+    largest_error,
+    logits_of,
+    random_model,
+    save,
+    scramble,
+    transformers,
+    with_mxfp4_experts,
+)
 
 TOKENS = random_tokens(330)  # past every window, and into a second pass
 TOLERANCE = 2e-3
@@ -75,6 +84,14 @@ def test_gemma_4s_unified_kind(has_towers, tmp_path):
     for ours in map(load, [folder, folder / "m.gguf"]):
         assert ours.config.sliding_window == theirs.config.get_text_config().sliding_window
         assert largest_error(ours, theirs, TOKENS) < TOLERANCE
+
+
+def test_experts_in_mxfp4_run_as_they_are_stored(tmp_path):
+    theirs, ours = with_mxfp4_experts(tmp_path), load(tmp_path)
+    assert largest_error(load(tmp_path, quantize="f32"), theirs, TOKENS) < 1e-4
+    assert {each.name for name, each in ours.spec.formats.items() if "exps" in name} == {"mxfp4"}
+    # Inputs are rounded, which now and then changes a row's choice of experts.
+    assert np.median(abs(ours.logits(TOKENS) - logits_of(theirs, TOKENS))) < 0.03
 
 
 def test_a_longer_context_takes_longropes_long_factors(tmp_path):

@@ -85,6 +85,7 @@ def every_kernel(target, folder, monkeypatch):
 
     monkeypatch.setattr(targets, "host_targets", lambda: [target])
     monkeypatch.setattr(linker, "load_kernels", collect)
+    monkeypatch.setattr("simdrt.graph.operations.check_epilogue", lambda *_: None)  # it runs one
     monkeypatch.setattr("simdrt.model.loading.reading_weights", lambda *_: contextlib.nullcontext())
     wide = TinyLlama(hidden_size=256, intermediate_size=256)
     stems = "token_embd", "attn_q", "attn_k", "attn_v", "ffn_gate", "ffn_up", "ffn_down"
