@@ -62,7 +62,7 @@ def open_tower(
             raise SimdrtError("the adapter changes the vision tower too; merge it, to use pictures")
     text = Settings(source.checkpoint.settings)
     if mmproj or source.kind == "GGUF":
-        path = mmproj or _mmproj_beside(source, name, progress)
+        path = mmproj or mmproj_for(source, name, progress)
         with blaming(path):
             return _of_gguf(read_gguf(path), text, token_limit)
     if not may_see(source):
@@ -168,7 +168,7 @@ def mmproj_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(os.listdir(folder)) if _is_mmproj(name)]
 
 
-def _mmproj_beside(source: Source, name: str, progress: bool) -> Path:
+def mmproj_for(source: Source, name: str, progress: bool) -> Path:
     """A folder may hold other models' too. Of one model's, the smallest is chosen."""
     folder, width = source.path.parent, source.checkpoint.config.dim
     if not mmproj_files(folder):

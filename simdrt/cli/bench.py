@@ -1,8 +1,10 @@
 """simdrt bench: time a decoder or an encoder, alone or beside other runtimes."""
 
 import argparse
+from pathlib import Path
 
 from simdrt.checkpoints.sources import DEFAULT_MODEL
+from simdrt.checks import integer
 from simdrt.cli import flags, reports
 
 
@@ -22,6 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "PATH is your build, a Python that has the library, or onnxruntime's .onnx file"
     )
     flags.add(parser, {"--vs PEER[=PATH]": text}, action="extend", nargs="+")
+    text = "instead, time this picture's way to the first token"
+    flags.add(parser, {"--image FILE": text}, flags.PICTURES)
     parser.set_defaults(depth=0, vs=[])
     reports.add_output(parser)
     flags.add_loading(parser)
@@ -33,6 +37,8 @@ def run(args: argparse.Namespace) -> None:
     from simdrt.lab.benchmark_report import Bench
     from simdrt.lab.reports import save_plot
 
+    if args.image is not None:
+        return _time_picture(args)
     reports.check_output(args)
     texts = None if args.file is None else list(read_texts(args.file))
     done = Bench([])
@@ -47,3 +53,16 @@ def run(args: argparse.Namespace) -> None:
             reports.print_json(done.rows, done.is_busy)
         if done.rows and args.plot:
             save_plot(done.plot(), args.plot)
+
+
+def _time_picture(args: argparse.Namespace) -> None:
+    from simdrt.lab.picture_race import picture_race
+    from simdrt.model.loading import LoadOptions
+
+    others = "prompt_tokens", "max_tokens", "generate_tokens", "depth", "file", "plot"
+    if given := [name for name in others if getattr(args, name)]:
+        raise ValueError(f"--{given[0].replace('_', '-')} does not go with --image")
+    for model in args.models:
+        options, repeats = vars(args) | {"model": model}, integer("repeats", args.repeats, 1)
+        race = picture_race(LoadOptions.among(options), Path(args.image), args.vs, repeats)
+        reports.show(race, args)

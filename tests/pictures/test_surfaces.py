@@ -158,3 +158,12 @@ def test_a_text_run_imports_nothing_for_pictures(folder_of, python):
     )
     script += "print([name for name in sys.modules if 'PIL' in name or 'tower' in name])"
     assert python("-c", script, folder_of("smolvlm")).stdout == "[]\n"
+
+
+def test_bench(folder_of, path, capsys):
+    command = ["bench", str(folder_of("smolvlm")), "--image", str(path), "--repeats", "1"]
+    assert main([*command, "--json"]) == 0
+    [row] = json.loads(capsys.readouterr().out)["rows"]
+    assert row["n_picture_tokens"] == 7 * 16 and row["seconds"] > 0
+    assert main([*command, "--vs", "llama.cpp"]) == 1 and "GGUF" in capsys.readouterr().err
+    assert main([*command, "--depth", "9"]) == 2

@@ -72,7 +72,7 @@ def test_the_converters_files(name, tmp_path, python):
             *flags,
         )
         assert done.returncode == 0, done.stderr[-1000:]
-    # GGUF has no place for these two's budgets, nor for Qwen's least, which these pictures are over.
+    # GGUF has no place for their budgets, nor for Qwen's least, which these pictures are over.
     limit = {"gemma 4": 70, "qwen3.5": 140}.get(name)
     model = simdrt.load(tmp_path / "m.gguf", tokenizer=folder, image_tokens=limit, progress=False)
     messages = showing("Here: ", noise(900, 600), " and ", noise(370, 1500, 1), "Which is wider?")
