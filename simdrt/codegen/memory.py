@@ -244,36 +244,34 @@ def store_some(p: Pointers, count: types.Integer, x: Any) -> Lowering:
 def look_up(table: Any, p: Pointers, first_bit: types.Integer, n_bits: Any) -> Lowering:
     """out[i] = table[p[i] >> first_bit & 2**n_bits - 1], from an array of 2**n_bits int32s.
 
-    The indices are in memory, as bytes or words: taking them out of a vector would be slower than
-    the look-ups. A load for each lane is then quicker than most CPUs' gather.
+    An index of up to 8 bits lies within a byte, and a longer one within half a word. They are read
+    from memory: taking them out of a vector would be slower than the look-ups. A load for each lane
+    is then quicker than most CPUs' gather.
     """
     is_table = isinstance(table, types.Array) and (table.ndim, table.dtype) == (1, types.int32)
     if not is_table or p.element not in (BYTE, I32):
         raise Mistake(f"look_up takes an array of int32, and bytes or words, not {table} and {p}")
     require_contiguous("look_up", table)
     out, size = SIMD(types.int32, p.n, p.t), p.element.dtype.itemsize
-    mask, loaded = 2 ** min(literal(n_bits), 8 * size) - 1, INT16 if size == 1 else INT32
+    if not 0 < (width := literal(n_bits)) <= min(8 * size, 16):
+        raise Mistake(f"an index in {p} cannot have {width} bits")
+    unit = INT8 if size == 4 and width <= 8 else INT16  # loads are the limit, so bytes share one
 
     def emit(builder: Any, entries: Value, pointers: Value, first: Value, _: Value) -> Value:
         data = data_of(builder, table, entries)[1].data
         first = convert(builder, first, first_bit, types.int32)
-        byte = builder.zext(builder.lshr(first, INT32(3)), INT64)
+        skipped, shift = (each(first, INT32(unit.width)) for each in (builder.udiv, builder.urem))
 
         def vector(n: int, t: int) -> Value:
-            # Empty assembly, or LLVM would share a word between look-ups, and spill it.
-            start = builder.gep(p.typed(builder, pointers, INT8, n, t), [byte])
-            start = builder.asm(
-                ir.FunctionType(start.type, [start.type]), "", "=r,0", [start], False
-            )
-            start.attributes.add("readnone")
-            start.attributes.add("nounwind")
-            found, start = INTS(None), builder.gep(start, [builder.neg(byte)])
+            found = INTS(None)
+            start = builder.gep(p.typed(builder, pointers, unit, n, t), [skipped])
             for lane in range(WIDTH):
-                pair, odd = divmod(lane * size, 2)  # loads are the limit, so two bytes share one
-                place = builder.gep(start, [INT32(2 * pair)])
-                bits = builder.load(builder.bitcast(place, loaded.as_pointer()), align=1)
-                bits = builder.lshr(builder.zext(bits, INT32), builder.add(first, INT32(8 * odd)))
-                index = builder.zext(builder.and_(bits, INT32(mask)), INT64)
+                place, bit = divmod(8 * size * lane, unit.width)
+                place = builder.gep(start, [INT32(place)])
+                # Atomic, or LLVM would take them out of any vector that has the same words.
+                bits = builder.load_atomic(place, "unordered", 2 if unit is INT16 else 1)
+                bits = builder.lshr(builder.zext(bits, INT32), builder.add(shift, INT32(bit)))
+                index = builder.zext(builder.and_(bits, INT32(2**width - 1)), INT64)
                 entry = builder.load(builder.gep(data, [index]))
                 found = builder.insert_element(found, entry, INT32(lane))
             return found

@@ -42,9 +42,10 @@ def add_floats(sums: Tile, block: Pointer, part: int, x: FloatInput, *, format: 
 
 @inline
 def dot(total: Tile, block: Pointer, part: int, x: Pointer, *, format: Any) -> Tile:
+    bits = format.dot_bits
     for k in range(4):  # words k and k + 4 often come from one load
-        total = simd.dot_add(format.bits, total, format.word(block, part, k), x.quads[k])
-        total = simd.dot_add(format.bits, total, format.word(block, part, k + 4), x.quads[k + 4])
+        total = simd.dot_add(bits, total, format.word(block, part, k), x.quads[k])
+        total = simd.dot_add(bits, total, format.word(block, part, k + 4), x.quads[k + 4])
     return total
 
 

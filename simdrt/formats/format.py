@@ -23,6 +23,7 @@ import numpy as np
 from simdrt import simd
 from simdrt.codegen.fingerprint import is_built_in
 from simdrt.codegen.jit import Function
+from simdrt.codegen.targets import NARROW
 from simdrt.formats.inputs import BYTES, COARSE_BYTES, FLOATS, NARROW_BYTES, ROW_BYTES, InputForm
 from simdrt.formats.rotation import ROTATED
 from simdrt.simd import F32, I32, WIDTH, Pointer, Struct, Tile, array, inline
@@ -65,6 +66,7 @@ class Format:
     in_halves: bool = False  # those two are for each 16 columns, and are given that index instead
     is_coarse: bool = False  # four bits with one scale may take `CoarseInput`
     is_narrow: bool = False  # seven bits in halves, all within 43 of 64, may take `NarrowInput`
+    has_code_book: bool = False  # so that reading its words takes longer than fetching them
     is_by_row: bool = False  # a row's blocks have one scale, and its columns are rotated
     # or column(block, index): the weights themselves, which then multiply float inputs.
     column: Function | None = None
@@ -155,6 +157,10 @@ class Format:
         return 8 * self.block.dtype.itemsize / (WIDTH * self.columns)
 
     @property
+    def dot_bits(self) -> int:
+        return NARROW if self.is_coarse and self.has_code_book else self.bits
+
+    @property
     def is_small(self) -> bool:
         """Whether it rounds so much that the columns' importance, and a finer classifier, pay."""
         return self.pack is not None and self.bits_per_weight < 8
@@ -168,6 +174,7 @@ class Format:
             self,
             block=ExpandedHalves if self.in_halves and self.minimum else Expanded,
             columns=GROUP,
+            has_code_book=False,
             word=own_word,
             scale=expanded_scale[0],
             minimum=self.minimum and expanded_scale[self.n_scales],

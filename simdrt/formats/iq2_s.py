@@ -1,10 +1,10 @@
 """GGML's IQ2_S: as IQ2_XS, with 1,024 rows in its code book and all eight signs.
 
-    | 16 scale units | 8 first words | 8 second words | 8 bytes | 2 words of scales |
+    | 16 scale units | 8 first words | 8 second words | 8 bytes | 8 bytes of scales |
 
 For each part, GGML has four indices' low bytes in the first word, the signs in the second, and the
-indices' top two bits in the byte. We put two whole indices at the ends of each word, as in IQ2_XS.
-The spread signs then fill what is left: twelve bits of each word, and the byte.
+indices' top two bits in the byte. We put two whole indices at the ends of each word, and
+the spread signs in what is left: twelve bits of each word, and the byte.
 """
 
 import numpy as np
@@ -22,7 +22,7 @@ class Block(Struct):
     scale_units = array(F16, WIDTH)
     words = array(I32, 16 * WIDTH)
     rests = array(BYTE, 8 * WIDTH)
-    scales = array(I32, 2 * WIDTH)
+    scales = array(BYTE, 8 * WIDTH)
 
 
 @inline
@@ -34,11 +34,12 @@ def word(block: Block, part: int, k: int) -> Tile:
 
 
 def rearrange(blocks: np.ndarray) -> None:
-    first, second = np.split(blocks["words"], 2, axis=-1)
+    places = np.split(blocks["words"], 2, axis=-1)
+    first, second = map(np.ascontiguousarray, places)
     signs, tops = spread_signs(second), blocks["rests"].astype(np.int32)
     a, b, c, d = (first >> 8 * g & 0xFF | tops << 8 - 2 * g & 0x300 for g in range(4))
-    first[:] = a | signs << 2 & 0x3FFC00 | b << 22
-    second[:] = c | signs >> 10 & 0x3FFC00 | d << 22
+    places[0][:] = a | signs << 2 & 0x3FFC00 | b << 22
+    places[1][:] = c | signs >> 10 & 0x3FFC00 | d << 22
     blocks["rests"] = signs.astype(np.uint8)
 
 
@@ -50,6 +51,7 @@ IQ2_S = Format(
     columns=256,
     bits=7,
     word=word,
+    has_code_book=True,
     scale=scale_of,
     in_halves=True,
     is_narrow=True,

@@ -1,6 +1,6 @@
 """GGML's IQ2_XS: as IQ2_XXS, with 512 rows in its code book and a scale for each 16 weights.
 
-    | 16 scale units | 16 words of indices and signs, two a part | 2 words of scales |
+    | 16 scale units | 16 words of indices and signs, two a part | 8 bytes of scales |
 
 GGML has 16 bits for each 8 weights: nine of an index, under seven signs. We put a word's two
 indices at its ends, and between them half of the part's signs, chained as in IQ2_XXS.
@@ -11,7 +11,7 @@ import numpy as np
 from simdrt import simd
 from simdrt.formats import Format
 from simdrt.formats.iq2_xxs import CodeBook, chain_signs, levels_of, odd_scale, unchained
-from simdrt.simd import F16, I32, WIDTH, Pointer, Struct, Tile, array, inline
+from simdrt.simd import BYTE, F16, I32, WIDTH, Pointer, Struct, Tile, array, inline
 
 BOOK = CodeBook("IQ2_XS")
 
@@ -19,7 +19,7 @@ BOOK = CodeBook("IQ2_XS")
 class Block(Struct):
     scale_units = array(F16, WIDTH)
     words = array(I32, 16 * WIDTH)
-    scales = array(I32, 2 * WIDTH)
+    scales = array(BYTE, 8 * WIDTH)
 
 
 @inline
@@ -32,17 +32,17 @@ def word(block: Block, part: int, k: int) -> Tile:
 
 @inline
 def scale_of(block: Pointer, sixteen: int) -> Tile:
-    scales = simd.load(block.scales, (sixteen >> 3) * WIDTH)
-    return odd_scale(block, scales >> ((sixteen & 7) * 4), 1 / 8)
+    scales = simd.load(block.scales, (sixteen >> 1) * WIDTH)
+    return odd_scale(block, scales >> ((sixteen & 1) * 4), 1 / 8)
 
 
 def rearrange(blocks: np.ndarray) -> None:
     words = blocks["words"].reshape(*blocks.shape, -1, 2, WIDTH)
-    halves = words >> 9 & 0x7F | words >> 18 & 0x3F80
-    signs = chain_signs(halves[..., 0, :] | halves[..., 1, :] << 14)
-    words[:] = words & 0x1FF | words >> 16 << 23
-    words[..., 0, :] |= (signs & 0x3FFF) << 9
-    words[..., 1, :] |= signs >> 14 << 9
+    first, second = words[..., 0, :].copy(), words[..., 1, :].copy()
+    low, high = (two >> 9 & 0x7F | two >> 18 & 0x3F80 for two in (first, second))
+    signs = chain_signs(low | high << 14)
+    words[..., 0, :] = first & 0x1FF | (signs & 0x3FFF) << 9 | first >> 16 << 23
+    words[..., 1, :] = second & 0x1FF | signs >> 14 << 9 | second >> 16 << 23
 
 
 IQ2_XS = Format(
@@ -53,6 +53,7 @@ IQ2_XS = Format(
     columns=256,
     bits=7,
     word=word,
+    has_code_book=True,
     scale=scale_of,
     in_halves=True,
     is_narrow=True,

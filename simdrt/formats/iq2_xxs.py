@@ -26,7 +26,7 @@ class CodeBook:
     def entries(self) -> np.ndarray:
         """A word for each row. Only a kernel that compiles asks, so a warm start imports nothing.
 
-        Column 4h + j is in half h of byte j, as the rank of its magnitude over a bit for its sign.
+        Column 4h + j is in half h of byte j, as the rank of its magnitude.
         """
         from gguf import quants
 
@@ -34,21 +34,21 @@ class CodeBook:
         kind.init_grid()
         ranks = np.searchsorted(kind.grid_map, kind.grid.reshape(kind.grid_shape))
         column = np.arange(ranks.shape[1])
-        return (ranks << column % 4 * 8 + column // 4 * 4 + 1).sum(1).astype(np.int32)
+        return (ranks << column % 4 * 8 + column // 4 * 4).sum(1).astype(np.int32)
 
     @functools.cached_property
     def folded(self) -> np.ndarray:
-        """For 512 rows of four columns: the last 256 are in the high halves. A byte finds two."""
+        """512 rows of four columns, so that a byte finds two: the later is in the high halves."""
         return self.entries[:256] | self.entries[256:] << 4
 
 
 def signed_levels(*magnitudes: int) -> tuple[int, ...]:
-    """For each four bits of an entry that has its signs."""
-    levels = [64 + sign * size for size in magnitudes for sign in (1, -1)]
+    """For each rank, and again with the sign's bit above it."""
+    levels = [64 + sign * size for sign in (1, -1) for size in magnitudes]
     return (*levels, *[64] * (16 - len(levels)))
 
 
-BOOK, LEVELS = CodeBook("IQ2_XXS"), signed_levels(8, 25, 43)
+BOOK, LEVELS = CodeBook("IQ2_XXS"), signed_levels(8, 25, 43, 0)
 
 
 class Block(Struct):
@@ -88,9 +88,14 @@ def unchained(signs: Tile) -> Tile:
 
 
 @inline
+def moved(bits: Tile, start: int, end: int) -> Tile:
+    return bits >> (start - end) if start > end else bits << (end - start)
+
+
+@inline
 def levels_of(entry: Tile, signs: Tile, k: int) -> Tile:
     """Word k of a part, from the entry that it shares with its neighbour."""
-    both = entry | (signs >> (k >> 1) & 0x11111111)
+    both = entry | (moved(signs, k // 2, 2) & 0x44444444)
     return simd.look_up_bytes(LEVELS, both >> (k % 2 * 4))  # no half has its top bit, so no mask
 
 
@@ -113,7 +118,7 @@ def scale_of(block: Block, sixteen: int) -> Tile:
 
 def rearrange(blocks: np.ndarray) -> None:
     signs = blocks["words"].reshape(*blocks.shape, -1, 2, WIDTH)[..., 1, :]
-    signs[:] = chain_signs(signs)
+    signs[:] = chain_signs(signs.copy())
 
 
 IQ2_XXS = Format(
@@ -124,6 +129,7 @@ IQ2_XXS = Format(
     columns=256,
     bits=7,
     word=word,
+    has_code_book=True,
     scale=scale_of,
     in_halves=True,
     is_narrow=True,

@@ -9,7 +9,7 @@ import numpy as np
 
 from simdrt import simd
 from simdrt.formats import Format
-from simdrt.formats.iq2_xxs import CodeBook, chain_signs, odd_scale, signed_levels, unchained
+from simdrt.formats.iq2_xxs import CodeBook, chain_signs, moved, odd_scale, signed_levels, unchained
 from simdrt.simd import BYTE, F16, I32, WIDTH, Struct, Tile, array, inline
 
 BOOK, LEVELS = CodeBook("IQ3_XXS"), signed_levels(2, 6, 10, 14, 18, 22, 26, 31)
@@ -23,7 +23,7 @@ class Block(Struct):
 
 @inline
 def with_signs(entry: Tile, signs: Tile, k: int) -> Tile:
-    return entry | (signs >> (k % 2 * 4 + k // 2) & 0x01010101)
+    return entry | (moved(signs, k % 2 * 4 + k // 2, 3) & 0x08080808)
 
 
 @inline
@@ -50,6 +50,7 @@ IQ3_XXS = Format(
     columns=256,
     bits=7,
     word=word,
+    has_code_book=True,
     scale=scale_of,
     in_halves=True,
     is_narrow=True,

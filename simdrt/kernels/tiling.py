@@ -172,6 +172,8 @@ def _few_rows_tile(launch: Launch, format: Format, design: Design) -> MatmulTile
 
 def _matvec_tile(launch: Launch, format: Format, design: Design, n_matrices: int) -> MatmulTile:
     """One row uses each weight once, so memory is the limit, and each panel is a stream from it."""
+    if format.has_code_book and not launch.tuned.streams:  # a second panel spills, and loses 10%
+        return MatmulTile(1, 1, _prefetch_bytes(launch, format, design, 1))
     if (most := for_format(design.matvec_matrices, format, 0)) and not launch.tuned.streams:
         # From the cache, one stream of floats would only wait for its own additions.
         is_waiting = not format.is_quantized and launch.weight_bytes < L3_CACHE_BYTES

@@ -114,12 +114,12 @@ def test_words_are_looked_up_and_float8_widens():
         for start in range(0, 256, 16):
             simd.store(out, start, simd.from_float8(simd.load(codes, start)))
         by_byte = simd.look_up(table, simd.cast(codes, simd.BYTE) + 100, 0, 8)
-        return by_byte, simd.look_up(table, simd.cast(codes, simd.I32), 13, 10)
+        return by_byte, simd.look_up(table, simd.cast(codes, simd.I32), 19, 10)
 
     table, codes = np.arange(1024, dtype=np.int32) ** 2, np.arange(256, dtype=np.uint8)
     by_byte, by_word = both(table, codes, out := np.empty(256, np.float32))
     assert np.array_equal(by_byte, table[100:116])
-    assert np.array_equal(by_word, table[codes.view(np.int32)[:16] >> 13 & 1023])
+    assert np.array_equal(by_word, table[codes.view(np.int32)[:16] >> 19 & 1023])
     expected = codes.view(ml_dtypes.float8_e4m3fn).astype(np.float32)
     expected[[127, 255]] = 480, -480
     assert np.array_equal(out, expected)
