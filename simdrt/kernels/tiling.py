@@ -153,6 +153,8 @@ def _prompt_tile(target: Target, format: Format) -> tuple[int, int]:
         return (4, 6) if format.is_by_row else (2, 6 if format.is_quantized else 8)
     if target.name == "avxvnni":  # it needs no registers for products; six rows gain 2 to 6%
         return 1, 6
+    if target.name == "avx2" and format.is_narrow:  # six rows gain 6% here too
+        return 1, 6
     # AVX2 keeps only the integer sums in registers: the floats, used once a block, spill cheaply.
     # Four-bit products are so quick that even that shows, and three rows gain 3 to 8%.
     is_quick = 0 < format.bits <= 4 and not format.in_halves

@@ -86,7 +86,7 @@ def kernels_for(path, format, target, monkeypatch):
 @pytest.mark.skipif(not is_x86(), reason="Numba compiles only for this machine's architecture")
 @pytest.mark.parametrize("x86", X86_TARGETS, ids=lambda target: target.name)
 def test_each_way_of_unpacking_compiles_to_the_targets_byte_product(x86):
-    names = "q5_0", "q2_k", "q3_k", "q5_k", "q6_k", "iq4_nl", "iq4_xs", "mxfp4"
+    names = "q5_0", "q2_k", "q3_k", "q5_k", "q6_k", "iq4_nl", "iq4_xs", "mxfp4", "iq2_xxs"
     kernels = [matmul[FORMATS[name], 2, 1, 0, "inline", 0] for name in names]
     for kernel in kernels:
         assert re.search(BYTE_PRODUCTS[x86.name], assembly_of(kernel, x86)), kernel
