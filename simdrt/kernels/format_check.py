@@ -16,6 +16,7 @@ from simdrt.errors import SimdrtError
 from simdrt.formats import FORMATS
 from simdrt.formats.arithmetic import unpack
 from simdrt.formats.format import Format
+from simdrt.formats.inputs import NARROW_LEVEL
 from simdrt.formats.matrix import Matrix, fill_from_ggml, row_block, to_ggml
 from simdrt.kernels.embed import unpack_rows
 from simdrt.kernels.packing import pack_kernel, pack_rows
@@ -36,9 +37,8 @@ def check_format(format: Format) -> None:
 
 def _check(format: Format) -> None:
     rng, target = np.random.default_rng(0), choose_target()
-    levels = replace(
-        format, scale=constant[1.0], minimum=constant[0.0], is_coarse=False, is_by_row=False, bits=7
-    )
+    plain = replace(format, is_coarse=False, is_narrow=False, is_by_row=False)
+    levels = replace(plain, scale=constant[1.0], minimum=constant[0.0], bits=7)
     kernels = [read_panels[each] for each in ([format, levels] if format.word else [format])]
     kernels += [pack_kernel(format, np.dtype(np.float32))] if format.pack else []
     linker.load_kernels(kernels, target)
@@ -69,9 +69,11 @@ def _check(format: Format) -> None:
             f"row {row}, and its definition gives {expected[at]:g}"
         )
     if format.word:
-        largest = _read(replace(matrix, format=levels), target).max()
-        if largest >= 2**format.bits:
+        found = _read(replace(matrix, format=levels), target)
+        if (largest := found.max()) >= 2**format.bits:
             raise SimdrtError(f"`word` gives a level of {largest:g}, past its {format.bits} bits")
+        if format.is_narrow and (size := abs(found - 64).max()) > NARROW_LEVEL:
+            raise SimdrtError(f"`word` gives a level {size:g} from 64, too far for `is_narrow`")
     if format.pack and not np.isfinite(actual).all():
         raise SimdrtError("`pack` gives weights that are not finite; a block may be all zeros")
     actual = unpack_rows(matrix, 0, N_ROWS, target) if format.is_by_row else actual

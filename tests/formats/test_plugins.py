@@ -188,6 +188,7 @@ def test_levels_past_their_bits_would_differ_between_targets():
         ({"word": None}, "either `word` and `bits`, or `column`"),
         ({"bits": 9}, "1 to 8 bits"),
         ({"is_coarse": True}, "four bits"),
+        ({"is_narrow": True}, "seven bits"),
         ({"columns": 48}, "a multiple of 32"),
     ],
 )
