@@ -5,6 +5,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import AbstractContextManager
 from typing import TypeVar
 
 from simdrt.errors import SimdrtError
@@ -36,10 +37,17 @@ def ahead_of_need(work: Callable[[], object], *, is_optional: bool = False) -> t
     return thread
 
 
-def in_background(work: Callable[[], Result]) -> Future[Result]:
-    """For work so long that Ctrl-C must not wait for it."""
+def in_background(
+    work: Callable[[], Result], turn: AbstractContextManager[object] | None = None
+) -> Future[Result]:
+    """For work so long that Ctrl-C must not wait for it. Until its `turn`, it can be cancelled."""
     future: Future[Result] = Future()
-    threading.Thread(target=fulfil, args=[future, work], name="simdrt-long", daemon=True).start()
+
+    def run() -> None:
+        with turn or contextlib.nullcontext():
+            fulfil(future, work)
+
+    threading.Thread(target=run, name="simdrt-long", daemon=True).start()
     return future
 
 

@@ -11,8 +11,11 @@ from simdrt.chat.channels import one_call_at_a_time
 from simdrt.chat.dialect import CallStyle, Dialect, Habits, Message, habits_of
 from simdrt.chat.messages import joined, with_runs_joined
 from simdrt.chat.pictures import PLACE, Picture
-from simdrt.checks import about
+from simdrt.checks import TooLong, about
+from simdrt.engine.pictures import tokens_in
 from simdrt.errors import SimdrtError
+from simdrt.generation.generator import Generator
+from simdrt.generation.options import Options
 from simdrt.tokenizer.base import Tokenizer
 from simdrt.tokenizer.chat_template import Escaper, turn_tags
 from simdrt.tokenizer.codec import TAG
@@ -21,9 +24,15 @@ from simdrt.tokenizer.codec import TAG
 class Sight:
     """A chat's pictures, as one model sees them. Its template writes a marker for each."""
 
-    def __init__(self, vision: Any, pictures: Mapping[str, Picture], owner: object) -> None:
-        self._vision, self._marker = vision, vision.marker
-        self._parts = {place: vision.parts(picture, owner) for place, picture in pictures.items()}
+    def __init__(self, model: Generator, pictures: Mapping[str, Picture], options: Options) -> None:
+        self._vision, self._marker, self._parts = (vision := model.vision), vision.marker, {}
+        context, n_tokens = model.config.context_length, 0
+        for place, picture in pictures.items():  # decoding takes time, so it stops when it can
+            self._parts[place] = vision.parts(picture, options.cache_salt, options.cache_prompt)
+            if (n_tokens := n_tokens + tokens_in(self._parts[place])) > context:
+                raise TooLong(
+                    f"the pictures have {n_tokens} tokens or more, and the context holds {context}"
+                )
         texts = (each for parts in self._parts.values() for each in parts if isinstance(each, str))
         self.tags = {self._marker, *TAG.findall("".join(texts))}
 

@@ -115,8 +115,7 @@ class Turn:
         self._bans: dict[int, float] = {}
         with about("messages"):
             continues, form_text = earlier_text is not None, _form_text(model, options)
-            owner = options.cache_salt if options.cache_prompt else object()
-            sight = Sight(model.vision, seen, owner) if (seen := pictures_in(messages)) else None
+            sight = Sight(model, seen, options) if (seen := pictures_in(messages)) else None
             self.prompt_ids = prompt_ids(
                 tokenizer, template, variables, dialect, continues, form_text, sight
             )

@@ -4,7 +4,7 @@ import importlib
 import os
 import pkgutil
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -65,14 +65,21 @@ def open_tower(
         path = mmproj or mmproj_for(source, name, progress)
         with blaming(path):
             return _of_gguf(read_gguf(path), text, token_limit)
-    if not may_see(source):
+    if not _may_see(source):
         raise cannot_see("it has no vision tower that simdrt runs")
     download_tower(source, name, progress)
     with blaming(folder := _folder_of(source)):
         return _of_folder(folder, source.files, text, token_limit)
 
 
-def may_see(source: Source) -> bool:
+def has_tower(source: Source, others: Iterable[str] = ()) -> bool:
+    """That simdrt runs. `others` are the files of its repository, which need not be here."""
+    if source.kind != "GGUF":
+        return _may_see(source)
+    return any(map(_is_mmproj, [*os.listdir(source.path.parent), *others])) and _may_see(source)
+
+
+def _may_see(source: Source) -> bool:
     """By its settings or its vocabulary. A GGUF file also needs its mmproj."""
     if source.vocabulary:
         return not {kind.marker for kind in known_towers()}.isdisjoint(source.vocabulary().pieces)
@@ -89,7 +96,7 @@ def download_tower(source: Source, name: str, progress: bool) -> Path | None:
         found = [each for each in names if _is_mmproj(each) and "/" not in each]
         return sorted(found, key=lambda n: [kind not in n.lower() for kind in MMPROJ_TYPES])[:1]
 
-    return companions(name, choose, progress) if may_see(source) else None
+    return companions(name, choose, progress) if _may_see(source) else None
 
 
 def cannot_see(reason: str) -> ValueError:
@@ -164,16 +171,16 @@ def _is_mmproj(name: str) -> bool:
     return "mmproj" in name.lower() and name.lower().endswith(".gguf") and name[:2] != "._"
 
 
-def mmproj_files(folder: Path) -> list[Path]:
+def _mmproj_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(os.listdir(folder)) if _is_mmproj(name)]
 
 
 def mmproj_for(source: Source, name: str, progress: bool) -> Path:
     """A folder may hold other models' too. Of one model's, the smallest is chosen."""
     folder, width = source.path.parent, source.checkpoint.config.dim
-    if not mmproj_files(folder):
+    if not _mmproj_files(folder):
         folder = download_tower(source, name, progress) or folder
-    files = {path: read_gguf(path) for path in mmproj_files(folder)}
+    files = {path: read_gguf(path) for path in _mmproj_files(folder)}
     files = {
         p: f for p, f in files.items() if f.settings.get("clip.vision.projection_dim") == width
     }

@@ -5,6 +5,7 @@ A model may cut a picture into tiles. Each is read on its own, and only once a p
 
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Self
 
@@ -19,19 +20,22 @@ class Tile:
     n_tokens: int
     layout: object  # of the model that it is for. To a draft model, its tokens are plain ones
     read: Callable[[], np.ndarray] | None  # gives a row for each token; None once it has
+    turn: AbstractContextManager[object]  # its tower's lock, which is re-entrant
     sees_ahead: bool = False  # its tokens attend to each other, so one pass must take them all
     places: np.ndarray | None = None  # for each token and pair of a head: RoPE's, from its start
     embeddings: np.ndarray | None = None
 
     def require_embeddings(self) -> np.ndarray:
-        if read := self.read:
-            self.embeddings, self.read = read(), None  # and its pixels go
+        if self.read:
+            with self.turn:
+                if (read := self.read) is not None:  # another sequence may have come first
+                    self.embeddings, self.read = read(), None  # and its pixels go
         assert self.embeddings is not None
         return self.embeddings
 
     def reading(self) -> Future[np.ndarray]:
         """In a thread, since it takes as long as hundreds of other sequences' tokens."""
-        return in_background(self.require_embeddings)
+        return in_background(self.require_embeddings, self.turn)
 
 
 class PictureToken(int):
@@ -60,6 +64,11 @@ class PictureToken(int):
     @property
     def n_ahead(self) -> int:
         return self.tile.n_tokens - 1 - self.index if self.tile.sees_ahead else 0
+
+
+def tokens_in(parts: Sequence[str | Tile]) -> int:
+    """In a picture's tiles."""
+    return sum(each.n_tokens for each in parts if isinstance(each, Tile))
 
 
 def tiles_in(tokens: Sequence[int], start: int = 0) -> dict[int, Tile]:

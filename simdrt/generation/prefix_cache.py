@@ -126,7 +126,7 @@ class PrefixCache:
     def _should_wait(self, start: list[int], matches: dict[KVCache, int], n_ready: int) -> bool:
         n_shared = 0  # with running ones
         for other, cache in self.running.items():
-            if (n_common := matches.get(cache, -1)) == len(cache.tokens):
+            if (n_common := matches.get(cache, -1)) == len(cache.tokens) and not other.paused_for:
                 n_common = shared_length(start, other.tokens)
                 if n_common >= max(n_ready + MIN_AWAITED, len(cache.tokens) + 1):
                     cache.snapshot(n_common)

@@ -216,10 +216,15 @@ class Scheduler:
     def _next_in_line(self) -> Generation | None:
         """In order of arrival, if the next pass could start on one more prompt."""
         unread = list(map(self._n_unread, self._unpaused()))
+        awaited = {t.digest for g in self._running if g.paused_for for t in g.tiles.values()}
+        # One with a picture that is being read will share that, and need not hold the others up.
+        waiting = (
+            g for g in self._waiting if awaited.isdisjoint(t.digest for t in g.tiles.values())
+        )
         if sum(unread) < MAX_ROWS:
-            return next(iter(self._waiting), None)
+            return next(waiting, None)
         if (longest := max(unread)) > LONG_PROMPT and sum(unread) - longest < MAX_ROWS:
-            return next((each for each in self._waiting if 2 * each.n_inputs < longest), None)
+            return next((each for each in waiting if 2 * each.n_inputs < longest), None)
         return None
 
     def _n_unread(self, generation: Generation) -> int:
@@ -259,7 +264,7 @@ class Scheduler:
                 room -= len(feed.tokens)
                 # Where its prompt ends, it may draft an opening quote, say.
                 lookup = generation.drafter and generation.drafter.in_form
-                if room > 0 and not shares and lookup:
+                if room > 0 and feed.n_wanted and not shares and lookup:
                     drafts = lookup.likely(generation.tokens)[: min(room, generation.n_left - 1)]
                     feeds[generation] = feed.with_drafts(drafts)
                     room -= len(drafts)

@@ -107,6 +107,13 @@ class Repository:
             paths = [hub_file(self._repo, p, self._progress, revision=revision) for p in parts]
         return paths[0]
 
+    def names(self) -> list[str]:
+        """Of all its files."""
+        if listed := [*cache.listing(self._folder)]:
+            return listed
+        with explained(f"the list of files in {self._name} from Hugging Face"):
+            return self._listed(self._revision, PROBE_SECONDS)
+
     def companions(self, choose: Callable[[list[str]], list[str]]) -> Path:
         """The folder, with the files that `choose` takes of the commit's: a vision tower's, say."""
         folder = self._folder

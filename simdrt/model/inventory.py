@@ -6,7 +6,7 @@ from pathlib import Path
 
 from simdrt import registry
 from simdrt.checkpoints.sources import Source, open_model
-from simdrt.checkpoints.towers import may_see, mmproj_files
+from simdrt.checkpoints.towers import has_tower
 from simdrt.errors import SimdrtError
 from simdrt.files import versions_of
 from simdrt.files.gguf import part_names
@@ -34,7 +34,7 @@ class Downloaded:
         n_bytes = sum(file.stat().st_size for file in source.files)
         context_length = checkpoint.config.context_length
         task, guesses = task_of(checkpoint), bool(source.recipe and source.recipe.guesses_pooling)
-        sees = (source.kind != "GGUF" or bool(mmproj_files(source.path.parent))) and may_see(source)
+        sees = has_tower(source)
         sizes = n_bytes, context_length, tuple(source.files)
         return cls(name, source.path, task, checkpoint.architecture, *sizes, guesses, sees)
 

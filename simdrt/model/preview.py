@@ -10,14 +10,14 @@ from typing import NamedTuple
 
 from simdrt.chat.dialect import dialect_of, reasoning_of
 from simdrt.checkpoints import hugging_face
-from simdrt.checkpoints.towers import may_see
+from simdrt.checkpoints.towers import has_tower
 from simdrt.engine import quantized_copy
 from simdrt.errors import SimdrtError
 from simdrt.families.blocks.family import Family
 from simdrt.formats import FORMATS
 from simdrt.graph import weights
 from simdrt.hub import downloads, outlines
-from simdrt.hub.names import locate
+from simdrt.hub.names import hub_name, locate
 from simdrt.kernels.cache_formats import CACHE_FORMATS
 from simdrt.model.loading import LoadOptions, ModelSpec, resolve
 from simdrt.tokenizer.filling import Filler
@@ -45,11 +45,19 @@ def preview_of(options: LoadOptions) -> Preview:
         stored = (each.stored_name for each in spec.checkpoint.weights.values())
         if n_bytes and any(tensor.endswith(KEY_BIASES) for tensor in stored):
             spec = replace(spec, kv_cache=spec.kv_cache or CACHE_FORMATS["f32"])
-        abilities = {"pictures": may_see(spec.source)}
+        abilities = {"pictures": has_tower(spec.source, _listing(name, spec))}
         try:
             return Preview(spec, n_bytes, _abilities_in_text(spec) | abilities, None)
         except SimdrtError as error:
             return Preview(spec, n_bytes, abilities, _named(error, name, path if n_bytes else None))
+
+
+def _listing(name: str, spec: ModelSpec) -> list[str]:
+    """Of a GGUF model's repository, which may have its vision tower. Offline, it has none."""
+    hub = None if os.path.exists(name) or spec.source.kind != "GGUF" else hub_name(name)
+    with contextlib.suppress(SimdrtError):
+        return downloads.Repository(hub.repo, hub.revision, False).names() if hub else []
+    return []
 
 
 def _abilities_in_text(spec: ModelSpec) -> dict[str, bool]:

@@ -15,7 +15,7 @@ import numpy as np
 from simdrt.chat.pictures import Picture
 from simdrt.checkpoints.towers import Found, open_tower
 from simdrt.engine.engine import Engine
-from simdrt.engine.pictures import PictureToken, Tile
+from simdrt.engine.pictures import PictureToken, Tile, tokens_in
 from simdrt.engine.tower_engine import TowerEngine
 from simdrt.errors import SimdrtError
 from simdrt.families.blocks.tower import POSITIONS, Grid
@@ -30,7 +30,7 @@ from simdrt.tokenizer.base import Tokenizer
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-N_KEPT = 32  # pictures, so that a chat's later turns neither decode nor read them again
+KEPT_BYTES = 10**8  # of pictures, so that a chat's later turns neither decode nor read them again
 
 
 def tower_of(model: ModelSpec) -> tuple[Found, ModelSpec]:
@@ -67,17 +67,21 @@ class Vision:
         formats = [format.name for format in self._spec.formats.values()]
         self._name = repr((self._spec.source.versions, formats, self._tower.levels().tolist()))
         self._kept = OrderedDict[object, list[str | Tile]]()
-        self._keeping, self._reading = threading.Lock(), threading.Lock()
+        self._keeping, self._reading = threading.Lock(), threading.RLock()
+        # A token's pixels until it is read, and then its embedding.
+        n_bytes = max(3 * (self._tower.patch * self._tower.merge) ** 2, 4 * engine.config.dim)
+        self._most_kept_tokens = KEPT_BYTES // n_bytes
 
-    def parts(self, picture: Picture, owner: object) -> list[str | Tile]:
-        """Its tiles, among the prompt's texts. Only the same `owner` finds them kept."""
+    def parts(self, picture: Picture, salt: str | None, keeps: bool = True) -> list[str | Tile]:
+        """Its tiles, among the prompt's texts. They are kept for those with the same salt."""
+        key, kept = (picture.digest, salt), self._kept if keeps else OrderedDict()
         with self._keeping:  # one decoded picture at a time, since each may be 200 MB
-            if (parts := self._kept.pop(key := (picture.digest, owner), None)) is None:
+            if (parts := kept.pop(key, None)) is None:
                 cut = self._tower.cut(picture.decoded())
                 parts = [each if isinstance(each, str) else self._tile(each) for each in cut]
-            self._kept[key] = parts
-            if len(self._kept) > N_KEPT:
-                self._kept.popitem(last=False)
+            kept[key] = parts
+            while sum(map(tokens_in, kept.values())) > self._most_kept_tokens:
+                kept.popitem(last=False)
         return parts
 
     def tokens(self, tile: Tile) -> list[int]:
@@ -90,14 +94,12 @@ class Vision:
             raise ValueError(f"this model needs pictures of over {FEW_ROWS} tokens")
         digest = hashlib.sha256(f"{self._name} {pixels.shape}".encode() + pixels.tobytes()).digest()
         grid = Grid.of(height * tower.merge, width * tower.merge, tower.merge)
-        read_once = functools.cache(lambda: self._read(pixels, grid))
-
-        def read() -> np.ndarray:
-            with self._reading:  # several sequences may ask at once
-                return read_once()
-
-        places = tower.token_places(height, width)
-        return Tile(digest, height * width, self._layout, read, tower.sees_ahead, places)
+        read, places = (
+            functools.partial(self._read, pixels, grid),
+            tower.token_places(height, width),
+        )
+        common = digest, height * width, self._layout, read, self._reading
+        return Tile(*common, tower.sees_ahead, places)
 
     @functools.cached_property
     def _engine(self) -> TowerEngine:

@@ -141,7 +141,7 @@ def _messages(given: Any) -> list[Json]:
         for block in blocks:
             match block:
                 case {"type": "thinking", "thinking": str(thoughts)}:
-                    message["reasoning_content"] = message.get("reasoning_content", "") + thoughts
+                    message.setdefault("reasoning", []).append({"type": "text", "text": thoughts})
                 case {"type": "redacted_thinking"}:  # another server's, which only that can read
                     pass
                 case {"type": "tool_use", "id": id, "name": name, "input": arguments}:

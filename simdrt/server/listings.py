@@ -8,7 +8,6 @@ from typing import NoReturn
 from starlette.requests import Request
 
 from simdrt.chat.dialect import reasoning_of
-from simdrt.checkpoints.towers import may_see
 from simdrt.model.loading import ModelSpec
 from simdrt.server.models import GENERATE, Models, Served
 from simdrt.server.ollama import moment
@@ -35,7 +34,7 @@ def _card(served: Served, residency: Residency, http: Request) -> Json:
         **card,
         "task": served.task,
         "max_model_len": served.facts.context_length,
-        "sees_pictures": served.facts.sees_pictures or bool(served.options.mmproj),
+        "sees_pictures": served.sees_pictures,
         "is_loaded": served in residency.loaded,
     }
 
@@ -123,7 +122,7 @@ def _capabilities(served: Served, spec: ModelSpec) -> list[str]:
     if served.task != GENERATE:
         return ["embedding"] * (served.task == "embed")
     tokenizer = spec.tokenizer
-    has = {"insert": Filler(tokenizer).can_fill, "vision": may_see(spec.source)}
+    has = {"insert": Filler(tokenizer).can_fill, "vision": served.sees_pictures}
     has["thinking"] = bool(reasoning_of(tokenizer, tokenizer.template()))
     return ["completion", "tools", *filter(has.get, has)]  # any model can be made to call
 

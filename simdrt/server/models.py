@@ -50,6 +50,10 @@ class Served:
     def can(self, task: str | None) -> bool:
         return task is None or can_do(self.task, task)
 
+    @property
+    def sees_pictures(self) -> bool:
+        return self.facts.sees_pictures or bool(self.options.mmproj)
+
     def resolve(self) -> ModelSpec:
         return resolve(self.options, encodes=self.task != GENERATE)
 

@@ -5,6 +5,7 @@ import math
 import re
 import time
 from abc import abstractmethod
+from collections import deque
 from collections.abc import AsyncIterator, Sequence
 from datetime import UTC, datetime
 from typing import Any
@@ -143,12 +144,16 @@ def _nanoseconds(seconds: float) -> int:
 class ChatRequest(OllamaRequest):
     def _read(self, fields: Fields) -> None:
         super()._read(fields)
-        self._messages = _messages(fields.take("messages"))
+        self._turns = fields.take("messages")
         self._given["continue_final_message"] = "auto"
         for tool in tools if isinstance(tools := self._given.get("tools"), list) else ():
             match tool:
                 case {"function": {"parameters": {"properties": dict(properties)}}}:
                     _split_types(properties)
+
+    def _generations(self) -> list[Generation]:
+        self._messages = _messages(self._turns)
+        return super()._generations()
 
     def _worded(self, text: str, thinking: Json, pieces: Sequence[Piece]) -> Json:
         message: Json = {"role": "assistant", "content": text} | thinking
@@ -169,7 +174,7 @@ def _messages(given: Any) -> Any:
     """In OpenAI's form. Calls need have no ids here: results follow in the calls' order."""
     if not isinstance(given, list) or not all(isinstance(each, dict) for each in given):
         return given  # which a `Turn` refuses
-    messages, unanswered, n_calls = [], list[str](), 0
+    messages, unanswered, n_calls = [], deque[str](), 0
     for each in given:
         message = {"content": ""} | {k: v for k, v in each.items() if v not in (None, [])}
         message["content"] = _with_images(message["content"], message.pop("images", []))
@@ -177,12 +182,12 @@ def _messages(given: Any) -> Any:
             if theirs in message:
                 message[ours] = message.pop(theirs)
         if isinstance(calls := message.get("tool_calls"), list):
-            unanswered = []
+            unanswered.clear()
             for call in (call for call in calls if isinstance(call, dict)):
                 call["id"] = call.get("id") or f"call{(n_calls := n_calls + 1):05}"
-                unanswered.insert(0, call["id"])
+                unanswered.append(call["id"])
         elif message.get("role") == "tool" and unanswered:
-            message.setdefault("tool_call_id", unanswered.pop())
+            message.setdefault("tool_call_id", unanswered.popleft())
         messages.append(message)
     return messages
 

@@ -18,15 +18,15 @@ from typing import Any, NamedTuple
 
 import psutil
 
+from simdrt.background import finish_deferred
 from simdrt.checkpoints.sources import open_model
-from simdrt.checkpoints.towers import may_see
 from simdrt.engine import kv_cache, quantized_copy
 from simdrt.errors import NotEnoughMemory, SimdrtError
 from simdrt.formats import FORMATS
 from simdrt.generation.generator import Generator
 from simdrt.generation.prefix_cache import MEMORY_SHARE
 from simdrt.model.loading import ModelSpec
-from simdrt.model.vision import tower_of
+from simdrt.model.vision import KEPT_BYTES, tower_of
 from simdrt.runtime.team import Team
 from simdrt.server.models import Served
 from simdrt.server.request import Service
@@ -47,7 +47,7 @@ REQUEST_BYTES = 60 * 10**6  # of a budget, for requests and the libraries that t
 AVAILABLE_SHARE = 0.8  # of the machine's available memory, that a model may take beside others
 LOW_BYTES = 300 * 10**6  # available, under which idle models leave
 WATCH_SECONDS = 1
-FREEING_SECONDS = 0, 0.05, 0.2, 0.5, 1, 2, 4  # between looks; a thread may still hold the weights
+FREEING_SECONDS = 0, 0.05, 0.2, 0.5, 1, 2, 4  # between looks; a request may still hold the weights
 
 
 class Footprint(NamedTuple):
@@ -65,9 +65,9 @@ class Footprint(NamedTuple):
                 n_bytes += sum(file.stat().st_size for file in open_model(draft, False).files)
             elif not FORMATS[spec.main_format].is_quantized:
                 n_bytes += int(quantized_copy.MAX_SHARE * spec.weight_bytes)
-        if served.options.mmproj or may_see(spec.source):
+        if served.sees_pictures:
             with contextlib.suppress(SimdrtError, ValueError):  # a picture will be told why
-                n_bytes += tower_of(spec)[1].weight_bytes
+                n_bytes += tower_of(spec)[1].weight_bytes + KEPT_BYTES
         kv_bytes = spec.layout.most_bytes(min(USUAL_POSITIONS, config.context_length))
         return cls(n_bytes + kv_bytes + kv_cache.BLOCK_BYTES, kv_bytes)  # a block is part empty
 
@@ -224,11 +224,14 @@ class Residency:
         for stay in leavers:
             self._resident.remove(stay)
             await self._share_memory()
+            await in_thread(finish_deferred)  # or freeing the weights would write their cache here
+            while _is_making_a_draft(stay):
+                await asyncio.sleep(FREEING_SECONDS[1])
             weights = weakref.ref(stay.service.model.engine.weights.memory)
             stay.service = stay.service._replace(model=None)
             for seconds in FREEING_SECONDS:
                 await asyncio.sleep(seconds)
-                await in_thread(gc.collect)  # which may write the weight cache first
+                await in_thread(gc.collect)
                 if weights() is None:
                     break
             memory.release_freed()
@@ -241,6 +244,12 @@ class Residency:
         share = max(0, min(room) - n_coming) / max(1, len(writers))
         budgets = {stay.service.model: int(stay.footprint.kv_bytes + share) for stay in writers}
         await self._worker.serve(budgets)
+
+
+def _is_making_a_draft(stay: Stay) -> bool:
+    """In a thread, which reads the model's weights."""
+    source = vars(stay.service.model).get("source")
+    return bool(source and source.is_being_made)
 
 
 def _last_use(stay: Stay) -> float:

@@ -71,3 +71,36 @@ def test_a_second_question_does_not_read_the_picture_again(name, folder_of, read
 def test_a_quantised_tower_is_close(folder_of, smol):
     _, coarse = ids_and_logits(load(folder_of("smolvlm"), quantize="q8_0"), CHATS[0])
     assert 0 < np.abs(coarse - ids_and_logits(smol, CHATS[0])[1]).mean() < 0.05
+
+
+def test_a_form_drafts_nothing_before_a_tile_that_must_be_whole(folder_of):
+    model, chat = load(folder_of("gemma 3")), showing("a" * 130, FIRST, "Who?")
+    keys = {key: {"type": "boolean"} for key in ("ab", "cd")}
+    given = {"json_schema": {"properties": keys, "required": [*keys]}, "seed": 1, "logprobs": 0}
+    drafted = model.complete([Turn(model, chat, given).generation()])[0]
+    assert scores(drafted) == scores(model.chat(chat, speculate="off", **given))
+
+
+def test_a_slow_tower_holds_up_no_text_and_reads_nothing_for_those_who_left(folder_of, readings):
+    model, start = load(folder_of("qwen3.5")), "The same long opening. " * 3
+    chats = [showing(start, FIRST), showing(start, FIRST), showing(start, SECOND), showing(start)]
+    first, twin, leaver, text = (Turn(model, chat, GIVEN).generation() for chat in chats)
+    scheduler = model.scheduler()
+    with model.vision._reading:
+        for generation in first, twin, leaver, text:
+            scheduler.add(generation)
+        for _ in range(200):
+            scheduler.step()
+        assert text.is_done and not first.pieces
+        scheduler.cancel(leaver)
+    while len(scheduler):
+        scheduler.step()
+    with model.vision._reading:
+        assert len(readings) == 1 and twin.n_reused > len(start) and twin.tokens == first.tokens
+
+
+def test_pictures_past_the_context_are_not_all_decoded_and_private_ones_are_not_kept(folder_of):
+    model = load(folder_of("gemma 3"), context=200)
+    with pytest.raises(ValueError, match="pictures have 243 tokens or more"):
+        Turn(model, showing(FIRST, SECOND, noise(), b"damaged"), {"cache_prompt": False})
+    assert not model.vision._kept
