@@ -8,7 +8,7 @@ from safetensors.numpy import load_file, save_file
 import simdrt
 from simdrt.checkpoints.sources import open_model
 from simdrt.tokenizer.vocabulary import SPACE_MARK, Kind
-from tests.model.tiny_encoders import MARKERS, PIECES, save_encoder, words
+from tests.model.tiny_encoders import MARKERS, PIECES, results_of, save_encoder, words
 
 TEXTS = ["", "Café, W200!", "\N{LLAMA} a", words(400)]
 
@@ -20,7 +20,7 @@ def finish(writer):
     writer.close()
 
 
-def save_gguf(folder, path, pooling):
+def save_gguf(folder, path, pooling, labels=None):
     checkpoint = open_model(folder, progress=False, encodes=True).checkpoint
     writer = gguf.GGUFWriter(path, "bert")
     writer.add_block_count(3)
@@ -32,7 +32,9 @@ def save_gguf(folder, path, pooling):
     writer.add_causal_attention(False)
     if pooling:
         writer.add_pooling_type(pooling)
-    writer.add_token_type_count(checkpoint.tensors["segments"].n_rows)
+    if labels:
+        writer.add_classifier_output_labels(labels)
+    writer.add_token_type_count(checkpoint.settings.get("token_type_count", 1))
     writer.add_tokenizer_model("bert")
     rest = [p[2:] if p.startswith("##") else SPACE_MARK + p for p in PIECES[len(MARKERS) :]]
     writer.add_token_list(MARKERS + rest)
@@ -61,6 +63,21 @@ def test_a_reranker_with_matrices_of_one_row(tmp_path):
     options = {"context": 290, "tokenizer": tmp_path, "progress": False}
     ours, expected = (simdrt.load_encoder(each, **options) for each in (path, tmp_path))
     assert np.array_equal(ours.rerank("a", TEXTS), expected.rerank("a", TEXTS))
+
+
+def test_a_distilbert_classifier_is_known_by_its_lack_of_segments(tmp_path):
+    folder = save_encoder(tmp_path, "distilbert classifier")
+
+    def load(labels):
+        path = save_gguf(folder, tmp_path / f"{len(labels)}.gguf", None, labels)
+        return simdrt.load_encoder(path, context=290, progress=False)
+
+    expected = simdrt.load_encoder(folder, progress=False)
+    assert load(expected.labels).classify(TEXTS) == expected.classify(TEXTS)
+    assert (unnamed := load([])).labels == ["LABEL_0", "LABEL_1", "LABEL_2"]
+    assert np.array_equal(results_of(unnamed, TEXTS), results_of(expected, TEXTS))
+    with pytest.raises(simdrt.SimdrtError, match="3 different texts"):
+        load(["no", "yes"])
 
 
 def test_an_unknown_token_that_only_its_type_names(tmp_path):

@@ -143,7 +143,8 @@ def test_each_epilogue_matches_numpy(target):
         out = Activations(3, 50)
         sink = Outlet(out, None, epilogue, activations(other), constant=7)
         run(launch, combine_task(launch, activations(new), sink, all_rows(launch)))
-        np.testing.assert_allclose(out.array, expected, rtol=1e-5, atol=2e-6, err_msg=epilogue.name)
+        atol = 7e-7 * np.abs(b).max() if epilogue is Epilogue.EXACT_GEGLU else 2e-6  # see TAIL
+        np.testing.assert_allclose(out.array, expected, rtol=1e-5, atol=atol, err_msg=epilogue.name)
 
 
 def test_layer_norm_matches_numpy(target):

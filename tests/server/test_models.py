@@ -1,5 +1,7 @@
 """Several models: which one a request means, and how they come and go."""
 
+import asyncio
+import dataclasses
 import math
 import threading
 import weakref
@@ -77,6 +79,19 @@ def test_a_name_chooses_among_several(folders, expected):
         for name in "gpt-4o", "bert", str(folders["a"].parent), "owner/repo":
             with pytest.raises(openai.NotFoundError, match="a, b, c, bert"):
                 text_of(served, name)
+
+
+def test_an_encoder_that_was_not_trained_to_embed_is_offered_only_by_name(tmp_path, monkeypatch):
+    folders = {
+        "bare": save_encoder(tmp_path / "bare", pooling=None),
+        "labels": save_encoder(tmp_path / "labels", "distilbert classifier"),
+    }
+    named = {name: offered(folder).named[0].facts for name, folder in folders.items()}
+    assert [facts.task for facts in named.values()] == ["embed", "classify"]
+    found = [dataclasses.replace(facts, name=name) for name, facts in named.items()]
+    monkeypatch.setattr(startup, "downloaded", lambda: found)
+    monkeypatch.setattr(startup, "DEFAULT_MODEL", str(tmp_path / "missing"))
+    assert [each.id for each in asyncio.run(offered().all())] == ["labels"]
 
 
 def test_flags_that_describe_one_model_belong_to_the_first(folders, tmp_path):
