@@ -56,7 +56,7 @@ class Sight:
             raise ValueError("the model's chat template has no place for these pictures")
         for parts, after in zip(self._in_order, rest, strict=True):
             text += "".join(each if isinstance(each, str) else marker for each in parts) + after
-        # Gemma 3's marker also opens the tile, and that one stays.
+        # Some models' marker also opens the tile, and that one stays.
         stands_for = iter(
             [
                 meant

@@ -100,8 +100,10 @@ def download_tower(source: Source, name: str, progress: bool) -> Path | None:
 
 
 def cannot_see(reason: str) -> ValueError:
-    known = "SmolVLM, Gemma 3 and 4, and Qwen3.5 can"
-    return ValueError(f"this model cannot see pictures: {reason}. {known}")
+    known = ", ".join(sorted(name for kind in known_towers() for name in kind.model_types))
+    return ValueError(
+        f"this model cannot see pictures: {reason}. Those of these types can: {known}"
+    )
 
 
 def _of_folder(folder: Path, files: list[Path], text: Settings, token_limit: int | None) -> Found:

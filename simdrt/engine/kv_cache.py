@@ -38,7 +38,7 @@ N_LASTING_BLOCKS, N_LASTING_PAGES = 2, 1024 // PAGE  # whichever is more
 N_SNAPSHOTS = 2  # a sequence's: where it parted from another, and where its prompt ends
 
 N_VECTORS = 256  # the most that a sequence keeps, of its last positions
-PADDING = 0  # what a picture's rows look up in any further table, as in Gemma 4
+PADDING = 0  # what a picture's rows look up in any further table, such as each layer's
 NEVER = sys.maxsize  # as a position
 
 

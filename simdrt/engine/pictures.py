@@ -84,7 +84,7 @@ def end_of_pass(tokens: Sequence[int], start: int, stop: int) -> int:
 
 
 def rope_places(tiles: Mapping[int, Tile], positions: np.ndarray) -> np.ndarray:
-    """For each position and pair, where a tile's tokens lie in a plane, as in Qwen's M-RoPE.
+    """For each position and pair, where a tile's tokens lie in a plane, as in M-RoPE.
 
     The text after a tile goes on from its largest place.
     """

@@ -85,7 +85,7 @@ class Graph:
     # Weights
 
     def has(self, stem: str, part: str = "weight") -> bool:
-        return self._tensors.has(f"{self._stored_prefix}{stem}.{part}")
+        return self._tensors.has(f"{self._stored_prefix}{stem}.{part}".removesuffix("."))
 
     def skip(self, *stems: str) -> None:
         for stem in stems:

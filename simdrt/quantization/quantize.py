@@ -9,6 +9,7 @@ import numpy as np
 
 from simdrt import ops
 from simdrt.checkpoints.tensors import FileTensors
+from simdrt.checkpoints.towers import has_tower
 from simdrt.errors import SimdrtError
 from simdrt.families.blocks.family import ARCHITECTURES
 from simdrt.files import is_same_file
@@ -51,6 +52,8 @@ def quantize(
     spec, progress = resolve(wanted), wanted.progress
     for chosen in {*spec.formats.values()}:
         require_storable(chosen)
+    if has_tower(spec.source):
+        logger.warning("leaving out the vision tower: GGUF keeps that apart, in an mmproj file")
     own_files = *spec.source.versions, spec.tokenizer.path
     if out.exists() and (not out.is_file() or any(is_same_file(own, out) for own in own_files)):
         raise SimdrtError(f"{out} is one of the model's own files, or not a file at all")

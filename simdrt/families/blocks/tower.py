@@ -190,7 +190,7 @@ class TowerGraph(Graph):
 
     def standardized(self, x: Value, mean: str, factors: str) -> Value:
         """If the file has those."""
-        if not self._tensors.has(mean):
+        if not self.has(mean, part=""):
             return x
         stored, gains = self.weight(mean, (x.width,)), self.vector(factors, x.width)
         bias = self.use(mean, stored._replace(tensor=stored.tensor.mapped(np.negative)))
