@@ -182,10 +182,15 @@ def as_int(builder: IRBuilder, x: Value) -> Value:
 
 
 @lanewise(types.float32)
-def from_float8(builder: IRBuilder, x: Value) -> Value:
-    """out[i] = the E4M3 float in x[i]'s low byte. Its two NaNs give 480 and -480."""
+def _float8_over_256(builder: IRBuilder, x: Value) -> Value:
     require(INTS, x)
     return widen_f8(builder, x)
+
+
+@composite
+def from_float8(x: Tile, scale: Tile) -> Tile:
+    """out[i] = scale[i] times the E4M3 float in x[i]'s low byte. Its two NaNs count as ±480."""
+    return _float8_over_256(x) * (scale * 256.0)
 
 
 # `exp` is built from the operations above, so that no maths library decides its bits.

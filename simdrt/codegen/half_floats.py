@@ -59,10 +59,10 @@ def widen_f16(builder: IRBuilder, bits: Value) -> Value:
 
 
 def widen_f8(builder: IRBuilder, x: Value) -> Value:
-    """E4M3, by way of float16: unlike float32's, its subnormals take no longer on any CPU."""
+    """E4M3 as a float16, whose subnormals are as quick as the rest. Its bias divides by 256."""
     shorts = builder.sext(builder.trunc(x, ir.VectorType(INT8, WIDTH)), SHORTS)
     bits = builder.and_(builder.shl(shorts, SHORTS([7] * WIDTH)), SHORTS([~0x4000] * WIDTH))
-    return builder.fmul(widen_f16(builder, bits), _floats(2.0 ** (15 - 7)))  # the two biases
+    return widen_f16(builder, bits)
 
 
 def narrow_f16(builder: IRBuilder, x: Value) -> Value:

@@ -22,7 +22,7 @@ FLOAT8 = np.concatenate([_SIZES, -_SIZES]).astype(np.float32)  # what each byte 
 
 @inline
 def column(block: Pointer, index: int) -> Tile:
-    return simd.from_float8(simd.load(block.values, index * WIDTH)) * simd.load(block.scales, 0)
+    return simd.from_float8(simd.load(block.values, index * WIDTH), simd.load(block.scales, 0))
 
 
 def dequantize(blocks: np.ndarray) -> np.ndarray:
@@ -30,7 +30,8 @@ def dequantize(blocks: np.ndarray) -> np.ndarray:
 
 
 def is_finite(blocks: np.ndarray) -> bool:
-    return bool(np.isfinite(blocks["scales"]).all() and (blocks["values"] & NAN).max() < NAN)
+    is_in_range = (abs(blocks["scales"]) < np.finfo(np.float32).max / 448).all()  # the largest
+    return bool(is_in_range and (blocks["values"] & NAN).max() < NAN)
 
 
 def variant(name: str, columns: int) -> Format:

@@ -36,7 +36,7 @@ def word(block: Pointer, part: int, k: int) -> Tile:
 
 @inline
 def scale_of(block: Pointer, sixteen: int) -> Tile:
-    return simd.from_float8(simd.load(block.scales, sixteen * WIDTH)) * 0.5
+    return simd.from_float8(simd.load(block.scales, sixteen * WIDTH), 0.5)
 
 
 def tidy_scales(blocks: np.ndarray) -> None:

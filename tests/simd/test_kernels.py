@@ -112,7 +112,7 @@ def test_words_are_looked_up_and_float8_widens():
     @simd.kernel
     def both(table, codes, out):
         for start in range(0, 256, 16):
-            simd.store(out, start, simd.from_float8(simd.load(codes, start)))
+            simd.store(out, start, simd.from_float8(simd.load(codes, start), 1.0))
         by_byte = simd.look_up(table, simd.cast(codes, simd.BYTE) + 100, 0, 8)
         return by_byte, simd.look_up(table, simd.cast(codes, simd.I32), 19, 10)
 
