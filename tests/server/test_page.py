@@ -1,5 +1,7 @@
 """The page's Chat tab, in a browser, against a real server."""
 
+import base64
+import io
 import json
 import random
 import re
@@ -7,10 +9,15 @@ from pathlib import Path
 
 import pytest
 from markdown_it import MarkdownIt
+from PIL import ExifTags, Image
 from playwright.sync_api import expect
 
+import simdrt
+from simdrt.chat.pictures import MAX_PICTURES
 from simdrt.server.page import FOLDER, MEDIA_TYPES, PATHS
+from simdrt.server.wire import MAX_BODY_WITH_PICTURES
 from tests.chat.scripted import PLAIN, with_template
+from tests.pictures.builders import noise, save_seeing, saved
 from tests.server.browser import PHONE, address_of, browser, page, visit  # noqa: F401
 from tests.server.helpers import serving, wait_until
 
@@ -265,6 +272,7 @@ def test_an_answer_neither_runs_nor_fetches(chat, served, say):
         "<iframe src=/bait></iframe> <link rel=prefetch href=/bait> <style>*{color:red}</style>",
         "[a](javascript:window.ran=1) [b](JaVaScRiPt:window.ran=1) [c](data:text/html,x)",
         f"[d](/bait) [e]({bait.removeprefix('http:')}) ![picture]({bait}.png)",
+        "![inline](data:image/gif;base64,R0lGODlhAQABAAAAACwAAAAAAQABAAACAkwBADs=)",
     ]
     link, fence = f'[link]({bait}"onclick="window.ran=1)', '```"><img/src=/bait>\n<b>\n```'
     say(f"<think>{inert[1]}\n</think>\n" + "\n\n".join([*inert, link, fence]))
@@ -390,6 +398,132 @@ def test_nothing_is_wider_than_a_phone(chat, say):
         assert not any(boxes.evaluate_all("all => all.map(e => e.scrollWidth > e.clientWidth)"))
     titles(chat).click()
     expect(chat.locator("#send")).to_be_in_viewport(ratio=1)
+
+
+@pytest.fixture(scope="module")
+def seer(tmp_path_factory):
+    return simdrt.load(save_seeing(tmp_path_factory.mktemp("seer"), "smolvlm"), progress=False)
+
+
+@pytest.fixture(scope="module")
+def with_seer(seer, model):
+    with serving(seer, {"blind": model}) as served:
+        yield served
+
+
+@pytest.fixture
+def seeing(page, with_seer, seer, script, monkeypatch):
+    monkeypatch.setattr("tests.chat.scripted.END", min(seer.end_ids))
+    script.set(seer, "Yes.")
+    return visit(page, with_seer)
+
+
+GIVE = """(target, [way, bytes, n]) => {
+    const data = new DataTransfer();
+    while (n--) data.items.add(new File([new Uint8Array(bytes)], way, { type: "image/png" }));
+    const options = { bubbles: true, cancelable: true, clipboardData: data, dataTransfer: data };
+    target.dispatchEvent(new (way === "paste" ? ClipboardEvent : DragEvent)(way, options));
+}"""
+
+
+def attach(page, files):
+    with page.expect_file_chooser() as chooser:
+        page.get_by_role("button", name="Attach pictures").press("Enter")
+    chooser.value.set_files([{"name": n, "mimeType": "", "buffer": b} for n, b in files.items()])
+
+
+def urls_in(message):
+    return [part["image_url"]["url"] for part in message["content"] if "image_url" in part]
+
+
+def bytes_in(url):
+    return base64.b64decode(url.partition(",")[2])
+
+
+def test_pictures_are_sent_and_kept(seeing):
+    first, second, third = (saved(noise(seed=seed)) for seed in range(3))
+    attach(seeing, {"first.png": first, "unwanted.png": third})
+    press(seeing, "Remove unwanted.png")
+    seeing.locator("#draft").evaluate(GIVE, ["paste", [*second], 1])
+    [question] = ask(seeing, "Who?")["messages"]
+    assert [*map(bytes_in, urls_in(question))] == [first, second]
+    assert question["content"][-1] == {"type": "text", "text": "Who?"}
+    expect(texts(seeing)).to_have_text(["Who?", "Yes."])
+    expect(seeing.locator(".tray img")).to_have_count(0)
+
+    seeing.reload()
+    expect(seeing.get_by_alt_text("first.png")).to_have_js_property("naturalWidth", 90)
+    expect(seeing.locator("#model")).to_have_value("owner/tiny")
+    with seeing.expect_request(CHAT) as request:
+        press(seeing, "Retry")
+    assert request.value.post_data_json["messages"] == [question]
+    finish(seeing)
+    assert json.loads(exported(seeing, "JSON")[1])["messages"][0] == question
+    assert re.findall(r"!\[.*]\((.*)\)", exported(seeing, "Markdown")[1]) == urls_in(question)
+
+    press(seeing, "Edit")
+    press(seeing, "Remove first.png")
+    (box := seeing.get_by_label("Edited message")).evaluate(GIVE, ["drop", [*third], 1])
+    box.fill("")
+    with seeing.expect_request(CHAT) as request:
+        box.press("Enter")
+    [edited] = request.value.post_data_json["messages"]
+    assert [*map(bytes_in, urls_in(edited))] == [second, third] and len(edited["content"]) == 2
+    expect(finish(seeing)).to_contain_text("Yes.")
+    press(seeing, "Previous version")
+    expect(seeing.get_by_alt_text("first.png")).to_be_visible()
+
+
+def test_a_large_photo_is_sent_smaller_and_upright(seeing):
+    photo, exif = Image.new("RGB", (3000, 600), "blue"), Image.Exif()
+    photo.paste("red", (0, 0, 1500, 600))
+    exif[ExifTags.Base.Orientation] = 6  # its left side is the top
+    clear = saved(Image.new("RGBA", (3000, 1)))
+    seeing.set_viewport_size(PHONE)
+    attach(seeing, {"photo.jpg": saved(photo, "JPEG", exif=exif), "clear.png": clear})
+    [question] = ask(seeing, "")["messages"]
+    upright, white = (Image.open(io.BytesIO(bytes_in(url))) for url in urls_in(question))
+    assert (upright.size, white.size) == ((410, 2048), (2048, 1)) and not upright.getexif()
+    assert upright.getpixel((400, 9)) == pytest.approx((255, 0, 0), abs=3)
+    assert white.getpixel((9, 0)) == (255, 255, 255)
+    expect(titles(seeing)).to_have_text(["photo.jpg"])
+    assert seeing.locator("#scroller").evaluate("e => e.scrollWidth <= e.clientWidth")
+
+
+def test_pictures_that_cannot_be_sent_get_a_message(seeing):
+    small, bottom, refusal = saved(noise(4, 4)), *map(seeing.locator, ["#bottom", "#refusal"])
+    seeing.locator("#model").select_option("blind")
+    attach(seeing, {"notes.png": b"Only words", "small.png": small})
+    expect(bottom).to_contain_text("notes.png is not a picture")
+    send(seeing, "Who?")
+    expect(refusal).to_contain_text("blind cannot see pictures")
+    seeing.locator("#model").select_option("owner/tiny")
+    expect(refusal).to_be_empty()
+    seeing.locator("#scroller").evaluate(GIVE, ["drop", [*small], MAX_PICTURES])
+    expect(bottom).to_contain_text(f"up to {MAX_PICTURES} pictures")
+    expect(seeing.locator(".tray img")).to_have_count(MAX_PICTURES)
+    expect(seeing.locator("#draft")).to_have_value("Who?")
+    expect(texts(seeing)).to_have_count(0)
+    press(seeing, "Remove small.png")
+
+    # A chat that is all but full, whose question was stored with no `pictures`.
+    seeing.evaluate(
+        """async (nBytes) => {
+            const [store, thread] = await Promise.all(
+                ["store", "thread"].map((name) => import(`./static/${name}.js`)));
+            const chat = thread.newChat({});
+            thread.addQuestion(chat, chat.last, { content: "Old" });
+            thread.addAnswer(chat, chat.last, "owner/tiny").content = "Yes.";
+            chat.messages[1].pictures = [{ url: " ".repeat(nBytes) }];  // an answer's are not drawn
+            await store.save(chat);
+            location.hash = chat.id;
+        }""",
+        MAX_BODY_WITH_PICTURES - 1000,
+    )
+    expect(texts(seeing)).to_have_text(["Old", "Yes."])
+    send(seeing, "And?")
+    expect(refusal).to_contain_text("too large to send: the limit is 32 MiB")
+    expect(seeing.locator("#draft")).to_have_value("And?")
 
 
 MARKDOWN = [

@@ -4,14 +4,18 @@ import { write } from "./answer.js";
 import { byId, confirmed, el, hasKeyboard, onEnter } from "./dom.js";
 import { answerView, questionView, troubleOf } from "./message.js";
 import * as models from "./models.js";
+import { MAX_PICTURES, pictureTray } from "./pictures.js";
 import * as store from "./store.js";
 import * as thread from "./thread.js";
 
 const DRAW_MS = 80; // between drawings of an answer, since the model needs the same cores
 const SAVE_MS = 1000; // the most of an answer that closing its tab loses
+const SAVED_BYTES_PER_MS = 2000; // a save writes the chat's pictures again, so it waits longer
+const MAX_BODY_BYTES = 32 * 2 ** 20; // the server's limit
 const NEAR_END = 40; // pixels; a reader who has scrolled further up is left there
 
 const [draft, settings, scroller] = ["draft", "settings", "scroller"].map(byId);
+const tray = pictureTray(draft, [], checkDraft);
 const writing = new Map(); // for each chat that is being answered: { stop, waitsFor }
 let chat = thread.newChat({});
 let views = [];
@@ -21,10 +25,11 @@ let views = [];
 const actions = {
   choose(message) {
     thread.choose(chat, message);
+    checkDraft();
     draw();
     save(chat);
   },
-  edit: (message, text) => ask(message.parent, text),
+  edit: (message, question) => ask(message.parent, question),
   retry: (message) => ask(message.parent),
   retryShorter(message) {
     settings.elements.truncation.checked = true;
@@ -45,6 +50,9 @@ function ask(parent, question) {
     setPanel("settings");
     return settings.reportValidity();
   }
+  const refusal = refusalOf(parent, question);
+  setText("refusal", refusal);
+  if (refusal) return false;
   if (question) thread.addQuestion(chat, parent, question);
   answer(chat, thread.addAnswer(chat, question ? chat.last : parent, models.select.value));
   setPanel(null);
@@ -53,10 +61,37 @@ function ask(parent, question) {
   return true;
 }
 
+/** Why the server would not take the pictures, said while the question can still be changed. */
+function refusalOf(parent, question) {
+  const earlier = thread.threadOf({ ...chat, last: parent });
+  const messages = question ? [...earlier, question] : earlier;
+  const [pictures, model] = [thread.picturesIn(messages), models.select.value];
+  if (!pictures.length) return "";
+  const remedy = thread.picturesIn(earlier).length ? "start a new chat" : "remove them";
+  if (models.cardOf(model)?.sees_pictures === false) {
+    return `${model} cannot see pictures. Choose a model that can, or ${remedy}.`;
+  }
+  const advice = "Remove some pictures, or start a new chat.";
+  if (pictures.length > MAX_PICTURES && !chat.settings.truncation) {
+    return `A chat may have up to ${MAX_PICTURES} pictures. ${advice}`;
+  }
+  const texts = JSON.stringify([chat.settings, messages.map((each) => each.content)]);
+  const framing = 100 * (1 + messages.length + pictures.length); // the JSON around each, at most
+  if (thread.nBytesOf(pictures) + new Blob([texts]).size + framing <= MAX_BODY_BYTES) return "";
+  return `This chat is too large to send: the limit is ${MAX_BODY_BYTES / 2 ** 20} MiB. ${advice}`;
+}
+
+const drafted = () => ({ content: draft.value, pictures: tray.pictures() });
+
+function checkDraft() {
+  setText("refusal", refusalOf(chat.last, drafted()));
+}
+
 async function answer(asked, message) {
   const controller = new AbortController();
   const state = { stop: () => controller.abort(), waitsFor: "Waiting for the server…" };
-  const saveSoon = throttled(() => writing.get(asked) === state && save(asked), SAVE_MS);
+  const saveMs = SAVE_MS + thread.nBytesOf(thread.picturesIn(asked.messages)) / SAVED_BYTES_PER_MS;
+  const saveSoon = throttled(() => writing.get(asked) === state && save(asked), saveMs);
   writing.set(asked, state);
   announce("");
   draw();
@@ -73,8 +108,10 @@ async function answer(asked, message) {
   if (!message.error) models.refresh().then(draw, () => {}); // the model is loaded now
 }
 
-function send() {
-  if (draft.value.trim() && ask(chat.last, draft.value)) draft.value = "";
+async function send() {
+  if (!(await tray.isReady()) || thread.isEmpty(drafted()) || !ask(chat.last, drafted())) return;
+  draft.value = "";
+  tray.clear();
 }
 
 function readSettings() {
@@ -134,6 +171,7 @@ function show(chosen) {
   byId("messages").replaceChildren();
   fillSettings();
   chooseModel(chat);
+  checkDraft();
   setPanel(null);
   draw();
   drawList();
@@ -187,6 +225,7 @@ function aboutModel() {
   const length = card.max_model_len?.toLocaleString("en");
   const sentences = [
     length && `${card.id} has a context of ${length} tokens.`,
+    card.sees_pictures && "It can see pictures.",
     card.is_loaded === false && "It is not loaded yet, so its first answer can take a while.",
   ];
   return sentences.filter(Boolean).join(" ");
@@ -256,6 +295,12 @@ export async function mount(modelsListed) {
     else send();
   };
   onEnter(draft, send);
+  byId("composer").before(tray.element);
+  draft.after(tray.attach);
+  byId("chat").ondrop = tray.ondrop;
+  byId("chat").ondragover = (event) => {
+    if (event.dataTransfer.types.includes("Files")) event.preventDefault(); // which allows a drop
+  };
   draft.onkeydown = (event) => {
     if (event.key !== "ArrowUp" || draft.value) return;
     event.preventDefault();
@@ -271,7 +316,7 @@ export async function mount(modelsListed) {
     const toggle = byId(`show-${name}`);
     toggle.onclick = () => setPanel(toggle.ariaExpanded === "true" ? null : name);
   }
-  models.select.addEventListener("change", draw);
+  for (const each of [draw, checkDraft]) models.select.addEventListener("change", each);
   addEventListener("keydown", onEscape);
   addEventListener("hashchange", showAddressed);
   addEventListener("beforeunload", (event) => store.unsaved.size && event.preventDefault());

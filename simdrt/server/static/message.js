@@ -3,7 +3,8 @@
 
 import { button, copyButton, el, onEnter } from "./dom.js";
 import { parse } from "./markdown.js";
-import { versionsOf } from "./thread.js";
+import { pictureTray, pictureView } from "./pictures.js";
+import { isEmpty, versionsOf } from "./thread.js";
 
 const ENDINGS = {
   stopped: "Stopped",
@@ -14,34 +15,47 @@ const ENDINGS = {
 /** `actions` has `choose` and `edit`, which take the message. */
 export function questionView(actions) {
   let message = null;
+  const gallery = el("div", { class: "gallery" });
   const text = el("div", { class: "text", dir: "auto" });
   const versions = versionsView(actions);
   const edit = button("Edit", openEditor, { class: "edit" });
-  const footer = el("footer", {}, versions.element, copyButton(() => message.content), edit);
-  const element = el("article", { class: "question", "aria-label": "You" }, text, footer);
+  const copy = copyButton(() => message.content);
+  const parts = [gallery, text, el("footer", {}, versions.element, copy, edit)];
+  const element = el("article", { class: "question", "aria-label": "You" }, parts);
 
   function openEditor() {
     const box = el("textarea", { "aria-label": "Edited message", dir: "auto" }, message.content);
+    const tray = pictureTray(box, message.pictures ?? []);
     const close = () => {
-      element.replaceChildren(text, footer);
+      element.replaceChildren(...parts);
       edit.focus();
     };
-    const send = () => box.value.trim() && actions.edit(message, box.value) && close();
+    const send = async () => {
+      if (!(await tray.isReady()) || !box.isConnected) return;
+      const question = { content: box.value, pictures: tray.pictures() };
+      if (!isEmpty(question) && actions.edit(message, question)) close();
+    };
     const onkeydown = (event) => {
       if (event.key !== "Escape" || event.isComposing) return;
       event.stopPropagation();
       close();
     };
     const buttons = [button("Cancel", close), button("Send", send, { class: "primary" })];
-    element.replaceChildren(el("div", { class: "editor", onkeydown }, box, el("div", {}, buttons)));
+    const row = el("div", { class: "buttons" }, tray.attach, buttons);
+    const attributes = { class: "editor", onkeydown, ondrop: tray.ondrop };
+    element.replaceChildren(el("div", attributes, tray.element, box, row));
     onEnter(box, send);
     box.focus();
     box.selectionStart = box.value.length;
   }
 
   function update(chat, latest, { isBusy }) {
-    if (latest !== message && !text.isConnected) element.replaceChildren(text, footer);
+    if (latest !== message) {
+      if (!text.isConnected) element.replaceChildren(...parts);
+      gallery.replaceChildren(...(latest.pictures ?? []).map(pictureView));
+    }
     message = latest;
+    text.hidden = copy.hidden = !message.content.trim();
     patch(text, [message.content]);
     versions.update(chat, message, isBusy);
     edit.disabled = isBusy;

@@ -18,10 +18,16 @@ export function threadOf({ messages, last }) {
   return thread.reverse();
 }
 
-export function addQuestion(chat, parent, content) {
-  chat.title ||= TITLE.exec(content.trim())[0].replace(/\s+/g, " ");
-  chat.last = chat.messages.push({ role: "user", parent, content }) - 1;
+export function addQuestion(chat, parent, { content, pictures }) {
+  chat.title ||= TITLE.exec(content.trim() || pictures[0].name)[0].replace(/\s+/g, " ");
+  chat.last = chat.messages.push({ role: "user", parent, content, pictures }) - 1;
 }
+
+export const picturesIn = (messages) => messages.flatMap((each) => each.pictures ?? []);
+
+export const isEmpty = ({ content, pictures }) => !content.trim() && !pictures.length;
+
+export const nBytesOf = (pictures) => pictures.reduce((sum, { url }) => sum + url.length, 0);
 
 /** It takes the place of one that failed before its first word. */
 export function addAnswer(chat, parent, model) {
@@ -48,7 +54,7 @@ export function choose(chat, message) {
 export function requestOf(chat, model) {
   const { system, truncation, think, ...numbers } = chat.settings;
   const turns = [];
-  for (const message of threadOf(chat).filter((each) => each.content)) {
+  for (const message of threadOf(chat).filter((each) => each.content || each.pictures?.length)) {
     // Many templates refuse two questions in a row, which an answer that failed would leave.
     if (turns.at(-1)?.[0].role === message.role) turns.at(-1).push(message);
     else turns.push([message]);
@@ -60,13 +66,21 @@ export function requestOf(chat, model) {
   return request;
 }
 
-const contentOf = (messages) => messages.map((each) => each.content).join("\n\n");
+/** A text, or parts if there are pictures, which come before the words about them. */
+function contentOf(messages) {
+  if (!picturesIn(messages).length) return messages.map((each) => each.content).join("\n\n");
+  return messages.flatMap(({ content, pictures = [] }) => [
+    ...pictures.map(({ url }) => ({ type: "image_url", image_url: { url } })),
+    ...(content.trim() ? [{ type: "text", text: content }] : []),
+  ]);
+}
 
 export function markdownOf(chat) {
   const sections = chat.settings.system?.trim() ? [`## System\n\n${chat.settings.system}`] : [];
-  for (const { role, model, reasoning, content } of threadOf(chat)) {
+  for (const { role, model, reasoning, content, pictures = [] } of threadOf(chat)) {
     const quoted = reasoning?.trim().replace(/^/gm, "> ");
-    const parts = [reasoning && quoted, content].filter(Boolean);
+    const images = pictures.map(({ url }) => `![A picture](${url})`);
+    const parts = [reasoning && quoted, ...images, content].filter(Boolean);
     if (parts.length) sections.push(`## ${role === "user" ? "You" : model}`, ...parts);
   }
   return `${[`# ${chat.title}`, ...sections].join("\n\n")}\n`;
