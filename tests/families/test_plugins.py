@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import simdrt
-from simdrt import SimdrtError, families, graph, registry
+from simdrt import SimdrtError, families, graph, registry, simd
 from simdrt.families import ConfigJson, Family
 from simdrt.families.llama import forward
 from tests.families.configs import BASE, CONFIGS, in_whole_blocks
@@ -23,7 +23,8 @@ FILES = sorted(path for path in FOLDER.glob("*.py") if path.stem != "__init__")
 @pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
 def test_a_built_in_family_imports_only_public_names(path):
     public = {
-        "simdrt": simdrt.__all__,
+        "simdrt": [*simdrt.__all__, "families", "simd"],
+        "simdrt.simd": simd.__all__,
         "simdrt.graph": graph.__all__,
         "simdrt.families": [*families.__all__, *(file.stem for file in FILES)],
     }
