@@ -37,8 +37,9 @@ def logits(folder, cuts=(), **options):
 
 
 def test_formats_import_only_public_names_and_each_other():
-    files = {f"simdrt.formats.{name}" for name in formats._FILES}
-    for source in Q3, *((PACKAGE / f"{name}.py").read_text() for name in formats._FILES):
+    names = {*formats._FILES, *formats._WITH_VARIANTS.values()}
+    files = {f"simdrt.formats.{name}" for name in names}
+    for source in Q3, *((PACKAGE / f"{name}.py").read_text() for name in names):
         for node in ast.walk(ast.parse(source)):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("simdrt"):
                 for name in (each.name for each in node.names):
