@@ -84,7 +84,7 @@ def settings(config: ConfigJson) -> dict[str, Any]:
     period, linear = config.positive("full_attention_interval", 4), "linear_attention"
     kinds = config.layer_types([linear, FULL], lambda i: linear if (i + 1) % period else FULL)
     n_values = config.positive("linear_num_value_heads", 32)
-    rope = Settings(config.get("rope_parameters") or config.get("rope_scaling") or {})
+    rope = Settings(config.typed("rope_parameters", dict) or config.typed("rope_scaling", dict, {}))
     sections = rope.typed("mrope_section", list, [11, 11, 10])
     return config.rope_settings(may_be_partial=True) | {
         "rope.dimension_sections": [*sections, 0],  # only a picture's tokens tell them apart
