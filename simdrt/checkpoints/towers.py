@@ -101,9 +101,7 @@ def download_tower(source: Source, name: str, progress: bool) -> Path | None:
 
 def cannot_see(reason: str) -> ValueError:
     known = ", ".join(sorted(name for kind in known_towers() for name in kind.model_types))
-    return ValueError(
-        f"this model cannot see pictures: {reason}. Those of these types can: {known}"
-    )
+    return ValueError(f"this model cannot see pictures: {reason}. These types can: {known}")
 
 
 def _of_folder(folder: Path, files: list[Path], text: Settings, token_limit: int | None) -> Found:

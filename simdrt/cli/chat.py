@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> None:
     from simdrt.chat.turn import Conversation  # imports Jinja
 
     given, is_live = flags.given(args), sys.stdin is not None and sys.stdin.isatty()
-    pictures = [Picture.of_file(name) for name in args.image or ()]
+    pictures = [Picture.of_file(name) for name in vars(args).get("image") or ()]  # not generate's
     conversation = Conversation(flags.load_model(args), given, args.system)
     for picture in pictures:
         conversation.attach(picture)

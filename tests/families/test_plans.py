@@ -104,9 +104,8 @@ def test_only_its_own_file_names_a_family():
     names = re.compile(
         r"gemma|granite|qwen|mistral|ministral|lfm|\bphi|smollm3|gpt-?2|nemotron|olmo", re.I
     )
-    allowed = re.compile(
-        r"families/(towers/)?\w+\.py|tokenizer|vocabulary|model_files"
-    )  # old stamps' quirks
+    # The last is for old stamps' quirks.
+    allowed = re.compile(r"families/(towers/)?\w+\.py|tokenizer|vocabulary|model_files")
     files = [path.relative_to(package).as_posix() for path in package.rglob("*.py")]
     assert not [
         file
