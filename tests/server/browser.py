@@ -1,4 +1,4 @@
-"""Fixtures for the page: one Chromium for all tests, and a fresh profile for each.
+"""Fixtures for the page: one Chromium for all tests, and for each a new tab with nothing stored.
 
 A test file imports the ones that it needs, and `browser` with them.
 """
@@ -37,18 +37,48 @@ def browser(request):
 
 @pytest.fixture
 def page(browser):
-    """It fails a test in which a script throws, or the page breaks its own policy."""
-    faults = []
+    """In the module's one profile, since a new one takes longer to open than most tests run."""
+    if not browser.contexts:
+        browser.new_context(viewport=DESKTOP).new_page()  # which keeps its window open
+    context, origins = browser.contexts[0], set()
+    with _watched(context) as opened:
+        opened.on("framenavigated", lambda frame: origins.add(urlsplit(frame.url).netloc))
+        yield opened
+    session = context.new_cdp_session(context.pages[0])
+    for each in filter(None, origins):
+        stored = {"origin": f"http://{each}", "storageTypes": "all"}
+        session.send("Storage.clearDataForOrigin", stored)
+    session.detach()
+    context.clear_permissions()
+
+
+@pytest.fixture
+def page_in_new_profile(browser):
+    context = browser.new_context(viewport=DESKTOP)
+    with contextlib.closing(context), _watched(context) as opened:
+        yield opened
+
+
+@contextlib.contextmanager
+def _watched(context):
+    """A new tab. It fails a test in which a script throws, or the page breaks its own policy."""
+    faults, n_earlier = [], len(context.pages)
+
+    def note_error(fault):
+        faults.append(fault.error)
 
     def note_violation(message):
         if "Content Security Policy" in message.text:
             faults.append(message.text)
 
-    with contextlib.closing(browser.new_context(viewport=DESKTOP)) as context:
-        context.set_default_timeout(PATIENCE * 1000)
-        context.on("weberror", lambda fault: faults.append(fault.error))
-        context.on("console", note_violation)
-        yield context.new_page()
+    context.set_default_timeout(PATIENCE * 1000)
+    context.on("weberror", note_error)
+    context.on("console", note_violation)
+    yield context.new_page()
+    for tab in context.pages[n_earlier:]:
+        tab.close()
+    context.remove_listener("weberror", note_error)
+    context.remove_listener("console", note_violation)
     assert not faults
 
 

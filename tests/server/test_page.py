@@ -18,7 +18,7 @@ from simdrt.server.page import FOLDER, MEDIA_TYPES, PATHS
 from simdrt.server.wire import MAX_BODY_WITH_PICTURES
 from tests.chat.scripted import PLAIN, with_template
 from tests.pictures.builders import noise, save_seeing, saved
-from tests.server.browser import PHONE, address_of, browser, page, visit  # noqa: F401
+from tests.server.browser import PHONE, address_of, browser, page, page_in_new_profile, visit  # noqa: F401
 from tests.server.helpers import serving, wait_until
 
 # ruff: noqa: F811 (fixtures)
@@ -238,7 +238,10 @@ def test_two_tabs_lose_nothing_of_each_other(chat, served, say):
         expect(tab.locator(".question .text")).to_have_text(questions)
 
 
-def test_full_storage_gives_a_message_and_keeps_the_chat_in_the_tab(page, served, say):
+def test_full_storage_gives_a_message_and_keeps_the_chat_in_the_tab(
+    page_in_new_profile, served, say
+):
+    page = page_in_new_profile  # whose quota no other test shares
     quota = {"origin": address_of(served).rstrip("/"), "quotaSize": 150_000}
     page.context.new_cdp_session(page).send("Storage.overrideQuotaForOrigin", quota)
     visit(page, served)
