@@ -117,6 +117,9 @@ def open_checkpoint(path: Path, trace: Tracer) -> Checkpoint:
 def _config(fields: tuple[int, ...]) -> Config:
     sizes: Any = dict(zip(KEYS, fields, strict=True))
     dim, n_heads, sizes["vocab_size"] = sizes["dim"], sizes["n_heads"], abs(sizes["vocab_size"])
+    for name in "n_heads", "hidden_dim":  # which only other families may lack
+        if not sizes[name]:
+            raise SimdrtError(f"impossible model shape: {name} is 0")
     config = Config(**sizes, head_dim=dim // max(n_heads, 1))
     if dim % n_heads:
         raise SimdrtError(f"impossible model shape: dim {dim} does not divide into {n_heads} heads")

@@ -45,7 +45,7 @@ def preview_of(options: LoadOptions) -> Preview:
         stored = (each.stored_name for each in spec.checkpoint.weights.values())
         if n_bytes and any(tensor.endswith(KEY_BIASES) for tensor in stored):
             spec = replace(spec, kv_cache=spec.kv_cache or CACHE_FORMATS["f32"])
-        abilities = {"pictures": has_tower(spec.source, _listing(name, spec))}
+        abilities = {"pictures": has_tower(spec.source, _listing(name, spec) if n_bytes else ())}
         try:
             return Preview(spec, n_bytes, _abilities_in_text(spec) | abilities, None)
         except SimdrtError as error:

@@ -186,7 +186,7 @@ class Residency:
 
     async def _load(self, stay: Stay, spec: ModelSpec) -> None:
         served = stay.served
-        await self._unload(self._in_the_way(stay.footprint.n_bytes, spec.weight_bytes))
+        await self._make_room(stay, spec.weight_bytes)
         await self._share_memory(n_coming=stay.footprint.n_bytes)
         start = time.monotonic()
         model = await in_thread(lambda: served.load(spec), Detached())
@@ -198,16 +198,30 @@ class Residency:
         self._resident.append(stay)
         logger.info("loaded %s in %.1f s", served.id, stay.last_used - start)
 
-    def _in_the_way(self, n_bytes: int, weight_bytes: int) -> list[Stay]:
+    async def _make_room(self, newcomer: Stay, weight_bytes: int) -> None:
+        """Busy ones take no more requests, until enough have none, whichever those are."""
+        asked = set[Stay]()
+        while any(s.n_users for s in (leavers := self._in_the_way(newcomer, weight_bytes))):
+            for stay in leavers:
+                asked |= set() if stay.is_leaving else {stay}
+                stay.is_leaving = True
+            self._has_fewer_users.clear()
+            await self._has_fewer_users.wait()
+        for stay in asked:  # it may stay after all, unless a request waits for its return
+            stay.is_leaving = self._stays[stay.served] is not stay
+        await self._unload(leavers)
+
+    def _in_the_way(self, newcomer: Stay, weight_bytes: int) -> list[Stay]:
         """Idle ones before busy ones, and of those the ones that have had the longest turn."""
         held, available = _n_bytes(self._resident), memory.available_memory()
+        n_short = newcomer.footprint.n_bytes - min(self._budget - held, AVAILABLE_SHARE * available)
         if weight_bytes > available + held:  # its load will refuse, with the figures
-            return []
-        n_short = n_bytes - min(self._budget - held, AVAILABLE_SHARE * available)
+            n_short = 0
         idle = sorted((stay for stay in self._resident if not stay.n_users), key=_last_use)
         leavers = [*idle, *(stay for stay in self._resident if stay.n_users)]
         for stay in reversed(leavers.copy()):  # it stays if the others make enough room
-            if _n_bytes(leavers) - stay.footprint.n_bytes >= n_short:
+            is_replaced = stay.served is newcomer.served
+            if not is_replaced and _n_bytes(leavers) - stay.footprint.n_bytes >= n_short:
                 leavers.remove(stay)
         return leavers
 
@@ -216,11 +230,9 @@ class Residency:
             await self._unload([stay] if stay in self._resident else [])
 
     async def _unload(self, leavers: list[Stay]) -> None:
+        """They have no users."""
         for stay in leavers:
             stay.is_leaving = True
-        while any(stay.n_users for stay in leavers):
-            self._has_fewer_users.clear()
-            await self._has_fewer_users.wait()
         for stay in leavers:
             self._resident.remove(stay)
             await self._share_memory()

@@ -8,8 +8,8 @@ import pytest
 
 import simdrt
 from simdrt import SimdrtError
+from simdrt.checkpoints.sources import open_model
 from simdrt.cli.main import main
-from simdrt.cli.models import _described
 from simdrt.engine import shortlist
 from simdrt.engine.kv_cache import N_VECTORS
 from simdrt.files.gguf import read_gguf
@@ -17,6 +17,7 @@ from simdrt.generation import speculation
 from simdrt.generation.drafts import DraftSource, ModelDraft
 from simdrt.generation.options import Options
 from simdrt.generation.speculation import PromptLookup
+from simdrt.model.inventory import task_of
 from simdrt.quantization.quantize import quantize
 from tests.families import heads
 from tests.families.configs import CONFIGS
@@ -279,7 +280,7 @@ def test_an_assistant_is_no_model(tmp_path):
     _, assistant = heads.save_random(tmp_path, "gemma 4")
     with pytest.raises(SimdrtError, match="give this as --draft"):
         load(assistant)
-    assert _described(assistant)["task"] == "draft"
+    assert task_of(open_model(assistant, False, encodes=None).checkpoint) == "draft"
 
 
 @pytest.mark.parametrize("name", ["qwen3.5", "gemma 4"])

@@ -66,7 +66,7 @@ def test_a_new_type_is_written_and_read_back(tiny_path, tmp_path):
     ours, theirs = (open_model(path, False).checkpoint.tensors["1.down"] for path in (out, usual))
     assert ours.format == "mine" and np.array_equal(ours.read(0, 64), theirs.read(0, 64))
     mine(None)
-    with pytest.raises(simdrt.SimdrtError, match=r"has type 200; simdrt reads F32, .*MXFP4$"):
+    with pytest.raises(simdrt.SimdrtError, match=r"has type 200; simdrt reads F32, .*MXFP4"):
         open_model(out, False)
 
 

@@ -18,7 +18,7 @@ from simdrt.server import infill, openai_ids
 from simdrt.server.app import POSTS
 from simdrt.server.listings import ROUTES
 from simdrt.server.ollama import seconds
-from simdrt.server.wire import MAX_BODY_BYTES, ApiError
+from simdrt.server.wire import MAX_BODY_WITH_PICTURES, ApiError
 from tests.chat.scripted import PLAIN, with_template, with_tools
 from tests.chat.test_replies import OPENED, SWITCHED, THOUGHT
 from tests.chat.test_tools import ARGUMENTS, EXPECTED, WRITTEN
@@ -444,7 +444,10 @@ def test_every_route_is_guarded_in_its_own_dialect(tiny, caplog):
             refusals = [({}, 401), ({"x-api-key": "a"}, 401)]
             refusals += [(key | {name: "http://a.test"}, 403) for name in ("Origin", "Host")]
             if (method, path) in [*posts, ("POST", "/api/show")]:
-                refusals += [(key | {"Content-Length": MAX_BODY_BYTES + 1}, 413), (key, 404)]
+                refusals += [
+                    (key | {"Content-Length": MAX_BODY_WITH_PICTURES + 1}, 413),
+                    (key, 404),
+                ]
             for headers, status in refusals:
                 response = served.ask(path, secret, method, headers)
                 shape = next(

@@ -28,7 +28,7 @@ def saying(content, role="user", **more):
         (CHAT, {"modalities": ["text", "audio"]}, "modalities"),
         (CHAT, {"web_search_options": {}}, "web_search_options"),
         (CHAT, {"dry_multiplier": 0.8}, "dry_multiplier"),
-        (CHAT, saying([{"type": "image_url", "image_url": {"url": "x"}}]), "image_url"),
+        (CHAT, saying([{"type": "input_audio", "input_audio": {}}]), "input_audio"),
         (CHAT, saying("1", role="function"), "tools"),
         (CHAT, {"suffix": "end"}, "suffix"),
         (TEXT, {"best_of": 2}, "best_of"),
