@@ -201,7 +201,10 @@ class Residency:
     async def _make_room(self, newcomer: Stay, weight_bytes: int) -> None:
         """Busy ones take no more requests, until enough have none, whichever those are."""
         asked = set[Stay]()
-        while any(s.n_users for s in (leavers := self._in_the_way(newcomer, weight_bytes))):
+        while True:
+            leavers = self._in_the_way(newcomer, weight_bytes)
+            if not any(stay.n_users for stay in leavers):
+                break
             for stay in leavers:
                 asked |= set() if stay.is_leaving else {stay}
                 stay.is_leaving = True
