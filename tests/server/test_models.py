@@ -168,6 +168,7 @@ def test_others_are_answered_while_a_model_loads(folders, expected, monkeypatch)
     slowly = lambda each, spec: (each.id == "a" or may_load.wait(PATIENCE)) and load(each, spec)  # noqa: E731
     monkeypatch.setattr(Served, "load", slowly)
     with serving(offered(folders["a"], folders["b"])) as served, ThreadPoolExecutor(1) as pool:
+        wait_until(lambda: loaded(served) == {"a"})
         waiting = pool.submit(text_of, served, "b")
         wait_until(lambda: served.worker.n_reserved)
         assert served.ask("/health", method="GET").status == 200
