@@ -7,6 +7,7 @@ from simdrt.families import FULL, SLIDING, USUAL_TENSORS, Attention, ConfigJson,
 from simdrt.graph import Graph, Value
 
 PERIOD = 4  # of OLMo 3's full layers
+THETA = 5e5
 
 
 def attend(g: Graph, x: Value) -> Value:
@@ -26,7 +27,8 @@ def forward(g: Graph) -> Value:
 
 def olmo_3_settings(config: ConfigJson) -> dict[str, Any]:
     kinds = config.layer_types([SLIDING, FULL], lambda i: SLIDING if (i + 1) % PERIOD else FULL)
-    ropes = {kind: {"rope_theta": config.get("rope_theta", 5e5)} for kind in (FULL, SLIDING)}
+    config.require({"rope_theta": THETA})  # `transformers` gives another only to the full layers
+    ropes = {kind: {"rope_theta": THETA} for kind in (FULL, SLIDING)}
     pattern = {"attention.sliding_window_pattern": [kind == SLIDING for kind in kinds]}
     return config.two_rope_settings(ropes) | config.window_settings() | pattern
 

@@ -91,6 +91,7 @@ SEEING = {
         | {"vision_start_token_id": ID("<|vision_start|>"), "video_token_id": ID("<|video_pad|>")}
         | {
             "text_config": CONFIGS["qwen3.5"]
+            | {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
             | {"head_dim": 24, "rope_parameters": QWEN_ROPE | {"rope_theta": 50.0}}
         }
         | {

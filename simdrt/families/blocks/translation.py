@@ -275,8 +275,9 @@ def half(index: int) -> Conversion:
     """Of a gate and an up matrix that are stored as one, for each expert if there are several."""
 
     def convert(fetch: Fetch, shape: Shape, settings: object) -> Tensor:
-        both = fetch((*shape[:-2], 2 * shape[-2], shape[-1]))
-        rows = np.arange(both.n_rows).reshape(-1, 2, shape[-2])[:, index].ravel()
+        height = shape[-2:][0]  # of a bias too
+        both = fetch((*shape[:-2], 2 * height, *shape[1:][-1:]))
+        rows = np.arange(both.n_rows).reshape(-1, 2, height)[:, index].ravel()
         return replace(both.take(rows), shape=shape)
 
     return convert
