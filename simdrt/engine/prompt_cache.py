@@ -23,6 +23,7 @@ from simdrt.engine.pictures import tiles_in
 from simdrt.engine.prompt_folder import PageEntry
 from simdrt.errors import OUT_OF_MEMORY, SimdrtError
 from simdrt.kernels.rows import PAGE
+from simdrt.runtime.cache import limit_bytes
 
 logger = logging.getLogger(__name__)
 
@@ -124,7 +125,7 @@ class Writer:
     """Writes prompts in turn, each in a thread that holds its pages but not its model."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._limit = folder, prompt_folder.limit_bytes()
+        self._folder, self._limit = folder, limit_bytes(prompt_folder.LIMIT_VARIABLE)
         self._threads: dict[threading.Thread, int] = {}  # with their bytes, the oldest first
         self._has_warned = False
 

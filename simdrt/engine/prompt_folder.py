@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import math
 import os
 import re
 import shutil
@@ -18,7 +17,7 @@ from simdrt.errors import SimdrtError
 from simdrt.runtime import cache
 from simdrt.system.files import atomic_output, make_folders, open_private
 
-LIMIT_VARIABLE, DEFAULT_LIMIT_GB = "SIMDRT_PROMPT_CACHE_GB", 10
+LIMIT_VARIABLE = "SIMDRT_PROMPT_CACHE_GB"
 
 SUFFIX = ".simdrt-prompt"
 ENTRY = re.compile(rf"[0-9a-f]{{32}}{re.escape(SUFFIX)}")
@@ -26,19 +25,11 @@ UNFINISHED = re.compile(rf"\.{ENTRY.pattern}\.\d+-\d+\.part")  # as `atomic_outp
 ABANDONED_SECONDS = 600  # by then its writer has been killed
 
 
-def limit_bytes() -> float:
-    text = os.environ.get(LIMIT_VARIABLE) or DEFAULT_LIMIT_GB
-    with contextlib.suppress(ValueError):
-        if 0 <= float(text) <= math.inf:
-            return float(text) * 10**9
-    raise ValueError(f"{LIMIT_VARIABLE} must be a number of gigabytes, not {text!r}")
-
-
 def checked_folder(name: str) -> Path:
     """Makes it if it is missing. The limit is checked too, so that a mistake waits for no model."""
     if not name:
         raise ValueError("prompt_cache must name a folder")
-    limit_bytes()
+    cache.limit_bytes(LIMIT_VARIABLE)
     folder = Path(os.path.expanduser(name)).absolute()
     try:
         claim(folder)

@@ -8,9 +8,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from simdrt.engine.engine import Engine
+from simdrt.engine.engine import Engine, bytes_per_token
 from simdrt.errors import NotEnoughMemory
 from simdrt.formats import FORMATS
+from simdrt.formats.format import Format
+from simdrt.graph.builder import Checkpoint
 from simdrt.graph.operations import INPUT_SCALES, Node, Normalize, Project
 from simdrt.graph.tensors import Role
 from simdrt.graph.values import Value
@@ -33,41 +35,39 @@ MARK = " (copy)"  # after a matrix's name, so that a tied embedding stays as it 
 
 
 class QuantizedCopy:
-    """What the copy would be. It costs nothing until `make`."""
+    """What the copy would be, from a model's headers. It costs nothing until `make`."""
 
-    def __init__(self, real: Engine) -> None:
-        self._real, weights, matrices = real, real.checkpoint.weights, real.weights.matrices
-        products = [each for each in real.checkpoint.operations if isinstance(each, Project)]
+    def __init__(self, checkpoint: Checkpoint, formats: dict[str, Format]) -> None:
+        weights, sizes = checkpoint.weights, packed_bytes(checkpoint.weights, formats)
+        products = [each for each in checkpoint.operations if isinstance(each, Project)]
         self._inputs = {
             name: each.x
             for each in products
             for name, *_ in each.outputs
             if weights[name].role in (Role.MATRIX, Role.VOCABULARY)
-            and not matrices[name].format.is_quantized
+            and not formats[name].is_quantized
         }
         self._weights = {name + MARK: weights[name] for name in self._inputs}
-        n_replaced = sum(matrices[name].panels.nbytes for name in self._inputs)
+        n_replaced = sum(sizes[name] for name in self._inputs)
+        n_read = bytes_per_token(checkpoint, formats)
         for format in CHOICES:
             self.format, self._formats = format, dict.fromkeys(self._weights, FORMATS[format])
             self.n_bytes = sum(packed_bytes(self._weights, self._formats).values())
             if self.n_bytes <= MAX_SHARE * n_replaced:
                 break
-        self.bytes_per_token = real.bytes_per_token - n_replaced + self.n_bytes
-        # Rows that choose different experts are not cheap to check. A user's step is the user's
-        # to count and to time.
+        self.bytes_per_token = n_read - n_replaced + self.n_bytes
         self.could_pay = (
-            real.bytes_per_token >= MIN_BYTES
-            and self.bytes_per_token <= MAX_COST * real.bytes_per_token
+            n_read >= MIN_BYTES
+            and self.bytes_per_token <= MAX_COST * n_read
+            # Rows that choose different experts are not cheap to check.
             and not any(each.choices for each in products)
-            and not real.user_steps
         )
 
-    def make(self) -> Engine:
-        real = self._real
+    def make(self, real: Engine) -> Engine:
         if self.n_bytes > MAX_MEMORY_SHARE * memory.available_memory():
             raise NotEnoughMemory("memory is not ample")
-        own, (sizes, factors) = Weights(self._weights, self._formats), self._input_sizes()
-        engine = self._engine_on(own, factors)
+        own, (sizes, factors) = Weights(self._weights, self._formats), _input_sizes(real)
+        engine = self._engine_on(real, own, factors)
         for name, x in self._inputs.items():
             source, out = real.weights.matrices[name], own.matrices[name + MARK]
             ones = np.ones(x.width, np.float32)
@@ -75,22 +75,7 @@ class QuantizedCopy:
             fill_from(source, out, factor, np.square(size / factor), real.target)
         return engine
 
-    def _input_sizes(self) -> tuple[dict[Value, np.ndarray], dict[Value, np.ndarray]]:
-        """Of each norm's columns, by its gains; and the part of that which the weights take over.
-
-        They take half of a LayerNorm's, as in SmoothQuant. It may have a few huge columns.
-        """
-        sizes, factors = {}, {}
-        for norm in self._real.checkpoint.operations:
-            if isinstance(norm, Normalize):
-                gains = np.abs(self._real.weights.vectors[norm.gain][: norm.out.width])
-                sizes[norm.out] = np.hypot(gains / (np.median(gains) or 1), LEAST_SIZE)
-                if norm.bias:
-                    factors[norm.out] = np.sqrt(sizes[norm.out])
-        return sizes, factors
-
-    def _engine_on(self, own: Weights, factors: dict[Value, np.ndarray]) -> Engine:
-        real = self._real
+    def _engine_on(self, real: Engine, own: Weights, factors: dict[Value, np.ndarray]) -> Engine:
         other, weights = copy.copy(real), copy.copy(real.weights)
         weights.matrices = weights.matrices | own.matrices
         weights.formats = weights.formats | own.formats
@@ -114,3 +99,23 @@ class QuantizedCopy:
             for each in operation.outputs
         ]
         return operation._replace(outputs=tuple(outputs))
+
+
+def _input_sizes(real: Engine) -> tuple[dict[Value, np.ndarray], dict[Value, np.ndarray]]:
+    """Of each norm's columns, by its gains; and the part of that which the weights take over.
+
+    They take half of a LayerNorm's, as in SmoothQuant. It may have a few huge columns.
+    """
+    sizes, factors = {}, {}
+    for norm in real.checkpoint.operations:
+        if isinstance(norm, Normalize):
+            gains = np.abs(real.weights.vectors[norm.gain][: norm.out.width])
+            sizes[norm.out] = np.hypot(gains / (np.median(gains) or 1), LEAST_SIZE)
+            if norm.bias:
+                factors[norm.out] = np.sqrt(sizes[norm.out])
+    return sizes, factors
+
+
+def draft_copy_bytes(checkpoint: Checkpoint, formats: dict[str, Format]) -> int:
+    quantized = QuantizedCopy(checkpoint, formats)
+    return quantized.n_bytes if quantized.could_pay else 0

@@ -264,7 +264,7 @@ class OwnCopy(DraftSource):
     """
 
     def __init__(self, real: Engine, copy: QuantizedCopy) -> None:
-        super().__init__(real, copy.bytes_per_token, copy.make)
+        super().__init__(real, copy.bytes_per_token, lambda: copy.make(real))
         self.name = f"a {copy.format} copy"
 
     def rows(

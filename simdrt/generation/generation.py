@@ -48,10 +48,11 @@ class Generation:
         self.first_wanted = 0 if options.scores_prompt else n_prompt - 1  # the next logits' place
         self.is_done = False
         self.paused_for: Future[Any] | None = None  # a slow mask, or a tile; then `resume`
-        self.tiles, self._tile_asked_at = tiles_in(prompt_ids), 0.0
+        self.tiles = tiles_in(prompt_ids)
+        self._tile_asked_at: float | None = None  # while it is paused for one
         self.error: SimdrtError | None = None
         self.n_left = options.token_limit(n_prompt, engine.config.context_length)
-        self.n_chosen = self.n_forced = self.n_reused = self.n_drafted = self.n_accepted = 0
+        self.n_chosen = self.n_reused = self.n_drafted = 0
         self.forced_places: list[int] = []  # in `tokens`
         self.accepted_places: list[int] = []  # of the draft tokens that were right
         self.prefill_seconds = self.decode_seconds = 0.0
@@ -59,6 +60,14 @@ class Generation:
         self._ending: FinishReason | None = None  # known once it has all its tokens
         self._look_past_last_token()
         self._n_undecoded = self.n_forced  # tokens that the prompt's passes read or choose
+
+    @property
+    def n_forced(self) -> int:
+        return len(self.forced_places)
+
+    @property
+    def n_accepted(self) -> int:
+        return len(self.accepted_places)
 
     @property
     def n_inputs(self) -> int:
@@ -94,7 +103,6 @@ class Generation:
                 self._choose(logits)
             elif position == self.first_wanted:
                 self._score(logits)
-        self.n_accepted += n_right
         self.accepted_places += range(n_sure, n_sure + n_right)
         if is_prefill:
             self._n_undecoded += self.n_chosen
@@ -119,12 +127,17 @@ class Generation:
         """Once `paused_for` is done. Work that was cancelled before it began is queued again."""
         assert self.paused_for
         work, self.paused_for = self.paused_for, None
-        if self._tile_asked_at or not self.matcher:
+        if self._tile_asked_at is None:
+            self._take_mask(work)
+        else:
             self.prefill_seconds += perf_counter() - self._tile_asked_at
-            self._tile_asked_at = 0.0
+            self._tile_asked_at = None
             if not work.cancelled():
-                work.result()
-        elif work.cancelled():
+                work.result()  # which raises the tower's error
+
+    def _take_mask(self, work: "Future[list[int]]") -> None:
+        assert self.matcher
+        if work.cancelled():
             self.paused_for = self.matcher.add_in_background(self.tokens[-1], self.n_left)
         else:
             self._take_forced(work.result())
@@ -195,7 +208,7 @@ class Generation:
         if matcher := self.matcher:
             self.forced_places += range(len(self.tokens), len(self.tokens) + len(forced))
             self.tokens += forced
-            self.n_forced, self.n_left = self.n_forced + len(forced), self.n_left - len(forced)
+            self.n_left -= len(forced)
             self.sampler.rng.skip(len(forced))
             if self.options.logprobs is None:
                 self.pieces += map(self._reader.add, forced)

@@ -160,9 +160,18 @@ class Generator:
     @functools.cached_property
     def source(self) -> DraftSource | None:
         """Of drafts, where the caller names none."""
-        quantized = QuantizedCopy(self.engine)
-        source = OwnCopy(self.engine, quantized) if quantized.could_pay else None
+        engine = self.engine
+        quantized = QuantizedCopy(engine.checkpoint, engine.weights.formats)
+        # A user's step is the user's to count and to time.
+        could_pay = quantized.could_pay and not engine.user_steps
+        source = OwnCopy(engine, quantized) if could_pay else None
         return vars(self).setdefault("source", source)  # from Python 3.12, two threads may be here
+
+    @property
+    def is_making_a_draft(self) -> bool:
+        """In a thread, which reads the model's weights."""
+        source = vars(self).get("source")
+        return bool(source and source.is_being_made)
 
     def prepare_drafts(self) -> str:
         """Makes now what a long answer would make in the background, and says what will draft."""
@@ -184,11 +193,6 @@ class Generator:
     @functools.cached_property
     def _filler(self) -> Filler:
         return Filler(self.tokenizer)
-
-    @property
-    def can_fill(self) -> bool:
-        """Whether it takes a suffix."""
-        return self._filler.can_fill
 
     def prompt_ids(
         self, prompt: Prompt, special: bool = False, suffix: str | None = None, files: Files = ()

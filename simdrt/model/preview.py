@@ -11,10 +11,9 @@ from typing import NamedTuple
 from simdrt.chat.dialect import dialect_of, reasoning_of
 from simdrt.checkpoints import hugging_face
 from simdrt.checkpoints.towers import has_tower
-from simdrt.engine import quantized_copy
+from simdrt.engine.quantized_copy import draft_copy_bytes
 from simdrt.errors import SimdrtError
 from simdrt.families.blocks.family import Family
-from simdrt.formats import FORMATS
 from simdrt.graph import weights
 from simdrt.hub import downloads, outlines
 from simdrt.hub.names import hub_name, locate
@@ -119,9 +118,7 @@ class Memory(NamedTuple):
         n_sharing = config.n_layers if spec.is_encoder else 1  # an encoder keeps one layer's
         kv_cache = layout.most_bytes(config.context_length) // n_sharing
         per_token = (layout.bytes_read(1) - layout.bytes_read(0)) // n_sharing
-        is_large = spec.weight_bytes >= quantized_copy.MIN_BYTES
-        copies = is_large and not (spec.is_encoder or FORMATS[spec.main_format].is_quantized)
-        draft_copy = int(copies * quantized_copy.MAX_SHARE * spec.weight_bytes)
+        draft_copy = 0 if spec.is_encoder else draft_copy_bytes(spec.checkpoint, spec.formats)
         return cls(spec.weight_bytes, kv_cache, per_token, draft_copy)
 
     @property

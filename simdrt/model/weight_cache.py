@@ -5,7 +5,6 @@ all of it is checked before any pass runs.
 """
 
 import contextlib
-import math
 import os
 import shutil
 import time
@@ -30,7 +29,7 @@ from simdrt.system import mapping
 from simdrt.system.files import make_private
 from simdrt.system.memory import allocate
 
-LIMIT_VARIABLE, DEFAULT_LIMIT_GB = "SIMDRT_WEIGHT_CACHE_GB", 10
+LIMIT_VARIABLE = "SIMDRT_WEIGHT_CACHE_GB"
 
 # No weight meets these packages. The rest of simdrt is in the key, wherever its code may move.
 OTHER_PACKAGES = "batch", "chat", "cli", "constraints", "generation", "hub", "lab", "server"
@@ -50,14 +49,6 @@ MARK_DIGITS = 16  # enough to tell files apart, and Windows limits a path's leng
 _CODE_VERSION = cache.TOOLCHAIN_HASH, np.__version__, cache.code_hash(*LOADING_CODE)
 
 
-def limit_bytes() -> float:
-    text = os.environ.get(LIMIT_VARIABLE) or DEFAULT_LIMIT_GB
-    with contextlib.suppress(ValueError):
-        if 0 <= float(text) <= math.inf:
-            return float(text) * 10**9
-    raise ValueError(f"{LIMIT_VARIABLE} must be a number of gigabytes, or 0 for none, not {text!r}")
-
-
 class Stored(NamedTuple):
     memory: np.ndarray  # whose address can be used at once
     is_whole: Callable[[], bool]  # waits for the check. Unless it is, the memory holds anything
@@ -69,7 +60,7 @@ class WeightEntry(cache.Entry):
     def __init__(
         self, source: Source, formats: dict[str, Format], target: Target, plugins: object
     ) -> None:
-        self._versions, self._limit = source.versions, limit_bytes()
+        self._versions, self._limit = source.versions, cache.limit_bytes(LIMIT_VARIABLE)
         names = {name: format.name for name, format in formats.items()}
         use = names, source.checkpoint.pooling  # each changes the rounding
         marks = [_mark(min(files)) for files in (source.files, source.adapter_files) if files]

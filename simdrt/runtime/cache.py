@@ -25,9 +25,19 @@ from simdrt.system.files import atomic_output, make_private, open_private
 
 PACKAGE_FOLDER = str(Path(__file__).parents[1])
 HASH_BYTES = xxh3_128().digest_size
+DEFAULT_LIMIT_GB = 10
 
 # A thread checks this much in one call. Between calls it must wait for the GIL.
 PIECE_BYTES = 2**27
+
+
+def limit_bytes(variable: str) -> float:
+    """Of a cache's size, which that environment variable may give in gigabytes."""
+    text = os.environ.get(variable) or DEFAULT_LIMIT_GB
+    with contextlib.suppress(ValueError):
+        if float(text) >= 0:
+            return float(text) * 10**9
+    raise ValueError(f"{variable} must be a number of gigabytes, or 0 for no cache, not {text!r}")
 
 
 def cache_folder() -> Path:

@@ -89,9 +89,9 @@ async def _running(models: Models, residency: Residency, http: Request) -> Json:
 async def _show(models: Models, residency: Residency, http: Request) -> Json:
     fields = Fields(await read_object(http))
     served = await models.chosen(fields.take("model") or fields.take("name", ""), None)
-    if "show" not in served.notes:  # editors ask about every model, again and again
-        served.notes["show"] = await in_thread(lambda: _description(served), thread_for_large)
-    return served.notes["show"]
+    if not served.description:  # editors ask about every model, again and again
+        served.description = await in_thread(lambda: _description(served), thread_for_large)
+    return served.description
 
 
 def _description(served: Served) -> Json:

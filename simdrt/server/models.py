@@ -8,7 +8,6 @@ import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from simdrt.errors import SimdrtError, is_lack_of_memory
 from simdrt.generation.options import Given
@@ -16,7 +15,7 @@ from simdrt.model.encoder import Encoder, can_do
 from simdrt.model.inventory import Downloaded
 from simdrt.model.loading import LoadOptions, ModelSpec, resolve
 from simdrt.model.model import Model
-from simdrt.server.wire import ApiError, api_error
+from simdrt.server.wire import ApiError, Json, api_error
 from simdrt.server.worker import in_thread
 
 logger = logging.getLogger(__name__)
@@ -35,7 +34,7 @@ class Served:
     options: LoadOptions
     flags: Given = field(default_factory=dict)  # options for each request that does not give them
     id: str = ""
-    notes: dict[str, Any] = field(default_factory=dict)  # what took time to learn from its files
+    description: Json | None = None  # for /api/show, which takes time to learn from its files
 
     def __post_init__(self) -> None:
         name = self.facts.name  # clients are not told where a file lies

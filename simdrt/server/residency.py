@@ -20,15 +20,15 @@ import psutil
 
 from simdrt.background import finish_deferred
 from simdrt.checkpoints.sources import open_model
-from simdrt.engine import kv_cache, quantized_copy
+from simdrt.engine import kv_cache
+from simdrt.engine.quantized_copy import draft_copy_bytes
 from simdrt.errors import NotEnoughMemory, SimdrtError
-from simdrt.formats import FORMATS
 from simdrt.generation.generator import Generator
 from simdrt.generation.prefix_cache import MEMORY_SHARE
 from simdrt.model.loading import ModelSpec
 from simdrt.model.vision import KEPT_BYTES, tower_of
 from simdrt.runtime.team import Team
-from simdrt.server.models import Served
+from simdrt.server.models import GENERATE, Served
 from simdrt.server.request import Service
 from simdrt.server.wire import ApiError
 from simdrt.server.worker import Detached, Worker, in_thread
@@ -63,8 +63,8 @@ class Footprint(NamedTuple):
         if served.flags.get("speculate") != "off":
             if draft := served.flags.get("draft"):
                 n_bytes += sum(file.stat().st_size for file in open_model(draft, False).files)
-            elif not FORMATS[spec.main_format].is_quantized:
-                n_bytes += int(quantized_copy.MAX_SHARE * spec.weight_bytes)
+            else:
+                n_bytes += draft_copy_bytes(spec.checkpoint, spec.formats)
         if served.sees_pictures:
             with contextlib.suppress(SimdrtError, ValueError):  # a picture will be told why
                 n_bytes += tower_of(spec)[1].weight_bytes + KEPT_BYTES
@@ -240,7 +240,7 @@ class Residency:
             self._resident.remove(stay)
             await self._share_memory()
             await in_thread(finish_deferred)  # or freeing the weights would write their cache here
-            while _is_making_a_draft(stay):
+            while stay.served.task == GENERATE and stay.service.model.is_making_a_draft:
                 await asyncio.sleep(FREEING_SECONDS[1])
             weights = weakref.ref(stay.service.model.engine.weights.memory)
             stay.service = stay.service._replace(model=None)
@@ -259,12 +259,6 @@ class Residency:
         share = max(0, min(room) - n_coming) / max(1, len(writers))
         budgets = {stay.service.model: int(stay.footprint.kv_bytes + share) for stay in writers}
         await self._worker.serve(budgets)
-
-
-def _is_making_a_draft(stay: Stay) -> bool:
-    """In a thread, which reads the model's weights."""
-    source = vars(stay.service.model).get("source")
-    return bool(source and source.is_being_made)
 
 
 def _last_use(stay: Stay) -> float:

@@ -5,10 +5,13 @@ import pytest
 import simdrt
 from simdrt.checkpoints.sources import open_model
 from simdrt.codegen.targets import choose_target
+from simdrt.engine import quantized_copy
 from simdrt.errors import SimdrtError
 from simdrt.files import HeaderOnly
 from simdrt.formats.matrix import fill_from_ggml
 from simdrt.kernels.embed import unpack_rows
+from simdrt.model.loading import LoadOptions, resolve
+from simdrt.model.preview import Memory
 from simdrt.quantization.quantize import quantize
 from tests.builders import TinyLlama
 from tests.checkpoints.quantized_folders import F8, SCHEMES, mxfp4, quantize_folder, save
@@ -56,6 +59,13 @@ def test_each_scheme_keeps_its_weights_and_its_size(scheme, tmp_path):
     tokens = tiny.tokens(20)
     actual = load(tmp_path, quantize="f32").logits(tokens)
     np.testing.assert_allclose(actual, tiny.logits(tokens), atol=5e-5)
+
+
+def test_no_memory_is_counted_for_a_draft_that_8_bit_floats_never_make(tmp_path, monkeypatch):
+    monkeypatch.setattr(quantized_copy, "MIN_BYTES", 0)
+    folder_in("fp8 by tensor", tmp_path)
+    stored, widened = (resolve(LoadOptions(model=tmp_path, quantize=q)) for q in (None, "f32"))
+    assert Memory.of(stored).draft_copy == 0 < Memory.of(widened).draft_copy
 
 
 def test_a_folder_in_activation_order_runs_as_it_is_stored(tmp_path):

@@ -16,7 +16,7 @@ import simdrt
 from simdrt import SimdrtError
 from simdrt.cli.main import main
 from simdrt.engine import quantized_copy, shortlist
-from simdrt.engine.quantized_copy import QuantizedCopy
+from simdrt.engine.quantized_copy import QuantizedCopy, draft_copy_bytes
 from simdrt.generation import drafts, speculation
 from simdrt.generation.drafts import LASTING_PASSES, MIN_PASSES, MIN_TOKENS_LEFT, DraftSource
 from simdrt.generation.options import Options
@@ -62,10 +62,10 @@ def held(monkeypatch):
     """An event, before which no copy is finished; and the threads that have been making one."""
     release, threads, make = threading.Event(), [], QuantizedCopy.make
 
-    def late(copy):
+    def late(*args):
         threads.append(threading.current_thread())
         release.wait(PATIENCE)
-        return make(copy)
+        return make(*args)
 
     monkeypatch.setattr(QuantizedCopy, "make", late)
     yield release, threads
@@ -213,7 +213,8 @@ def test_not_for_a_small_model(model, begun, monkeypatch):
 
 @pytest.mark.parametrize(("times", "is_made"), [(2.9, False), (3.1, True)])
 def test_only_where_memory_is_ample(times, is_made, model, begun, monkeypatch):
-    n_available = int(times * QuantizedCopy(model.engine).n_bytes)
+    engine = model.engine
+    n_available = int(times * draft_copy_bytes(engine.checkpoint, engine.weights.formats))
     monkeypatch.setattr(memory, "available_memory", lambda: n_available)
     assert bool(checked(model, temperature=0)) == bool(model.source.engine) == is_made
     assert len(begun) == 1
@@ -297,7 +298,7 @@ from simdrt.engine import quantized_copy
 
 quantized_copy.MIN_BYTES, make, parent = 0, quantized_copy.QuantizedCopy.make, os.getpid()
 quantized_copy.QuantizedCopy.make = (
-    lambda copy: threading.Event().wait() if os.getpid() == parent else make(copy)
+    lambda *args: threading.Event().wait() if os.getpid() == parent else make(*args)
 )
 source = simdrt.load(sys.argv[1], progress=False).source
 assert not source.is_ready(1000, 1000) and source.is_being_made

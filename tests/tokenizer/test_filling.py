@@ -45,7 +45,6 @@ def test_each_known_spelling_frames_the_prompt(tmp_path, line):
     pre, suf, mid = line.split()[:3]
     model = load(gguf_with(tmp_path / "m.gguf", [m for m in line.split() if m != "-"]))
     expected = f"{suf}b{pre}a" if suf == "[SUFFIX]" else f"{pre}a{suf}b{mid}"
-    assert model.can_fill
     assert spelled(model, "a", suffix="b") == "<s>" + expected
 
 
@@ -107,7 +106,6 @@ def test_only_a_middle_ends_at_a_marker(coder):
 
 
 def test_refusals(coder, tiny):
-    assert not tiny.can_fill
     with pytest.raises(ValueError, match="cannot fill in the middle") as caught:
         tiny.generate("a", suffix="")
     assert caught.value.argument == "suffix"
