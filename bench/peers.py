@@ -43,6 +43,10 @@ TABLES = {
             {"depth": 7680, "repeats": 3},
         ),
     },
+    "formats": {  # an IQ type needs `--imatrix`, and no `--pure`; TQ2_0 needs ternary weights
+        f"SmolLM2-1.7B, {kind}": (f"SmolLM2-1.7B-{kind}.gguf", SHORT)
+        for kind in ("IQ2_XXS", "IQ2_XS", "IQ2_M", "IQ3_XXS", "IQ3_S", "TQ2_0", "NVFP4")
+    },
     "families": {  # shapes.py makes the last three models
         "Granite 3.1 1B MoE": ("granite-3.1-1b-a400m-instruct-Q4_0.gguf", SHORT),
         "Gemma 3 1B shape": ("Gemma-3-1B-shape-Q4_0.gguf", SHORT),
