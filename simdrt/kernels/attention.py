@@ -22,6 +22,7 @@ from simdrt.kernels.rope import (
     HeadArgs,
     cached_head,
     pages_of,
+    positions_seen,
     prefetch_head,
     rotate_query,
     store_key_and_value,
@@ -69,9 +70,8 @@ def nth(partials: Partial, index: int, heads: HeadArgs) -> Partial:
 def begin(query: Query, heads: HeadArgs, row: int, head: int, *, cache: CacheFormat) -> None:
     rotate_query(heads, row, head, query.q)
     cache.encode_query(query.q, heads.head_stride)
-    position, n_ahead = (heads.rows + row).position, (heads.rows + row).n_ahead
-    query.row, query.head, query.start = row, head, max(0, position + 1 - heads.window)
-    query.stop = position + min(1 + n_ahead, heads.window_ahead)
+    query.row, query.head = row, head
+    query.start, query.stop = positions_seen(heads, row)
 
 
 @inline

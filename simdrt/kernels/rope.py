@@ -116,6 +116,13 @@ def normalize_head(
 
 
 @inline
+def positions_seen(heads: HeadArgs, row: int) -> tuple[int, int]:
+    """Their start and stop."""
+    position, n_ahead = (heads.rows + row).position, (heads.rows + row).n_ahead
+    return max(0, position + 1 - heads.window), position + min(1 + n_ahead, heads.window_ahead)
+
+
+@inline
 def pages_of(args: HeadArgs, row: int) -> Page:
     return (args.rows + row).pages + args.table_start
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from simdrt import simd
 from simdrt.kernels.buffers import Launch, Span, rows_of_chunk
-from simdrt.kernels.rope import HeadArgs, cached_head, pages_of, rotate_query
+from simdrt.kernels.rope import HeadArgs, cached_head, pages_of, positions_seen, rotate_query
 from simdrt.kernels.rows import MAX_HEAD_DIM, PAGE, CacheFormat, Heads
 from simdrt.runtime.parallel import CHUNKS_PER_THREAD
 from simdrt.runtime.plan import Failure, Step
@@ -81,8 +81,8 @@ def attention_inputs(
     heads: HeadArgs, start: int, stop: int, *, cache: CacheFormat
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Of one sequence's rows: their queries, and all the keys and values that they see."""
-    first = max(0, (heads.rows + start).position + 1 - heads.window)
-    n_positions, n_heads = (heads.rows + (stop - 1)).position + 1 - first, heads.n_kv_heads
+    first, n_heads = positions_seen(heads, start)[0], heads.n_kv_heads
+    n_positions = positions_seen(heads, stop - 1)[1] - first
     queries = np.empty((stop - start, n_heads * heads.group, heads.head_dim), np.float32)
     keys = np.empty((n_positions, n_heads, heads.head_dim), np.float32)
     values = np.empty_like(keys)
@@ -114,10 +114,11 @@ def _on_queries(function: Any, cache: CacheFormat) -> Callable[..., None]:
             while stop < end and simd.address((heads.rows + stop).pages) == pages:
                 stop += 1
             queries, keys, values = inputs_of(heads, start, stop)
+            copied_from = positions_seen(heads, start)[0]
             for row in range(start, stop):
-                last = len(keys) - (stop - 1 - row)
-                first, q = max(0, last - heads.window), queries[row - start]
-                function(q, keys[first:last], values[first:last], out[row][:width].reshape(q.shape))
+                (first, last), q = positions_seen(heads, row), queries[row - start]
+                seen = slice(first - copied_from, last - copied_from)
+                function(q, keys[seen], values[seen], out[row][:width].reshape(q.shape))
             start = stop
 
     return run_chunk

@@ -11,6 +11,7 @@ import simdrt
 from simdrt import SimdrtError, lab, simd
 from tests.families.configs import CONFIGS, in_whole_blocks
 from tests.families.random_models import random_tokens, save_model
+from tests.pictures.builders import ids_and_logits, noise, save_seeing, showing
 
 TOKENS = random_tokens(70)
 thread_id = ctypes.CFUNCTYPE(ctypes.c_ulong)(("PyThread_get_thread_ident", ctypes.pythonapi))
@@ -144,6 +145,13 @@ def test_attentions_output_follows_from_the_query_and_the_cache(kv_cache, error,
         weights = np.exp(np.einsum("hd,thd->ht", q.astype(float), keys))
         mixed = np.einsum("ht,thd->hd", weights / weights.sum(1, keepdims=True), values)
         assert np.linalg.norm(mixed - out) < error * np.linalg.norm(out)
+
+
+def test_a_users_attention_sees_ahead_within_a_picture(tmp_path):
+    model, chat = simdrt.load(save_seeing(tmp_path, "gemma 3")), showing("See ", noise(90, 66), "?")
+    mine = lab.replace(model, "rope + attention", my_attention, tolerance=1e-5)
+    logits, expected = (ids_and_logits(each, chat)[1] for each in (mine, model))
+    np.testing.assert_allclose(logits, expected, atol=2e-3)
 
 
 @pytest.mark.parametrize("family", ["gemma 4", "qwen3.5"])  # windows, shared keys, and states
