@@ -142,6 +142,8 @@ def save_seeing(folder, name):
     }
     for key, values in tower_weights(config, processor, np.random.default_rng(1)).items():
         weights[(joining if key.startswith(JOINING) else tower) + key] = values
+        if "input_projection" in key:  # which llama.cpp's converter stores in float16
+            values[:] = values.astype(np.float16)
     for key, values in weights.items():  # sharp attention would magnify each rounding
         if key.endswith("q_norm.weight") and "gemma 4" in name:
             values *= 0.2

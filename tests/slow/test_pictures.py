@@ -79,7 +79,7 @@ def test_the_converters_files(name, tmp_path, python):
     ids, ours = ids_and_logits(model, messages)
     expected = ids_and_logits(simdrt.load(folder, image_tokens=limit, progress=False), messages)
     print(f"{name}: {(error := np.abs(ours - expected[1]).max()):.1e}")
-    assert ids == expected[0] and error < 5e-3  # it stores some matrices in float16
+    assert ids == expected[0] and error < 1e-4
 
 
 def test_smolvlm():
