@@ -11,6 +11,7 @@ import numpy as np
 
 from simdrt import SimdrtError
 from simdrt.families import (
+    BIAS_SWITCHES,
     FULL,
     LIMITS,
     SLIDING,
@@ -60,7 +61,9 @@ def with_experts(g: Graph, x: Value) -> Value:
     dense = gated_mlp(g, g.rms_norm(x, "ffn_norm"), Epilogue.GEGLU)
     gain = g.weight("ffn_gate_inp.scale", (g.dim,))
     gain = gain._replace(tensor=gain.tensor.mapped(lambda each: each * g.dim**-0.5))
-    scales = g.vector("ffn_down_exps.scale", g.settings.count("expert_count", LIMITS["n_experts"]))
+    n_experts = g.settings.count("expert_count", LIMITS["n_experts"])
+    # In GGUF's NVFP4, these are part of each expert's own scale.
+    scales = g.vector("ffn_down_exps.scale", n_experts) if g.has("ffn_down_exps", "scale") else None
     choices = route(g, g.normalize(x, g.use("router_norm", gain)), scales=scales)
     normed, width = g.rms_norm(x, "pre_ffw_norm_2"), g.hidden_dim("expert_feed_forward_length")
     chosen = mixture_of_experts(g, normed, width, Epilogue.GEGLU, choices=choices)
@@ -223,6 +226,7 @@ GEMMA_4 = gemma3.GEMMA_3._replace(
         "post_ffw_norm_1": "post_feedforward_layernorm_1",
         "post_ffw_norm_2": "post_feedforward_layernorm_2",
     },
+    switches={**BIAS_SWITCHES, "enable_moe_block": ("ffn_down_exps.scale",)},
     unused=r"\.inv_freq$|^vocab_size_per_layer_input$|experts$|_intermediate_size$",
 )
 UNIFIED = GEMMA_4._replace(  # as the 12B model is, which has no embedding for each layer

@@ -44,5 +44,6 @@ QWEN_3_MOE = Family(
     defaults=qwen.DEFAULTS,
     aliases={"num_local_experts": "num_experts"},
     tensors=TENSORS,
+    unused=r"\.inv_freq$|^use_qk_norm$",  # Qwen3-Coder says so, of norms that every model has
 )
 FAMILIES = (QWEN_3_MOE,)

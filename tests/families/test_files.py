@@ -9,7 +9,7 @@ import pytest
 import simdrt
 from simdrt import SimdrtError
 from simdrt.checkpoints.gguf import entries_of
-from simdrt.checkpoints.hugging_face import check_config
+from simdrt.checkpoints.hugging_face import check_config, describe
 from simdrt.families.blocks.family import Family
 from simdrt.files.gguf import read_gguf
 from simdrt.quantization.quantize import quantize
@@ -102,6 +102,32 @@ def test_a_vision_tower_is_left_out(prefix, tmp_path):
     assert np.array_equal(logits(save_model(tmp_path / "both", outer, weights)), expected)
 
 
+def test_gemma_4s_experts_may_have_their_scales_folded_in(tmp_path):
+    """As llama.cpp's converter does in NVFP4. A folder must have them."""
+    path = as_gguf(config := CONFIGS["gemma 4 with experts"], tmp_path)
+    expected = logits(path)
+
+    def fold(settings, tensors):
+        for name in [name for name in tensors if name.endswith("ffn_down_exps.scale")]:
+            tensors[name.replace("scale", "weight")] *= tensors.pop(name)[:, None, None]
+
+    np.testing.assert_allclose(logits(rewrite_gguf(path, fold)), expected, atol=1e-4)
+    weights = {n: w for n, w in random_weights(config).items() if "per_expert_scale" not in n}
+    with pytest.raises(SimdrtError, match=r"no tensor \S*per_expert_scale"):
+        logits(save_model(tmp_path, config, weights))
+
+
+@pytest.mark.parametrize("infinity", [np.inf, 1e308, None, "Infinity", {"__float__": "Infinity"}])
+def test_each_way_to_write_no_limit_on_time_steps(infinity):
+    config = CONFIGS["nemotron 3"]
+    assert describe(config | {"time_step_limit": [0.0, infinity]}) == describe(config)
+
+
+def test_qwen3_coder_names_the_norms_that_it_has_anyway():
+    config = CONFIGS["qwen3 moe"]
+    assert describe(config | {"use_qk_norm": True}) == describe(config)
+
+
 def test_shared_layers_may_store_keys_that_they_do_not_use(tmp_path):
     weights = random_weights(config := CONFIGS["gemma 4"])
     expected = logits(save_model(tmp_path, config, weights))
@@ -130,6 +156,7 @@ def test_a_missing_or_leftover_tensor_is_named(name, tmp_path):
         ("nemotron 3", {"hybrid_override_pattern": "MX"}, "layers of type 'X'"),
         ("nemotron 3", {"hybrid_override_pattern": "E-"}, "no attention layer"),
         ("nemotron 3", {"n_group": 2}, "n_group 2"),
+        ("olmo 3", {"rope_parameters": YARN}, "put its settings under full_attention"),
         ("gpt-oss", {"swiglu_alpha": 1.0}, "swiglu_alpha 1"),
         ("granite moe", {"num_experts_per_tok": 20}, "is 20, not 1 to 19"),
         ("gemma 3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping 50"),

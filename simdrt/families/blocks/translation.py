@@ -20,7 +20,6 @@ FULL, SLIDING = "full_attention", "sliding_attention"
 PLAIN_ROPE = "default", "mrope"
 USUAL_THETA, TRAINED_CONTEXT = 10000, "original_max_position_embeddings"
 HARMLESS_ROPE = "^mrope_|^finetuned$|max_position_embeddings$|^llama_4_|^attn_factor$"
-NO_STEP_LIMITS = [0, math.inf], [0, {"__float__": "Infinity"}]
 
 
 class ConfigJson(Settings):
@@ -88,7 +87,10 @@ class ConfigJson(Settings):
         given = self.typed("rope_parameters", dict, {})
         head_dim = self.usual_settings()["attention.key_length"]
         if unknown := given.keys() - defaults.keys():
-            raise SimdrtError(f"rope_parameters has {min(unknown)!r}, which is no kind of layer")
+            raise SimdrtError(
+                f"rope_parameters has {min(unknown)!r:.60}, which is no kind of layer; put its "
+                f"settings under {FULL}, or {SLIDING} too if they were trained so"
+            )
         full, sliding = (
             {"rope_theta": defaults[kind]["rope_theta"]} | typed(given, kind, dict, defaults[kind])
             for kind in (FULL, SLIDING)
@@ -101,7 +103,7 @@ class ConfigJson(Settings):
 
     def mamba2_settings(self, keys: Sequence[str], width: int) -> dict[str, Any]:
         """`keys` name its taps, its groups, its state's size and its heads, which share `width`."""
-        if self.get("time_step_limit") not in (None, *NO_STEP_LIMITS):
+        if not _is_unlimited(self.get("time_step_limit")):
             self.require({"time_step_limit": None})
         n_taps, n_groups, state_size, n_heads = map(self.positive, keys)
         return {
@@ -115,6 +117,16 @@ class ConfigJson(Settings):
     def gelu_settings(self, key: str, usual: tuple[str, ...]) -> dict[str, str]:
         """For `gelu`, if the setting at `key` is not of the family's usual kind."""
         return {} if (name := self.get(key, usual[0])) in usual else {ACTIVATION_KEY: name}
+
+
+def _is_unlimited(limits: object) -> bool:
+    """JSON has no infinity, so each writer has its own."""
+    match limits:
+        case None | [0, None | "Infinity" | "inf" | {"__float__": "Infinity"}]:
+            return True
+        case [0, float(most) | int(most)]:
+            return most >= 1e20
+    return False
 
 
 def _rope_settings(
