@@ -30,6 +30,8 @@ def open_checkpoint(
 ) -> Checkpoint:
     """Unless it `is_here`, only its header has been downloaded."""
     architecture = typed(file.settings, "general.architecture", str, "")
+    if architecture == "clip":
+        raise SimdrtError("it is a vision tower, which goes after --mmproj; name its model's file")
     family, entries = ARCHITECTURES.find(architecture), entries_of(file, is_here)
     table = "output" if family.is_head and "output.weight" in entries else "token_embd"
     if f"{table}.weight" not in entries:

@@ -20,6 +20,7 @@ from simdrt.checkpoints.encoders import (
 from simdrt.checkpoints.heads import with_head
 from simdrt.checkpoints.tensors import (
     DTYPES,
+    FLOAT8,
     FLOATS,
     OTHER_TOWERS,
     AnyEntry,
@@ -124,10 +125,7 @@ class _Tied(NamedTuple):
 def open_checkpoint(
     folder: Path, description: Description, files: list[Path], trace: Tracer
 ) -> Checkpoint:
-    parts = entries_of(folder, files)
-    stored: Mapping[str, AnyEntry] = (
-        description.scheme.joined(parts) if description.scheme else parts
-    )
+    stored = stored_tensors(folder, files, description.scheme)
     entries, prefix = text_model(stored)
     family, others = description.family, outside(stored, entries)
     if family.is_head:  # which has matrices on either side of its text model
@@ -156,7 +154,18 @@ def open_checkpoint(
     return with_head(checkpoint, family.head, tensors)
 
 
-def entries_of(folder: Path, files: list[Path]) -> dict[str, Entry]:
+def stored_tensors(
+    folder: Path, files: list[Path], scheme: "Scheme | None"
+) -> Mapping[str, AnyEntry]:
+    """With one entry for each quantised matrix."""
+    parts = _entries_of(folder, files)
+    if not scheme and any(each.format == FLOAT8 for each in parts.values()):
+        # Many of ModelOpt's folders say nothing in config.json, and their tensors say enough.
+        scheme = _scheme({"quant_method": "modelopt"})
+    return scheme.joined(parts) if scheme else parts
+
+
+def _entries_of(folder: Path, files: list[Path]) -> dict[str, Entry]:
     """Of a tensor that several shards hold, the copy that the index names."""
     copies: dict[str, list[Entry]] = {}
     for path in files:
@@ -171,7 +180,7 @@ def entries_of(folder: Path, files: list[Path]) -> dict[str, Entry]:
         shards = " and ".join(entry.path.name for entry in found if entry.path)
         raise SimdrtError(f"{folder}: {shards} hold {name}, and {SHARD_INDEX} names none of them")
 
-    return {_modern(name): chosen(name, found) for name, found in copies.items()}
+    return {_usual_name(name): chosen(name, found) for name, found in copies.items()}
 
 
 def read_entries(path: Path) -> dict[str, Entry]:
@@ -195,8 +204,10 @@ def read_entries(path: Path) -> dict[str, Entry]:
     return {name: entry(name, described) for name, described in header.items()}
 
 
-def _modern(name: str) -> str:
-    """Encoders that came from TensorFlow still have its names."""
+def _usual_name(name: str) -> str:
+    # Many fine-tunes of Qwen3.5 were saved with a prefix repeated, and put before the tower's.
+    name = re.sub(r"^model\.(language_model\.)+(?=language_model\.|visual\.)", "model.", name)
+    # Encoders that came from TensorFlow still have its names.
     name = name.replace("LayerNorm.gamma", "LayerNorm.weight")
     return name.replace("LayerNorm.beta", "LayerNorm.bias")
 
@@ -250,7 +261,7 @@ def describe(given: Mapping[str, Any]) -> Description:
         if "backbone_hidden_size" in given:  # a draft head, whose inner model_type is its model's
             keys += "backbone_hidden_size", "model_type"
         outer = {key: given.get(key) for key in keys}
-        given = {"model_type": given.get("model_type")} | inner | _without_nulls(outer)
+        given = {"model_type": given.get("model_type")} | inner | without_nulls(outer)
     family = MODEL_TYPES.find(typed(given, "model_type", str, "llama"))
     stated = {k: value for k, value in given.items() if value is not None or k in family.nullable}
     renamed = {usual: stated.pop(own) for usual, own in family.aliases.items() if own in stated}
@@ -261,7 +272,7 @@ def describe(given: Mapping[str, Any]) -> Description:
     key, *spellings = family.activation
     if config.get(key, spellings[0]) not in spellings:
         require(config, {key: spellings[0]})
-    settings = _without_nulls(family.translate(config))
+    settings = without_nulls(family.translate(config))
     switched = {
         name: is_on
         for key, names in family.switches.items()
@@ -293,5 +304,5 @@ def _look_alike(a: Tensor, b: Tensor) -> bool:
     return all(np.array_equal(a.read(row, row + 1), b.read(row, row + 1)) for row in rows)
 
 
-def _without_nulls(settings: Mapping[str, Any]) -> dict[str, Any]:
+def without_nulls(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if value is not None}

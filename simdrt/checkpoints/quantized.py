@@ -12,17 +12,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from simdrt.checkpoints.tensors import FLOATS, AnyEntry, Entry
+from simdrt.checkpoints.tensors import FLOAT8, FLOATS, AnyEntry, Entry
 from simdrt.errors import SimdrtError
 from simdrt.formats import FORMATS
 from simdrt.formats.matrix import row_block
 from simdrt.graph.tensors import Shape, Tensor
 from simdrt.settings import require, typed
 
-FOR_INPUTS = r"\.((input|output)_(scale|zero_point|global_scale)|[qkv]_(scale|zero_point))$"
+FOR_INPUTS = r"\.((input|output)_(scale|zero_point|global_scale)|(kv|[qkv])_(scale|zero_point))$"
 FOR_INPUTS += r"|[._]activation_scale$|\.weight_shape$"
 WIDTHS = 128, 64, 32  # of a block; the widest that fits repeats the fewest scales
-FLOAT8 = "f8_e4m3"
 
 Fields = dict[str, np.ndarray]  # of some rows' blocks, each shaped (rows, ...) in the blocks' order
 
@@ -34,10 +33,11 @@ class Scheme(NamedTuple):
     tiles: frozenset[tuple[int, int]] = frozenset()  # the rows and columns that may share a scale
     zeros_lack: int = 0  # GPTQ's first format stores each less 1
     is_symmetric: bool = False
+    needed: frozenset[str] = frozenset()  # parts that other folders' integers do without
 
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> "Scheme":
-        method = typed(config, "quant_method", str, "")
+        method = typed(config, "quant_method", str, "modelopt" * ("quant_algo" in config))
         if method not in SCHEMES:
             raise SimdrtError(f"quant_method is {method!r:.60}; simdrt reads {', '.join(SCHEMES)}")
         return SCHEMES[method](config)
@@ -84,7 +84,9 @@ def _gptq_scheme(config: Mapping[str, Any]) -> Scheme:
     exceptions = typed(config, "dynamic", dict, {})  # by patterns for matrices' names
     tiles = _tiles(config).union(*(_tiles(typed(exceptions, key, dict, {})) for key in exceptions))
     is_symmetric = typed(config, "sym", bool, True) and not exceptions
-    return Scheme("gptq", tiles, int("gptq_v2" not in kinds), is_symmetric)
+    is_shuffled = config.get("desc_act") and not (config.get("static_groups") or exceptions)
+    needed = frozenset({"g_idx"} if is_shuffled and tiles else ())
+    return Scheme("gptq", tiles, int("gptq_v2" not in kinds), is_symmetric, needed)
 
 
 def _awq_scheme(config: Mapping[str, Any]) -> Scheme:
@@ -110,17 +112,27 @@ def _compressed_scheme(config: Mapping[str, Any]) -> Scheme:
     formats = [f"{kind}-quantized" for kind in kinds]
     _one_of(config, "format", *formats, "mixed-precision")
     tiles, groups = frozenset[tuple[int, int]](), typed(config, "config_groups", dict, {})
+    needs = list[set[str]]()
     for name in groups:
         _one_of(group := typed(groups, name, dict, {}), "format", *formats)
         weights = typed(group, "weights", dict, {})
         _one_of(weights, "type", "int", "float")
         _one_of(weights, "num_bits", 4, 8)
         tiles |= _tiles(weights) | _tiles(weights, "block_structure")
-    return Scheme("compressed-tensors", tiles)
+        is_needed = {
+            "weight_zero_point": weights.get("symmetric") is False,
+            "weight_g_idx": weights.get("actorder") in ("group", True),
+        }
+        needs += [set(filter(is_needed.get, is_needed))] if weights else []
+    needed = frozenset(set.intersection(*needs) if needs else ())  # any matrix may be of any group
+    return Scheme("compressed-tensors", tiles, needed=needed)
 
 
 def _modelopt_scheme(config: Mapping[str, Any]) -> Scheme:
-    _one_of(config, "quant_algo", "nvfp4", "fp8")
+    kinds = "nvfp4", "w4a16_nvfp4", "fp8", "fp8_per_channel_per_token"
+    _one_of(config, "quant_algo", *kinds, "mixed_precision")
+    for name in (layers := typed(config, "quantized_layers", dict, {})):
+        _one_of(typed(layers, name, dict, {}), "quant_algo", *kinds)
     return Scheme("modelopt")
 
 
@@ -243,6 +255,10 @@ def _integers(
     is_read_whole: bool = False,
 ) -> Tensor:
     """`read` gives some rows' unsigned levels, and the whole grid of scales and of zeros."""
+    if missing := parts.scheme.needed - parts.others.keys():
+        raise SimdrtError(
+            f"{parts.name} has no {min(missing)}, which quantization_config calls for"
+        )
     height, width = parts.tile(shape, grid)
     groups, order = parts.groups(shape[1], grid[1], width)
     columns = parts.width(shape[1], WIDTHS, groups)
@@ -261,6 +277,8 @@ def _integers(
 def _by_input(parts: Parts, shape: Shape) -> Tensor:
     """GPTQ and AWQ, which store a row for each input. GPTQ packs along those, and AWQ across."""
     (n_rows, n_columns), scheme, scale = shape, parts.scheme, parts["scales"]
+    if scheme.method not in ("gptq", "awq"):  # nothing else says how its zeros are stored
+        raise SimdrtError(f"{parts.name} is GPTQ's or AWQ's, but quant_method is {scheme.method}")
     is_awq, n_groups = scheme.method == "awq", max(1, math.prod(scale.shape[:1]))
     bits = 4 if is_awq else _bits(parts, n_columns, math.prod(parts.first.shape[:1]))
     across = n_rows * bits // 32
@@ -283,8 +301,14 @@ def _by_input(parts: Parts, shape: Shape) -> Tensor:
         words = read_words(0, stored[0])
         levels = by_output(words)[start:stop] if is_awq else _levels(words[:, start:stop].T, bits)
         zeros = by_output(read_zeros(0, n_groups)) + scheme.zeros_lack & 2**bits - 1
-        if not has_zeros and scale.path and (zeros != 128).any():
-            raise SimdrtError(f"quantization_config has sym, but {parts.name} has other zeros")
+        if scheme.is_symmetric and scale.path:
+            errors = zeros.astype(int) - 2 ** (bits - 1)
+            # In the format that it does not name, every weight would be one level off.
+            if (errors.any() and not has_zeros) or (abs(errors) == 1).all():
+                raise SimdrtError(
+                    f"quantization_config has sym, but {parts.name} has other zeros; its "
+                    "checkpoint_format may be wrong"
+                )
         return levels, read_scales(0, n_groups).T, zeros
 
     return _integers(parts, shape, bits, scale, (n_rows, n_groups), read, has_zeros, True)

@@ -22,7 +22,8 @@ T = TypeVar("T")
 
 FLOATS = {element.name: element.dtype for element in (F32, F16, BF16)}
 # What the parts of a quantised matrix may be besides, by safetensors' names.
-_CODES = {"i32": "i4", "i8": "i1", "u8": "u1", "f8_e4m3": "u1"}
+FLOAT8 = "f8_e4m3"
+_CODES = {"i32": "i4", "i8": "i1", "u8": "u1", FLOAT8: "u1"}
 DTYPES = FLOATS | {name: np.dtype(code) for name, code in _CODES.items()}
 CLASSIFIERS = "lm_head.", "classifier."
 OTHER_TOWERS = r"vision|visual|audio|projector|connector"

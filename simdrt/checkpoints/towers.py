@@ -1,6 +1,7 @@
 """Finds a model's vision tower: in its own folder, or in the mmproj file beside its GGUF file."""
 
 import importlib
+import math
 import os
 import pkgutil
 import re
@@ -8,7 +9,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from simdrt.checkpoints import gguf, hugging_face
+from simdrt.checkpoints import gguf
+from simdrt.checkpoints.hugging_face import describe, stored_tensors, without_nulls
 from simdrt.checkpoints.sources import Source
 from simdrt.checkpoints.tensors import OTHER_TOWERS, Entry, FileTensors, HuggingFaceTensors
 from simdrt.errors import SimdrtError
@@ -16,8 +18,8 @@ from simdrt.families import towers
 from simdrt.families.blocks.family import Family
 from simdrt.families.blocks.tower import Tower, usual_settings
 from simdrt.families.blocks.translation import ConfigJson
-from simdrt.files import blaming, read_json_object, safetensors
-from simdrt.files.gguf import GgufFile, read_gguf, under
+from simdrt.files import blaming, not_a, read_json_object, safetensors
+from simdrt.files.gguf import GgufFile, is_gguf, read_gguf, under
 from simdrt.graph.builder import Checkpoint, Graph
 from simdrt.hub.names import companions
 from simdrt.settings import Settings
@@ -62,14 +64,13 @@ def open_tower(
             raise SimdrtError("the adapter changes the vision tower too; merge it, to use pictures")
     text = Settings(source.checkpoint.settings)
     if mmproj or source.kind == "GGUF":
-        path = mmproj or mmproj_for(source, name, progress)
+        header = _read_mmproj(path := mmproj or mmproj_for(source, name, progress))
         with blaming(path):
-            return _of_gguf(read_gguf(path), text, token_limit)
+            return _of_gguf(header, text, token_limit)
     if not _may_see(source):
         raise cannot_see("it has no vision tower that simdrt runs")
     download_tower(source, name, progress)
-    with blaming(folder := _folder_of(source)):
-        return _of_folder(folder, source.files, text, token_limit)
+    return _of_folder(_folder_of(source), source.files, text, token_limit)
 
 
 def has_tower(source: Source, others: Iterable[str] = ()) -> bool:
@@ -107,10 +108,13 @@ def cannot_see(reason: str) -> ValueError:
 def _of_folder(folder: Path, files: list[Path], text: Settings, token_limit: int | None) -> Found:
     older, newer = (read_json_object(folder / name, optional=True) for name in PROCESSOR_FILES)
     if not isinstance(processor := newer.get("image_processor") or older or None, dict):
-        raise SimdrtError(f"it has no {PROCESSOR_FILES[0]}, which says how to scale pictures")
-    entries, path = hugging_face.entries_of(folder, files), folder / "config.json"
-    stored = FileTensors({n[m.end() :]: e for n, e in entries.items() if (m := PREFIX.match(n))})
-    found = tower_in_config(read_json_object(path), processor, stored, text, token_limit)
+        raise SimdrtError(f"{folder} has no {PROCESSOR_FILES[0]}, which says how to scale pictures")
+    config = read_json_object(path := folder / "config.json")
+    entries = stored_tensors(folder, files, describe(config).scheme)
+    if not (own := {n[m.end() :]: e for n, e in entries.items() if (m := PREFIX.match(n))}):
+        raise cannot_see("its weights were saved without the vision tower")
+    with blaming(folder):
+        found = tower_in_config(config, processor, FileTensors(own), text, token_limit)
     return found._replace(files=[*files, path])
 
 
@@ -121,20 +125,16 @@ def tower_in_config(
     text: Settings,
     token_limit: int | None,
 ) -> Found:
-    kind, given = _kind_of(config), ConfigJson(_stated(processor))
+    kind, given = _kind_of(config), ConfigJson(without_nulls(processor))
     assert kind
-    vision = ConfigJson({**kind.defaults, **_stated(config["vision_config"])})
+    vision = ConfigJson({**kind.defaults, **without_nulls(config["vision_config"])})
     settings = usual_settings(vision, given) | kind.translate(vision, ConfigJson(config), given)
-    settings = _stated(settings) | {"projection_dim": text["embedding_length"]}
+    settings = without_nulls(settings) | {"projection_dim": text["embedding_length"]}
     names = Family("", (), Graph.embed, tensors=kind.tensors, layer_prefix=kind.layer_prefix)
     tower = kind(Settings(settings), text, token_limit)
     checkpoint = tower.trace(HuggingFaceTensors(stored, names, settings))
     stored.refuse_leftovers(kind.unused)
     return Found(tower, checkpoint, [])
-
-
-def _stated(settings: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in settings.items() if value is not None}
 
 
 def _projector(file: GgufFile) -> Any:
@@ -144,14 +144,16 @@ def _projector(file: GgufFile) -> Any:
 
 
 def _of_gguf(file: GgufFile, text: Settings, token_limit: int | None) -> Found:
+    if not _projector(file):
+        raise SimdrtError("it is no mmproj file, or has no vision tower")
     if not (kind := next((t for t in known_towers() if t.projector == _projector(file)), None)):
         raise SimdrtError(f"a vision tower of the type {_projector(file)!r:.60} is not supported")
     settings = Settings(under(file.settings, "clip.vision"))
-    if (width := settings.get("projection_dim")) != text["embedding_length"]:
-        raise SimdrtError(f"it is for a model of width {width!r:.20}, and so not for this one")
+    if (width := settings.positive("projection_dim")) != text["embedding_length"]:
+        raise SimdrtError(f"it is for a model of width {width}, and so not for this one")
     entries = {n.removeprefix("v."): e for n, e in gguf.entries_of(file).items()}
     if table := entries.get("position_embd.weight"):
-        settings = Settings({**settings, "position_count": table.shape[-2]})
+        settings = Settings({**settings, "position_count": math.prod(table.shape[-2:-1])})
     stored, tower = FileTensors(_unswapped(entries, settings)), kind(settings, text, token_limit)
     checkpoint = tower.trace(stored)
     stored.refuse_leftovers(r"^(mm\.)?a\.")  # an audio tower's
@@ -161,7 +163,7 @@ def _of_gguf(file: GgufFile, text: Settings, token_limit: int | None) -> Found:
 def _unswapped(entries: dict[str, Entry], settings: Settings) -> dict[str, Entry]:
     """Files of early 2025 have the names of each feed-forward block's two matrices swapped."""
     down, dim = entries.get("blk.0.ffn_down.weight"), settings.get("embedding_length")
-    if not down or down.shape[0] == dim:
+    if not down or down.shape[1:] != (dim,) or down.shape[0] == dim:
         return entries
     other = {"up": "down", "down": "up"}
     return {re.sub("(?<=ffn_)(up|down)", lambda m: other[m[0]], n): e for n, e in entries.items()}
@@ -171,27 +173,41 @@ def _is_mmproj(name: str) -> bool:
     return "mmproj" in name.lower() and name.lower().endswith(".gguf") and name[:2] != "._"
 
 
+def _read_mmproj(path: Path) -> GgufFile:
+    if not is_gguf(path):
+        raise not_a("GGUF file", path, "it does not start like one")
+    with blaming(path):
+        return read_gguf(path)
+
+
 def _mmproj_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(os.listdir(folder)) if _is_mmproj(name)]
 
 
 def mmproj_for(source: Source, name: str, progress: bool) -> Path:
     """A folder may hold other models' too. Of one model's, the smallest is chosen."""
-    folder, width = source.path.parent, source.checkpoint.config.dim
+    folder, text = source.path.parent, Settings(source.checkpoint.settings)
     if not _mmproj_files(folder):
         folder = download_tower(source, name, progress) or folder
-    files = {path: read_gguf(path) for path in _mmproj_files(folder)}
-    files = {
-        p: f for p, f in files.items() if f.settings.get("clip.vision.projection_dim") == width
-    }
-    if not files:
-        raise cannot_see("no mmproj file for it lies beside it; --mmproj names one")
+    origins, markers, faults = dict[Path, str](), dict[Path, str](), list[str]()
+    for path in _mmproj_files(folder):
+        try:
+            file = _read_mmproj(path)
+            with blaming(path):
+                markers[path] = _of_gguf(file, text, None).tower.marker
+            origins[path] = _origin(file)
+        except SimdrtError as error:  # which matters only if no other fits
+            faults.append(f" ({error})")
+    if not (paths := [*origins]):
+        raise cannot_see(f"no mmproj file beside it fits{''.join(faults)}; --mmproj names one")
+    if len(paths) > 1 and source.vocabulary:  # Gemma 3, Gemma 4 and Qwen3.5 share some widths
+        paths = [path for path in paths if markers[path] in source.vocabulary().pieces] or paths
     own = _origin(read_gguf(source.path))
-    files = {path: file for path, file in files.items() if _origin(file) == own} or files
-    if len({*map(_origin, files.values())}) > 1:
-        names = ", ".join(path.name for path in files)
+    paths = [path for path in paths if origins[path] == own] or paths
+    if len({origins[path] for path in paths}) > 1:
+        names = ", ".join(path.name for path in paths)
         raise SimdrtError(f"several vision towers fit this model; give one as --mmproj: {names}")
-    return min(files, key=lambda path: path.stat().st_size)
+    return min(paths, key=lambda path: path.stat().st_size)
 
 
 def _origin(file: GgufFile) -> str:

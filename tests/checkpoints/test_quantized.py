@@ -1,3 +1,5 @@
+import json
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -134,6 +136,40 @@ def test_nvfp4_in_gguf_is_multiplied_by_its_matrixs_scale(tmp_path):
     assert tensors["0.up"].format == "nvfp4"
 
 
+MIXED = {"quant_algo": "MIXED_PRECISION", "quantized_layers": {DOWN: {"quant_algo": "W4A16_NVFP4"}}}
+
+
+@pytest.mark.parametrize(
+    ("scheme", "settings"),
+    [
+        ("modelopt", None),
+        ("modelopt", MIXED | {"quant_method": "modelopt"}),
+        ("fp8 by tensor", None),
+        ("fp8 by tensor", {"quant_algo": "FP8"}),
+    ],
+)
+def test_each_way_that_modelopt_describes_a_folder(scheme, settings, tmp_path):
+    for_cache = {"model.layers.0.self_attn.kv_scale": np.ones((), np.float32)}
+    tiny = folder_in(scheme, tmp_path, change=lambda tensors: tensors.update(for_cache))
+    config = json.loads((path := tmp_path / "config.json").read_text())
+    path.write_text(json.dumps(config | {"quantization_config": settings}))
+    tensor = open_model(tmp_path, False).checkpoint.weights["0.down"].stored
+    assert np.array_equal(tensor.as_float32(), tiny.weights[f"{DOWN}.weight"])
+
+
+def test_symmetric_zeros_show_which_of_gptqs_formats_a_folder_has(tmp_path):
+    def centre(tensors):  # 8, less 1 in the first format
+        tensors[f"{DOWN}.qzeros"] = np.full_like(tensors[f"{DOWN}.qzeros"], 0x77777777)
+
+    def read(format):
+        folder_in("gptq", tmp_path, change=centre, sym=True, checkpoint_format=format)
+        return open_model(tmp_path, False).checkpoint.weights["0.down"].stored.as_float32()
+
+    read("gptq")
+    with pytest.raises(SimdrtError, match="checkpoint_format may be wrong"):
+        read("gptq_v2")
+
+
 def damaged(part, change):
     def apply(tensors):
         if (new := change(tensors.pop(f"{DOWN}.{part}"))) is not None:
@@ -157,6 +193,10 @@ def damaged(part, change):
         ("gptq", damaged("scales", lambda x: x[:, 1:]), "scales has shape"),
         ("gptq", damaged("scales", lambda x: x * np.inf), "NaN or infinite"),
         ("gptq, 8 bits", damaged("qzeros", lambda x: x - 1), "has other zeros"),
+        ("gptq, desc_act", damaged("g_idx", lambda x: None), "has no g_idx"),
+        ("gptq v2, whole rows", {"quant_method": "fp8"}, "GPTQ's or AWQ's, but quant_method"),
+        ("pack-quantized, zeros", damaged("weight_zero_point", lambda x: None), "no weight_zero"),
+        ("modelopt", MIXED | {"quantized_layers": {DOWN: {"quant_algo": "W4A8_AWQ"}}}, "w4a8_awq"),
         ("awq", {"version": "gemv"}, "version is 'gemv'"),
         ("fp8 by tensor", {"fmt": "e5m2"}, "fmt is 'e5m2'"),
         ("fp8 by tensor", damaged("weight", lambda x: x.view(ml_dtypes.float8_e5m2)), "F8_E5M2"),

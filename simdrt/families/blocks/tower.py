@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from simdrt.checks import whole_if_exact
 from simdrt.errors import SimdrtError
 from simdrt.families.blocks.attention import Attention, plain_frequencies
 from simdrt.families.blocks.translation import ConfigJson, Sources
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 
 MAX_PATCH_SIZE, MAX_MERGE, MAX_PATCHES = 128, 16, 2**16  # against a damaged header
 BILINEAR, BICUBIC, LANCZOS = 2, 3, 1  # Pillow's numbers, which processors' settings use too
+N_FILTERS = 6
 POSITIONS = "position_embd"  # the weight that `position_embeddings` is given
 
 
@@ -55,6 +57,7 @@ class Tower(ABC):
     tensors: ClassVar[Mapping[str, Sources]]  # in Hugging Face's files
     model_types: ClassVar[tuple[str, ...]]
     layer_prefix: ClassVar[str]
+    usual_filter: ClassVar[int]  # that scales a picture, unless the processor names one
     unused: ClassVar[str] = "^$"  # a pattern for its tensors that change nothing
     defaults: ClassVar[Mapping[str, Any]] = {}  # for what a vision_config may leave out
 
@@ -66,6 +69,15 @@ class Tower(ABC):
     def __init__(self, settings: Settings, text: Settings, token_limit: int | None) -> None:
         """`text` has the text model's settings. The `token_limit` is the user's, for a picture."""
         self.settings, self.patch = settings, settings.count("patch_size", MAX_PATCH_SIZE)
+        settings.count("attention.head_count", LIMITS["n_heads"])  # the same in every layer
+        if (epsilon := settings.positive("attention.layer_norm_epsilon")) >= 1:
+            raise SimdrtError(f"impossible model shape: its norms' epsilon is {epsilon}")
+        self._filter = settings.typed("resample", int, self.usual_filter)
+        if self._filter not in range(N_FILTERS):
+            raise SimdrtError(f"resample is {self._filter}, which is none of Pillow's filters")
+        self._mean, self._deviation = (_by_colour(settings, f"image_{n}") for n in ("mean", "std"))
+        if not (self._deviation > 1e-6).all():
+            raise SimdrtError(f"image_std is {settings['image_std']}, not positive")
 
     @staticmethod
     @abstractmethod
@@ -93,12 +105,11 @@ class Tower(ABC):
 
     def levels(self) -> np.ndarray:
         """What each of the 256 levels of each colour becomes."""
-        mean, deviation = (self.settings.typed(f"image_{n}", list, [0.5]) for n in ("mean", "std"))
         scaled = (np.arange(256)[:, np.newaxis] * (1 / 255)).astype(np.float32)
-        return np.broadcast_to((scaled - np.float32(mean)) / np.float32(deviation), (256, 3))
+        return np.broadcast_to((scaled - self._mean) / self._deviation, (256, 3))
 
-    def resized(self, picture: "Image", width: int, height: int, usual: int) -> "Image":
-        return picture.resize((width, height), self.settings.typed("resample", int, usual))
+    def resized(self, picture: "Image", width: int, height: int) -> "Image":
+        return picture.resize((width, height), self._filter)
 
     def require_tokens(self, least: int, limit: int | None) -> None:
         if limit is not None and limit < least:
@@ -114,6 +125,17 @@ class Tower(ABC):
         config = next(v.config for o in g.operations for v in o.writes if isinstance(v, Cached))
         parts = config, n_rows, g.operations, g.weights, Pooling.MEAN
         return Checkpoint(self.projector, values, *parts, is_causal=False)
+
+
+def _by_colour(settings: Settings, key: str) -> np.ndarray:
+    """A number for each colour, or one for all. No default would suit every tower."""
+    if (given := settings.get(key)) is None:
+        raise SimdrtError(f"{key} is missing")
+    numbers = given if type(given) is list else [given]
+    is_sound = all(type(each) in (int, float) and abs(each) <= 255 for each in numbers)
+    if not is_sound or len(numbers) not in (1, 3):
+        raise SimdrtError(f"{key} is {given!r:.60}, not a number for each of three colours")
+    return np.array(numbers, np.float32)
 
 
 class TowerGraph(Graph):
@@ -226,9 +248,9 @@ def usual_settings(vision: ConfigJson, processor: ConfigJson) -> dict[str, Any]:
     if not math.isclose(processor.positive("rescale_factor", 1 / 255), 1 / 255):
         processor.require({"rescale_factor": 1 / 255})
     vision.require({"num_channels": 3, "in_channels": 3})
-    epsilon = vision.get("layer_norm_eps") or vision.get("rms_norm_eps") or 1e-6
+    epsilon = vision.positive("layer_norm_eps", vision.positive("rms_norm_eps", 1e-6))
     levels = {name: processor.get(name) for name in ("image_mean", "image_std")}
-    is_plain = processor.get("do_normalize") is False
+    is_plain = not processor.typed("do_normalize", bool, True)
     return {
         "embedding_length": vision.count("hidden_size", LIMITS["dim"]),
         "feed_forward_length": vision.get("intermediate_size"),
@@ -237,6 +259,6 @@ def usual_settings(vision: ConfigJson, processor: ConfigJson) -> dict[str, Any]:
         "attention.layer_norm_epsilon": epsilon,
         "patch_size": vision.get("patch_size"),
         "image_size": vision.get("image_size"),
-        "resample": processor.get("resample"),
+        "resample": whole_if_exact(processor.get("resample")),
         **({"image_mean": [0], "image_std": [1]} if is_plain else levels),
     }

@@ -54,6 +54,7 @@ def layer(g: TowerGraph, x: Value, theta: float) -> Value:
 class Gemma4(Tower):
     projector, model_types, layer_prefix = "gemma4v", ("gemma4",), "encoder.layers"
     marker = token = "<|image|>"
+    usual_filter = BICUBIC
     tensors = {
         **MATRICES,
         **{f"{ours}.weight": f"{theirs}.linear.weight" for ours, theirs in MATRICES.items()},
@@ -116,7 +117,7 @@ class Gemma4(Tower):
             long = min(max(picture.size) // min(picture.size), most)
             sides = [long if side else 1 for side in sides]
         width, height = (min(side, self.n_places // self.merge) * step for side in sides)
-        return ["<|image>", self.resized(picture, width, height, BICUBIC), "<image|>"]
+        return ["<|image>", self.resized(picture, width, height), "<image|>"]
 
     def position_embeddings(self, table: np.ndarray, grid: Grid) -> np.ndarray:
         return table[grid.x] + table[self.n_places + grid.y]

@@ -35,7 +35,7 @@ def frame(index: int) -> Source:
 class Qwen3(Tower):
     projector, model_types = "qwen3vl_merger", ("qwen3_5", "qwen3_5_moe")
     marker = token = "<|image_pad|>"
-    layer_prefix = "blocks"
+    layer_prefix, usual_filter = "blocks", BICUBIC
     tensors = {
         "patch_embd.weight": frame(0),
         "patch_embd.weight.1": frame(1),
@@ -65,14 +65,17 @@ class Qwen3(Tower):
         self.merge = settings.count("spatial_merge_size", MAX_MERGE, 2)
         self.side = settings.count("image_size", LONGEST_EDGE) // self.patch  # of the table
         self.step = self.patch * self.merge
+        self._least_pixels = settings.positive("image_min_pixels", LEAST_PIXELS)
         own = int(settings.positive("image_max_pixels", 2**24)) // self.step**2
         self.most_tokens = max(1, min(own, token_limit or USUAL_TOKENS))
         # The text model's pairs turn by time, row and column in turn, and its last ones by time.
-        _, n_by_row, n_by_column, *_ = text["rope.dimension_sections"]
-        self._axes = np.zeros(
-            text.get("rope.dimension_count", text["attention.key_length"]) // 2, int
-        )
-        self._axes[1 : 3 * n_by_row : 3], self._axes[2 : 3 * n_by_column : 3] = 1, 2
+        n_turned = text.get("rope.dimension_count") or text.get("attention.key_length")
+        match text.get("rope.dimension_sections"):
+            case [_, int(n_by_row), int(n_by_column), *_] if n_turned:
+                self._axes = np.zeros(n_turned // 2, int)
+                self._axes[1 : 3 * n_by_row : 3], self._axes[2 : 3 * n_by_column : 3] = 1, 2
+            case _:
+                raise SimdrtError("it is for Qwen3.5, whose RoPE has sections for rows and columns")
 
     @staticmethod
     def translate(vision: ConfigJson, whole: ConfigJson, processor: ConfigJson) -> dict[str, Any]:
@@ -91,7 +94,7 @@ class Qwen3(Tower):
         if max(picture.size) > MAX_RATIO * min(picture.size):
             raise ValueError(f"a picture may be only {MAX_RATIO} times as long as it is wide")
         step, area, most = self.step, math.prod(picture.size), self.most_tokens * self.step**2
-        least = min(self.settings.positive("image_min_pixels", LEAST_PIXELS), most)
+        least = min(self._least_pixels, most)
         sides = [round(side / step) for side in picture.size]
         if math.prod(sides) * step**2 < least:
             sides = [math.ceil(side * math.sqrt(least / area) / step) for side in picture.size]
@@ -99,7 +102,7 @@ class Qwen3(Tower):
             shrink = math.sqrt(area / most)
             sides = [max(1, math.floor(side / shrink / step)) for side in picture.size]
         width, height = (min(side, self.most_tokens) * step for side in sides)
-        return [self.resized(picture, width, height, BICUBIC)]
+        return [self.resized(picture, width, height)]
 
     def position_embeddings(self, table: np.ndarray, grid: Grid) -> np.ndarray:
         """The table is stretched over the picture."""

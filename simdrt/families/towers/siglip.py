@@ -71,6 +71,7 @@ class Idefics3(Siglip):
 
     projector, model_types, usual_merge = "idefics3", ("idefics3", "smolvlm"), 2
     marker = token = "<image>"
+    usual_filter = LANCZOS
     tensors = {**TENSORS, "mm.model.fc": "modality_projection.proj"}
     defaults = {
         "hidden_size": 1152,
@@ -84,6 +85,8 @@ class Idefics3(Siglip):
     def __init__(self, settings: Settings, text: Settings, token_limit: int | None) -> None:
         super().__init__(settings, text, token_limit)
         self.longest = settings.count("preproc_image_size", LONGEST_EDGE, self.size)
+        if self.longest < self.patch * self.merge:
+            raise SimdrtError(f"a longest edge of {self.longest} pixels would not fill one token")
         if token_limit:  # for a square picture's tiles, and the last
             n_across = math.isqrt(token_limit // self.most_tokens - 1)
             self.longest = min(self.longest, max(n_across, 1) * self.size)
@@ -110,7 +113,7 @@ class Idefics3(Siglip):
             ratio = picture.width / picture.height
             short = int(long / ratio) if is_wide else int(long * ratio)
             short = max(1, -(-short // multiple) * multiple)
-            return self.resized(picture, *((long, short) if is_wide else (short, long)), LANCZOS)
+            return self.resized(picture, *((long, short) if is_wide else (short, long)))
 
         picture, parts = scaled(picture, self.longest, 2), list["str | Image"]()
         if self.settings.get("splits", True) and self.longest > size:
@@ -122,7 +125,7 @@ class Idefics3(Siglip):
                     parts += [f"{edge}<row_{row}_col_{column}>", tile]
                 parts.append("\n")
             parts.append("\n")
-        return [*parts, f"{edge}<global-img>", self.resized(picture, size, size, LANCZOS), edge]
+        return [*parts, f"{edge}<global-img>", self.resized(picture, size, size), edge]
 
     def forward(self, g: TowerGraph) -> Value:
         return g.linear(g.joined(self.encoded(g), self.merge), "mm.model.fc", g.vocab_size)
@@ -133,6 +136,7 @@ class Gemma3(Siglip):
 
     projector, model_types, usual_merge = "gemma3", ("gemma3",), 4
     marker, token, sees_ahead = "<start_of_image>", "<image_soft_token>", True
+    usual_filter = BILINEAR
     tensors = {
         **TENSORS,
         "mm.soft_emb_norm": Source("mm_soft_emb_norm", plus_one),
@@ -160,7 +164,7 @@ class Gemma3(Siglip):
         return {"projector.scale_factor": side // n_across}
 
     def cut(self, picture: "Image") -> "list[str | Image]":
-        tile = self.resized(picture, self.size, self.size, BILINEAR)
+        tile = self.resized(picture, self.size, self.size)
         return ["\n\n<start_of_image>", tile, "<end_of_image>\n\n"]
 
     def forward(self, g: TowerGraph) -> Value:
