@@ -81,13 +81,14 @@ class Turn:
         with about("messages"):
             messages = checked_messages(messages)
             _refuse_if_far_too_long(model, messages, tools)
+            pictures = pictures_in(messages)
             earlier_text = _text_to_continue(messages[-1], given["continue_final_message"])
             if earlier_text is not None and (options.form_kinds or must_call):
                 raise ValueError(
                     "a message that is continued cannot be held to a form, or made to call"
                 )
 
-        form, template = options.form(), tokenizer.template(bool(tools))
+        form, template = options.form(), tokenizer.template(bool(tools), bool(pictures))
         variables = {"tools": None, "documents": None, **given["template_vars"]}
         variables["messages"], dialect = messages, None
         if tools or involve_tools(messages):
@@ -115,7 +116,7 @@ class Turn:
         self._bans: dict[int, float] = {}
         with about("messages"):
             continues, form_text = earlier_text is not None, _form_text(model, options)
-            sight = Sight(model, seen, options) if (seen := pictures_in(messages)) else None
+            sight = Sight(model, pictures, options) if pictures else None
             self.prompt_ids = prompt_ids(
                 tokenizer, template, variables, dialect, continues, form_text, sight
             )

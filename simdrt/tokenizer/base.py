@@ -121,12 +121,13 @@ class Tokenizer(Conventions):
         markers = TELLING_MARKERS.get(self.guessed_template or self.chat_template or "", ())
         return {self.codec.tags[end] for end in markers[-1:] if end in self.codec.tags}
 
-    def template(self, has_tools: bool = False) -> str:
+    def template(self, has_tools: bool = False, has_pictures: bool = False) -> str:
         """A file may hold a template's name in place of its text, or several templates, or none."""
         from simdrt.tokenizer.chat_template import named_or_own  # imports Jinja
 
         others = self.other_templates
-        own = others.get("tool_use" if has_tools else "") or self.chat_template
+        names = ["pictures"] * has_pictures + ["tool_use"] * has_tools
+        own = next(filter(None, map(others.get, names)), self.chat_template)
         if name := self.guessed_template:
             guess = f"{self.path} has no chat template, so its tokens choose {name}"
             say_once(f"{guess}; --chat-template gives another")

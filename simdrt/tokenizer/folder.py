@@ -211,15 +211,21 @@ class TokenizerSettings:
 
     @functools.cached_property
     def templates(self) -> dict[str, str]:
-        """By name. Files of their own win over the settings, and those over a processor's."""
+        """By name. Files of their own win over the settings, and those over a processor's.
+
+        Pictures go through a processor, and so by its template: the others may lack their place.
+        """
         paths = {p.stem: p for p in sorted(self._folder.glob("additional_chat_templates/*.jinja"))}
         if (path := self._folder / "chat_template.jinja").is_file():
             paths["default"] = path
-        if paths:
-            return {name: read_text(path) for name, path in paths.items()}
-        return listed_templates(self.values) or listed_templates(
+        processors = listed_templates(
             read_json_object(self._folder / "chat_template.json", optional=True)
         )
+        templates = {name: read_text(path) for name, path in paths.items()}
+        templates = templates or listed_templates(self.values) or processors
+        if (for_pictures := processors.get("default")) not in (None, templates.get("default")):
+            templates["pictures"] = for_pictures
+        return templates
 
 
 def listed_templates(settings: dict[str, Any]) -> dict[str, str]:

@@ -10,7 +10,7 @@ import pytest
 
 import simdrt
 from simdrt.chat.pictures import Picture
-from simdrt.chat.turn import Conversation
+from simdrt.chat.turn import Conversation, Turn
 from simdrt.cli.chat import run_command
 from simdrt.cli.main import main
 from simdrt.server.wire import MAX_BODY_BYTES
@@ -167,3 +167,14 @@ def test_bench(folder_of, path, capsys):
     assert row["n_picture_tokens"] == 7 * 16 and row["seconds"] > 0
     assert main([*command, "--vs", "llama.cpp"]) == 1 and "GGUF" in capsys.readouterr().err
     assert main([*command, "--depth", "9"]) == 2
+
+
+def test_pictures_take_the_processors_template_and_texts_the_tokenizers(smol, folder_of, tmp_path):
+    folder = shutil.copytree(folder_of("smolvlm"), tmp_path / "model")
+    own = folder / "chat_template.jinja"
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": own.read_text()}))
+    own.write_text("{% for m in messages %}Only text: {{ m.content }}{% endfor %}")
+    model, chat = simdrt.load(folder, progress=False), showing(noise(), "Who?")
+    ids, expected = ([*map(int, Turn(each, chat, {}).prompt_ids)] for each in (model, smol))
+    assert ids == expected
+    assert model.tokenizer.decode(Turn(model, showing("Hi"), {}).prompt_ids) == "Only text: Hi"
