@@ -12,7 +12,7 @@ from statistics import median
 from common import print_row
 from replay_team import Machine, replay
 
-from simdrt.kernels.buffers import MAX_ROWS
+from simdrt.kernels.buffers import PASS_ROWS
 from simdrt.lab.workloads import DECODE
 
 
@@ -67,7 +67,7 @@ def print_predictions(rounds: dict, machine: Machine, chips: list[str]) -> None:
         for text in chips:
             times = [seconds(r, machine, chip(text)) for r in each]
             gain = median(one / many for one, many in zip(alone, times, strict=True))
-            rate = (1 if phase == DECODE else MAX_ROWS) / median(times)
+            rate = (1 if phase == DECODE else PASS_ROWS) / median(times)
             of_cap = n_bytes / median(times) / machine.bandwidth
             print_row(model, phase, text, f"{rate:,.0f}", f"{gain:.1f}", f"{of_cap:.0%}")
 

@@ -18,7 +18,7 @@ from replay_machine import measure_machine
 
 from simdrt import load
 from simdrt.generation.options import Options
-from simdrt.kernels.buffers import MAX_ROWS
+from simdrt.kernels.buffers import PASS_ROWS
 from simdrt.lab.probes import read_rate
 from simdrt.lab.workloads import DECODE, PREFILL, random_tokens
 from simdrt.system.cpus import cpu_name
@@ -40,7 +40,7 @@ def with_threads(model, n_threads: int, is_recorded: bool):
 
 def pieces(model, cache, phase):
     """The generation loop's passes that are timed: a whole one of a prompt, or later tokens."""
-    n_kept, n_read, n_written = (0, MAX_ROWS, 1) if phase == PREFILL else (DEPTH, 1, 1 + N_DECODED)
+    n_kept, n_read, n_written = (0, PASS_ROWS, 1) if phase == PREFILL else (DEPTH, 1, 1 + N_DECODED)
     options = Options(max_tokens=n_written, temperature=0, ignore_eos=True, speculate="off")
     prompt = random_tokens(n_kept + n_read, model.config.vocab_size)
     cache.truncate(n_kept)
@@ -79,7 +79,7 @@ def main() -> None:
     sides = {("real", n): with_threads(model, n, False) for n in REAL_THREADS}
     sides |= {("passes", n): with_threads(model, n, True) for n in (*REAL_THREADS, *args.cores)}
     cache = engine.new_cache()
-    engine.feed(cache, random_tokens(MAX_ROWS, model.config.vocab_size))
+    engine.feed(cache, random_tokens(PASS_ROWS, model.config.vocab_size))
     for phase in DECODE, PREFILL:
         for n_done in range(getattr(args, f"{phase}_rounds")):
             found = {"model": args.model.stem, "cpu": cpu_name(), "phase": phase}

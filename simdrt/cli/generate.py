@@ -13,7 +13,7 @@ from simdrt.generation.generation import Generation
 from simdrt.generation.generator import Generator
 from simdrt.generation.options import Options
 from simdrt.generation.output import Completion
-from simdrt.kernels.buffers import MAX_ROWS
+from simdrt.kernels.buffers import PASS_ROWS
 from simdrt.kernels.sampling import sample
 from simdrt.runtime.protocol import team_loop
 
@@ -94,7 +94,7 @@ def _write(model: Generator, prompt: str, generation: Generation) -> None:
     if n_slowed:
         # The seed gives the same tokens again, in less time than the compiling took.
         again = model.generation(generation.prompt_ids, generation.options)
-        rereads = len(generation.prompt_ids) <= MAX_ROWS  # a long prompt is not worth the wait
+        rereads = len(generation.prompt_ids) <= PASS_ROWS  # a long prompt is not worth the wait
         for _ in model.pieces(again, None if rereads else cache):
             if again.n_chosen >= n_slowed:
                 break

@@ -12,7 +12,7 @@ from simdrt.engine.engine import CompiledPass, steps_per_call
 from simdrt.engine.kv_cache import layers_by_kind
 from simdrt.graph.frame import Buffers, Place, Places
 from simdrt.graph.values import Pooling
-from simdrt.kernels.buffers import FEW_ROWS, MAX_ROWS
+from simdrt.kernels.buffers import FEW_ROWS, PASS_ROWS
 from simdrt.kernels.rope import Rope
 from simdrt.kernels.rows import PAGE, CacheFormat, Heads, Page, pages_for
 from simdrt.runtime.plan import Plan
@@ -35,12 +35,12 @@ def count_tokens(sequences: Iterable[Tokens]) -> int:
 
 
 def in_passes(sequences: Iterable[Tokens]) -> Iterator[list[Tokens]]:
-    """In order. A pass ends with the sequence that brings it to MAX_ROWS."""
+    """In order. A pass ends with the sequence that brings it to PASS_ROWS."""
     batch, n_rows = list[Tokens](), 0
     for sequence in sequences:
         batch.append(sequence)
         n_rows += len(sequence.ids)
-        if n_rows >= MAX_ROWS or len(batch) == MAX_SEQUENCES:
+        if n_rows >= PASS_ROWS or len(batch) == MAX_SEQUENCES:
             yield batch
             batch, n_rows = [], 0
     if batch:
@@ -75,8 +75,8 @@ class EncoderEngine(CompiledPass):
         assert checkpoint.pooling
         self.width, self._pooling = checkpoint.operations[-1].writes[0].width, checkpoint.pooling
         context = checkpoint.config.context_length
-        self.plan_sizes = FEW_ROWS, MAX_ROWS + context
-        n_pages = pages_for(MAX_ROWS + context) + MAX_SEQUENCES
+        self.plan_sizes = FEW_ROWS, PASS_ROWS + context
+        n_pages = pages_for(PASS_ROWS + context) + MAX_SEQUENCES
         kinds, places = layers_by_kind(checkpoint.values, cache_type, context), Places({}, {})
         self._tables, self._pages = np.zeros((len(kinds), n_pages), Page.dtype), []
         for index, ((heads, rope), layers) in enumerate(kinds.items()):

@@ -22,7 +22,7 @@ from simdrt.graph.frame import Buffers, Frame, Places
 from simdrt.graph.fusion import FUSIONS, fuse
 from simdrt.graph.operations import Node, Project, lower
 from simdrt.graph.weights import Weights, packed_bytes
-from simdrt.kernels.buffers import FEW_ROWS, MAX_ROWS, Launch, Tuning, max_rows_for
+from simdrt.kernels.buffers import FEW_ROWS, MAX_ROWS, PASS_ROWS, Launch, Tuning, max_rows_for
 from simdrt.kernels.rows import CacheFormat
 from simdrt.runtime import linker
 from simdrt.runtime.kernel import Kernel
@@ -294,5 +294,5 @@ class Engine(CompiledPass):
 def _batches(tokens: Sequence[int]) -> list[Sequence[int]]:
     starts = [0]
     while (start := starts[-1]) < len(tokens):
-        starts.append(end_of_pass(tokens, start, min(start + MAX_ROWS, len(tokens))))
+        starts.append(end_of_pass(tokens, start, min(start + PASS_ROWS, len(tokens))))
     return [tokens[start:stop] for start, stop in itertools.pairwise(starts)]

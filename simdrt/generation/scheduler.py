@@ -24,7 +24,7 @@ from simdrt.generation.generation import Generation
 from simdrt.generation.output import Piece
 from simdrt.generation.prefix_cache import PrefixCache
 from simdrt.generation.speculation import Decoding, Speculator
-from simdrt.kernels.buffers import FEW_ROWS, MAX_ROWS
+from simdrt.kernels.buffers import FEW_ROWS, MAX_ROWS, PASS_ROWS
 from simdrt.kernels.rows import PAGE
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ MAX_RUNNING = FEW_ROWS
 MAX_MIXED_ROWS = 72
 
 # A prompt with more than this left to read shares its passes with shorter ones that came later.
-LONG_PROMPT = 4 * MAX_ROWS
+LONG_PROMPT = 4 * PASS_ROWS
 
 # How long a step waits when every sequence is paused. A new one may arrive meanwhile.
 PAUSE_SECONDS = 0.002
@@ -221,9 +221,9 @@ class Scheduler:
         waiting = (
             g for g in self._waiting if awaited.isdisjoint(t.digest for t in g.tiles.values())
         )
-        if sum(unread) < MAX_ROWS:
+        if sum(unread) < PASS_ROWS:
             return next(waiting, None)
-        if (longest := max(unread)) > LONG_PROMPT and sum(unread) - longest < MAX_ROWS:
+        if (longest := max(unread)) > LONG_PROMPT and sum(unread) - longest < PASS_ROWS:
             return next((each for each in waiting if 2 * each.n_inputs < longest), None)
         return None
 
@@ -250,7 +250,7 @@ class Scheduler:
         return feeds
 
     def _add_prompts(self, feeds: dict[Generation, Feed], readers: list[Generation]) -> None:
-        room = MAX_MIXED_ROWS - _n_rows(feeds) if feeds else MAX_ROWS
+        room = MAX_MIXED_ROWS - _n_rows(feeds) if feeds else PASS_ROWS
         for generation in readers:
             if room > 0:
                 shares = generation is not readers[-1] and self._n_unread(generation) > LONG_PROMPT

@@ -14,8 +14,10 @@ from simdrt.system.memory import allocate
 FEW_ROWS = 16
 
 # A prompt is read this many rows at a time: enough to hide reading the weights from memory, few
-# enough for the activations to stay in cache, and a multiple of every tile's height. A picture's
-# 280 tokens that see each other must fit too.
+# enough for the activations to stay in cache, and a multiple of every tile's height.
+PASS_ROWS = 264
+
+# A picture's tokens that see each other must share a pass, and Gemma 4 has 280.
 MAX_ROWS = 288
 
 

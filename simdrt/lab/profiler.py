@@ -17,7 +17,7 @@ from simdrt.engine.encoder_engine import count_tokens, in_passes
 from simdrt.engine.engine import Engine, Feed
 from simdrt.generation.options import Options
 from simdrt.generation.sampler import Sampler
-from simdrt.kernels.buffers import FEW_ROWS, MAX_ROWS
+from simdrt.kernels.buffers import FEW_ROWS, PASS_ROWS
 from simdrt.lab.listings import legend, listings_of
 from simdrt.lab.models import AnyModel, changes_of, for_timing, fusions_off, spec_of
 from simdrt.lab.probes import Watched
@@ -183,7 +183,8 @@ class _Recorder:
         self.cache.truncate(self._depth)
         self.feed(tokens[: FEW_ROWS + 1 if phase == PREFILL else 1], is_sampled=True)
         self.cache.truncate(self._depth)
-        for first in range(0, n_tokens, size := MAX_ROWS if phase == PREFILL else TOKENS_PER_COUNT):
+        size = PASS_ROWS if phase == PREFILL else TOKENS_PER_COUNT
+        for first in range(0, n_tokens, size):
             some = tokens[first : first + size]
             if phase == PREFILL:
                 yield [self.feed(some, is_sampled=first + size >= n_tokens)]

@@ -10,7 +10,7 @@ import numpy as np
 from simdrt.checks import integer, spelled_out
 from simdrt.errors import SimdrtError
 from simdrt.generation.sampler import log_softmax
-from simdrt.kernels.buffers import MAX_ROWS
+from simdrt.kernels.buffers import PASS_ROWS
 from simdrt.lab.models import AnyModel, Loaded, spec_of
 from simdrt.lab.reports import COLOURS, Report, Table
 from simdrt.model.loading import Loading
@@ -120,10 +120,10 @@ def _predictions(model: Model, ids: list[int], n_tokens: int) -> Iterator[np.nda
     engine, cache, middle = model.engine, model.engine.new_cache(), len(ids) // 2
     with engine.team.lock:
         engine.feed(cache, ids[:middle])
-    for start in range(middle, len(ids) - 1, MAX_ROWS):
+    for start in range(middle, len(ids) - 1, PASS_ROWS):
         with engine.team.lock:
             rows = [
                 row.copy()
-                for row in engine.feed_for_every_logit(cache, ids[:-1][start : start + MAX_ROWS])
+                for row in engine.feed_for_every_logit(cache, ids[:-1][start : start + PASS_ROWS])
             ]
         yield from (log_softmax(row[:n_tokens]) for row in rows)

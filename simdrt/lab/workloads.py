@@ -12,7 +12,7 @@ from simdrt.engine.encoder_engine import EncoderEngine, Tokens, count_tokens, in
 from simdrt.engine.engine import Engine
 from simdrt.errors import SimdrtError
 from simdrt.graph.values import LIMITS, Config
-from simdrt.kernels.buffers import MAX_ROWS
+from simdrt.kernels.buffers import PASS_ROWS
 from simdrt.lab.timing import OtherWork, seconds_of, take_turns
 from simdrt.model.loading import ModelSpec
 from simdrt.runtime.plan import Plan
@@ -123,7 +123,7 @@ class EncoderPasses:
         self.engine, config = engine, engine.config
         self._batches = {
             DECODE: random_texts(QUERY_TOKENS, config)[:1],
-            PREFILL: next(in_passes(random_texts(MAX_ROWS, config))),
+            PREFILL: next(in_passes(random_texts(PASS_ROWS, config))),
         }
         self.results = np.vstack([*map(engine.run_pass, self._batches.values())])
 

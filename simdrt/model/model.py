@@ -22,7 +22,7 @@ from simdrt.generation.generator import N_KEPT_CACHES, Generator, Prompt, Sessio
 from simdrt.generation.options import MAX_REPLY_TOKENS, Given, Options, checked_options
 from simdrt.generation.output import Completion, Piece, Reply, Score
 from simdrt.generation.sampler import finite, log_softmax
-from simdrt.kernels.buffers import MAX_ROWS
+from simdrt.kernels.buffers import PASS_ROWS
 from simdrt.kernels.sampling import sample
 from simdrt.model.loading import (
     Loading,
@@ -280,7 +280,7 @@ class Model(Generator):
         """The float32 logits that follow each token, shaped (tokens, vocab_size)."""
         engine, ids = self.engine, self.prompt_ids(prompt)
         n_bytes = len(ids) * self.config.vocab_size * 4
-        if len(ids) > MAX_ROWS:
+        if len(ids) > PASS_ROWS:
             require_memory(n_bytes, "the array of logits", "feed a session instead")
         out = np.empty((len(ids), self.config.vocab_size), np.float32)
         with engine.team.lock:

@@ -51,7 +51,7 @@ def test_rows_count_the_bytes_and_no_more_than_the_time(profile):
     assert down.gflops * 1e9 * down.seconds == pytest.approx(4 * 2 * 2 * 64 * 96)
     # A score and a value of 64 numbers for each position seen. The last row has a pass of its own,
     # and is the only one that the second layer needs.
-    attention, n_seen = rows["prefill", "attention", "attention_by_rows"], sum(range(71, 71 + 288))
+    attention, n_seen = rows["prefill", "attention", "attention_by_rows"], sum(range(71, 71 + 264))
     assert attention.gflops * 1e9 * attention.seconds == pytest.approx(4 * 64 * n_seen)
     for phase in "prefill", "decode":
         assert 0 < sum(row.share for row in profile.rows if row.phase == phase) <= 1
