@@ -22,7 +22,7 @@ def run(args: argparse.Namespace) -> None:
 
     spec = resolve(LoadOptions.among(vars(args)), use_tuning=False)
     workload, path = spec.workload, tuning_file.tuning_path()
-    facts = {"file": str(path), "workload": dataclasses.asdict(workload)}
+    facts = {"file": str(path), "workload": workload._asdict()}
     if args.reset:
         if was_there := workload in tuning_file.read_entries():
             tuning_file.store(workload, None)

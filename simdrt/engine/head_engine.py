@@ -1,7 +1,5 @@
 """A draft head's small pass, on its model's threads and with some of its weights or keys."""
 
-from dataclasses import replace
-
 from simdrt.engine.engine import Engine, layout_of
 from simdrt.errors import SimdrtError
 from simdrt.graph.builder import MODELS_EMBEDDING, Checkpoint
@@ -54,7 +52,7 @@ def borrowed_places(head: Checkpoint, model: Engine) -> dict[Cached, Place]:
         shape = place and f"{place.heads.n_kv_heads} x {place.heads.head_dim}"
         _require("a layer with keys of", f"{own.n_kv_heads} x {own.head_dim}", shape)
         assert place
-        places[keys] = place._replace(heads=replace(place.heads, n_heads=own.n_heads))
+        places[keys] = place._replace(heads=place.heads._replace(n_heads=own.n_heads))
     return places
 
 

@@ -38,7 +38,7 @@ class QuantizedCopy:
     """What the copy would be, from a model's headers. It costs nothing until `make`."""
 
     def __init__(self, checkpoint: Checkpoint, formats: dict[str, Format]) -> None:
-        weights, sizes = checkpoint.weights, packed_bytes(checkpoint.weights, formats)
+        weights = checkpoint.weights
         products = [each for each in checkpoint.operations if isinstance(each, Project)]
         self._inputs = {
             name: each.x
@@ -48,7 +48,7 @@ class QuantizedCopy:
             and not formats[name].is_quantized
         }
         self._weights = {name + MARK: weights[name] for name in self._inputs}
-        n_replaced = sum(sizes[name] for name in self._inputs)
+        n_replaced = sum(packed_bytes(weights, {n: formats[n] for n in self._inputs}).values())
         n_read = bytes_per_token(checkpoint, formats)
         for format in CHOICES:
             self.format, self._formats = format, dict.fromkeys(self._weights, FORMATS[format])

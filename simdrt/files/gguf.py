@@ -10,7 +10,6 @@ import re
 import struct
 from collections import UserList
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -67,8 +66,7 @@ class LongArray(UserList[Any]):
         return f"[{self._length:,} items of type {self._kind}: {xxh3_128_hexdigest(self._stored)}]"
 
 
-@dataclass(frozen=True)
-class GgufFile:
+class GgufFile(NamedTuple):
     settings: dict[str, Any]  # an array is a list or a `LongArray`
     entries: dict[str, TensorInfo]
     paths: list[Path]  # of its parts, of which the first may hold no tensor

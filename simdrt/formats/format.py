@@ -147,12 +147,12 @@ class Format:
         """In a part."""
         return 2 if self.in_halves else 1
 
-    @property
+    @functools.cached_property
     def padded_columns(self) -> int:
         """A matrix is packed so many at a time, and padded with zeros to a multiple of them."""
         return max(WIDTH, self.columns)
 
-    @property
+    @functools.cached_property
     def bits_per_weight(self) -> float:
         return 8 * self.block.dtype.itemsize / (WIDTH * self.columns)
 

@@ -5,7 +5,6 @@ A node declares the values that it reads and writes, and names the weights that 
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -156,7 +155,7 @@ class Project(NamedTuple):
     def steps(self, frame: Frame) -> list[Step]:
         norm = frame.weights.norm(self.norm) if self.norm else None
         if norm and self.normed:
-            norm = replace(norm, out=frame[self.normed])
+            norm = norm._replace(out=frame[self.normed])
         products = [each.product(frame) for each in self.outputs]
         common = frame.launch, self.name, frame[self.x], norm, products, frame.span_of(self.x)
         if choices := self.choices:

@@ -1,6 +1,6 @@
 """Puts input rows in the form that a format multiplies, with a norm on the way if asked."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,8 +15,7 @@ CACHE_LINE = 64
 THREAD_GAP = 4096  # a core's prefetcher runs to the end of a page, taking lines from other cores
 
 
-@dataclass(frozen=True)
-class Norm:
+class Norm(NamedTuple):
     gain: np.ndarray  # from `padded_vector`
     epsilon: float
     bias: np.ndarray | None = None  # makes it a LayerNorm, which also takes the mean out

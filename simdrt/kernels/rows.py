@@ -6,6 +6,7 @@ several sequences are all the same call.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from simdrt.codegen.jit import Function
 from simdrt.formats.format import round_up
@@ -59,8 +60,7 @@ class CacheFormat:
     mix: Function  # mix[n, t](head, stride, n_used, weights, out, soon)
 
 
-@dataclass(frozen=True)
-class Heads:
+class Heads(NamedTuple):
     """Attention's shape. A page holds each of its layers in turn, and in them each KV head."""
 
     n_heads: int

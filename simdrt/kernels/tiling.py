@@ -4,6 +4,7 @@ The AVX2 values were measured on Zen 3, and the AVX-512 ones on Zen 4 and 5, Sky
 Those of `avxvnni` are from Zen 5, which runs it but would not choose it.
 """
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import NamedTuple, TypeVar
@@ -108,7 +109,12 @@ def design_of(target: Target) -> Design:
 
 def for_format(values: Mapping[str, T], format: Format, otherwise: T) -> T:
     """The value under the first key that describes the format, whatever its name."""
-    keys = {
+    return next((values[kind] for kind in _kinds_of(format) if kind in values), otherwise)
+
+
+@functools.cache  # a start asks thousands of times
+def _kinds_of(format: Format) -> tuple[str, ...]:
+    fits = {
         "f32": format.bits_per_weight == 32,
         "by row": format.is_by_row,
         "coarse": format.is_coarse and format.n_parts == 1,
@@ -117,7 +123,7 @@ def for_format(values: Mapping[str, T], format: Format, otherwise: T) -> T:
         "quantized": format.is_quantized,
         "any": True,
     }
-    return next((values[key] for key, fits in keys.items() if fits and key in values), otherwise)
+    return tuple(filter(fits.get, fits))
 
 
 def is_in_bytes(format: Format) -> bool:

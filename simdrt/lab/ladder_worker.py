@@ -57,8 +57,8 @@ def _step(launch: Launch, x: Activations, products: Sequence[Product], n_sums: i
     tuned, span = Tuning(streams=n_sums, prefetch_bytes=0), Span(start=0, stop=1)
     (step,) = projection_steps(replace(launch, tuned=tuned), "", x, None, products, span)
     # Even a tiny matrix is shared by all the threads, or a rung would change their number too.
-    tasks = [replace(task, n_chunks=max(task.n_chunks, launch.n_threads)) for task in step.tasks]
-    return replace(step, tasks=tasks)
+    tasks = [task._replace(n_chunks=max(task.n_chunks, launch.n_threads)) for task in step.tasks]
+    return step._replace(tasks=tasks)
 
 
 def steps_of_each(
@@ -93,7 +93,7 @@ def probes(launch: Launch, x: Activations, products: Sequence[Product]) -> dict[
         rungs.EMPTY_STEP: Step("", [noop_task(n_threads, waits=True)]),
         rungs.WITH_ONE_SUM: one_sum,
         rungs.WITH_N_SUMS: n_sums,
-        rungs.PREPARING: replace(one_sum, tasks=[noop_task(1, waits=False)]),
+        rungs.PREPARING: one_sum._replace(tasks=[noop_task(1, waits=False)]),
     }
     return {name: [step] for name, step in steps.items()}
 

@@ -3,7 +3,6 @@
 import itertools
 import statistics
 from collections.abc import Callable
-from dataclasses import replace
 
 import numpy as np
 
@@ -179,7 +178,7 @@ def stopwatch(args: StopwatchArgs, chunk: int, n_chunks: int, thread: int) -> No
 def timed(task: Task, laps: np.ndarray, target: Target) -> Task:
     address = linker.entry_address(task.kernel, target)
     args = StopwatchArgs(kernel=address, args=task.args, clock=libc.CLOCK.address, laps=laps)
-    return replace(task, kernel=stopwatch, args=args)
+    return task._replace(kernel=stopwatch, args=args)
 
 
 class Watched:
@@ -196,7 +195,7 @@ class Watched:
         def watched(step: Step) -> Step:
             setup = [timed(task, next(laps), target) for task in step.setup]
             tasks = [timed(task, next(laps), target) for task in step.tasks]
-            return replace(step, tasks=tasks, setup=setup)
+            return step._replace(tasks=tasks, setup=setup)
 
         self.plan = Plan([watched(step) for step in plan.steps], target)
 

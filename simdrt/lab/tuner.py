@@ -1,7 +1,7 @@
 """Searches this CPU's best tile shapes, prefetch distance and thread counts, one at a time."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -68,7 +68,7 @@ def tune(spec: ModelSpec) -> Tuned:
 
 def _knobs(spec: ModelSpec) -> Iterator[tuple[Phase, str, list[Any]]]:
     cores, most = cpus.cores(), usable_cpus()
-    counts = {1, cores.n_performance // 2, *astuple(cores)}
+    counts = {1, cores.n_performance // 2, *cores}
     threads = sorted({min(max(count, 1), most) for count in counts})
     yield DECODE, "decode_threads", threads
     yield DECODE, "streams", [1, 2, 4, 6]

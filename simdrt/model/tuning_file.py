@@ -8,9 +8,9 @@ import logging
 import os
 import platform
 import sys
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from simdrt.checks import integer
 from simdrt.codegen.targets import Target
@@ -28,8 +28,7 @@ LARGE_MEGABYTES = 1024  # from half of this, every step is a long stream from me
 MAX_PANELS, MAX_PREFETCH_BYTES = 8, 2**16
 
 
-@dataclass(frozen=True)
-class Workload:
+class Workload(NamedTuple):
     """What a measurement holds for."""
 
     cpu: str
@@ -103,7 +102,7 @@ def _checked(fields: dict[str, Any]) -> Tuning:
 def store(workload: Workload, tuning: Tuning | None) -> None:
     """Replaces one entry, or with None removes it. A file that cannot be read is left as it is."""
     entries = read_entries() | {workload: tuning}
-    listed = [{"workload": asdict(w), "tuning": asdict(t)} for w, t in entries.items() if t]
+    listed = [{"workload": w._asdict(), "tuning": asdict(t)} for w, t in entries.items() if t]
     make_folders(tuning_path().parent)
     with atomic_output(tuning_path(), private=True) as path:
         path.write_text(json.dumps({"version": VERSION, "entries": listed}, indent=2) + "\n")

@@ -3,7 +3,6 @@
 import copy
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -36,8 +35,7 @@ class Failure(Struct):
             self.reraise(code, int(self.exception))
 
 
-@dataclass(frozen=True)
-class Task:
+class Task(NamedTuple):
     """The calls `kernel(args, chunk, n_chunks, thread)`, one for each chunk, in any order.
 
     A team of one makes a single call, for chunk 0 of 1. So only `n_chunks` may cut up the work.
@@ -49,8 +47,7 @@ class Task:
     callees: Sequence[Callee] = ()
 
 
-@dataclass(frozen=True)
-class Step:
+class Step(NamedTuple):
     """Tasks that do not depend on each other."""
 
     name: str

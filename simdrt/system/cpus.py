@@ -5,7 +5,6 @@ import functools
 import os
 import platform
 import sys
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -49,8 +48,7 @@ PERFORMANCE_SHARE = 0.8
 USEFUL_SHARE = 0.4
 
 
-@dataclass(frozen=True)
-class Cores:
+class Cores(NamedTuple):
     n_logical: int
     n_physical: int
     n_performance: int  # all of them, unless the chip is a hybrid

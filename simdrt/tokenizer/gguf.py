@@ -46,7 +46,7 @@ RULE_ALIASES = {alias: rule for rule, names in _OTHER_NAMES.items() for alias in
 
 def read_vocabulary(file: GgufFile) -> Vocabulary:
     listed = {k: v.data for k, v in file.settings.items() if isinstance(v, LongArray)}
-    file = replace(file, settings=file.settings | listed)
+    file = file._replace(settings=file.settings | listed)
     architecture = typed(file.settings, "general.architecture", str)
     end_markers = {*END_MARKERS, *OWN_END_MARKERS.get(architecture, ())}
     guessed = _by_conventions(file, architecture, end_markers)
