@@ -579,6 +579,7 @@ def test_markdown_as_models_write_it(chat):
     readings = {
         "1. a\n  - b": "<ol 1<li <p a><ul <li <p b>>>>>",
         "- a\n  ```\nb\n  ```\nc": "<ul <li <p a><pre <code b>>>><p c>",
+        "def f():\n    pass": "<p def f():\n    pass>",
         "\\(x\\)<br>y": "<p \\(x\\)\ny>",
         "(**http://a.test/b_c_**).": "<p (<strong <a http://a.test/b_chttp://a.test/b_c>_>).>",
     }

@@ -144,7 +144,8 @@ function paragraph(lines, at) {
   const goesOn = (line, i) =>
     !(startsBlock(line) || ITEM.test(line) || UNDERLINE.test(line) || columnsAt(lines, i));
   const end = endOf(lines, at + 1, goesOn);
-  const children = inline(lines.slice(at, end).map((line) => line.trim()).join("\n"));
+  // Lines keep their indents, since small models write code with no fence.
+  const children = inline(lines.slice(at, end).map((line) => line.trimEnd()).join("\n").trim());
   if (!UNDERLINE.test(lines[end] ?? "")) return [node("p", children), end];
   return [node(lines[end][0] === "=" ? "h1" : "h2", children), end + 1];
 }
