@@ -205,7 +205,7 @@ def read_entries(path: Path) -> dict[str, Entry]:
 
 
 def _usual_name(name: str) -> str:
-    # Many fine-tunes of Qwen3.5 were saved with a prefix repeated, and put before the tower's.
+    # Many fine-tunes were saved with a prefix repeated, and put before the tower's.
     name = re.sub(r"^model\.(language_model\.)+(?=language_model\.|visual\.)", "model.", name)
     # Encoders that came from TensorFlow still have its names.
     name = name.replace("LayerNorm.gamma", "LayerNorm.weight")

@@ -200,7 +200,7 @@ def mmproj_for(source: Source, name: str, progress: bool) -> Path:
             faults.append(f" ({error})")
     if not (paths := [*origins]):
         raise cannot_see(f"no mmproj file beside it fits{''.join(faults)}; --mmproj names one")
-    if len(paths) > 1 and source.vocabulary:  # Gemma 3, Gemma 4 and Qwen3.5 share some widths
+    if len(paths) > 1 and source.vocabulary:  # several families share some widths
         paths = [path for path in paths if markers[path] in source.vocabulary().pieces] or paths
     own = _origin(read_gguf(source.path))
     paths = [path for path in paths if origins[path] == own] or paths

@@ -17,7 +17,7 @@ FEW_ROWS = 16
 # enough for the activations to stay in cache, and a multiple of every tile's height.
 PASS_ROWS = 264
 
-# A picture's tokens that see each other must share a pass, and Gemma 4 has 280.
+# A picture's tokens that see each other must share a pass, and there may be 280.
 MAX_ROWS = 288
 
 

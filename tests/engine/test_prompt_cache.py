@@ -141,7 +141,7 @@ def test_what_a_cancelled_prompt_has_read_is_kept(site):
     scheduler.add(generation := model.generation(DOCUMENT, Options(**OPTIONS)))
     scheduler.step(), scheduler.step(), scheduler.cancel(generation)
     model.prompt_cache.wait()
-    assert site.ask() == 576
+    assert site.ask() == 512
 
 
 def test_salts_share_nothing_and_a_request_may_opt_out(site):

@@ -18,7 +18,7 @@ from simdrt.system import libc
 @pytest.fixture(scope="module")
 def profile(tiny_path):
     return lab.profile(
-        tiny_path, prompt_tokens=289, max_tokens=4, depth=70, threads=2, progress=False
+        tiny_path, prompt_tokens=265, max_tokens=4, depth=70, threads=2, progress=False
     )
 
 

@@ -244,7 +244,8 @@ def test_anthropics_endings_and_forms(agent, script):
 def test_thinking_keeps_to_its_budget(talker, tools):
     with serving(model := with_template(talker, OPENED)) as served:
         given = {"thinking": THINKING | {"budget_tokens": 7}, "max_tokens": 12, "tools": tools}
-        served.anthropic.messages.create(**ASKED | given, extra_body={"logit_bias": {"1": -100}})
+        greedy = {"logit_bias": {"1": -100}, "temperature": 0}  # a draw may end the thought sooner
+        served.anthropic.messages.create(**ASKED | given, extra_body=greedy)
         [generation] = served.valve.added
     written = generation.tokens[len(generation.prompt_ids) :]
     assert 7 <= written.index(model.tokenizer.codec.tags["</think>"]) <= 10  # after a character
